@@ -1,0 +1,1 @@
+"""Embedding tables of any size, held anywhere, as ordinary PyTorch parameters."""

@@ -1,0 +1,13 @@
+"""The errors that pmt raises besides Python's own. A bad id is an `IndexError`, as in torch."""
+
+
+class Error(RuntimeError):
+    """An operation that pmt cannot carry out."""
+
+
+class ShardError(Error):
+    """A shard died, stopped answering or could not be started."""
+
+
+class CheckpointError(Error):
+    """A checkpoint or an export is missing, damaged or does not fit the model."""

@@ -1,0 +1,1 @@
+"""Where rows live: the `Store` interface and its implementations."""

@@ -1,0 +1,173 @@
+"""The interface between tensors and the places where rows live.
+
+Callers check their input first: a store trusts every id, offset, shape and dtype that it is given.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from pmt.store.init import ZEROS, Init
+
+T = TypeVar("T")
+
+Ids = Tensor | range
+"""Row numbers: a 1-D int64 tensor on the CPU, or a range with a positive step."""
+
+
+class Spec(NamedTuple):
+    """What a table holds."""
+
+    rows: int
+    dim: int
+    dtype: torch.dtype
+    # A shard holds rows first, first + step, ... of a larger table as its own rows 0, 1, ...
+    # Initial values and rounding noise depend on those outer numbers, so no split changes them.
+    first: int = 0
+    step: int = 1
+
+
+class Bags(NamedTuple):
+    """The input of a lookup: every bag of feature 0, then every bag of feature 1, and so on.
+
+    The tensors are contiguous, on the CPU, and never written again, so a store may keep them.
+    """
+
+    ids: Tensor  # int64 [n]
+    offsets: Tensor  # int64 [features * batch + 1], rising from 0 to n
+    weights: Tensor | None = None  # [n], in the tables' dtype; only with "sum"
+    mode: Literal["sum", "mean", "max"] = "sum"
+
+
+class Rule(NamedTuple):
+    """An optimizer's arithmetic. Its state is float32, or float64 beside float64 rows."""
+
+    # State: none; a sum [rows, dim]; a sum [rows, 1]; two moments [rows, dim].
+    name: Literal["sgd", "adagrad", "rowwise_adagrad", "adam"]
+    lr: float
+    eps: float = 0.0
+    weight_decay: float = 0.0
+    beta1: float = 0.0
+    beta2: float = 0.0
+
+
+class Update(NamedTuple):
+    """One table's share of an optimizer step. All its tables are `beside` one another."""
+
+    table: Table
+    gradient: Table
+    state: tuple[Table, ...] = ()
+    step: int = 1  # counted from 1, for Adam's bias correction
+    seed: int = 0  # rounds 16-bit rows stochastically; 0 rounds to nearest
+
+
+class Stats(NamedTuple):
+    """What one shard holds of a table."""
+
+    rows: int  # of a lazy table, only those written
+    bytes: int
+    grad_rows: int
+    node: str
+    pid: int
+
+
+Pullback = Callable[[Tensor, Sequence["Table"]], list["Table"]]
+"""Takes the gradient of a lookup's output and some of its tables, and gives a gradient for each.
+
+Each is a new, sparse table beside the one it belongs to. It owns its data, and keeps it as one row
+per bag until something reads it. A pullback may be called any number of times.
+"""
+
+
+class Table(ABC):
+    """A matrix in a store, freed when the last reference to it goes.
+
+    A dense table holds every row. A lazy one holds the rows that were written, and the others read
+    as `init` says. Weights, gradients and optimizer state are all tables.
+    """
+
+    store: Store
+    spec: Spec
+    lazy: bool
+    init: Init  # has a meaning only if the table is lazy
+
+    @abstractmethod
+    def read(self, ids: Ids) -> Tensor:
+        """Copy rows to a new [len(ids), dim] tensor on the store's device. Ids may repeat."""
+
+    @abstractmethod
+    def write(self, ids: Ids, rows: Tensor) -> None:
+        """Overwrite distinct rows with a [len(ids), dim] tensor of the table's dtype."""
+
+    @abstractmethod
+    def fill(self, init: Init, *, keep_written: bool = False) -> None:
+        """Reset every row, or with `keep_written` only a lazy table's unwritten rows."""
+
+    @abstractmethod
+    def written(self) -> Ids:
+        """The rows that the table holds, in rising order."""
+
+    @abstractmethod
+    def accumulate(self, other: Table) -> None:
+        """Add a gradient without summing its bags yet. Both are sparse, `beside`, of one dtype."""
+
+    def beside(self, other: Table) -> bool:
+        """Whether each row is in the same process as the row of the same number in `other`."""
+        return self.store is other.store and self.spec.rows == other.spec.rows
+
+    @property
+    def sparse(self) -> bool:
+        """Whether every row that the table does not hold is zero, as in a gradient."""
+        return self.lazy and self.init == ZEROS
+
+
+class Store(ABC):
+    """A place for tables. A lookup or a step covers many tables in one call."""
+
+    device = torch.device("cpu")
+
+    @abstractmethod
+    def create(self, spec: Spec, *, lazy: bool | None = None, beside: Table | None = None) -> Table:
+        """Make a table of zeros. `lazy=None` leaves the choice to the store."""
+
+    @abstractmethod
+    def pool(self, tables: Sequence[Table], bags: Bags) -> tuple[Tensor, Pullback]:
+        """Reduce each bag to one row, giving [batch, sum of dims] in the tables' common dtype.
+
+        `tables` has one entry for each feature, so a table may appear more than once.
+        """
+
+    @abstractmethod
+    def update(self, rule: Rule, updates: Sequence[Update]) -> None:
+        """Apply `rule` to the rows that each gradient holds, leaving the gradients as they are.
+
+        A gradient that is not sparse holds every row.
+        """
+
+    @abstractmethod
+    def visit(
+        self, task: Callable[..., T], tables: Sequence[Table], *, writes: Sequence[Table] = ()
+    ) -> list[T]:
+        """Call `task(*pieces)` in each process that holds a piece of `tables`.
+
+        The tables are `beside` one another. Each piece is a local table whose `spec` says which
+        rows it stands for. The task must pickle, and changes only the tables in `writes`, never
+        by `fill`. Results come in the order of the pieces' first rows.
+        """
+
+    @abstractmethod
+    def stats(self, table: Table, gradient: Table | None) -> list[Stats]:
+        """Describe a table and the gradient beside it, with one record for each shard."""
+
+    def once(self, action: Callable[[], T]) -> T:
+        """Run `action` in one of the trainers that share this store; all get its outcome."""
+        return action()
+
+    def restore(self, tables: Sequence[Table], action: Callable[[], None]) -> None:
+        """Replace any lost shards, then run `once` an action that rewrites all of `tables`."""
+        self.once(action)

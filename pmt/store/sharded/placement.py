@@ -1,0 +1,58 @@
+"""Which shards hold a table, and which of them holds a row.
+
+A table's place is a range of shards. Of n, the ith holds rows i, i + n, ... as its rows 0, 1, ...
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from pmt.store.base import Ids, Spec
+
+# Below this size a split saves too little memory to pay for a reply from every shard.
+SPLIT_BYTES = 64 << 20
+
+
+def choose(spec: Spec, by: str, num_shards: int, placed: Iterable[tuple[Spec, range]]) -> range:
+    """Spread a table over all shards, or put it on the one that has least to do so far."""
+    if by == "row" or (by == "auto" and _bytes(spec) > SPLIT_BYTES):
+        return range(max(1, min(num_shards, spec.rows)))
+    burden = [0.0] * num_shards
+    for other, shards in placed:
+        # Looking a table up costs about the same whatever its size.
+        for shard in shards:
+            burden[shard] += (1 + _bytes(other) / SPLIT_BYTES) / len(shards)
+    home = burden.index(min(burden))
+    return range(home, home + 1)
+
+
+def _bytes(spec: Spec) -> int:
+    return spec.rows * spec.dim * spec.dtype.itemsize
+
+
+def piece(spec: Spec, index: int, pieces: int) -> Spec:
+    rows = len(range(index, spec.rows, pieces))
+    return spec._replace(rows=rows, first=spec.first + index * spec.step, step=spec.step * pieces)
+
+
+def route(ids: Ids, shards: range) -> Iterator[tuple[int, Tensor | slice, Ids]]:
+    """For each shard that has some of `ids`: their positions, and its own numbers for them."""
+    n = len(shards)
+    if n == 1:
+        yield shards[0], slice(None), ids
+    elif isinstance(ids, range):
+        period = n // math.gcd(ids.step, n)
+        for start in range(min(period, len(ids))):
+            own = ids[start::period]
+            rows = range(own[0] // n, own[-1] // n + 1, own.step // n)
+            yield shards[own[0] % n], slice(start, None, period), rows
+    else:
+        owners = ids % n
+        groups = owners.argsort(stable=True).split(torch.bincount(owners, minlength=n).tolist())
+        for shard, positions in zip(shards, groups, strict=True):
+            if len(positions):
+                yield shard, positions, ids[positions] // n

@@ -1,0 +1,203 @@
+"""One trainer's conversation with one set of shards, from their start to their loss or end."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import signal
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from pmt.errors import Error, ShardError
+from pmt.store.sharded.wire import Parcel, Unpacker
+from pmt.store.sharded.worker import Call, Failure
+
+Calls = Sequence[tuple[int, Call]]
+"""Calls, each with the number of the shard that is to run it."""
+
+
+class Links(ABC):
+    """The way to each shard's `Worker`. A shard has one message in hand at most.
+
+    A method that cannot reach a shard raises `ShardError`.
+    """
+
+    nodes: Sequence[str]
+
+    def describe(self, shard: int) -> str:
+        return f"shard {shard} on node {self.nodes[shard]}"
+
+    @abstractmethod
+    def send(self, shard: int, parcel: Parcel) -> None:
+        """Hand over a message, without waiting for the shard."""
+
+    @abstractmethod
+    def wait(self, shards: Sequence[int]) -> None:
+        """Return once these shards have replied. This may be interrupted, and called again."""
+
+    @abstractmethod
+    def receive(self, shard: int) -> tuple[bytes, Tensor]:
+        """The header and the bytes of the reply, valid until the next `send`."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Let go of the shards, and end them if they are this trainer's."""
+
+
+class Session:
+    """Sends each shard its calls in order and exactly once, or else refuses all further calls."""
+
+    def __init__(self, links: Links, rank: int, trainers: int) -> None:
+        self.links = links
+        self.shards = range(len(links.nodes))
+        self.keys = itertools.count(rank, trainers)  # no two trainers draw the same key
+        self.loss: str | None = None
+        self._deferred: list[list[Call]] = [[] for _ in self.shards]
+        self._locks = [threading.Lock() for _ in self.shards]
+        self._unanswered: set[int] = set()
+        self._pid = os.getpid()
+
+    def check(self) -> None:
+        if self.loss is not None:
+            raise ShardError(self.loss)
+        if self._pid != os.getpid():
+            raise Error("sharded tables cannot be used in a forked process")
+
+    def lose(self, cause: object) -> None:
+        self.loss = self.loss or (
+            f"{cause}. The tables cannot be used until pmt.load restores them from a checkpoint"
+        )
+
+    def close(self, reason: str) -> None:
+        self.loss = reason
+        if self._pid == os.getpid():
+            self.links.close()
+
+    def defer(self, shards: Iterable[int], call: Call) -> None:
+        """Let a call ride with each shard's next message. This is safe in `__del__`."""
+        for shard in shards:
+            self._deferred[shard].append(call)
+
+    def post(self, calls: Calls) -> None:
+        """Send calls whose results nobody needs. A loss is raised by the next call that waits."""
+        grouped = _by_shard(calls)
+        with contextlib.suppress(ShardError), self._holding(grouped):
+            self._send({shard: (own, []) for shard, own in grouped.items()})
+
+    def call(self, calls: Calls, *, flush: bool = False) -> list[Any]:
+        """Run calls on all their shards at once. `flush` also brings the others up to date."""
+        with self.exchange(calls, flush=flush, borrow=False) as results:
+            return results
+
+    @contextlib.contextmanager
+    def exchange(
+        self, calls: Calls, *, flush: bool = False, borrow: bool = True
+    ) -> Iterator[list[Any]]:
+        """Like `call`, but the tensors in the results are valid only inside the block."""
+        grouped = _by_shard(calls)
+        if flush:
+            grouped = {s: [] for s in self.shards if self._deferred[s]} | grouped
+        with self._holding(self.shards if flush else grouped):
+            self._send({shard: ([], own) for shard, own in grouped.items()})
+            replies = self._collect(self.shards if flush else grouped, borrow)
+            yield [next(replies[shard]) for shard, _ in calls]
+
+    def ping(self) -> None:
+        """Find out whether a shard has been lost since it last answered."""
+        with contextlib.suppress(ShardError):
+            self.call([(shard, ("free", -1)) for shard in self.shards])
+
+    @contextlib.contextmanager
+    def _holding(self, shards: Iterable[int]) -> Iterator[None]:
+        self.check()
+        with contextlib.ExitStack() as stack:
+            for shard in sorted(shards):
+                stack.enter_context(self._locks[shard])
+            yield
+
+    def _send(self, messages: dict[int, tuple[list[Call], list[Call]]]) -> None:
+        self._collect(messages, borrow=True)
+        # All is pickled before anything is sent, so that a bad task leaves no shard ahead.
+        taken = {shard: self._deferred[shard][:] for shard in messages}
+        parcels = {s: Parcel(taken[s] + posted, asked) for s, (posted, asked) in messages.items()}
+        with self._indivisible():
+            for shard, parcel in parcels.items():
+                self.links.send(shard, parcel)
+                self._unanswered.add(shard)
+                del self._deferred[shard][: len(taken[shard])]
+
+    def _collect(self, shards: Iterable[int], borrow: bool) -> dict[int, Iterator[Any]]:
+        self.check()
+        expected = [shard for shard in shards if shard in self._unanswered]
+        if not expected:
+            return {}
+        try:
+            self.links.wait(expected)
+        except ShardError as error:
+            self.lose(error)
+            raise ShardError(self.loss) from error.__cause__
+        with self._indivisible():
+            arrived = {shard: self.links.receive(shard) for shard in expected}
+            self._unanswered.difference_update(expected)
+            replies = {s: Unpacker(*reply, borrow=borrow).load() for s, reply in arrived.items()}
+            failures = {s: reply for s, reply in replies.items() if isinstance(reply, Failure)}
+            for shard, (failure, deferred) in failures.items():
+                where = self.links.describe(shard)
+                failure.add_note(f"That process is {where}.")
+                if deferred:
+                    self.lose(f"{where} fell out of step through {failure!r}")
+        if failures:
+            raise next(iter(failures.values())).error
+        return {shard: iter(reply) for shard, reply in replies.items()}
+
+    @contextlib.contextmanager
+    def _indivisible(self) -> Iterator[None]:
+        """A block that would leave the shards out of step if it ended halfway."""
+        with uninterrupted():
+            try:
+                yield
+            except ShardError as error:
+                self.lose(error)
+                raise ShardError(self.loss) from error.__cause__
+            except BaseException as error:
+                self.lose(f"a message between trainer and shards was cut short by {error!r}")
+                raise
+
+
+class Handle:
+    """Stands for an object that some shards hold under `key`, for as long as the handle lives."""
+
+    def __init__(self, session: Session, shards: range) -> None:
+        self.session, self.shards, self.key = session, shards, next(session.keys)
+
+    def __del__(self) -> None:
+        self.session.defer(self.shards, ("free", self.key))
+
+
+def _by_shard(calls: Calls) -> dict[int, list[Call]]:
+    grouped: dict[int, list[Call]] = {}
+    for shard, call in calls:
+        grouped.setdefault(shard, []).append(call)
+    return grouped
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C back until the block has ended."""
+    main = threading.current_thread() is threading.main_thread()
+    if not main or not callable(handler := signal.getsignal(signal.SIGINT)):
+        yield
+        return
+    held: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held[0])

@@ -1,0 +1,316 @@
+"""The store that spreads tables over shards."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, Self, TypeVar
+
+from torch import Tensor
+
+from pmt.errors import Error
+from pmt.store.base import Bags, Pullback, Rule, Spec, Stats, Store, Table, Update
+from pmt.store.host import Host
+from pmt.store.init import ZEROS
+from pmt.store.sharded import placement
+from pmt.store.sharded.launch import connect
+from pmt.store.sharded.lookup import Lookup
+from pmt.store.sharded.session import Handle, Links, Session
+from pmt.store.sharded.table import ShardedTable, sharded
+from pmt.store.sharded.trainers import Trainers, attempt
+from pmt.store.sharded.worker import Call
+
+T = TypeVar("T")
+
+_CLOSED = "this Sharded storage has been closed, and its tables ended with it"
+_REPLACED = (
+    "this table was lost with its shards, and pmt.load did not restore it; "
+    "if it is a gradient, call zero_grad()"
+)
+_NOT_AVERAGED = (
+    "this gradient is one trainer's, but its table is shared by all; wrap the model in "
+    "pmt.DistributedDataParallel, run the last backward before a step outside no_sync(), "
+    "and change .grad only in place"
+)
+
+
+class Sharded(Store):
+    """Tables on `num_shards` Ray actors, each of which keeps its rows in a store like `on`.
+
+    `by` splits every table by "row", keeps each "table" whole, or with "auto" splits the large
+    ones. A shard that gives no sign of life for `timeout` seconds is lost. `resources` is what Ray
+    is to reserve for each shard, such as `{"CPU": 8}`.
+
+    The shards start on first use, and end with `close()` or the program. If torch.distributed is
+    initialised by then, its ranks share them.
+    """
+
+    def __init__(
+        self,
+        num_shards: int,
+        on: Store | None = None,
+        by: Literal["row", "table", "auto"] = "auto",
+        timeout: float = 60.0,
+        *,
+        resources: Mapping[str, float] | None = None,
+    ) -> None:
+        if not isinstance(num_shards, int) or num_shards < 1:
+            raise ValueError(f"num_shards must be a positive integer, not {num_shards!r}")
+        if on is not None and (not isinstance(on, Store) or isinstance(on, Sharded)):
+            raise TypeError(f"on must be a local storage such as pmt.Host(), not {on!r}")
+        if by not in ("row", "table", "auto"):
+            raise ValueError(f"by must be 'row', 'table' or 'auto', not {by!r}")
+        if not 0 < timeout < 1e9:
+            raise ValueError(f"timeout must be a positive, finite number of seconds, not {timeout}")
+        self.num_shards, self.on, self.by, self.timeout = num_shards, on or Host(), by, timeout
+        self.resources = dict(resources or {})
+        self._session: Session | None = None
+        self._closed = False
+        self._starting = threading.RLock()
+        self._placed: weakref.WeakSet[ShardedTable] = weakref.WeakSet()
+
+    def __repr__(self) -> str:
+        return f"Sharded({self.num_shards}, on={self.on!r}, by={self.by!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        make = functools.partial(type(self), resources=self.resources)
+        return make, (self.num_shards, self.on, self.by, self.timeout)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __enter__(self) -> Self:
+        self.session.check()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End the shards, and with them all their tables."""
+        session, self._session, self._closed = self._session, None, True
+        if session is None:
+            return
+        try:
+            # A trainer that is failing cannot count on the others to come.
+            if sys.exception() is None:
+                self.trainers.meet(session, "close the storage", despite_loss=True)
+        finally:
+            session.close(_CLOSED)
+
+    @functools.cached_property
+    def trainers(self) -> Trainers:
+        return Trainers()
+
+    @property
+    def session(self) -> Session:
+        with self._starting:
+            if self._closed:
+                raise Error(_CLOSED)
+            if self._session is None:
+                self._session = Session(self._start(), self.trainers.rank, self.trainers.size)
+            return self._session
+
+    def _start(self) -> Links:
+        from pmt.store.sharded import actors
+
+        def start() -> actors.Fleet:
+            return actors.start(self.num_shards, self.on, self.resources, self.timeout)
+
+        self.trainers.meet(None, f"start {self.num_shards} shards", attempt(connect))
+        fleet = self.trainers.first(None, start)
+        links = attempt(lambda: actors.RayLinks(fleet, self.trainers.rank, self.timeout))
+        self.trainers.meet(None, "reach the shards", links if isinstance(links, Exception) else 0)
+        assert isinstance(links, Links)
+        return links
+
+    def create(self, spec: Spec, *, lazy: bool | None = None, beside: Table | None = None) -> Table:
+        session = self.session
+        if isinstance(beside, ShardedTable) and beside.store is self:
+            table = ShardedTable(self, Handle(session, beside.shards), spec, False)
+            alive = beside.handle.session is session and beside.spec.rows == spec.rows
+            table.lazy = self._allocate(table, lazy, beside.key if alive else None)
+            return table
+        purpose = f"make a table of {spec.rows} x {spec.dim}"
+        placed = [(table.spec, table.shards) for table in self._placed]
+        choice = placement.choose(spec, self.by, self.num_shards, placed)
+        shards = self.trainers.meet(session, purpose, choice)[0]
+        table = ShardedTable(self, Handle(session, shards), spec, False)
+        table.lazy = self.share(purpose, [table], lambda: self._allocate(table, lazy))
+        self._placed.add(table)
+        return table
+
+    def _allocate(self, table: ShardedTable, lazy: bool | None, beside: int | None = None) -> bool:
+        session, n = self.session, len(table.shards)
+        pieces = {shard: placement.piece(table.spec, i, n) for i, shard in enumerate(table.shards)}
+        calls: list[tuple[int, Call]] = []
+        if isinstance(self.on, Host):
+            # RAM is promised, not taken, so shards that share a node would each count on all of it.
+            for node in {session.links.nodes[shard] for shard in pieces}:
+                crowd = [shard for shard in pieces if session.links.nodes[shard] == node]
+                together = table.spec._replace(rows=sum(pieces[shard].rows for shard in crowd))
+                calls += [(crowd[0], ("check_room", together, lazy))] * (len(crowd) > 1)
+        calls += [(s, ("create", table.key, piece, lazy, beside)) for s, piece in pieces.items()]
+        return session.call(calls, flush=True)[-1]  # what was freed makes room first
+
+    def pool(self, tables: Sequence[Table], bags: Bags) -> tuple[Tensor, Pullback]:
+        lookup = Lookup(self.session, [sharded(table) for table in tables], bags)
+        return lookup.take_output(), lookup
+
+    def update(self, rule: Rule, updates: Sequence[Update]) -> None:
+        def apply() -> None:
+            by_shard: dict[int, list[Any]] = {}
+            for table, gradient, state, step, seed in updates:
+                keys = [sharded(each).key for each in (table, gradient, *state)]
+                for shard in sharded(table).shards:
+                    by_shard.setdefault(shard, []).append((keys, step, seed))
+            self.session.call([(shard, ("update", rule, own)) for shard, own in by_shard.items()])
+
+        changed = [sharded(table) for update in updates for table in (update.table, *update.state)]
+        averaged = all(sharded(update.gradient).role == "mean" for update in updates)
+        self.change(
+            "step the optimizer", changed, apply, rule if averaged else Error(_NOT_AVERAGED)
+        )
+
+    def visit(
+        self, task: Callable[..., T], tables: Sequence[Table], *, writes: Sequence[Table] = ()
+    ) -> list[T]:
+        visited, changed = [sharded(t) for t in tables], [sharded(t) for t in writes]
+
+        def run() -> list[Any]:
+            keys = [table.key for table in visited], [table.key for table in changed]
+            return visited[0].everywhere(("visit", task, *keys))
+
+        of_batch = any(table.role == "batch" for table in visited)
+        results = self.change("change a table", changed, run, of_batch and Error(_NOT_AVERAGED))
+        for table in changed:
+            if of_batch and not table.shared:
+                table.role = "batch"
+        return results
+
+    def stats(self, table: Table, gradient: Table | None) -> list[Stats]:
+        shards, session = sharded(table).shards, self.session
+        call = ("stats", sharded(table).key, None if gradient is None else sharded(gradient).key)
+        records = session.call([(shard, call) for shard in shards], flush=True)
+        nodes = [session.links.nodes[shard] for shard in shards]
+        return [record._replace(node=node) for record, node in zip(records, nodes, strict=True)]
+
+    def once(self, action: Callable[[], T]) -> T:
+        if self.trainers.alone:
+            return action()
+        session = self.session
+        self.trainers.meet(session, "act once for all", self._flushed(), despite_loss=True)
+        return self.trainers.first(session, action)
+
+    def restore(self, tables: Sequence[Table], action: Callable[[], None]) -> None:
+        if self.trainers.alone and self.trainers.size > 1:
+            raise Error("with several trainers, a restore cannot run inside another, or in `once`")
+        session = self.session
+        session.ping()
+        self.trainers.meet(session, "load a checkpoint", despite_loss=True)
+        if session.loss is not None:
+            # The survivors may have applied half a step, so they hold nothing worth keeping.
+            session.close(_REPLACED)
+            self._session = None
+            session = self.session
+        restored = [sharded(table) for table in tables]
+        lost = {table: table.handle for table in restored if table.handle.session is not session}
+
+        def rewrite() -> None:
+            for table in lost:
+                self._allocate(table, table.lazy)
+            action()
+
+        try:
+            for table in lost:
+                table.handle, table.init = Handle(session, table.shards), ZEROS
+                table.role, table.name = "own", None
+            self.share("load a checkpoint", restored, rewrite)
+        except BaseException:
+            for table, handle in lost.items():
+                table.handle = handle
+            raise
+
+    def change(
+        self, purpose: str, tables: list[ShardedTable], action: Callable[[], T], terms: Any = None
+    ) -> T:
+        """Run an action that writes `tables`: once for all trainers, if they share any of them."""
+        if any(table.shared for table in tables):
+            return self.share(purpose, tables, action, terms)
+        return action()
+
+    def share(
+        self, purpose: str, tables: list[ShardedTable], action: Callable[[], T], terms: Any = None
+    ) -> T:
+        """Run an action in the first trainer, whose version of `tables` becomes everyone's.
+
+        No trainer reads meanwhile. All that give `terms` must give equal ones, and no exception.
+        """
+        if self.trainers.alone:
+            return action()
+        session = self.session
+        keys = attempt(lambda: [table.key for table in tables])
+        note = (keys, [table.name for table in tables], terms)
+        trouble = [item for item in (self._flushed(), keys, terms) if isinstance(item, Exception)]
+        notes = self.trainers.meet(session, purpose, trouble[0] if trouble else note)
+        all_keys, names, all_terms = zip(*notes, strict=True)
+        if names.count(names[0]) < len(names) or len({t for t in all_terms if t}) > 1:
+            raise Error(
+                f"the trainers want to {purpose} with different tables or values, "
+                "but they share one copy of each table"
+            )
+
+        def act() -> tuple[T, list[Any]]:
+            result = action()
+            for table, original, *others in zip(tables, *all_keys, strict=True):
+                if not table.shared:
+                    session.defer(table.shards, ("alias", others, original))
+            session.call([], flush=True)
+            return result, [(table.lazy, table.init) for table in tables]
+
+        result, forms = self.trainers.first(session, act)
+        for table, name, form in zip(tables, all_keys[0], forms, strict=True):
+            table.lazy, table.init = form
+            if not table.shared:
+                table.role, table.name = "shared", name
+        return result
+
+    def average(
+        self, tables: Sequence[Table], gradients: Sequence[Table | None]
+    ) -> list[Table | None]:
+        """The mean over all trainers of each table's gradient, or None where none has one."""
+        session = self.session
+        keys = attempt(lambda: [None if g is None else sharded(g).key for g in gradients])
+        handles = [Handle(session, sharded(table).shards) for table in tables]
+        note = self._flushed() or (keys if isinstance(keys, Exception) else None)
+        note = note or (keys, [handle.key for handle in handles])
+        parts, targets = zip(*self.trainers.meet(session, "average gradients", note), strict=True)
+
+        def merge() -> list[bool | None]:
+            calls: list[tuple[int, Call]] = []
+            firsts: list[int | None] = []
+            for i, handle in enumerate(handles):
+                given = [own[i] for own in parts if own[i] is not None]
+                firsts.append(len(calls) if given else None)
+                call = ("average", [own[i] for own in targets], given)
+                calls += [(shard, call) for shard in handle.shards if given]
+            sparse = session.call(calls)
+            return [None if first is None else sparse[first] for first in firsts]
+
+        means: list[Table | None] = []
+        outcomes = zip(
+            tables, handles, targets[0], self.trainers.first(session, merge), strict=True
+        )
+        for table, handle, name, sparse in outcomes:
+            mean = ShardedTable(self, handle, table.spec, bool(sparse), "mean")
+            mean.name = name
+            means.append(None if sparse is None else mean)
+        return means
+
+    def _flushed(self) -> Exception | None:
+        """Let the shards catch up with this trainer before another one acts on its behalf."""
+        outcome = attempt(lambda: self.session.call([], flush=True))
+        return outcome if isinstance(outcome, Exception) and not self.session.loss else None

@@ -1,0 +1,134 @@
+"""A table whose pieces are on shards."""
+
+from __future__ import annotations
+
+import zlib
+from typing import TYPE_CHECKING, Literal
+
+import torch
+from torch import Tensor
+
+from pmt.errors import Error
+from pmt.store import blocks
+from pmt.store.base import Ids, Spec, Table
+from pmt.store.init import ZEROS, Init
+from pmt.store.sharded import placement
+from pmt.store.sharded.session import Handle, uninterrupted
+from pmt.store.sharded.worker import Call
+
+if TYPE_CHECKING:
+    from pmt.store.sharded.store import Sharded
+
+Role = Literal["own", "batch", "shared", "mean"]
+"""Whose a table is, which matters only with several trainers.
+
+"own": one trainer's, like any tensor. "batch": the same, and made from that trainer's batch.
+"shared": every trainer's, changed once for all, as weights and optimizer state are.
+"mean": a shared gradient, which a trainer leaves for one of its own by clearing it or adding to it.
+"""
+
+
+class ShardedTable(Table):
+    store: Sharded
+
+    def __init__(
+        self, store: Sharded, handle: Handle, spec: Spec, lazy: bool, role: Role = "own"
+    ) -> None:
+        self.store, self.handle, self.spec, self.lazy, self.init = store, handle, spec, lazy, ZEROS
+        self.shards = handle.shards
+        self.role = role
+        self.name: int | None = None  # what all trainers call it, once they share it
+        self.trained = False
+
+    @property
+    def key(self) -> int:
+        """What the shards call it. Asking proves that they still have it."""
+        self.handle.session.check()
+        return self.handle.key
+
+    @property
+    def shared(self) -> bool:
+        return self.role in ("shared", "mean")
+
+    def beside(self, other: Table) -> bool:
+        return super().beside(other) and self.shards == sharded(other).shards
+
+    def read(self, ids: Ids) -> Tensor:
+        key, routes = self.key, list(placement.route(ids, self.shards))
+        rows = torch.empty(len(ids), self.spec.dim, dtype=self.spec.dtype, device="cpu")
+        calls = [(shard, ("read", key, own)) for shard, _, own in routes]
+        with self.handle.session.exchange(calls) as replies:
+            for (_, positions, _), reply in zip(routes, replies, strict=True):
+                rows[positions] = reply
+        return rows
+
+    def write(self, ids: Ids, rows: Tensor) -> None:
+        def scatter() -> None:
+            key, routes = self.key, placement.route(ids, self.shards)
+            self.handle.session.call([(s, ("write", key, own, rows[at])) for s, at, own in routes])
+
+        if self.store.trainers.alone or not self.shared:
+            return scatter()
+        # As in DistributedDataParallel, a model starts from the first trainer's values.
+        purpose = f"write rows (checksum {_checksum(ids)})"
+        self.store.change(purpose, [self], scatter, _checksum(rows) if self.trained else None)
+
+    def fill(self, init: Init, *, keep_written: bool = False) -> None:
+        if self.role == "mean" and not keep_written:
+            self._unshare(keep_rows=False)
+
+        def reset() -> None:
+            call = ("fill", self.key, init, keep_written)
+            with uninterrupted():
+                self.handle.session.defer(self.shards if self.lazy else (), call)
+                self.init = init
+            if not self.lazy:  # this takes memory or disk space, and so it can fail
+                self.everywhere(call)
+
+        self.store.change("fill a table", [self], reset)
+        if self.role == "batch" and not keep_written:
+            self.role = "own"
+
+    def written(self) -> Ids:
+        key, n = self.key, len(self.shards)
+        if not self.lazy:
+            return range(self.spec.rows)
+        pieces = self.everywhere(("written", key))
+        if n == 1:
+            return pieces[0]
+        ids = torch.cat([blocks.as_tensor(own) * n + i for i, own in enumerate(pieces)])
+        ids.numpy().sort(kind="stable")  # which merges sorted runs in linear time
+        return ids
+
+    def accumulate(self, other: Table) -> None:
+        call = ("accumulate", self.key, sharded(other).key)
+        if self.role == "mean":
+            self._unshare(keep_rows=True)
+        if self.shared:
+            return self.store.change("add to a table", [self], lambda: self._defer(call))
+        self._defer(call)
+        if sharded(other).role == "batch":
+            self.role = "batch"
+
+    def everywhere(self, call: Call) -> list[Ids]:
+        return self.handle.session.call([(shard, call) for shard in self.shards])
+
+    def _defer(self, call: Call) -> None:
+        with uninterrupted():
+            self.handle.session.defer(self.shards, call)
+
+    def _unshare(self, keep_rows: bool) -> None:
+        self._defer(("unshare", self.key, keep_rows))
+        self.role, self.name = "own", None
+
+
+def sharded(table: Table) -> ShardedTable:
+    if not isinstance(table, ShardedTable):
+        raise Error("a sharded table cannot be combined with one in another storage")
+    return table
+
+
+def _checksum(values: Ids) -> int:
+    if isinstance(values, range):
+        return zlib.crc32(repr(values).encode())
+    return zlib.crc32(values.detach().cpu().flatten().contiguous().view(torch.uint8).numpy())

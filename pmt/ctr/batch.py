@@ -1,0 +1,75 @@
+"""Rows of a click log in the layout that the model takes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Batch:
+    labels: np.ndarray  # float32 [rows]; zeros if no label was read
+    dense: np.ndarray  # float32 [rows, dense features]
+    ids: np.ndarray  # int64: every bag of feature 0, then of feature 1, ...
+    offsets: np.ndarray  # int64 [categorical features * rows + 1]
+
+    @classmethod
+    def from_lengths(
+        cls, labels: np.ndarray, dense: np.ndarray, ids: Sequence[np.ndarray], lengths: np.ndarray
+    ) -> Batch:
+        """Build from the pieces of `ids` and the bags' lengths, [categorical features, rows]."""
+        offsets = np.zeros(lengths.size + 1, np.int64)
+        np.cumsum(lengths, out=offsets[1:])
+        return cls(labels, dense, np.concatenate(ids), offsets)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def inputs(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The model's arguments."""
+        return torch.as_tensor(self.dense), torch.as_tensor(self.ids), torch.as_tensor(self.offsets)
+
+
+Span = tuple[Batch, int, int]
+"""The rows of a batch from a start up to a stop."""
+
+
+def join(spans: Sequence[Span]) -> Batch:
+    """One batch of all the rows in `spans`. A span may be empty, but not the batch it is from."""
+    labels, dense, ids, lengths = [], [], [], []
+    for batch, start, stop in spans:
+        starts = np.arange(0, len(batch.offsets) - 1, len(batch))[:, None]
+        offsets = batch.offsets[starts + np.arange(start, stop + 1)]  # [features, rows + 1]
+        labels.append(batch.labels[start:stop])
+        dense.append(batch.dense[start:stop])
+        ids.append([batch.ids[first:last] for first, last in offsets[:, [0, -1]].tolist()])
+        lengths.append(np.diff(offsets))
+    by_feature = [piece for feature in zip(*ids, strict=True) for piece in feature]
+    return Batch.from_lengths(
+        np.concatenate(labels), np.concatenate(dense), by_feature, np.concatenate(lengths, axis=1)
+    )
+
+
+def rebatch(blocks: Iterable[Batch], cuts: Iterable[int]) -> Iterator[Batch]:
+    """The rows of a stream from each of the rising `cuts` to the next, until either runs out."""
+    cuts = iter(cuts)
+    row, stop = next(cuts), next(cuts, None)
+    first = 0  # the number of the block's first row
+    spans: list[Span] = []
+    for block in blocks:
+        end = first + len(block)
+        while stop is not None and row < end:
+            spans.append((block, row - first, min(end, stop) - first))
+            row = min(end, stop)
+            if row == stop:
+                yield join(spans)
+                spans, stop = [], next(cuts, None)
+        if stop is None:
+            return
+        first = end
+    if spans:
+        yield join(spans)

@@ -1,0 +1,49 @@
+"""Turns categorical cells into bags of ids.
+
+An export is only right for ids made as they were in training, so a change to the result for any
+text needs a new `HASH` name.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pmt.ctr.reader.source import Column, all_bytes
+from pmt_kernels.hashing import hash_texts
+
+HASH = "fnv1a-64-folded-to-40"
+ID_BITS = 40
+MAX_VALUES = 100_000  # in one cell
+
+
+def read_bags(column: Column) -> tuple[np.ndarray, np.ndarray]:
+    """Give the ids of all cells, and how many each cell has. An empty value has no id."""
+    values = column.text()
+    content = all_bytes(values)
+    if b"|" not in content:
+        return _hash_all(_respell(values, content))
+    counts = pc.count_substring(values, "|").to_numpy() + 1
+    if counts.max() > MAX_VALUES:
+        raise column.error(counts.argmax(), f"has more than the limit of {MAX_VALUES:,} values")
+    values = pc.utf8_trim_whitespace(pc.split_pattern(values, "|").flatten())
+    ids, present = _hash_all(_respell(values, content))
+    return ids, np.add.reduceat(present, np.cumsum(counts) - counts)
+
+
+def _respell(values: pa.Array, content: bytes) -> pa.Array:
+    """Undo what programs do to a value as they save it. `content` shows which steps are idle."""
+    if not content.isascii():
+        values = pc.replace_substring_regex(pc.utf8_normalize(values, "NFC"), r"\pZ", " ")
+    if b"." in content or b"," in content:
+        values = pc.replace_substring_regex(values, r"^(-?\d+)(\.0+|,00?)$", r"\1")
+    if b"T" in content or b"F" in content:
+        truths = pc.is_in(values, pa.array(["True", "TRUE", "False", "FALSE"]))
+        values = pc.if_else(truths, pc.ascii_lower(values), values)
+    return values
+
+
+def _hash_all(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    offsets = np.frombuffer(values.buffers()[1], np.int32, len(values) + 1, 4 * values.offset)
+    return hash_texts(np.frombuffer(all_bytes(values), np.uint8), offsets, ID_BITS)

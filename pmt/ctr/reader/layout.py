@@ -1,0 +1,146 @@
+"""Works out a text file's separator, its column names and where its data starts."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import statistics
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from pmt.ctr.reader.source import MAX_COLUMNS
+from pmt.ctr.schema import CRITEO_FEATURES, plain_name
+
+SEPARATORS = ",\t;|"
+HEAD_ROWS = 100  # the header must be among these
+
+
+class Grammar:
+    """Finds where cells and rows end.
+
+    pyarrow lets a quote that is never closed swallow the rows after it without a word. Here a
+    quoted cell may span lines only if its closing quote also ends the cell.
+    """
+
+    def __init__(self, separator: str) -> None:
+        self.separator = separator
+        mark = re.escape(separator)
+        rest = rf"[^{mark}\r\n]*+"
+        quoted = r'"(?:[^"]++|"")*+"'
+        cell = rf'(?! *"){rest}| *+{quoted} *+(?=[{mark}\r\n])| *+"(?:[^"\r\n]++|"")*+"{rest}'
+        line_end = r"\r\n|\n|\r(?!\Z)"  # the other half of a last \r may be still to come
+        self._cell = re.compile(f"({cell})(?:{mark}|({line_end}))".encode())
+        self._rows = re.compile(f"(?:(?:{cell})(?:{mark}(?:{cell}))*+(?:{line_end}))*+".encode())
+        self._padded = re.compile(rf"(?<![^{mark}\r\n]) *+({quoted})".encode())
+
+    def whole_rows(self, text: bytes) -> int:
+        """The length of the complete rows at the start of `text`."""
+        if b'"' not in text:
+            return max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1
+        match = self._rows.match(text)
+        return match.end() if match else 0
+
+    def closed_cells(self, text: bytes) -> int:
+        """How many complete cells `text` starts with, up to the limit on columns."""
+        count = position = 0
+        while count < MAX_COLUMNS and (match := self._cell.match(text, position)):
+            count, position = count + 1, match.end()
+        return count
+
+    def unpad(self, text: bytes) -> bytes:
+        """Drop the spaces before opening quotes, which would hide them from pyarrow."""
+        return self._padded.sub(rb"\1", text) if b'"' in text and b' "' in text else text
+
+    def split(self, text: bytes) -> Iterator[Row]:
+        """The rows at the start of `text`. One with too many cells is cut short and is the last."""
+        cells: list[str] = []
+        start = position = 0
+        while match := self._cell.match(text, position):
+            position = match.end()
+            cell = match[1].decode(errors="replace").strip()
+            cells.append(plain_name(cell[1:-1].replace('""', '"') if cell[:1] == '"' else cell))
+            if match[2] or len(cells) > MAX_COLUMNS:
+                yield Row(cells, start, position)
+                if not match[2]:
+                    return
+                cells, start = [], position
+
+
+class Row(NamedTuple):
+    cells: list[str]
+    start: int
+    end: int
+
+    @property
+    def filled(self) -> int:
+        return sum(map(bool, self.cells))
+
+
+class Layout(NamedTuple):
+    grammar: Grammar
+    names: list[str]
+    titles: int  # rows of text above the table
+    start: int  # the first byte of the data
+    first_row: int  # its row, counted from 1
+
+
+def find_layout(head: bytes, expected: Collection[str]) -> Layout | None:
+    """Read the layout from the start of a file, whose header should have some `expected` names.
+
+    If it has none of them and is not Criteo's, this gives the likeliest header, for the caller to
+    say what is missing. If there is no row with any text, it gives None.
+    """
+    headers, criteo = [], []
+    for grammar in map(Grammar, SEPARATORS):
+        rows = list(itertools.islice(grammar.split(head), HEAD_ROWS))
+        headers += _possible_headers(grammar, rows)
+        criteo += _headerless_criteo(grammar, rows)
+
+    def fit(layout: Layout) -> tuple[int, int]:
+        return len(set(layout.names).intersection(expected)), len(layout.names)
+
+    best = max(headers, key=fit, default=None)
+    return criteo[0] if criteo and not (best and fit(best)[0]) else best
+
+
+def _possible_headers(grammar: Grammar, rows: list[Row]) -> Iterator[Layout]:
+    """Each row that has more text cells than any above it, as a header has under a title."""
+    most = titles = 0
+    for index, row in enumerate(rows):
+        if row.filled > most:
+            most = row.filled
+            names = _fit_trailing_separator(row.cells, rows[index + 1 :])
+            yield Layout(grammar, names, titles, row.end, index + 2)
+        titles += bool(row.filled)
+
+
+def _headerless_criteo(grammar: Grammar, rows: list[Row]) -> Iterator[Layout]:
+    """Criteo's layout with or without its label, if the rows below any title fit it."""
+    above = list(itertools.takewhile(_is_title, rows))
+    data = [row for row in rows[len(above) :] if row.filled]
+    if not data or sum(cell[:1].isalpha() for cell in data[0].cells[:13]) > 6:
+        return
+    width = statistics.mode(len(row.cells) for row in data)
+    for names in [*CRITEO_FEATURES], ["label", *CRITEO_FEATURES], ["label", *CRITEO_FEATURES, ""]:
+        if len(names) == width and (names[-1] or not any(row.cells[-1] for row in data)):
+            titles = sum(bool(row.filled) for row in above)
+            yield Layout(grammar, names, titles, rows[len(above)].start, len(above) + 1)
+
+
+def _is_title(row: Row) -> bool:
+    """Whether a row cannot be data, not even a broken row of it."""
+    first = next(filter(None, row.cells), None)
+    return first is None or (
+        row.filled <= 2
+        and first == row.cells[0]
+        and not re.fullmatch(r"[-+\d.,e]+|true|false|yes|no", first)
+    )
+
+
+def _fit_trailing_separator(names: list[str], below: list[Row]) -> list[str]:
+    """Some programs end the header, or every row but the header, with one more separator."""
+    data = [row.cells for row in below if row.filled]
+    widths = {len(cells) for cells in data}
+    if widths == {len(names) + 1} and not any(cells[-1] for cells in data):
+        return [*names, ""]
+    return names[:-1] if widths == {len(names) - 1} and not names[-1] else names

@@ -1,0 +1,112 @@
+"""Turns cells into labels and dense values."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pmt.ctr.reader.source import Column, all_bytes
+
+_TRUTHS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
+_MISSING = pa.array(["", "na", "n/a", "nan", "null", "none", r"\n"])
+
+_GROUPING = {".": r"[,'\pZ]", ",": r"[.'\pZ]"}  # between thousands, by decimal mark
+_NUMBER = {
+    mark: rf"^[-+]?((\d+|[1-9]\d?\d?({grouping}\d\d\d)+)([{mark}]\d*)?|[{mark}]\d+)(e[-+]?\d+)?$"
+    for mark, grouping in _GROUPING.items()
+}
+
+
+def read_labels(column: Column) -> np.ndarray:
+    encoded = column.text().dictionary_encode()
+    values = np.array([_label(word) for word in encoded.dictionary.to_pylist()])
+    labels = values[encoded.indices.to_numpy()]
+    if (bad := (labels != 0) & (labels != 1)).any():
+        raise column.error(bad.argmax(), "is not a label: 0 or 1, true or false, yes or no")
+    return labels.astype(np.float32)
+
+
+def _label(word: str) -> float:
+    try:
+        return float(word.replace(",", "."))
+    except ValueError:
+        return _TRUTHS.get(word.lower(), np.nan)
+
+
+class DenseReader:
+    """Reads the dense columns of one file, whose decimal mark it learns from their cells."""
+
+    def __init__(self) -> None:
+        self._mark: str | None = None
+
+    def read(self, columns: Sequence[Column], rows: int) -> np.ndarray:
+        """Give [rows, columns] values, with 0 for a missing one."""
+        texts = {column.name: column.text() for column in columns if not _is_numeric(column)}
+        if self._mark is None:
+            marked = [(c, texts[c.name]) for c in columns if _has_marks(texts.get(c.name))]
+            self._mark = _decimal_mark(marked) if marked else None
+        dense = np.empty((len(columns), rows), np.float32)
+        for index, column in enumerate(columns):
+            cells = (
+                self._parse(column, texts[column.name]) if column.name in texts else column.cells
+            )
+            values = cells.cast(pa.float64(), safe=False).fill_null(0.0).to_numpy()
+            if (bad := np.abs(values) > np.finfo(np.float32).max).any():
+                raise column.error(bad.argmax(), "is infinite or too large for a dense value")
+            dense[index] = values
+        dense[np.isnan(dense)] = 0
+        return np.ascontiguousarray(dense.T)
+
+    def _parse(self, column: Column, text: pa.Array) -> pa.Array:
+        mark = self._mark or "."
+        if mark == "." or b"." not in all_bytes(text):
+            with contextlib.suppress(pa.ArrowInvalid):  # nearly every file stops here
+                return pc.if_else(pc.equal(text, ""), None, text).cast(pa.float64())
+
+        text = pc.replace_substring(pc.utf8_lower(text), "\N{MINUS SIGN}", "-")
+        text = pc.if_else(pc.is_in(text, _MISSING), "0", text)
+        for word, value in _TRUTHS.items():
+            text = pc.if_else(pc.equal(text, word), str(int(value)), text)
+        if (bad := ~_matches(text, _NUMBER[mark])).any():
+            index, other = bad.argmax(), "," if mark == "." else "."
+            mixed = _matches(text, _NUMBER[other])[index]
+            why = f" like the file's others, whose decimal mark is {mark!r}" if mixed else ""
+            raise column.error(index, f"is not a number{why}")
+        text = pc.replace_substring_regex(text, _GROUPING[mark], "")
+        return pc.replace_substring(text, ",", ".").cast(pa.float64())
+
+
+def _is_numeric(column: Column) -> bool:
+    kind = column.cells.type
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+
+
+def _has_marks(text: pa.Array | None) -> bool:
+    content = b"" if text is None else all_bytes(text)
+    return b"." in content or b"," in content
+
+
+def _decimal_mark(columns: Sequence[tuple[Column, pa.Array]]) -> str:
+    """The mark of the first cell that is a number with only one of the two."""
+    for _, text in columns:
+        point, comma = (_matches(pc.utf8_lower(text), _NUMBER[mark]) for mark in ".,")
+        if (evident := point != comma).any():
+            return "." if point[evident.argmax()] else ","
+    # With nothing to go by, 1,234 is ambiguous. So is 1.234, but only among numbers like 987.
+    for column, text in columns:
+        marks = ".," if _matches(text, r"^[-+]?\d\d\d$").any() else ","
+        if (bad := _matches(text, rf"^[-+]?[1-9]\d?\d?[{marks}]\d\d\d$")).any():
+            raise column.error(
+                bad.argmax(),
+                "may have decimals or a thousands separator; "
+                "write it without the separator, or with a fourth decimal",
+            )
+    return "."
+
+
+def _matches(text: pa.Array, pattern: str) -> np.ndarray:
+    return pc.match_substring_regex(text, pattern).to_numpy(zero_copy_only=False)

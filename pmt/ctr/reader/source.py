@@ -1,0 +1,79 @@
+"""What every file format gives the reader: named columns of cells, in blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pmt.ctr.schema import LogError, quoted
+
+MAX_COLUMNS = 10_000
+
+
+class Column(NamedTuple):
+    """One column of a block, which knows where each of its cells came from."""
+
+    file: str
+    name: str
+    cells: pa.Array  # bytes from a text file, any type from Parquet
+    rows: np.ndarray  # each cell's row in the file, counted from 1
+
+    def error(self, index: int, problem: str) -> LogError:
+        value = self.cells[int(index)].as_py()
+        if isinstance(value, bytes):
+            value = value.decode(errors="replace")
+        cell = "an empty cell" if value in (None, "") else quoted(value)
+        return LogError(
+            f"{self.file}, row {self.rows[index]}, column {self.name!r}: {cell} {problem}"
+        )
+
+    def text(self) -> pa.Array:
+        """The cells as a CSV file would spell them, without nulls or spaces around them."""
+        if self.cells.type == pa.binary() and not self.cells.null_count:
+            # As signed bytes, everything that needs checking or trimming is at most a space.
+            content = np.frombuffer(all_bytes(self.cells), np.int8)
+            if content.min(initial=127) > ord(" "):
+                return self.cells.view(pa.string())
+        try:
+            return pc.utf8_trim_whitespace(_spell(self.cells))
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            for index, value in enumerate(self.cells.to_pylist()):
+                if isinstance(value, bytes) and value.decode(errors="ignore").encode() != value:
+                    raise self.error(index, "is not UTF-8; save the file as UTF-8") from None
+            raise self.error(0, f"has type {self.cells.type}, which cannot be read") from None
+
+
+class Source(Protocol):
+    """A file whose header has been read."""
+
+    file: str
+    names: list[str]  # as `plain_name` gives them; empty for a column without a name
+
+    def blocks(self, names: Sequence[str]) -> Iterator[list[Column]]:
+        """Read these columns from the start, in blocks of bounded size and at least one row."""
+
+
+def all_bytes(text: pa.Array) -> bytes:
+    """The cells end to end. Searching this is far quicker than any pass over the cells."""
+    data = text.buffers()[2]
+    return b"" if data is None else data.to_pybytes()
+
+
+def _spell(cells: pa.Array) -> pa.Array:
+    kind = cells.type
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
+        offsets = np.concatenate([[0], np.cumsum(lengths)])
+        return pc.binary_join(pa.ListArray.from_arrays(offsets, _spell(cells.flatten())), "|")
+    if pa.types.is_floating(kind):
+        # pandas keeps whole numbers as floats once one is missing, and Arrow would write 1e+15.
+        numbers = cells.cast(pa.float64())
+        whole = pc.and_(pc.equal(pc.floor(numbers), numbers), pc.less(pc.abs(numbers), 2.0**63))
+        digits = pc.if_else(whole, numbers, 0.0).cast(pa.int64()).cast(pa.string())
+        others = pc.if_else(pc.is_nan(numbers), "", cells.cast(pa.string()))
+        cells = pc.if_else(whole, digits, others)
+    return cells.cast(pa.string()).fill_null("")

@@ -1,0 +1,75 @@
+"""All that the commands show. Results go to stdout, and progress to stderr if someone is there."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+from rich.console import Console
+from rich.progress import Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+Advance = Callable[[int], None]
+
+
+def printable(text: object) -> str:
+    """A line with control characters spelled out, as text from a file could steer a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def say(message: object) -> None:
+    print(f"pmt: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def show(facts: Mapping[str, object]) -> None:
+    width = max(map(len, facts))
+    for name, value in facts.items():
+        print(printable(f"{name:{width}}  {value}"), flush=True)
+
+
+def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(*headings, box=None, pad_edge=False)
+    for column in table.columns[1:]:
+        column.justify = "right"
+    for row in rows:
+        table.add_row(*map(printable, row))
+    Console(markup=False, emoji=False, highlight=False, width=sys.maxsize).print(table)
+
+
+@contextlib.contextmanager
+def progress(
+    title: str, total: int | None = None, done: int = 0, *, wanted: bool = True
+) -> Iterator[Advance]:
+    """A bar that counts rows and then goes away."""
+    if not (wanted and sys.stderr.isatty()):
+        yield lambda rows: None
+        return
+    columns = *Progress.get_default_columns(), TextColumn("{task.completed:,} rows")
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+    with Progress(
+        *columns, TimeElapsedColumn(), console=console, transient=True, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task(title, total=total, completed=done)
+        yield lambda rows: bar.advance(task, rows)
+
+
+@contextlib.contextmanager
+def progress_lines(title: str, total: int, done: int) -> Iterator[Advance]:
+    """A line for each tenth, for a process whose output reaches the terminal through Ray's logs."""
+
+    def advance(rows: int) -> None:
+        nonlocal done
+        done += rows
+        if 10 * done // total > 10 * (done - rows) // total:
+            say(f"{title}: {done:,} of {total:,} rows")
+
+    yield advance
+
+
+def size(count: float) -> str:
+    for unit in "bytes", "KiB", "MiB", "GiB", "TiB":
+        if count < 1024 or unit == "TiB":
+            break
+        count /= 1024
+    return f"{count:,.{0 if unit == 'bytes' else 1}f} {unit}"

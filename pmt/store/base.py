@@ -5,6 +5,7 @@ Callers check their input first: a store trusts every id, offset, shape and dtyp
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, TypeVar
@@ -18,6 +19,11 @@ T = TypeVar("T")
 
 Ids = Tensor | range
 """Row numbers: a 1-D int64 tensor on the CPU, or a range with a positive step."""
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of sums and optimizer state for rows of `dtype`."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 class Spec(NamedTuple):
@@ -45,7 +51,7 @@ class Bags(NamedTuple):
 
 
 class Rule(NamedTuple):
-    """An optimizer's arithmetic. Its state is float32, or float64 beside float64 rows."""
+    """An optimizer's arithmetic. Its state has the rows' `wide_dtype`."""
 
     # State: none; a sum [rows, dim]; a sum [rows, 1]; two moments [rows, dim].
     name: Literal["sgd", "adagrad", "rowwise_adagrad", "adam"]
@@ -54,6 +60,10 @@ class Rule(NamedTuple):
     weight_decay: float = 0.0
     beta1: float = 0.0
     beta2: float = 0.0
+
+    def rate(self, step: int) -> float:
+        """The learning rate at a step, which for Adam includes the bias correction."""
+        return self.lr * math.sqrt(1 - self.beta2**step) / (1 - self.beta1**step)
 
 
 class Update(NamedTuple):

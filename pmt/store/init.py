@@ -31,7 +31,7 @@ def initial_rows(init: Init, ids: Tensor, dim: int, dtype: torch.dtype) -> Tenso
     """
     if init.distribution == "constant":
         return torch.full((ids.shape[0], dim), init.shift, dtype=dtype, device=ids.device)
-    key = _mix64(ids * _signed(constants.GOLDEN_64) + init.seed).unsqueeze(1)
+    key = row_keys(init.seed, ids).unsqueeze(1)
     columns = torch.arange(dim, device=ids.device) * constants.GOLDEN_32
     counter = _mix32(key + columns) ^ _shift_right(key, 32)
     z = (_mix32(counter) >> 8).float() * 2.0**-24
@@ -39,6 +39,11 @@ def initial_rows(init: Init, ids: Tensor, dim: int, dtype: torch.dtype) -> Tenso
         half_turns = (_mix32(counter + constants.GOLDEN_32) >> 8).float() * 2.0**-24
         z = torch.sqrt(-2 * torch.log(1 - z)) * torch.sin((half_turns - 0.5) * math.pi)
     return (z.to(torch.promote_types(dtype, torch.float32)) * init.scale + init.shift).to(dtype)
+
+
+def row_keys(seed: int, ids: Tensor) -> Tensor:
+    """64 random bits for each row."""
+    return _mix64(ids * _signed(constants.GOLDEN_64) + seed)
 
 
 def _signed(value: int) -> int:

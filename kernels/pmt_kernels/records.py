@@ -1,0 +1,75 @@
+"""The records through which callers describe their memory to kernels, and access by address.
+
+One call covers many tables, so it passes addresses instead of arrays. The caller keeps that memory
+alive and in place until the call returns.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import intrinsic
+
+CONSTANT, UNIFORM, NORMAL = range(3)
+SUM, MEAN, MAX = range(3)
+
+
+def record(integers: str, floats: str = "") -> np.dtype[Any]:
+    fields = [(name, "i8") for name in integers.split()] + [(name, "f8") for name in floats.split()]
+    return np.dtype(fields, align=True)
+
+
+# Slot s is at `address + s * stride`. A dense table has `index` 0, and an id is its own slot. A
+# lazy one has `mask + 1` index entries and `count` slots in use. Its other rows are computed, from
+# the outer row number `first + id * step`.
+TABLE = record("address stride width index mask count first step distribution seed", "shift scale")
+
+
+@intrinsic
+def pointer(typing: Any, address: Any, dtype: Any) -> Any:
+    """An unchecked array of `dtype` at an address."""
+    result = types.CPointer(dtype.dtype)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(result))
+
+    return result(types.int64, dtype), emit
+
+
+@intrinsic
+def record_at(typing: Any, address: Any, dtype: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(dtype.dtype))
+
+    return dtype.dtype(types.int64, dtype), emit
+
+
+@intrinsic
+def draw(typing: Any, address: Any) -> Any:
+    """Add one to the int64 at an address, atomically, and return what it was."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        counter = builder.inttoptr(args[0], args[0].type.as_pointer())
+        return builder.atomic_rmw("add", counter, args[0].type(1), "monotonic")
+
+    return types.int64(types.int64), emit
+
+
+@intrinsic
+def occupy(typing: Any, address: Any, value: Any) -> Any:
+    """Set the int64 at an address if it is zero, atomically, and return whether it was."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        target = builder.inttoptr(args[0], args[0].type.as_pointer())
+        outcome = builder.cmpxchg(target, args[0].type(0), args[1], "monotonic")
+        return builder.extract_value(outcome, 1)
+
+    return types.boolean(types.int64, types.int64), emit
+
+
+@intrinsic
+def keep_alive(typing: Any, arrays: Any) -> Any:
+    """Numba frees an array after the last use of its name, even while its address is in use."""
+    return types.none(arrays), lambda context, *_: context.get_dummy_value()

@@ -1,0 +1,87 @@
+"""Rows in the RAM of this process."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pmt.errors import Error
+from pmt.store.base import Spec
+from pmt.store.local.memory import Memory, Ram
+from pmt.store.local.store import LocalStore
+
+_ALWAYS_FITS = 16 << 20  # bytes; not worth a look at the system's figures
+
+# Dense tables count in full, although the system sees only the pages that they have touched.
+_promised: weakref.WeakKeyDictionary[Memory, int] = weakref.WeakKeyDictionary()
+
+
+class Host(LocalStore):
+    """Keeps rows in RAM.
+
+    With `lazy=True` a row takes memory only once it is written, so a table may have 2**48 of them.
+    """
+
+    def __init__(self, lazy: bool = False) -> None:
+        self.lazy = lazy
+
+    def __repr__(self) -> str:
+        return "Host(lazy=True)" if self.lazy else "Host()"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.lazy,)
+
+    def _allocate(self, size: int) -> Memory:
+        return Ram(size)
+
+    def _allocate_dense(self, spec: Spec) -> Memory:
+        size = spec.rows * spec.dim * spec.dtype.itemsize
+        if size < _ALWAYS_FITS:
+            return Ram(size)
+        promised = sum(_promised.values())
+        room = min(min(total - promised, free) for total, free in _limits())
+        if size <= room:
+            with contextlib.suppress(OSError):  # a limit on the address space
+                memory = Ram(size)
+                _promised[memory] = size
+                return memory
+        raise Error(
+            f"a table of {spec.rows:,} x {spec.dim} needs {size / 2**30:,.1f} GiB ({size:,} bytes), "
+            "more memory than this process can get; store it in pmt.Host(lazy=True), "
+            "pmt.Disk(path) or pmt.Sharded(num_shards)"
+        )
+
+
+def _limits(root: Path = Path("/")) -> Iterator[tuple[int, int]]:
+    """The total and the available bytes of the machine, and of each cgroup around this process."""
+    total = free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with contextlib.suppress(OSError, KeyError):
+        free = _figures(root / "proc/meminfo")["MemAvailable:"] * 1024
+    yield total, free
+    for folder, limit, usage, prefix in _cgroups(root):
+        with contextlib.suppress(OSError, KeyError, ValueError):  # no limit here, or "max"
+            total, used = (int((folder / name).read_text()) for name in (limit, usage))
+            stat = _figures(folder / "memory.stat")
+            cached = stat[f"{prefix}active_file"] + stat[f"{prefix}inactive_file"]
+            yield total, total - used + cached
+
+
+def _cgroups(root: Path) -> Iterator[tuple[Path, str, str, str]]:
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            own = Path(name.lstrip("/"))
+            for group in (own, *own.parents):
+                if not controllers:
+                    yield root / "sys/fs/cgroup" / group, "memory.max", "memory.current", ""
+                elif "memory" in controllers.split(","):
+                    folder = root / "sys/fs/cgroup/memory" / group
+                    yield folder, "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
+
+
+def _figures(path: Path) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}

@@ -1,0 +1,132 @@
+"""Lookups and updates in plain torch, through a table's `read` and `write`.
+
+They serve rows that the kernels cannot, such as those on a GPU, and the tests hold the kernels to
+them. Ids stay on the CPU, and all arithmetic is on the store's device.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pmt.store.base import Bags, Rule, Table, Update, wide_dtype
+from pmt.store.blocks import as_tensor, split
+from pmt.store.init import row_keys
+from pmt.store.local.part import Part
+
+
+class _Entries(NamedTuple):
+    """A block of one feature's ids. The other fields are [ids] or [ids, 1], on the device."""
+
+    ids: Tensor
+    bag: Tensor
+    position: Tensor
+    scale: Tensor
+
+
+def _entries(bags: Bags, offsets: Tensor, table: Table) -> Iterator[_Entries]:
+    device, dtype = table.store.device, wide_dtype(table.spec.dtype)
+    for block in split(range(int(offsets[0]), int(offsets[-1])), table.spec.dim):
+        at = as_tensor(block)
+        bag = torch.searchsorted(offsets, at, right=True) - 1
+        scale = torch.ones_like(at) if bags.weights is None else bags.weights[at]
+        position, scale = ((x.to(device, dtype)[:, None]) for x in (at - offsets[bag], scale))
+        yield _Entries(bags.ids[at], bag.to(device), position, scale)
+
+
+def _sizes(offsets: Tensor, like: Tensor) -> Tensor:
+    return offsets.diff().clamp(min=1).to(like)[:, None]
+
+
+def pool(tables: Sequence[Table], bags: Bags) -> tuple[Tensor, Sequence[Tensor | None]]:
+    """Give the pooled rows, and for each feature the winners of "max"."""
+    batch = (len(bags.offsets) - 1) // len(tables)
+    outs, winners = [], []
+    for feature, table in enumerate(tables):
+        offsets = bags.offsets[feature * batch : (feature + 1) * batch + 1]
+        wide = wide_dtype(table.spec.dtype)
+        out = torch.zeros(batch, table.spec.dim, dtype=wide, device=table.store.device)
+        won = torch.zeros_like(out) if bags.mode == "max" else None
+        for entries in _entries(bags, offsets, table):
+            rows = table.read(entries.ids).to(wide)
+            if won is None:
+                out.index_add_(0, entries.bag, rows * entries.scale)
+            else:
+                _keep_largest(out, won, rows, entries)
+        if bags.mode == "mean":
+            out /= _sizes(offsets, out)
+        outs.append(out.to(table.spec.dtype))
+        winners.append(won)
+    return torch.cat(outs, 1), winners
+
+
+def _keep_largest(out: Tensor, won: Tensor, rows: Tensor, entries: _Entries) -> None:
+    """As in torch, a bag's first row stands until one is greater, which a NaN never is."""
+    first = entries.position[:, 0] == 0
+    out[entries.bag[first]] = rows[first]
+    bags = entries.bag[:, None].expand_as(rows)
+    rows = rows.masked_fill(rows.isnan(), -torch.inf)
+    best = torch.full_like(out, -torch.inf).scatter_reduce_(0, bags, rows, "amax")
+    positions = torch.where(rows == best[entries.bag], entries.position, torch.inf)
+    earliest = torch.full_like(out, torch.inf).scatter_reduce_(0, bags, positions, "amin")
+    won.copy_(torch.where(best > out, earliest, won))
+    out.copy_(torch.where(best > out, best, out))
+
+
+def _coalesce(table: Table, parts: Sequence[Part]) -> tuple[Tensor, Tensor]:
+    """The distinct ids of some parts, and the sum of each one's terms."""
+    ids = torch.cat([part.ids for part in parts]).unique()
+    wide, device = wide_dtype(table.spec.dtype), table.store.device
+    total = torch.zeros(len(ids), table.spec.dim, dtype=wide, device=device)
+    for part in parts:
+        gradient = part.gradient.to(wide)
+        if part.bags.mode == "mean":
+            gradient = gradient * (1 / _sizes(part.offsets, gradient))
+        for entries in _entries(part.bags, part.offsets, table):
+            terms = gradient[entries.bag] * entries.scale
+            if part.winners is not None:
+                terms = torch.where(part.winners[entries.bag] == entries.position, terms, 0)
+            total.index_add_(0, torch.searchsorted(ids, entries.ids).to(device), terms)
+    return ids, total
+
+
+def update(rule: Rule, work: Sequence[tuple[Update, Sequence[Part]]]) -> None:
+    """Apply each gradient's parts."""
+    for job, parts in work:
+        ids, change = _coalesce(job.table, parts)
+        rows = job.table.read(ids).to(change.dtype)
+        state = [table.read(ids) for table in job.state]
+        if rule.name == "adam":
+            state[0] += (change - state[0]) * (1 - rule.beta1)
+            state[1] += (change * change - state[1]) * (1 - rule.beta2)
+            change = state[0] / (state[1].sqrt() + rule.eps)
+            rows *= 1 - rule.lr * rule.weight_decay
+        else:
+            if rule.weight_decay:
+                change += rows * rule.weight_decay
+            if rule.name != "sgd":
+                squares = change * change
+                state[0] += squares if rule.name == "adagrad" else squares.mean(1, keepdim=True)
+                change /= state[0].sqrt() + rule.eps
+        rows -= change * rule.rate(job.step)
+        spec = job.table.spec
+        if job.seed and spec.dtype.itemsize == 2:
+            keys = row_keys(job.seed, spec.first + ids * spec.step).to(rows.device)
+            rows = _round_randomly(rows, keys[:, None], spec.dtype)
+        for table, values in zip((job.table, *job.state), (rows, *state), strict=True):
+            table.write(ids, values.to(table.spec.dtype))
+
+
+def _round_randomly(rows: Tensor, keys: Tensor, dtype: torch.dtype) -> Tensor:
+    """Add noise to the bits that `dtype` lacks, then drop them."""
+    columns = torch.arange(rows.shape[1], device=rows.device)
+    noise = ((columns * (keys >> 32 | 1) + keys) >> 16 & 0xFFFF).int()
+    dropped, lift = 16, torch.zeros_like(rows)
+    if dtype == torch.float16:  # whose subnormals are spaced like its smallest normal numbers
+        smallest = torch.finfo(dtype).smallest_normal
+        dropped, lift = 13, torch.where(rows.abs() < smallest, (lift + smallest).copysign(rows), 0)
+    bits = (rows + lift).view(torch.int32) + (noise >> 16 - dropped)
+    return (bits >> dropped << dropped).view(torch.float32) - lift

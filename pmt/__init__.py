@@ -1,1 +1,39 @@
 """Embedding tables of any size, held anywhere, as ordinary PyTorch parameters."""
+
+from pmt import optim
+from pmt.checkpoint import load, save
+from pmt.errors import CheckpointError, Error, ShardError
+from pmt.nn.collection import EmbeddingBagCollection
+from pmt.nn.embedding import Embedding, EmbeddingBag
+from pmt.nn.manage import manage, unmanage
+from pmt.serving import export, load_exported
+from pmt.store.disk import Disk
+from pmt.store.host import Host
+from pmt.store.sharded import Sharded, launch
+from pmt.store.uvm import Uvm
+from pmt.tensor import ManagedTensor, from_tensor, stats, table
+
+__all__ = [
+    "CheckpointError",
+    "Disk",
+    "Embedding",
+    "EmbeddingBag",
+    "EmbeddingBagCollection",
+    "Error",
+    "Host",
+    "ManagedTensor",
+    "ShardError",
+    "Sharded",
+    "Uvm",
+    "export",
+    "from_tensor",
+    "launch",
+    "load",
+    "load_exported",
+    "manage",
+    "optim",
+    "save",
+    "stats",
+    "table",
+    "unmanage",
+]

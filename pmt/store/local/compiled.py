@@ -40,7 +40,9 @@ def pool(tables: Sequence[LocalTable], bags: Bags) -> tuple[Tensor, Sequence[Ten
     batch = (len(bags.offsets) - 1) // len(tables)
     out = torch.empty(batch, sum(table.spec.dim for table in tables), dtype=dtype, device="cpu")
     winners = [
-        out.new_empty(batch, table.spec.dim, dtype=wide_dtype(dtype)) if bags.mode == "max" else None
+        out.new_empty(batch, table.spec.dim, dtype=wide_dtype(dtype))
+        if bags.mode == "max"
+        else None
         for table in tables
     ]
     by_format: dict[Any, list[tuple[int, ...]]] = {}

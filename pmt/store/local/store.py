@@ -83,7 +83,9 @@ class LocalStore(Store):
                 else:
                     ids = gradient.written() if gradient.sparse else range(gradient.spec.rows)
                     for table in cast(Sequence[LocalTable], (update.table, *update.state)):
-                        table.reserve(len(ids))  # so that a full disk stops the step before it starts
+                        table.reserve(
+                            len(ids)
+                        )  # so that a full disk stops the step before it starts
                     summed.append((update, ids))
             self._apply(rule, fused)
             for update, ids in summed:

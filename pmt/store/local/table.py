@@ -28,7 +28,11 @@ LOCK = threading.RLock()
 os.register_at_fork(before=LOCK.acquire, after_in_parent=LOCK.release)
 os.register_at_fork(after_in_child=LOCK._at_fork_reinit)  # type: ignore[attr-defined]
 
-_DISTRIBUTIONS = {"constant": records.CONSTANT, "uniform": records.UNIFORM, "normal": records.NORMAL}
+_DISTRIBUTIONS = {
+    "constant": records.CONSTANT,
+    "uniform": records.UNIFORM,
+    "normal": records.NORMAL,
+}
 _MAX_INDEX_LOAD = 0.7
 _MAX_PENDING = 256  # parts; a gradient that is never cleared must not grow for ever
 _READ_AHEAD_SAMPLE = 32

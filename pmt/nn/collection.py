@@ -1,0 +1,125 @@
+"""Many tables behind one lookup."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pmt.errors import Error
+from pmt.nn.embedding import EmbeddingBag
+from pmt.store.base import Store
+from pmt.tensor import ManagedTensor
+from pmt.tensor.bags import check_offsets, own_integers
+from pmt.tensor.ops.lookups import fuses, pool
+
+
+class EmbeddingBagCollection(nn.Module):
+    """Pools several features in one kernel launch, or in one message to each shard.
+
+    `tables` maps each table's name to its (rows, dim). `features` maps each feature to its table;
+    by default each table has one feature of the same name.
+    """
+
+    def __init__(
+        self,
+        tables: Mapping[str, tuple[int, int]],
+        features: Mapping[str, str] | None = None,
+        mode: str = "sum",
+        dtype: torch.dtype = torch.float32,
+        storage: Store | None = None,
+    ) -> None:
+        super().__init__()
+        self.features = {name: name for name in tables} if features is None else dict(features)
+        self.mode = mode
+        if mode not in ("sum", "mean", "max"):
+            raise ValueError(f"mode must be 'sum', 'mean' or 'max', not {mode!r}")
+        if not self.features:
+            raise ValueError("a collection needs at least one table and one feature")
+        for feature, name in self.features.items():
+            if name not in tables:
+                raise ValueError(f"feature {feature!r} uses table {name!r}, which is not given")
+        self.embedding_bags = nn.ModuleDict()
+        for name, (rows, dim) in tables.items():
+            if not name or "." in name:
+                raise ValueError(f"a table's name cannot be empty or hold a dot, as {name!r} does")
+            options: Any = {"mode": mode, "include_last_offset": True, "dtype": dtype}
+            bag = EmbeddingBag(rows, dim, **options, storage=storage)
+            cast(ManagedTensor, bag.weight)._label = name
+            # Not by assignment, which refuses names such as "type" and "items".
+            self.embedding_bags._modules[name] = bag
+
+    def forward(
+        self, ids: Any, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Any:
+        """Give [batch, sum of the features' dims].
+
+        `ids` holds every bag of the first feature, then every bag of the second, and so on, and
+        `offsets` has features * batch + 1 entries. Or pass TorchRec's `KeyedJaggedTensor` alone,
+        and get a `KeyedTensor`.
+        """
+        weights = [self.embedding_bags[name].weight for name in self.features.values()]
+        if offsets is not None:
+            return pool_features(weights, ids, offsets, per_sample_weights, self.mode)
+        if not hasattr(ids, "weights_or_none") or per_sample_weights is not None:
+            raise TypeError("expected ids and offsets, or a KeyedJaggedTensor alone")
+        from torchrec.sparse.jagged_tensor import KeyedTensor
+
+        pooled = pool_features(weights, *_in_order(ids, list(self.features)), self.mode)
+        dims = [cast(Tensor, weight).shape[1] for weight in weights]
+        return KeyedTensor(list(self.features), dims, pooled)
+
+    def extra_repr(self) -> str:
+        return f"features={self.features}, mode={self.mode!r}"
+
+
+def _in_order(jagged: Any, features: list[str]) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The ids, offsets and weights of some keys. Lengths stay tensors, for export's sake."""
+    keys, ids, weights = list(jagged.keys()), jagged.values(), jagged.weights_or_none()
+    if jagged.variable_stride_per_key():
+        raise Error("a KeyedJaggedTensor whose keys have different batch sizes is not supported")
+    if keys == features:
+        return ids, jagged.offsets(), weights
+    if missing := [feature for feature in features if feature not in keys]:
+        raise KeyError(f"the KeyedJaggedTensor lacks the features {missing}")
+    order = [keys.index(feature) for feature in features]
+    lengths = jagged.lengths().reshape(len(keys), -1)[order].flatten().long()
+    starts = jagged.offsets()[:-1].reshape(len(keys), -1)[order].flatten()
+    offsets = F.pad(lengths.cumsum(0), (1, 0))
+    shifts = (starts - offsets[:-1]).repeat_interleave(lengths)
+    positions = torch.arange(shifts.shape[0], device=shifts.device) + shifts
+    return ids[positions], offsets, None if weights is None else weights[positions]
+
+
+@torch._disable_dynamo
+def pool_features(
+    weights: Sequence[Any], ids: Tensor, offsets: Tensor, scales: Tensor | None, mode: str
+) -> Any:
+    """The collection's lookup, with one weight for each feature. Export replaces it as a whole."""
+    if torch._C._is_torch_function_mode_enabled():
+        arguments = weights, ids, offsets, scales, mode
+        return torch.overrides.handle_torch_function(pool_features, weights, *arguments)
+    ends = own_integers("offsets", offsets)
+    check_offsets(ends, len(ids))
+    batch, rest = divmod(len(ends) - 1, len(weights))
+    if rest:
+        raise Error(
+            f"{len(weights)} features need {len(weights)} * batch + 1 offsets, not {len(ends)}"
+        )
+    if (end := ends.numpy()[-1]) != len(ids):
+        raise Error(f"the last of the offsets is {end}, but there are {len(ids)} ids")
+    if fuses(weights):
+        return pool(weights, ids, ends, scales, mode)
+    pooled = []
+    for feature, weight in enumerate(weights):
+        own = offsets[feature * batch : (feature + 1) * batch + 1].to(ids.dtype)
+        part = slice(int(own[0]), int(own[-1]))
+        options: Any = {
+            "mode": mode,
+            "per_sample_weights": None if scales is None else scales[part],
+        }
+        pooled.append(F.embedding_bag(ids[part], weight, own[:-1] - part.start, **options))
+    return torch.cat(pooled, 1)

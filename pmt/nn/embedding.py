@@ -1,0 +1,89 @@
+"""Torch's two embedding modules, built with a managed weight from the start."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from pmt.nn.manage import keep_managed
+from pmt.store.base import Store
+from pmt.tensor import from_tensor, is_table, table
+
+
+def _weight_for(
+    rows: int, dim: int, dtype: torch.dtype | None, given: Tensor | None, storage: Store | None
+) -> Tensor:
+    if given is None:
+        return table(rows, dim, dtype or torch.get_default_dtype(), storage)
+    return given if is_table(given) and storage is None else from_tensor(given, storage)
+
+
+class Embedding(nn.Embedding):
+    """`nn.Embedding` with its rows in `storage`, which decides where they are instead of `device`."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        _freeze: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        storage: Store | None = None,
+    ) -> None:
+        shape = num_embeddings, embedding_dim
+        options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
+        super().__init__(*shape, *options, _weight_for(*shape, dtype, _weight, storage), _freeze)
+        keep_managed(self)
+        if _weight is None:
+            self.reset_parameters()
+
+    @classmethod
+    def from_pretrained(
+        cls, embeddings: Tensor, *args: Any, storage: Store | None = None, **kwargs: Any
+    ) -> Self:
+        module: Self = super().from_pretrained(from_tensor(embeddings, storage), *args, **kwargs)
+        return module
+
+
+class EmbeddingBag(nn.EmbeddingBag):
+    """`nn.EmbeddingBag` with its rows in `storage`, as for `pmt.Embedding`."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        storage: Store | None = None,
+    ) -> None:
+        shape = num_embeddings, embedding_dim
+        options = max_norm, norm_type, scale_grad_by_freq, mode, sparse
+        weight = _weight_for(*shape, dtype, _weight, storage)
+        super().__init__(*shape, *options, weight, include_last_offset, padding_idx)
+        keep_managed(self)
+        if _weight is None:
+            self.reset_parameters()
+
+    @classmethod
+    def from_pretrained(
+        cls, embeddings: Tensor, *args: Any, storage: Store | None = None, **kwargs: Any
+    ) -> nn.EmbeddingBag:
+        return super().from_pretrained(from_tensor(embeddings, storage), *args, **kwargs)

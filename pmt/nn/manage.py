@@ -1,0 +1,120 @@
+"""Moving the embedding tables of an existing model into a store, and back."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from pmt.errors import Error
+from pmt.store.base import Store
+from pmt.tensor import ManagedTensor, from_tensor, is_table, table, table_of
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def manage(model: Model, storage: Store | None = None) -> Model:
+    """Move the weight of each `nn.Embedding` and `nn.EmbeddingBag` to `storage`, in place.
+
+    Each parameter stays the same Python object, so ties and existing optimizers still hold. A
+    weight on the meta device is initialised in the store, by its module's `reset_parameters`.
+    Weights that are managed already move only if `storage` is given.
+    """
+    modules = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag)
+    }
+    moves: dict[int, tuple[Tensor, Tensor]] = {}
+    blank = []
+    for name, module in modules.items():
+        weight = module._parameters.get("weight")
+        if weight is None or type(weight) not in (nn.Parameter, ManagedTensor):
+            raise Error(
+                f"cannot manage {name or 'the model'!r}: its weight is not a plain parameter, "
+                "as happens under a parametrization or another library's sharding"
+            )
+        if id(weight) in moves or (is_table(weight) and storage in (None, table_of(weight).store)):
+            continue
+        if weight.is_meta:
+            managed = table(weight.shape[0], weight.shape[1], weight.dtype, storage)
+            blank.append(module)
+        else:
+            managed = from_tensor(weight, storage)
+        managed._label = getattr(weight, "_label", None) or name or None
+        moves[id(weight)] = weight, managed
+    _swap(list(moves.values()))
+    for module in modules.values():
+        keep_managed(module)
+    for module in blank:
+        module.reset_parameters()
+    return model
+
+
+def unmanage(model: Model) -> Model:
+    """Turn each managed parameter back into a plain one, in place."""
+    managed = [p for p in model.parameters() if isinstance(p, ManagedTensor)]
+    _swap([(weight, weight.detach().full_tensor()) for weight in managed])
+    for module in model.modules():
+        hooks = module._load_state_dict_pre_hooks
+        for key in [key for key, hook in hooks.items() if _is_ours(hook)]:
+            del hooks[key]
+    return model
+
+
+def _swap(moves: list[tuple[Tensor, Tensor]]) -> None:
+    """Give each parameter the class and content of its replacement: all of them, or none."""
+    pairs = []
+    for old, values in moves:
+        new = nn.Parameter(values, old.requires_grad)
+        vars(new).update({k: v for k, v in vars(old).items() if k not in ManagedTensor.OWN})
+        if old.grad is not None:
+            new.grad = _gradient_for(new, old.grad)
+        pairs.append((old, new))
+    for done, (old, new) in enumerate(pairs):
+        try:
+            torch.utils.swap_tensors(old, new)
+        except RuntimeError as error:
+            for pair in pairs[:done]:
+                torch.utils.swap_tensors(*pair)
+            raise Error(
+                "cannot replace a weight while a view, an autograd graph or a compiled function "
+                f"still refers to it; call this before the model runs ({error})"
+            ) from error
+    for weight, _ in pairs:
+        # The Python object keeps its hooks, but the new content has yet to learn of them.
+        for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+            if getattr(weight, hooks) is not None:
+                setattr(weight, hooks, getattr(weight, hooks))
+
+
+def _gradient_for(weight: Tensor, gradient: Tensor) -> Tensor:
+    if isinstance(weight, ManagedTensor):
+        return torch.zeros_like(weight).copy_(gradient)
+    if isinstance(gradient, ManagedTensor):
+        return gradient.coalesce() if gradient.is_sparse else gradient.full_tensor()
+    return gradient
+
+
+def keep_managed(module: nn.Module) -> None:
+    """Stop `load_state_dict(assign=True)` from putting a plain tensor in a managed one's place."""
+    if not any(map(_is_ours, module._load_state_dict_pre_hooks.values())):
+        module.register_load_state_dict_pre_hook(_adopt)
+
+
+def _is_ours(hook: Any) -> bool:
+    return getattr(hook, "hook", None) is _adopt
+
+
+def _adopt(
+    module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
+) -> None:
+    """Pickled models name this function, so it may not move."""
+    weight, value = module.weight, state.get(prefix + "weight")
+    if not metadata.get("assign_to_params_buffers") or not isinstance(value, Tensor):
+        return
+    store = table_of(weight).store if is_table(weight) else None
+    if store and value.shape == weight.shape:
+        in_place = is_table(value) and table_of(value).store is store
+        state[prefix + "weight"] = value if in_place else from_tensor(value, store)

@@ -1,0 +1,5 @@
+"""Optimizers that update a managed table in one fused pass, where its rows are."""
+
+from pmt.optim.rules import SGD, Adagrad, LazyAdam, RowWiseAdagrad
+
+__all__ = ["SGD", "Adagrad", "LazyAdam", "RowWiseAdagrad"]

@@ -1,0 +1,83 @@
+"""Checking a lookup's input. Stores trust what passes here, so nothing else stands guard."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pmt.errors import Error
+from pmt.store.base import Bags
+from pmt.tensor.tensor import ManagedTensor
+from pmt_kernels import bounds
+
+# Kernels number the ids of a call in 32 bits, and note positions within a bag for "max" as floats.
+_MAX_IDS = 2**31 - 1
+_MAX_BAG_FOR_MAX = 2**24
+
+
+def out_of_range(id: int, weight: ManagedTensor) -> IndexError:
+    table = f"table {weight._label!r}" if weight._label else "the table"
+    return IndexError(f"id {id} is out of range for {table} ({weight.shape[0]} rows)")
+
+
+def own_integers(name: str, values: Tensor) -> Tensor:
+    """A private int64 copy on the CPU. The caller may refill its buffer before the step."""
+    if not isinstance(values, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(values).__name__}")
+    if values.dtype not in (torch.int64, torch.int32):
+        raise Error(f"{name} must be int32 or int64, not {values.dtype}")
+    if values.dim() != 1:
+        raise ValueError(f"{name} must have one dimension, not shape {tuple(values.shape)}")
+    return torch.empty(values.shape, dtype=torch.int64, device="cpu").copy_(values)
+
+
+def check_offsets(offsets: Tensor, count: int) -> None:
+    array = offsets.numpy()
+    if not len(array):
+        raise Error("offsets is empty, but must hold at least the end of the last bag")
+    if array[0] != 0:
+        raise Error(f"offsets must start at 0, not at {array[0]}")
+    if (at := bounds.first_bad_offset(array, count)) >= 0:
+        problem = f"there are only {count} ids"
+        if array[at] <= count:
+            problem = f"offsets must not decrease, and offsets[{at - 1}] is {array[at - 1]}"
+        raise Error(f"offsets[{at}] is {array[at]}, but {problem}")
+
+
+def check_weights(weights: Tensor, ids: Tensor, dtype: torch.dtype, mode: str) -> None:
+    if mode != "sum":
+        raise NotImplementedError(f"per_sample_weights need mode='sum', not {mode!r}")
+    if weights.shape != ids.shape:
+        raise ValueError(
+            f"per_sample_weights has shape {tuple(weights.shape)}, "
+            f"but the ids have {tuple(ids.shape)}"
+        )
+    if weights.dtype != dtype:
+        raise Error(f"per_sample_weights is {weights.dtype}, but the table is {dtype}")
+
+
+def make_bags(
+    features: Sequence[ManagedTensor],
+    ids: Tensor,
+    offsets: Tensor,
+    weights: Tensor | None,
+    mode: Any,
+) -> Bags:
+    """Check private `ids` against each feature's table. The offsets have been checked."""
+    if ids.shape[0] > _MAX_IDS:
+        raise Error(f"one lookup takes at most {_MAX_IDS:,} ids, not {len(ids):,}")
+    if mode == "max" and len(ids) > _MAX_BAG_FOR_MAX and offsets.diff().max() > _MAX_BAG_FOR_MAX:
+        raise Error(f"with mode='max' a bag holds at most {_MAX_BAG_FOR_MAX:,} ids")
+    rows = np.array([weight._window.size[0] for weight in features])
+    if (feature := bounds.first_bad_feature(ids.numpy(), offsets.numpy(), rows)) >= 0:
+        own = ids[offsets[feature * (len(offsets) - 1) // len(features)] :]
+        raise out_of_range(int(own[(own < 0) | (own >= rows[feature])][0]), features[feature])
+    if weights is not None:
+        weights = torch.empty(weights.shape, dtype=weights.dtype, device="cpu").copy_(
+            weights.detach()
+        )
+    return Bags(ids, offsets, weights, mode)

@@ -1,0 +1,47 @@
+"""The protocol by which `torch.distributed.checkpoint` saves and loads a tensor in chunks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pmt.store import blocks
+from pmt.tensor.window import Window
+
+
+class Checkpointable:
+    """Each chunk is a view of a block of rows, so loading into it writes through."""
+
+    _window: Window
+
+    def __create_chunk_list__(self) -> list[Any]:
+        from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+
+        window = self._window
+        blocks.check_walk("torch.distributed.checkpoint", window.numel, window.table)
+        return [
+            ChunkStorageMetadata(
+                torch.Size([run.start] + [0] * (len(window.size) - 1)),
+                torch.Size(window.narrow(0, run).size),
+            )
+            for run in list(window.runs(0)) or [range(0)]
+        ]
+
+    def __create_write_items__(self, name: str, tensor: Tensor) -> list[Any]:
+        from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+        from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+
+        return [
+            WriteItem(
+                MetadataIndex(name, chunk.offsets),
+                WriteItemType.SHARD,
+                tensor_data=TensorWriteData(chunk, TensorProperties(tensor.dtype), tensor.shape),
+            )
+            for chunk in self.__create_chunk_list__()
+        ]
+
+    def __get_tensor_shard__(self: Any, index: Any) -> Any:
+        start, size = index.offset[0], len(next(self._window.runs(0), range(0)))
+        return self.detach().narrow(0, start, min(size, len(self) - start))

@@ -1,0 +1,1 @@
+"""What torch's operations do with a managed tensor, by family."""

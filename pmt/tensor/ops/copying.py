@@ -1,0 +1,69 @@
+"""Copies and conversions. A copy of a lazy table is lazy, and that of a gradient is as cheap."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from pmt.store import blocks
+from pmt.store.base import Table
+from pmt.store.init import ZEROS
+from pmt.tensor.ops.pointwise import pointwise, single_value
+from pmt.tensor.ops.sparse import accumulates
+from pmt.tensor.tables import blank
+from pmt.tensor.tensor import ManagedTensor, implements, is_large, is_table
+
+aten = torch.ops.aten
+
+
+@implements(aten.copy_.default)
+def copy(op: OpOverload, target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
+    if not is_large(target) or not target._window.covers:
+        return pointwise(op, target, source)
+    if (value := single_value(source)) is not None:
+        source.expand(target.shape)  # checks that it fits
+        return target.fill_(value.reshape(()))
+    if is_large(source) and source._window[1:] == target._window[1:]:
+        to, of = target._window.table, source._window.table
+        if to is of or (to.spec[:2] == of.spec[:2] and _copy_table(to, of)):
+            return target
+    coo, result = target._coo, pointwise(op, target, source)
+    target._coo = coo
+    return result
+
+
+def _copy_table(target: Table, source: Table) -> bool:
+    """Copy a table, unless converting its dtype would part unwritten rows from their `init`."""
+    if accumulates(target, source):
+        target.fill(ZEROS)
+        target.accumulate(source)
+        return True
+    narrows = source.spec.dtype == torch.float32 and target.spec.dtype in _HALVES
+    exact = source.spec.dtype == target.spec.dtype or not source.lazy or source.sparse
+    if not exact and not (narrows and source.init.distribution != "constant"):
+        return False
+    blocks.copy(target, source)
+    return True
+
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+@implements(aten.clone.default, aten._to_copy.default)
+def clone(op: OpOverload, tensor: ManagedTensor, /, **options: Any) -> Any:
+    """Rows stay in their store whatever device is asked for, so `model.cuda()` leaves them."""
+    device, dtype = options.get("device"), options.get("dtype") or tensor.dtype
+    if str(device) == "meta":
+        return op(tensor._window.meta(), **options)
+    if not is_large(tensor):
+        return NotImplemented
+    if device not in (None, tensor.device) and dtype == tensor.dtype:
+        out = ManagedTensor(tensor._window)
+    else:
+        out = blank(tensor, dtype).copy_(tensor)
+    if is_table(out):
+        out._coo, out._label = tensor._coo, tensor._label
+    return out

@@ -1,0 +1,105 @@
+"""New tensors shaped like a table, and filling a table with constant or random values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from pmt.errors import Error
+from pmt.store.init import Init
+from pmt.tensor.ops.pointwise import pointwise
+from pmt.tensor.tables import blank
+from pmt.tensor.tensor import (
+    ManagedTensor,
+    fetch,
+    implements,
+    is_large,
+    named_arguments,
+    table_of,
+)
+
+aten = torch.ops.aten
+
+
+@implements(
+    aten.empty_like.default,
+    aten.zeros_like.default,
+    aten.ones_like.default,
+    aten.full_like.default,
+    aten.rand_like.default,
+    aten.randn_like.default,
+)
+def filled_like(op: OpOverload, model: ManagedTensor, /, *value: Any, **options: Any) -> Any:
+    if str(options.get("device")) == "meta":
+        return op(model._window.meta(), *value, **options)
+    if not is_large(model):
+        return NotImplemented
+    match op.overloadpacket:
+        case aten.empty_like:
+            return blank(model, options.get("dtype"))
+        case aten.rand_like:
+            return blank(model, options.get("dtype")).uniform_()
+        case aten.randn_like:
+            return blank(model, options.get("dtype")).normal_()
+    # Constants are lazy, so that a stock optimizer's state holds only the rows that were trained.
+    out = blank(model, options.get("dtype"), lazy=True)
+    if op is aten.zeros_like.default:
+        return out
+    return out.fill_(value[0] if value else 1)
+
+
+@implements(
+    aten.new_empty.default,
+    aten.new_empty_strided.default,
+    aten.new_zeros.default,
+    aten.new_ones.default,
+    aten.new_full.default,
+)
+def new(op: OpOverload, model: ManagedTensor, /, *args: Any, **options: Any) -> Tensor:
+    """A size that the caller spells out is plain, but for the copy that autograd makes for .grad."""
+    if op is aten.new_empty_strided.default and is_large(model) and model.shape == tuple(args[0]):
+        out = blank(model, options.get("dtype"))
+        out._coo = model._coo  # type: ignore[attr-defined]
+        return out
+    plain: Tensor = op(torch.empty(0, dtype=model.dtype, device=model.device), *args, **options)
+    return plain
+
+
+def _covers(tensor: Tensor) -> bool:
+    return isinstance(tensor, ManagedTensor) and tensor._window.covers
+
+
+@implements(aten.zero_.default, aten.fill_.Scalar, aten.fill_.Tensor)
+def fill(op: OpOverload, tensor: ManagedTensor, /, *value: Any) -> Any:
+    if not _covers(tensor):
+        return pointwise(op, tensor, *value)
+    value = tuple(fetch(v) if isinstance(v, Tensor) else v for v in value)
+    rounded = op(torch.empty((), dtype=tensor.dtype, device="cpu"), *value)
+    tensor._window.table.fill(Init("constant", float(rounded)))
+    return tensor
+
+
+@implements(aten.normal_.default, aten.uniform_.default)
+def randomise(op: OpOverload, tensor: ManagedTensor, /, *args: Any, **kwargs: Any) -> Any:
+    if not tensor._whole:
+        return pointwise(op, tensor, *args, **kwargs)
+    op(torch.empty(0, dtype=tensor.dtype, device="cpu"), *args)  # checks the arguments
+    _, first, second, generator = named_arguments(op, (tensor, *args), kwargs).values()
+    device = "cpu" if generator is None else generator.device
+    seed = int(torch.randint(2**63 - 1, (), generator=generator, device=device))
+    if op is aten.normal_.default:
+        table_of(tensor).fill(Init("normal", float(first), float(second), seed))
+    else:
+        table_of(tensor).fill(Init("uniform", float(first), float(second - first), seed))
+    return tensor
+
+
+@implements(aten.eye.m_out)  # for nn.init.eye_
+def eye(op: OpOverload, rows: int, columns: int, *, out: ManagedTensor) -> Tensor:
+    if out.shape != (rows, columns):
+        raise Error(f"{op} cannot resize a managed table")
+    out.zero_().diagonal().fill_(1)
+    return out

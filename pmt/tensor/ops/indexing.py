@@ -1,0 +1,121 @@
+"""Reading and writing rows by number: fetch the distinct rows, run the op on them, write back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
+
+from pmt.errors import Error
+from pmt.tensor.bags import out_of_range
+from pmt.tensor.ops.views import Slice
+from pmt.tensor.tensor import ManagedTensor, fetch, implements, is_large, is_table, overrides
+
+aten = torch.ops.aten
+
+
+def _numbers(tensor: ManagedTensor, index: Tensor, wraps: bool = True) -> Tensor:
+    """Check an index into the first axis, and turn a mask or negative numbers into row numbers."""
+    rows = tensor.shape[0]
+    index = fetch(index).cpu()
+    if index.dtype in (torch.bool, torch.uint8):
+        if index.shape != (rows,):
+            raise IndexError(f"a mask of shape {tuple(index.shape)} does not fit {rows} rows")
+        return index.nonzero()[:, 0]
+    if index.dtype not in (torch.int32, torch.int64):
+        raise IndexError(f"an index must be int32, int64 or bool, not {index.dtype}")
+    index = index.long()
+    bad = (index >= rows) | (index < (-rows if wraps else 0))
+    if bad.any():
+        raise out_of_range(int(index[bad][0]), tensor)
+    return torch.where(index < 0, index + rows, index)
+
+
+def _on_rows(op: OpOverload, tensor: ManagedTensor, ids: Tensor, arguments: Any) -> Tensor:
+    """Run `op(rows, *arguments(positions))`, where `rows[positions]` stands for `tensor[ids]`."""
+    distinct, positions = ids.unique(return_inverse=True)
+    window = tensor._window.take(distinct)
+    rows = window.read()
+    args, kwargs = arguments(positions.to(rows.device))
+    result: Tensor = op(rows, *pytree.tree_map_only(ManagedTensor, fetch, args), **kwargs)
+    if not op._schema.is_mutable:
+        return result
+    window.write(rows)
+    return tensor
+
+
+@implements(aten.index.Tensor, aten.index_put_.default, aten._index_put_impl_.default)
+def index(op: OpOverload, tensor: Tensor, indices: list[Any], /, *args: Any) -> Any:
+    first, *rest = indices
+    if not is_large(tensor) or first is None:
+        return NotImplemented
+    if first.dtype == torch.bool and first.dim() > 1:  # w[w > 1] = 1
+        if not args or args[0].dim() or any(args[1:2]):
+            return NotImplemented
+        return tensor.masked_fill_(first, args[0])
+    return _on_rows(op, tensor, _numbers(tensor, first), lambda at: (([at, *rest], *args), {}))
+
+
+@implements(
+    aten.index_select.default, aten.index_add_.default, aten.index_copy_.default, aten.index_fill_
+)
+def along(op: OpOverload, tensor: Tensor, dim: int, ids: Tensor, /, *args: Any, **kw: Any) -> Any:
+    if not is_large(tensor) or dim not in (0, -tensor.dim()):
+        return NotImplemented
+    ids = _numbers(tensor, ids, wraps=op.overloadpacket is aten.index_fill_)
+    return _on_rows(op, tensor, ids, lambda at: ((0, at, *args), kw))
+
+
+@implements(aten.embedding_renorm_.default)  # for max_norm
+def renorm(op: OpOverload, tensor: Tensor, ids: Tensor, /, *args: Any) -> Any:
+    if not is_large(tensor):
+        return NotImplemented
+    return _on_rows(op, tensor, _numbers(tensor, ids, wraps=False), lambda at: ((at, *args), {}))
+
+
+def _needs_gradient(tensor: object) -> bool:
+    return is_large(tensor) and tensor.requires_grad and torch.is_grad_enabled()
+
+
+@overrides(Tensor.__getitem__)
+def getitem(function: Any, tensor: ManagedTensor, key: Any) -> Any:
+    if not _needs_gradient(tensor):
+        return NotImplemented
+    first, *rest = (key or [...]) if isinstance(key, tuple) else [key]
+    if all(map(_gives_view, (first, *rest))):
+        return Slice.apply(tensor, lambda base: base[key])
+    if not is_table(tensor) or _gives_view(first):
+        return NotImplemented
+    index = torch.as_tensor(first, dtype=torch.int64 if first in ([], ()) else None)
+    ids = _numbers(tensor, index).to(index.device)
+    if not rest:
+        return torch.embedding(tensor, ids)
+    distinct, positions = ids.unique(return_inverse=True)
+    return torch.embedding(tensor, distinct)[positions, *rest]
+
+
+def _gives_view(item: object) -> bool:
+    if getattr(item, "ndim", None) == 0:
+        return getattr(item, "dtype", None) != torch.bool
+    return item is None or item is ... or type(item) in (int, slice)
+
+
+@overrides(torch.select, Tensor.select, torch.narrow, Tensor.narrow)
+def select(function: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if not _needs_gradient(input):
+        return NotImplemented
+    return Slice.apply(input, lambda base: function(base, *args, **kwargs))
+
+
+@overrides(torch.index_select, Tensor.index_select)
+def index_select(function: Any, input: Tensor, dim: int, index: Tensor, **kwargs: Any) -> Any:
+    if not (is_table(input) and dim in (0, -2)) or kwargs:
+        return NotImplemented
+    if not input.is_floating_point():
+        return NotImplemented
+    if index.dim() > 1:
+        raise Error(f"index_select takes a vector of ids, not shape {tuple(index.shape)}")
+    return torch.embedding(input, index.reshape(-1))

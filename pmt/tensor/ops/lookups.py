@@ -1,0 +1,215 @@
+"""Embedding lookups. Their backward hands the store one gradient row for each bag."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pmt.errors import Error
+from pmt.store import blocks
+from pmt.store.base import Bags, Table, wide_dtype
+from pmt.tensor.bags import check_offsets, check_weights, make_bags, own_integers
+from pmt.tensor.tables import DTYPES
+from pmt.tensor.tensor import (
+    ManagedTensor,
+    is_slice,
+    is_table,
+    overrides,
+    refuse,
+    without_overrides,
+    wrap,
+)
+
+
+class _Lookup(NamedTuple):
+    tables: Sequence[Table]  # one for each feature
+    bags: Bags
+    device: torch.device  # of the caller's ids
+    by_frequency: bool = False
+    coo: bool = False
+
+
+class _Pool(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, lookup: _Lookup, scales: Tensor | None, *weights: ManagedTensor
+    ) -> Tensor:
+        out, ctx.pullback = lookup.tables[0].store.pool(lookup.tables, lookup.bags)
+        ctx.lookup, ctx.tables = lookup, [weight._window.table for weight in weights]
+        if ctx.needs_input_grad[1]:  # that gradient reads the rows, so they must not change first
+            ctx.save_for_backward(scales, *weights)
+        return out if lookup.device.type == "cpu" else out.to(lookup.device)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors  # raises torch's error if the graph has been freed
+        if torch.is_grad_enabled() and gradient.requires_grad and any(ctx.needs_input_grad):
+            return _refuse_second_order(ctx, gradient, saved)
+        return _gradients(ctx, gradient, saved)
+
+
+def _gradients(ctx: Any, gradient: Tensor, saved: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+    lookup, needed = ctx.lookup, ctx.needs_input_grad[2:]
+    if isinstance(gradient, ManagedTensor):
+        gradient = gradient.full_tensor()
+    wanted = [table for table, need in zip(ctx.tables, needed, strict=True) if need]
+    results = [wrap(table) for table in ctx.pullback(gradient, wanted)] if wanted else []
+    if results and (lookup.coo or lookup.by_frequency):
+        results[0]._coo = lookup.coo
+        if lookup.by_frequency:
+            _divide_by_frequency(results[0]._window.table, lookup.bags.ids)
+    for_scales = _gradient_of_scales(lookup, gradient).to(saved[0]) if saved else None
+    if not torch._C._autograd._get_current_graph_task_keep_graph():
+        del ctx.lookup, ctx.pullback  # as torch frees saved tensors, although the loss may be kept
+    each = iter(results)
+    return None, for_scales, *(next(each) if need else None for need in needed)
+
+
+_refuse_second_order = torch.autograd.function.once_differentiable(_gradients)
+
+
+def _divide_by_frequency(gradient: Table, ids: Tensor) -> None:
+    distinct, counts = ids.unique(return_counts=True)
+    rows = gradient.read(distinct)
+    gradient.write(distinct, (rows / counts[:, None].to(rows.device)).to(rows.dtype))
+
+
+def _gradient_of_scales(lookup: _Lookup, gradient: Tensor) -> Tensor:
+    """The product of each id's row with its bag's gradient."""
+    ids, offsets = lookup.bags[:2]
+    batch, wide = len(gradient), wide_dtype(gradient.dtype)
+    products = [gradient.new_empty(0, dtype=wide)]
+    columns = gradient.split([table.spec.dim for table in lookup.tables], 1)
+    for feature, (table, own) in enumerate(zip(lookup.tables, columns, strict=True)):
+        ends = offsets[feature * batch : (feature + 1) * batch + 1]
+        for run in blocks.split(range(int(ends[0]), int(ends[-1])), table.spec.dim):
+            at = blocks.as_tensor(run)
+            bags = torch.searchsorted(ends, at, right=True).to(own.device) - 1
+            rows = table.read(ids[at]).to(own.device, wide)
+            products.append((rows * own[bags]).sum(1))
+    return torch.cat(products)
+
+
+def fuses(weights: Sequence[Tensor]) -> bool:
+    """Whether `pool` can serve these features in one call."""
+    if not all(map(is_table, weights)):
+        return False
+    owners = {id(weight): weight._window.table for weight in weights}  # type: ignore[attr-defined]
+    kinds = {(table.store, table.spec.dtype) for table in owners.values()}
+    return len(kinds) == 1 and len(set(owners.values())) == len(owners)
+
+
+@torch._disable_dynamo
+def pool(
+    features: Sequence[ManagedTensor],
+    ids: Tensor,
+    offsets: Tensor,
+    scales: Tensor | None = None,
+    mode: str = "sum",
+    *,
+    padding: int | None = None,
+    by_frequency: bool = False,
+    coo: bool = False,
+) -> Tensor:
+    """Look up features * batch bags, whose `offsets` include the end of the last.
+
+    Ids past that end are ignored, as are those equal to `padding`.
+    """
+    tables = [weight._window.table for weight in features]
+    dtype, device = tables[0].spec.dtype, ids.device
+    if dtype not in DTYPES:
+        raise Error(f"a lookup needs a table of floats, not of {dtype}")
+    if isinstance(scales, ManagedTensor):
+        scales = scales.full_tensor()
+    with without_overrides():
+        ids, offsets = own_integers("ids", ids), own_integers("offsets", offsets)
+        check_offsets(offsets, ids.shape[0])
+        if scales is not None:
+            check_weights(scales, ids, dtype, mode)
+        kept: Any = None
+        if padding is not None:
+            kept = (ids[: offsets[-1]] != padding).nonzero()[:, 0]
+            offsets = torch.searchsorted(kept, offsets)
+        elif (end := offsets.numpy()[-1]) < ids.shape[0]:
+            kept = slice(end)
+        if kept is not None:
+            ids, scales = ids[kept], None if scales is None else scales[kept]
+        lookup = _Lookup(tables, make_bags(features, ids, offsets, scales, mode), device)
+        lookup = lookup._replace(by_frequency=by_frequency, coo=coo)
+        out: Tensor = _Pool.apply(lookup, scales, *{id(w): w for w in features}.values())
+        return out
+
+
+def _plain(function: Any, weight: Tensor) -> Tensor:
+    if isinstance(weight, ManagedTensor) and not is_slice(weight):
+        raise refuse(f"{function.__name__} through a rearranged or very large view")
+    return weight.full_tensor() if isinstance(weight, ManagedTensor) else weight
+
+
+@overrides(torch.embedding)
+def embedding(
+    function: Any,
+    weight: Tensor,
+    indices: Tensor,
+    padding_idx: int = -1,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    if not is_table(weight):
+        with without_overrides():
+            options = padding_idx, scale_grad_by_freq, sparse
+            return torch.embedding(_plain(function, weight), indices, *options)
+    ids = indices.reshape(-1)
+    padding = None if padding_idx < 0 else padding_idx
+    offsets = torch.arange(len(ids) + 1, device="cpu")
+    out = pool([weight], ids, offsets, padding=padding, by_frequency=scale_grad_by_freq, coo=sparse)
+    if padding is not None:  # its row is looked up like any other, but gets no gradient
+        row = weight._window.table.read(range(padding, padding + 1))
+        out = torch.where((ids == padding).to(out.device)[:, None], row.to(out.device), out)
+    return out.view(*indices.shape, out.shape[1])
+
+
+@overrides(torch.embedding_bag)
+def embedding_bag(
+    function: Any,
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Any:
+    """The three results after the first serve only torch's own backward, and are `None` here."""
+    if not is_table(weight):
+        options = mode, sparse, per_sample_weights, include_last_offset, padding_idx
+        with without_overrides():
+            return function(
+                _plain(function, weight), indices, offsets, scale_grad_by_freq, *options
+            )
+    if not include_last_offset:
+        offsets = own_integers("offsets", offsets)
+        offsets = F.pad(offsets, (0, 1), value=indices.numel() if len(offsets) else 0)
+    if padding_idx is not None:
+        rows = weight.shape[0]
+        if not -rows <= padding_idx < rows:
+            raise Error(f"padding_idx {padding_idx} is out of range for a table of {rows} rows")
+        padding_idx %= rows
+    bags = indices, offsets, per_sample_weights, ("sum", "mean", "max")[mode]
+    out = pool([weight], *bags, padding=padding_idx, by_frequency=scale_grad_by_freq, coo=sparse)
+    return out, None, None, None
+
+
+@overrides(F.embedding, F.embedding_bag)
+def check_before_max_norm(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Torch rescales rows before it has checked the whole call, so try the call without that."""
+    if kwargs.get("max_norm") is not None:
+        with torch.no_grad():
+            function(*args, **kwargs | {"max_norm": None})
+    return NotImplemented

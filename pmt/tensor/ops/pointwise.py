@@ -1,0 +1,216 @@
+"""Every pointwise op, through one mechanism: apply it to blocks of its operands."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from pmt.errors import Error
+from pmt.store import blocks
+from pmt.store.base import Table
+from pmt.store.init import Init
+from pmt.tensor.sweep import background, sweep
+from pmt.tensor.tables import blank, like, table_beside
+from pmt.tensor.tensor import (
+    ManagedTensor,
+    fetch,
+    implements_all,
+    is_large,
+    is_table,
+    table_of,
+    wrap,
+    written_arguments,
+)
+from pmt.tensor.window import Window
+
+aten = torch.ops.aten
+
+_UNTAGGED = {"copy", "fill", "zero", "floor_divide", "__ior_", "__iand_", "__ixor_"}
+
+# In their first argument these are x -> a * x + b, so one that keeps 0 and 1 keeps every value.
+_AFFINE = {aten.add_, aten.sub_, aten.mul_, aten.addcmul_, aten.addcdiv_}
+
+
+def _is_pointwise(op: OpOverload) -> bool:
+    """Torch tags only some overloads of an op, and often not the in-place one."""
+    name = op.overloadpacket.__name__.removesuffix("_")
+    if op.namespace != "aten" or len(op._schema.returns) != 1 or torch.Tag.reduction in op.tags:
+        return False
+    packet = getattr(aten, name, op.overloadpacket)
+    siblings = (getattr(packet, overload) for overload in packet.overloads())
+    return name in _UNTAGGED or any(torch.Tag.pointwise in other.tags for other in (op, *siblings))
+
+
+class _Call:
+    """A call of an op with holes for its large operands, which pickles for the shards."""
+
+    def __init__(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self._op = op.overloadpacket.__name__, op._overloadname
+        self._count = len(args)
+        self._values: dict[Any, Any] = dict(enumerate(args)) | kwargs
+        self._holes = [key for key, value in self._values.items() if isinstance(value, Tensor)]
+
+    def operands(self) -> list[Tensor]:
+        return [self._values[key] for key in self._holes]
+
+    def bound(self, operands: Sequence[Tensor | None]) -> _Call:
+        """A copy with these values in the holes. Each `None` stays a hole."""
+        call = object.__new__(_Call)
+        filled = dict(zip(self._holes, operands, strict=True))
+        holes = [key for key, value in filled.items() if value is None]
+        call.__dict__.update(self.__dict__, _values=self._values | filled, _holes=holes)
+        return call
+
+    def __call__(self, *operands: Tensor) -> Tensor:
+        values = self._values | dict(zip(self._holes, operands, strict=True))
+        args = [values.pop(position) for position in range(self._count)]
+        result: Tensor = getattr(getattr(aten, self._op[0]), self._op[1])(*args, **values)
+        return result
+
+
+@implements_all(_is_pointwise)
+def pointwise(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    call = _Call(op, args, kwargs)
+    operands = call.operands()
+    model = next(filter(is_large, operands), None)
+    if model is None:
+        return NotImplemented
+    target = next(iter(written_arguments(op, args, kwargs)), None)
+    shape = torch.broadcast_shapes(*(operand.shape for operand in operands))
+    if target is not None and target.shape != shape:
+        raise Error(f"{op} cannot write a result of shape {tuple(shape)} to {tuple(target.shape)}")
+    # A trial without values finds the result's dtype, and any bad argument before a row changes.
+    dtype = call(*map(_trial, operands)).dtype
+
+    operands = [x if x is target else _independent(x, target, model) for x in operands]
+    if model._whole and model.shape == shape and (target is None or is_table(target)):
+        tables = [table_of(x) if is_table(x) and x.shape == shape else None for x in operands]
+        scalars = [None if t else single_value(x) for t, x in zip(tables, operands, strict=True)]
+        if all(t or s is not None for t, s in zip(tables, scalars, strict=True)):
+            inputs = [table for table in tables if table]
+            out = _over_tables(op, call.bound(scalars), inputs, target, dtype)
+            out._coo = all(x._coo for x in operands if is_table(x))
+            return out
+    if target is None:
+        blocks.check_walk(op, shape.numel(), model._window.table)
+        sized = next((x for x in operands if is_large(x) and x.shape == shape), None)
+        plain = functools.partial(torch.empty, shape, dtype=dtype, device=model.device)
+        target = plain() if sized is None else blank(sized, dtype)
+    _over_blocks(op, call, operands, target, model)
+    return target
+
+
+def _trial(operand: Tensor) -> Tensor:
+    if operand.dim() == 0:
+        return fetch(operand)
+    return torch.empty(0, dtype=operand.dtype, device=operand.device)
+
+
+def _independent(operand: Tensor, target: Tensor | None, model: ManagedTensor) -> Tensor:
+    """The operand in a form that can be read in blocks while the target is being written."""
+    if operand.layout == torch.sparse_coo:
+        if not model._whole or operand.shape != model.shape:
+            return operand.to_dense()
+        operand = wrap(table_beside(table_of(model), operand))
+        operand._coo = True
+    elif isinstance(operand, ManagedTensor) and not is_large(operand):
+        return fetch(operand)
+    elif isinstance(operand, ManagedTensor) and isinstance(target, ManagedTensor):
+        own, written = operand._window, target._window
+        if own.table is written.table and (own[:4] != written[:4] or own.ids is not written.ids):
+            return operand.clone()
+    return operand
+
+
+def single_value(operand: Tensor) -> Tensor | None:
+    """A plain operand that is one value, perhaps expanded, without the expansion."""
+    if isinstance(operand, ManagedTensor) or operand.layout != torch.strided or not operand.numel():
+        return None
+    if any(
+        size > 1 and stride for size, stride in zip(operand.shape, operand.stride(), strict=True)
+    ):
+        return None
+    return operand.detach().as_strided([1] * operand.dim(), [1] * operand.dim()).clone()
+
+
+def _over_tables(
+    op: OpOverload, call: _Call, inputs: list[Table], target: Tensor | None, dtype: torch.dtype
+) -> ManagedTensor:
+    """Apply an op to whole tables, on their shards, and to as few rows as gives the same result."""
+    backgrounds = [background(table) for table in inputs]
+    constant = all(value is not None for value in backgrounds)
+    if target is None:
+        dense = next((table for table in inputs if not table.lazy), inputs[0])
+        if not constant:
+            blocks.check_walk(op, dense.spec.rows * dense.spec.dim, dense)
+        target = wrap(like(dense, dtype=dtype))
+    assert isinstance(target, ManagedTensor)
+    out = table_of(target)
+    if op.overloadpacket in _AFFINE and _keeps_values(call, out, backgrounds[1:]):
+        if inputs[1:]:
+            sweep(op, call, inputs, target=out, only=inputs[1:])
+    elif constant:
+        value = call(*backgrounds).item()  # type: ignore[arg-type]
+        sweep(op, call, inputs, target=out, only=inputs)
+        if (init := Init("constant", float(value))) != out.init:
+            out.fill(init, keep_written=True)
+    else:
+        sweep(op, call, inputs, target=out)
+    return target
+
+
+def _keeps_values(call: _Call, target: Table, others: list[Tensor | None]) -> bool:
+    """Whether an affine op leaves a row as it is where its other operands are unwritten."""
+    known = [value for value in others if value is not None]
+    probe = torch.tensor([[0, 1]], dtype=target.spec.dtype, device=target.store.device)
+    return len(known) == len(others) and torch.equal(call(probe.clone(), *known), probe)
+
+
+def _over_blocks(
+    op: OpOverload, call: _Call, operands: list[Tensor], target: Tensor, model: ManagedTensor
+) -> None:
+    """Apply an op to views of any geometry and to plain tensors, passing blocks through here."""
+    shape = target.shape
+    if not shape.numel():
+        return
+    sources = [_expanded(operand, shape) for operand in operands]
+    out = _expanded(target, shape)
+    guide = out if isinstance(out, Window) else _expanded(model, shape)
+    assert isinstance(guide, Window)
+    tables = [x.table for x in (*sources, out) if isinstance(x, Window)]
+    blocks.check_walk(op, shape.numel(), *tables)
+    axis = guide.lead
+    for run in guide.runs(axis):
+        read = functools.partial(_read, axis=axis, run=run)
+        if op is aten.copy_.default:  # which need not read what it overwrites
+            result = read(sources[1]).to(target.dtype).expand(guide.narrow(axis, run).size)
+        else:
+            result = call(*map(read, sources))
+        if isinstance(out, Window):
+            out.narrow(axis, run).write(result)
+        else:
+            read(out).copy_(result)
+
+
+def _expanded(operand: Tensor, shape: torch.Size) -> Window | Tensor:
+    if isinstance(operand, ManagedTensor):
+        return operand._window.shaped_like(operand._window.meta().expand(shape))
+    # A 0-d tensor stays one, or it would count for more in type promotion.
+    return operand.expand(shape) if operand.dim() else operand
+
+
+def _read(source: Window | Tensor, axis: int, run: range) -> Tensor:
+    if isinstance(source, Window):
+        return source.narrow(axis, run).read()
+    return source.narrow(axis, run.start, len(run)) if source.dim() else source
+
+
+@implements_all(lambda op: op.overloadpacket.__name__.startswith("_foreach_"))
+def foreach(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    """Torch's fallback kernel loops over the lists, and each op in that loop comes back here."""
+    return op._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)

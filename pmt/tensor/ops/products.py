@@ -1,0 +1,125 @@
+"""Matrix products with a table, as in retrieval and tied output layers, in blocks of its rows."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._ops import OpOverload
+
+from pmt.store import blocks
+from pmt.store.base import wide_dtype
+from pmt.tensor.tensor import ManagedTensor, implements, is_large, overrides, without_overrides
+
+aten = torch.ops.aten
+
+
+@implements(aten.mm.default)
+def mm(op: OpOverload, left: Tensor, right: Tensor) -> Any:
+    if not is_large(left) and not is_large(right):
+        return NotImplemented
+    op(*(torch.empty(x.shape, dtype=x.dtype, device="meta") for x in (left, right)))
+    if is_large(right):
+        return _by_blocks(left, right)
+    return _by_blocks(right.t(), left.t()).t().contiguous()
+
+
+def _by_blocks(left: Tensor, right: Any) -> Tensor:
+    window = right._window
+    blocks.check_walk("a matrix product", window.numel, window.table)
+    device = right.device if isinstance(left, ManagedTensor) else left.device
+    shape = left.shape[0], right.shape[1]
+    if window.lead == 1:
+        out = torch.empty(shape, dtype=left.dtype, device=device)
+        for run in window.runs(1):
+            out[:, run.start : run.stop] = left @ window.narrow(1, run).read().to(device)
+        return out
+    out = torch.zeros(shape, dtype=wide_dtype(left.dtype), device=device)
+    for run in window.runs(0):
+        rows = window.narrow(0, run).read().to(out)
+        out += left[:, run.start : run.stop].to(out.dtype) @ rows
+    return out.to(left.dtype)
+
+
+@implements(aten.mv.default)
+def mv(op: OpOverload, matrix: Tensor, vector: Tensor) -> Any:
+    return torch.mm(matrix, vector[:, None])[:, 0] if is_large(matrix) else NotImplemented
+
+
+@implements(aten.addmm.default)
+def addmm(
+    op: OpOverload, bias: Tensor, left: Tensor, right: Tensor, beta: Any = 1, alpha: Any = 1
+) -> Tensor:
+    product = torch.mm(left, right).mul_(alpha)
+    return product.add_(bias, alpha=beta) if beta else product
+
+
+@implements(aten.bmm.default)  # for einsum
+def bmm(op: OpOverload, left: Tensor, right: Tensor) -> Any:
+    if len(left) != len(right) or not len(left):
+        return NotImplemented
+    return torch.stack([torch.mm(a, b) for a, b in zip(left, right, strict=True)])
+
+
+class _Product(torch.autograd.Function):
+    """`mm`, where a table's gradient is a table, written in blocks."""
+
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor) -> Tensor:
+        needs_left, needs_right = ctx.needs_input_grad
+        ctx.save_for_backward(left if needs_right else None, right if needs_left else None)
+        ctx.templates = [x.detach() if is_large(x) else None for x in (left, right)]
+        with without_overrides():
+            return torch.mm(left, right)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        left, right = ctx.saved_tensors
+        return (
+            None if right is None else _product_like(ctx.templates[0], gradient, right.t()),
+            None if left is None else _product_like(ctx.templates[1], left.t(), gradient),
+        )
+
+
+def _product_like(template: ManagedTensor | None, left: Tensor, right: Tensor) -> Tensor:
+    if template is None:
+        return left @ right
+    out, axis = torch.empty_like(template), template._window.lead
+    for run in template._window.runs(axis):
+        part = slice(run.start, run.stop)
+        product = left @ right[:, part] if axis else left[part] @ right
+        with without_overrides():
+            out.narrow(axis, run.start, len(run)).copy_(product)
+    return out
+
+
+@overrides(torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm, torch.mv, Tensor.mv)
+def matmul(function: Any, *args: Any, **kwargs: Any) -> Any:
+    if kwargs or not all(isinstance(x, Tensor) and x.dim() for x in args):
+        return NotImplemented
+    left, right = args
+    if not any(is_large(x) and x.dim() == 2 for x in args):
+        return NotImplemented
+    if (left.dim(), right.dim()) != {"mm": (2, 2), "mv": (2, 1)}.get(
+        function.__name__, (left.dim(), right.dim())
+    ):
+        return NotImplemented
+    if right.dim() == 1:
+        return (left @ right[:, None]).squeeze(-1)
+    if right.dim() > 2:
+        return (right.mT @ left.t()).mT
+    device = (right if is_large(left) else left).device.type
+    if torch.is_autocast_enabled(device) and torch.float64 not in (left.dtype, right.dtype):
+        left, right = (x.to(torch.get_autocast_dtype(device)) for x in args)
+    out = _Product.apply(left.reshape(left.shape[:-1].numel(), left.shape[-1]), right)
+    return out.view(*left.shape[:-1], right.shape[1])
+
+
+@overrides(F.linear)
+def linear(function: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if not is_large(weight) or weight.dim() != 2:
+        return NotImplemented
+    scores = input @ weight.t()
+    return scores if bias is None else scores + bias.to(scores.dtype)

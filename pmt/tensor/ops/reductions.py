@@ -1,0 +1,182 @@
+"""Reductions and comparisons, in blocks.
+
+One that stays within rows is applied to each block as it is. One across rows is a fold: prepare
+each value, then sum them or take their largest or smallest.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
+
+from pmt.store import blocks
+from pmt.store.base import wide_dtype
+from pmt.tensor.sweep import background, sweep
+from pmt.tensor.tensor import (
+    ManagedTensor,
+    implements,
+    implements_all,
+    is_large,
+    is_table,
+    named_arguments,
+    overrides,
+    table_of,
+    without_overrides,
+)
+
+aten = torch.ops.aten
+
+Prepare = Callable[[Tensor], Tensor]
+
+
+@implements_all(lambda op: torch.Tag.reduction in op.tags and not op._schema.is_mutable)
+def reduce(op: OpOverload, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    if not is_large(tensor):
+        return NotImplemented
+    window = tensor._window
+    if not window.numel:
+        return op(window.read(), *args, **kwargs)
+    trial = op(torch.ones([min(2, n) for n in window.size], dtype=tensor.dtype), *args, **kwargs)
+    options = named_arguments(op, (tensor, *args), kwargs)
+    named = [options["dim"]] if isinstance(options.get("dim"), int) else options.get("dim")
+    dims = sorted(dim % tensor.dim() for dim in named or range(tensor.dim()))
+    keepdim, lead = options.get("keepdim", False), window.lead
+
+    if lead not in dims:
+        blocks.check_walk(op, window.numel, window.table)
+        parts = [op(window.narrow(lead, run).read(), *args, **kwargs) for run in window.runs(lead)]
+        axis = lead if keepdim else lead - sum(dim < lead for dim in dims)
+        return pytree.tree_map(lambda *pieces: torch.cat(pieces, axis), *parts)
+
+    if not isinstance(trial, Tensor):
+        return NotImplemented
+    if options.get("dtype") not in (None, tensor.dtype) and not trial.is_floating_point():
+        tensor = tensor.to(trial.dtype)
+    total = _across_rows(op, tensor, dims, options)
+    if total is None:
+        return NotImplemented
+    return (total if keepdim else total.squeeze(dims)).to(trial.dtype)
+
+
+def _across_rows(
+    op: OpOverload, tensor: ManagedTensor, dims: list[int], options: dict[str, Any]
+) -> Tensor | None:
+    fold = functools.partial(_fold, op, tensor, dims)
+    count = math.prod(tensor.shape[dim] for dim in dims)
+    match op.overloadpacket.__name__:
+        case "sum":
+            return fold("sum", _widen)
+        case "mean":
+            return fold("sum", _widen) / count
+        case "max" | "amax":
+            return fold("amax", _widen)
+        case "min" | "amin":
+            return fold("amin", _widen)
+        case "any":
+            return fold("amax", _nonzero)
+        case "all":
+            return fold("amin", _nonzero)
+        case "count_nonzero":
+            return fold("sum", _nonzero)
+        case "linalg_vector_norm":
+            order = options["ord"]
+            if math.isinf(order):
+                return fold("amax" if order > 0 else "amin", torch.abs)
+            if order == 0:
+                return fold("sum", _nonzero)
+            return fold("sum", functools.partial(_power, order, 0)) ** (1 / order)
+        case "var" | "std" as name if "correction" in options:
+            squares = fold("sum", functools.partial(_power, 2, fold("sum", _widen) / count))
+            correction = 1 if options["correction"] is None else options["correction"]
+            variance = squares / max(0, count - correction)
+            return variance if name == "var" else variance.sqrt()
+    return None
+
+
+def _widen(block: Tensor) -> Tensor:
+    return block.double() if block.is_floating_point() else block.long()
+
+
+def _nonzero(block: Tensor) -> Tensor:
+    return block != 0
+
+
+def _power(order: float, centre: Tensor | float, block: Tensor) -> Tensor:
+    return (block.double() - centre).abs_().pow_(order)
+
+
+def _fold_block(how: str, prepare: Prepare, dims: list[int], block: Tensor) -> Tensor:
+    folded: Tensor = getattr(prepare(block), how)(dims, keepdim=True)
+    return folded
+
+
+def _fold(op: object, tensor: ManagedTensor, dims: list[int], how: str, prepare: Prepare) -> Tensor:
+    window = tensor._window
+    fold = functools.partial(_fold_block, how, prepare, dims)
+    if not tensor._whole:
+        blocks.check_walk(op, window.numel, window.table)
+        parts = [fold(window.narrow(window.lead, run).read()) for run in window.runs(window.lead)]
+    else:
+        table = window.table
+        value = background(table)
+        parts, visited = sweep(op, fold, [table], only=None if value is None else [table])
+        if value is not None and (unwritten := table.spec.rows - visited):
+            rest = fold(value.expand(1, table.spec.dim))
+            parts.append(rest * unwritten if how == "sum" else rest)
+    total: Tensor = getattr(torch.stack([part.to(tensor.device) for part in parts]), how)(0)
+    return total
+
+
+@implements(aten.equal.default, aten.allclose.default)
+def compare(op: OpOverload, left: Tensor, right: Tensor, /, *args: Any) -> Any:
+    if not is_large(left) and not is_large(right):
+        return NotImplemented
+    same = functools.partial(_all_close, args) if op is aten.allclose.default else _all_equal
+    if left.shape != right.shape:
+        return op is aten.allclose.default and bool(torch.isclose(left, right, *args).all())
+    if is_table(left) and is_table(right):
+        a, b = tables = [table_of(left), table_of(right)]
+        alike = a.lazy and b.lazy and a.init == b.init and a.spec.dtype == b.spec.dtype
+        return all(sweep(op, same, tables, only=tables if alike else None).results)
+    window = left._window if is_large(left) else right._window  # type: ignore[attr-defined]
+    blocks.check_walk(op, window.numel, window.table)
+    return all(
+        same(*(_block(tensor, window.lead, run) for tensor in (left, right)))
+        for run in window.runs(window.lead)
+    )
+
+
+def _block(tensor: Tensor, axis: int, run: range) -> Tensor:
+    if isinstance(tensor, ManagedTensor):
+        return tensor._window.narrow(axis, run).read()
+    return tensor.narrow(axis, run.start, len(run))
+
+
+def _all_equal(left: Tensor, right: Tensor) -> Tensor:
+    return torch.tensor(torch.equal(left, right))
+
+
+def _all_close(tolerances: tuple[Any, ...], left: Tensor, right: Tensor) -> Tensor:
+    return torch.tensor(torch.allclose(left, right, *tolerances))
+
+
+@overrides(torch.sum, Tensor.sum, torch.mean, Tensor.mean)
+def sum_with_managed_gradient(function: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Torch spreads a sum's gradient over a plain tensor of the table's size. Manage it instead."""
+    if not (is_large(input) and input.requires_grad and torch.is_grad_enabled()):
+        return NotImplemented
+    with without_overrides():
+        template, alias = input.detach(), input.view_as(input)
+        alias.register_hook(lambda spread: torch.zeros_like(template).copy_(spread))
+        if function.__name__ == "sum":
+            return torch.sum(alias, *args, **kwargs)
+        dtype = kwargs.pop("dtype", None) or input.dtype
+        total = torch.sum(alias, *args, **kwargs, dtype=wide_dtype(dtype))
+        return (total / (input.numel() // max(1, total.numel()))).to(dtype)

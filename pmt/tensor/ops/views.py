@@ -1,0 +1,76 @@
+"""Views and aliases. They share the table, so a write through any of them shows in all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
+
+from pmt.store import blocks
+from pmt.tensor.tensor import ManagedTensor, implements, implements_all, without_overrides
+from pmt.tensor.window import Window
+
+aten = torch.ops.aten
+
+_SLICING = {aten.slice, aten.select, aten.split, aten.split_with_sizes, aten.unbind}
+
+
+def _alias(base: ManagedTensor, window: Window) -> ManagedTensor:
+    # A view of a normal tensor shares its version counter, which an inference tensor cannot have.
+    if torch.is_inference_mode_enabled() == base.is_inference():
+        return ManagedTensor(window)
+    with torch.inference_mode(base.is_inference()):
+        return ManagedTensor(window)
+
+
+@implements(aten.detach.default, aten.alias.default)
+def detach(op: OpOverload, tensor: ManagedTensor) -> ManagedTensor:
+    alias = _alias(tensor, tensor._window)
+    alias._sliced, alias._coo, alias._label = tensor._sliced, tensor._coo, tensor._label
+    alias._saves_plain = tensor._saves_plain or "_is_param" in tensor.__dict__
+    return alias
+
+
+@implements(aten.detach_.default)
+def detach_in_place(op: OpOverload, tensor: ManagedTensor) -> ManagedTensor:
+    return tensor  # autograd has done the work, unless inference_mode left none to do
+
+
+@implements(aten._unsafe_view.default)
+@implements_all(lambda op: op.is_view and not op._schema.is_mutable)
+def view(op: OpOverload, base: ManagedTensor, /, *args: Any, **kwargs: Any) -> Any:
+    if op.overloadpacket is aten.unbind:
+        blocks.check_walk(op, base.numel(), base._window.table)
+    views = op(base._window.meta(), *args, **kwargs)
+    if any(v.dtype != base.dtype or v.is_neg() for v in pytree.tree_leaves(views)):
+        return NotImplemented
+
+    def managed(meta: Tensor) -> ManagedTensor:
+        result = _alias(base, base._window.shaped_like(meta))
+        result._sliced = (
+            base._sliced or op.overloadpacket in _SLICING or meta.numel() < base.numel()
+        )
+        return result
+
+    return pytree.tree_map(managed, views)
+
+
+class Slice(torch.autograd.Function):
+    """A view whose gradient is a table that holds just the rows in view."""
+
+    @staticmethod
+    def forward(ctx: Any, base: Tensor, select: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.template, ctx.select = base.detach(), select
+        with without_overrides():
+            return select(base)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        total = torch.zeros_like(ctx.template)
+        with without_overrides():
+            ctx.select(total).copy_(gradient)
+        return total, None

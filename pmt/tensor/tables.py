@@ -1,0 +1,118 @@
+"""Making tables, and asking where they are."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pmt.errors import Error
+from pmt.store import blocks
+from pmt.store.base import Spec, Stats, Store, Table
+from pmt.store.host import Host
+from pmt.tensor.tensor import ManagedTensor, is_table, table_of, wrap
+
+DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+MAX_ROWS = 1 << 48
+
+# One store for all default tables, so that a step updates them in one call.
+_HOST = Host()
+
+
+def table(
+    rows: int, dim: int, dtype: torch.dtype = torch.float32, storage: Store | None = None
+) -> ManagedTensor:
+    """Make a [rows, dim] table of zeros in `storage`, which is `pmt.Host()` by default."""
+    rows, dim = operator.index(rows), operator.index(dim)
+    if not 0 <= rows <= MAX_ROWS or dim < 1 or rows * dim >= 1 << 60:
+        raise ValueError(
+            f"a table cannot be {rows:,} x {dim:,}: it has 0 to 2**48 rows, at least one column "
+            "and fewer than 2**60 values"
+        )
+    if dtype not in DTYPES:
+        raise TypeError(f"a table holds float32, float64, float16 or bfloat16, not {dtype}")
+    if storage is not None and not isinstance(storage, Store):
+        raise TypeError(f"storage must be like pmt.Host() or pmt.Disk(path), not {storage!r}")
+    return wrap((storage or _HOST).create(Spec(rows, dim, dtype)))
+
+
+def from_tensor(t: Any, storage: Store | None = None) -> ManagedTensor:
+    """Copy a matrix to a new table, in blocks.
+
+    `t` is a tensor, or has a tensor's `shape`, `dtype` and `narrow`, as FBGEMM's
+    PartiallyMaterializedTensor does.
+    """
+    if not hasattr(t, "narrow"):
+        raise TypeError(f"expected a tensor, but got {type(t).__name__}")
+    if len(t.shape) != 2:
+        raise ValueError(f"a table has two dimensions, but the tensor's shape is {tuple(t.shape)}")
+    if isinstance(t, Tensor) and t.is_meta:
+        raise Error("a tensor on the meta device has no values to copy; use pmt.table(rows, dim)")
+    result = table(t.shape[0], t.shape[1], t.dtype, storage)
+    with torch.no_grad():
+        if isinstance(t, Tensor):
+            result.copy_(t)
+        else:
+            for run in result._window.runs(0):
+                table_of(result).write(run, t.narrow(0, run.start, len(run)))
+    return result
+
+
+def stats(w: Tensor) -> list[Stats]:
+    """Describe what each shard holds of a table and of its `.grad`; one record if it is local."""
+    own = table_of(w)
+    gradient = w.grad if w.is_leaf or w.retains_grad else None
+    return own.store.stats(own, None if gradient is None else table_beside(own, gradient))
+
+
+def like(source: Table, *, lazy: bool | None = None, **changes: Any) -> Table:
+    """A table of zeros beside `source`, with its spec but for `changes`."""
+    spec = source.spec._replace(**changes)
+    if spec.dtype.is_complex:
+        raise Error(f"a managed table cannot hold {spec.dtype}")
+    beside = source if spec.rows == source.spec.rows else None
+    return source.store.create(spec, lazy=source.lazy if lazy is None else lazy, beside=beside)
+
+
+def blank(model: ManagedTensor, dtype: torch.dtype | None, lazy: bool | None = None) -> Tensor:
+    """Zeros of a large tensor's shape: managed, unless that shape is no matrix of rows."""
+    window, dtype = model._window, dtype or model.dtype
+    if window.covers:
+        return ManagedTensor(window._replace(table=like(window.table, lazy=lazy, dtype=dtype)))
+    if model.dim() == 2 and window.lead == 0:
+        rows, dim = window.size
+        return wrap(like(window.table, lazy=lazy, rows=rows, dim=dim, dtype=dtype))
+    blocks.check_walk("a plain result", window.numel, window.table)
+    return torch.zeros(window.size, dtype=dtype, device=model.device)
+
+
+def table_beside(neighbour: Table, values: Tensor, dtype: torch.dtype | None = None) -> Table:
+    """The table behind `values` if it is beside `neighbour`, and otherwise a copy that is."""
+    dtype = dtype or values.dtype
+    lazy = values.layout == torch.sparse_coo or neighbour.lazy
+    if is_table(values):
+        own = table_of(values)
+        if own.spec.dtype == dtype and own.beside(neighbour):
+            return own
+        lazy = own.lazy
+    copy = like(neighbour, lazy=lazy, dim=values.shape[1], dtype=dtype)
+    with torch.no_grad():
+        if values.layout == torch.sparse_coo:
+            _write_coo(copy, values.coalesce())
+        else:
+            wrap(copy).copy_(values)
+    return copy
+
+
+def _write_coo(target: Table, coo: Tensor) -> None:
+    ids, rows = coo.indices()[0], coo.values()
+    if coo.sparse_dim() == 2:
+        ids, inverse = ids.unique_consecutive(return_inverse=True)
+        rows = rows.new_zeros(len(ids), target.spec.dim).index_put(
+            (inverse, coo.indices()[1]), rows
+        )
+    for run in blocks.split(range(len(ids)), target.spec.dim):
+        part = slice(run[0], run[-1] + 1)
+        target.write(ids[part].cpu(), rows[part].to(target.spec.dtype))

@@ -1,0 +1,220 @@
+"""The tensor subclass, and how an operation finds its handler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeGuard, TypeVar
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.utils import _pytree as pytree
+
+from pmt.errors import Error
+from pmt.store import blocks
+from pmt.store.base import Table
+from pmt.tensor.checkpointable import Checkpointable
+from pmt.tensor.window import Window
+
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+
+# A slice up to this many values is simply fetched, so every operation works on it.
+SLICE_ELEMENTS = 1 << 24
+
+_OPS: dict[Any, Callable[..., Any]] = {}
+_FAMILIES: list[tuple[Callable[[OpOverload], bool], Callable[..., Any]]] = []
+_FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+
+# Within this context, reading `.grad`, `.shape` and the like skips a detour through Python.
+without_overrides = torch._C.DisableTorchFunctionSubclass
+
+
+class ManagedTensor(Checkpointable, Tensor):
+    """A matrix whose rows live in a store, or a view of one. Make it with `pmt.table`."""
+
+    _window: Window
+    _whole: bool  # `_window.whole`, which every lookup and step asks
+    _sliced = False  # made by picking rows or columns, and not by rearranging all of them
+    _coo = False  # a gradient that plain torch would hold as a sparse tensor
+    _label: str | None = None  # the table's name, for errors
+    _saves_plain = False  # came from a parameter by `detach`, as in a `state_dict`
+    OWN = frozenset(["_window", "_whole", "_sliced", "_coo", "_label", "_saves_plain", "_is_param"])
+
+    @staticmethod
+    def __new__(cls: type[ManagedTensor], window: Window) -> ManagedTensor:
+        table = window.table
+        self = Tensor._make_wrapper_subclass(
+            cls,
+            window.size,
+            window.stride,
+            window.offset,
+            dtype=table.spec.dtype,
+            device=table.store.device,
+        )
+        self._window, self._whole = window, window.whole
+        return self
+
+    @classmethod
+    @torch._disable_dynamo
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        """Catch the calls whose stock backward would make a dense gradient of the whole table."""
+        if handler := _FUNCTIONS.get(func):
+            result = handler(func, *args, **(kwargs or {}))
+            if result is not NotImplemented:
+                return result
+        return torch.overrides.redispatch_function(func, types, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: OpOverload, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        handler = _OPS.get(func) or _OPS.setdefault(func, _find_handler(func))
+        result = handler(func, *args, **kwargs)
+        return _without_handler(func, *args, **kwargs) if result is NotImplemented else result
+
+    def full_tensor(self) -> Tensor:
+        """Copy all the values to a plain tensor. Gradients flow back through the copy."""
+        blocks.check_walk("full_tensor()", self.numel(), self._window.table)
+        return torch.empty(self.shape, dtype=self.dtype, device=self.device).copy_(self)
+
+    @property
+    def is_sparse(self) -> bool:  # type: ignore[override]
+        """Mirrors a module's `sparse=True`, by which stock optimizers choose their path."""
+        return self._coo and self._window.table.sparse
+
+
+def wrap(table: Table) -> ManagedTensor:
+    return ManagedTensor(Window.of(table))
+
+
+def is_table(tensor: object) -> TypeGuard[ManagedTensor]:
+    """Whether something is a whole managed table, and not a view of one."""
+    return isinstance(tensor, ManagedTensor) and tensor._whole
+
+
+def table_of(tensor: Tensor) -> Table:
+    if not is_table(tensor):
+        found = "a view of one" if isinstance(tensor, ManagedTensor) else type(tensor).__name__
+        raise Error(f"expected a managed table, but got {found}")
+    return tensor._window.table
+
+
+def rebind(tensor: ManagedTensor, table: Table) -> None:
+    """Point a tensor at another table, as assigning to `.data` does."""
+    with without_overrides():
+        Tensor.data.__set__(tensor, wrap(table))  # type: ignore[attr-defined]
+    tensor._window, tensor._whole, tensor._sliced = Window.of(table), True, False
+
+
+def is_slice(tensor: object) -> bool:
+    """Whether something is a managed slice that is small enough to treat as a plain tensor."""
+    if not isinstance(tensor, ManagedTensor):
+        return False
+    return tensor._sliced and tensor._window.numel <= SLICE_ELEMENTS
+
+
+def is_large(tensor: object) -> TypeGuard[ManagedTensor]:
+    """Whether something is a managed tensor that must be handled in blocks."""
+    return isinstance(tensor, ManagedTensor) and not is_slice(tensor)
+
+
+def fetch(tensor: Tensor) -> Tensor:
+    """The values of a managed tensor as a plain one, outside autograd; any other as it is."""
+    if not isinstance(tensor, ManagedTensor):
+        return tensor
+    window = tensor._window
+    if window.numel <= 1 or len(runs := list(window.runs(window.lead))) == 1:
+        return window.read()
+    return torch.cat([window.narrow(window.lead, run).read() for run in runs], window.lead)
+
+
+def store_back(tensor: ManagedTensor, values: Tensor) -> None:
+    window = tensor._window
+    if window.numel <= 1:
+        return window.write(values)
+    axis = window.lead
+    for run in window.runs(axis):
+        window.narrow(axis, run).write(values.narrow(axis, run.start, len(run)))
+
+
+def implements(*ops: OpOverload | OpOverloadPacket) -> Callable[[Handler], Handler]:
+    """Register `handler(op, *args, **kwargs)` for ATen ops. It may return `NotImplemented`."""
+
+    def register(handler: Handler) -> Handler:
+        for op in ops:
+            overloads: Iterable[Any] = [op]
+            if isinstance(op, OpOverloadPacket):
+                overloads = (getattr(op, name) for name in op.overloads())
+            _OPS.update(dict.fromkeys(overloads, handler))
+        return handler
+
+    return register
+
+
+def implements_all(belongs: Callable[[OpOverload], bool]) -> Callable[[Handler], Handler]:
+    """Register a handler for a whole family of ops, except for those that have their own."""
+
+    def register(handler: Handler) -> Handler:
+        _FAMILIES.append((belongs, handler))
+        return handler
+
+    return register
+
+
+def overrides(*functions: Any) -> Callable[[Handler], Handler]:
+    """Register `handler(function, *args, **kwargs)` above autograd, for torch's Python API."""
+
+    def register(handler: Handler) -> Handler:
+        _FUNCTIONS.update(dict.fromkeys(functions, handler))
+        return handler
+
+    return register
+
+
+def _find_handler(op: OpOverload) -> Callable[..., Any]:
+    if op._can_decompose():  # composite ops arrive whole under inference_mode
+        return lambda op, /, *args, **kwargs: op.decompose(*args, **kwargs)
+    return next((handler for belongs, handler in _FAMILIES if belongs(op)), _without_handler)
+
+
+def named_arguments(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call by their names in the op's schema, with defaults filled in."""
+    names = [argument.name for argument in op._schema.arguments]
+    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
+    return defaults | dict(zip(names, args, strict=False)) | kwargs
+
+
+def written_arguments(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    named = named_arguments(op, args, kwargs)
+    written = [named[argument.name] for argument in op._schema.arguments if argument.is_write]
+    return [leaf for leaf in pytree.tree_leaves(written) if isinstance(leaf, Tensor)]
+
+
+def refuse(what: object) -> Error:
+    return Error(
+        f"{what} is not supported on a managed table; index the rows that you need, "
+        "or call .full_tensor() for a plain copy of all of them"
+    )
+
+
+def _without_handler(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    """Run any op on slices, through plain copies that are written back. Refuse it on tables."""
+    leaves = pytree.arg_tree_leaves(*args, **kwargs)
+    managed = {id(leaf): leaf for leaf in leaves if isinstance(leaf, ManagedTensor)}
+    if op.is_view or torch.Tag.inplace_view in op.tags or not all(map(is_slice, managed.values())):
+        raise refuse(op)
+    copies = {key: fetch(tensor) for key, tensor in managed.items()}
+    plain = pytree.tree_map_only(ManagedTensor, lambda t: copies[id(t)], (args, kwargs))
+    result = op(*plain[0], **plain[1])
+    originals = {}
+    for tensor in written_arguments(op, args, kwargs):
+        if isinstance(tensor, ManagedTensor):
+            values = copies[id(tensor)]
+            if values.shape != tensor._window.size:
+                raise Error(f"{op} cannot resize a slice of a managed table")
+            store_back(tensor, values)
+            originals[id(values)] = tensor
+    return pytree.tree_map_only(Tensor, lambda t: originals.get(id(t), t), result)

@@ -1,0 +1,41 @@
+import pytest
+import torch
+
+import pmt
+from tests.helpers import UvmOnCpu
+from tests.ray_fixtures import in_process
+
+pytest_plugins = ["tests.ray_fixtures"]
+
+STORAGES = {
+    "host": lambda path: pmt.Host(),
+    "lazy": lambda path: pmt.Host(lazy=True),
+    "disk": lambda path: pmt.Disk(path),
+    "uvm-on-cpu": lambda path: UvmOnCpu("cpu"),
+    "by-row": lambda path: in_process(3, by="row"),
+    "by-table": lambda path: in_process(2, on=pmt.Disk(path, lazy=True), by="table"),
+}
+
+
+@pytest.fixture(params=STORAGES)
+def storage(request, tmp_path):
+    """Each kind of store. The sharded ones route as on Ray, but within this process."""
+    return STORAGES[request.param](tmp_path / "rows")
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    """Make tiny tables span many blocks, and their larger slices too big to fetch."""
+    monkeypatch.setattr("pmt.store.blocks.BLOCK_ELEMENTS", 32)
+    monkeypatch.setattr("pmt.tensor.tensor.SLICE_ELEMENTS", 48)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))

@@ -1,0 +1,68 @@
+import copy
+import subprocess
+import sys
+import textwrap
+
+import torch
+
+import pmt
+
+
+class UvmOnCpu(pmt.Uvm):
+    """All of `Uvm` but its allocation, which here gives ordinary memory full of junk."""
+
+    def _open(self, device):
+        return device
+
+    def _unified(self, size):
+        return torch.full((size,), 0xA5, dtype=torch.uint8)
+
+
+def dense(tensor):
+    if isinstance(tensor, pmt.ManagedTensor):
+        return tensor.detach().full_tensor()
+    return tensor.detach().to_dense() if isinstance(tensor, torch.Tensor) else tensor
+
+
+def assert_same(actual, expected, **tolerances):
+    torch.testing.assert_close(dense(actual), dense(expected), **tolerances)
+
+
+def assert_same_models(managed, plain, **tolerances):
+    for ours, theirs in zip(managed.parameters(), plain.parameters(), strict=True):
+        assert_same(ours, theirs, **tolerances)
+        assert_same(ours.grad, theirs.grad, **tolerances)
+
+
+def twins(model, storage=None):
+    """A managed copy of a model, and the model."""
+    return pmt.manage(copy.deepcopy(model), storage), model
+
+
+def twin_tables(storage=None, rows=20, dim=4, requires_grad=False):
+    plain = torch.randn(rows, dim)
+    managed = pmt.from_tensor(plain, storage)
+    return managed.requires_grad_(requires_grad), plain.requires_grad_(requires_grad)
+
+
+def random_bags(rows, bags, longest=4):
+    """Ids, and offsets that include the end of the last bag. Some bags are empty."""
+    lengths = torch.randint(0, longest + 1, (bags,))
+    offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+    return torch.randint(0, rows, (int(offsets[-1]),)), offsets
+
+
+def rows_held(tensor):
+    return sum(shard.rows for shard in pmt.stats(tensor))
+
+
+def gradient_rows(tensor):
+    return sum(shard.grad_rows for shard in pmt.stats(tensor))
+
+
+def run_python(code, **options):
+    """Run a program in a fresh process, and give what it printed."""
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

@@ -1,6 +1,7 @@
 """Sharded stores for tests: in this process, which is quick, or on real Ray actors."""
 
 import pickle
+import tempfile
 
 import pytest
 
@@ -70,3 +71,10 @@ def ray_shards():
     yield get
     for store in stores.values():
         store.close()
+
+
+@pytest.fixture(scope="module")
+def short_folder():
+    """A folder for Ray's sockets, whose paths would be too long under `tmp_path`."""
+    with tempfile.TemporaryDirectory(prefix="pmt-", dir="/tmp") as folder:
+        yield folder

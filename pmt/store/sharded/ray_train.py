@@ -4,53 +4,101 @@ from __future__ import annotations
 
 import contextlib
 import ipaddress
+import math
 import os
 import socket
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import ray
+import torch
 import torch.distributed as dist
-from ray.train import RunConfig, ScalingConfig, WorkerGroupError
+from ray.exceptions import RayError
+from ray.train import LoggingConfig, RunConfig, ScalingConfig, TrainingFailedError, WorkerGroupError
 from ray.train.torch import TorchConfig, TorchTrainer
 from ray.train.torch.config import _TorchBackend
+
+from pmt.errors import ShardError
+from pmt.store.sharded.worker import portable
 
 T = TypeVar("T")
 
 _listener: socket.socket | None = None
 
 
+class _Failed(Exception):
+    """Carries a trainer's exception, and the time of it, through Ray Train."""
+
+
 def fit(function: Callable[[], T], trainers: int) -> T:
-    cores = ray.cluster_resources().get("CPU", 0)
     folder = os.getcwd()
 
-    def train() -> T:
+    def train() -> T | None:
         with contextlib.suppress(OSError):  # another node need not have that folder
             os.chdir(folder)
-        return function()
+        try:
+            result = function()
+        except Exception as error:
+            raise _Failed(time.time(), portable(error)) from None
+        return result if dist.get_rank() == 0 else None
 
+    # A trainer asks for less than one CPU only where there are too few, as on a laptop.
+    cpus = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
+    share = 1 / math.ceil(trainers / max(1, sum(map(int, cpus))))
     with tempfile.TemporaryDirectory(prefix="pmt-") as storage:
-        trainer = TorchTrainer(
+        trainer = _Trainer(
             train,
             torch_config=_Config(),
             scaling_config=ScalingConfig(
                 num_workers=trainers,
-                resources_per_worker={"CPU": min(1, int(100 * cores / trainers) / 100)},
+                resources_per_worker={"CPU": math.floor(share * 1000) / 1000},
                 placement_strategy="SPREAD",
             ),
-            run_config=RunConfig(name="pmt", storage_path=storage),
+            run_config=RunConfig(
+                name="pmt", storage_path=storage, logging_config=LoggingConfig("CRITICAL")
+            ),
         )
         try:
-            return trainer.fit().return_value
+            return trainer.fit().return_value  # type: ignore[attr-defined]
         except WorkerGroupError as error:
             raise _cause(error.worker_failures) from None
+        except TrainingFailedError as error:
+            raise ShardError(f"Ray Train could not run {trainers} trainers: {error}") from error
+        except KeyboardInterrupt:
+            trainer.abort()
+            raise
 
 
 def _cause(failures: dict[int, Exception]) -> BaseException:
-    return failures[min(failures)]
+    """One trainer's failure makes the others fail too, so pick the one that came first."""
+    for rank, failure in failures.items():
+        if not isinstance(failure, _Failed):
+            return ShardError(f"trainer {rank} is lost: {str(failure).strip().splitlines()[-1]}")
+    raised = sorted((failure.args for failure in failures.values()), key=lambda args: args[0])
+    return min((error for _, error in raised), key=lambda error: isinstance(error, ShardError))
+
+
+class _Trainer(TorchTrainer):
+    _controller: Any = None
+
+    def _create_default_callbacks(self) -> list[Any]:
+        """Leave out two that each start an actor. One needs the dashboard, the other Ray Data."""
+        unwanted = ("PlacementGroupCleanerCallback", "DatasetsCallback")
+        callbacks = super()._create_default_callbacks()  # type: ignore[misc]
+        return [callback for callback in callbacks if type(callback).__name__ not in unwanted]
+
+    def _register_sigint_handler(self, controller: Any) -> None:
+        """Ray's handler would stay for good, and make Ctrl-C end the program as a success."""
+        self._controller = controller
+
+    def abort(self) -> None:
+        if self._controller is not None:
+            with contextlib.suppress(RayError):  # the controller ends itself
+                ray.get(self._controller.abort.remote(), timeout=30)
 
 
 class _Config(TorchConfig):
@@ -63,12 +111,10 @@ class _Backend(_TorchBackend):
     """Ray's own backend lets torch's TCPStore, which has no password, listen on all addresses."""
 
     def on_start(self, worker_group: Any, backend_config: TorchConfig) -> None:
-        size = len(worker_group)
+        nodes = worker_group.execute(lambda: ray.get_runtime_context().get_node_id())
         host, port = worker_group.execute_single(0, _listen)
-        join = worker_group.execute_single_async
-        ray.get(
-            [join(r, _join, host, port, r, size, backend_config.timeout_s) for r in range(size)]
-        )
+        join, seconds = worker_group.execute_single_async, backend_config.timeout_s
+        ray.get([join(rank, _join, host, port, rank, nodes, seconds) for rank in range(len(nodes))])
 
 
 def _listen() -> tuple[str, int]:
@@ -78,9 +124,14 @@ def _listen() -> tuple[str, int]:
     return _listener.getsockname()[:2]
 
 
-def _join(host: str, port: int, rank: int, size: int, seconds: float) -> None:
+def _join(host: str, port: int, rank: int, nodes: list[str], seconds: float) -> None:
+    size = len(nodes)
     if ipaddress.ip_address(host).is_loopback:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    # Ray would give a trainer one thread, for the one CPU that it asked for.
+    node = ray.get_runtime_context().get_node_id()
+    cpus = next(n["Resources"].get("CPU", 1) for n in ray.nodes() if n["NodeID"] == node)
+    torch.set_num_threads(max(1, int(cpus) // nodes.count(node)))
     timeout, listener = timedelta(seconds=seconds), _listener and _listener.detach()
     store = dist.TCPStore(host, port, size, rank == 0, timeout, master_listen_fd=listener)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)

@@ -107,6 +107,10 @@ class Session:
             replies = self._collect(self.shards if flush else grouped, borrow)
             yield [next(replies[shard]) for shard, _ in calls]
 
+    def flush(self) -> None:
+        """Wait until the shards have run all that was deferred or posted."""
+        self.call([], flush=True)
+
     def ping(self) -> None:
         """Find out whether a shard has been lost since it last answered."""
         with contextlib.suppress(ShardError):

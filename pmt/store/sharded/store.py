@@ -15,11 +15,11 @@ from pmt.errors import Error
 from pmt.store.base import Bags, Pullback, Rule, Spec, Stats, Store, Table, Update
 from pmt.store.host import Host
 from pmt.store.init import ZEROS
-from pmt.store.sharded import placement
+from pmt.store.sharded import placement, sharing
 from pmt.store.sharded.launch import connect
 from pmt.store.sharded.lookup import Lookup
 from pmt.store.sharded.session import Handle, Links, Session
-from pmt.store.sharded.table import ShardedTable, sharded
+from pmt.store.sharded.table import NOT_AVERAGED, ShardedTable, sharded
 from pmt.store.sharded.trainers import Trainers, attempt
 from pmt.store.sharded.worker import Call
 
@@ -29,11 +29,6 @@ _CLOSED = "this Sharded storage has been closed, and its tables ended with it"
 _REPLACED = (
     "this table was lost with its shards, and pmt.load did not restore it; "
     "if it is a gradient, call zero_grad()"
-)
-_NOT_AVERAGED = (
-    "this gradient is one trainer's, but its table is shared by all; wrap the model in "
-    "pmt.DistributedDataParallel, run the last backward before a step outside no_sync(), "
-    "and change .grad only in place"
 )
 
 
@@ -139,7 +134,7 @@ class Sharded(Store):
         choice = placement.choose(spec, self.by, self.num_shards, placed)
         shards = self.trainers.meet(session, purpose, choice)[0]
         table = ShardedTable(self, Handle(session, shards), spec, False)
-        table.lazy = self.share(purpose, [table], lambda: self._allocate(table, lazy))
+        table.lazy = sharing.share(self, purpose, [table], lambda: self._allocate(table, lazy))
         self._placed.add(table)
         return table
 
@@ -171,8 +166,8 @@ class Sharded(Store):
 
         changed = [sharded(table) for update in updates for table in (update.table, *update.state)]
         averaged = all(sharded(update.gradient).role == "mean" for update in updates)
-        self.change(
-            "step the optimizer", changed, apply, rule if averaged else Error(_NOT_AVERAGED)
+        sharing.change(
+            "step the optimizer", changed, apply, rule if averaged else Error(NOT_AVERAGED)
         )
 
     def visit(
@@ -184,10 +179,10 @@ class Sharded(Store):
             keys = [table.key for table in visited], [table.key for table in changed]
             return visited[0].everywhere(("visit", task, *keys))
 
-        of_batch = any(table.role == "batch" for table in visited)
-        results = self.change("change a table", changed, run, of_batch and Error(_NOT_AVERAGED))
+        objection = next(filter(None, (table.objection for table in visited)), None)
+        results = sharing.change("change a table", changed, run, objection)
         for table in changed:
-            if of_batch and not table.shared:
+            if objection:
                 table.role = "batch"
         return results
 
@@ -201,9 +196,8 @@ class Sharded(Store):
     def once(self, action: Callable[[], T]) -> T:
         if self.trainers.alone:
             return action()
-        session = self.session
-        self.trainers.meet(session, "act once for all", self._flushed(), despite_loss=True)
-        return self.trainers.first(session, action)
+        sharing.arrive(self, "act once for all", lambda: None, despite_loss=True)
+        return self.trainers.first(self.session, action)
 
     def restore(self, tables: Sequence[Table], action: Callable[[], None]) -> None:
         if self.trainers.alone and self.trainers.size > 1:
@@ -228,89 +222,20 @@ class Sharded(Store):
             for table in lost:
                 table.handle, table.init = Handle(session, table.shards), ZEROS
                 table.role, table.name = "own", None
-            self.share("load a checkpoint", restored, rewrite)
+            sharing.share(self, "load a checkpoint", restored, rewrite)
         except BaseException:
             for table, handle in lost.items():
                 table.handle = handle
             raise
 
-    def change(
-        self, purpose: str, tables: list[ShardedTable], action: Callable[[], T], terms: Any = None
-    ) -> T:
-        """Run an action that writes `tables`: once for all trainers, if they share any of them."""
-        if any(table.shared for table in tables):
-            return self.share(purpose, tables, action, terms)
-        return action()
-
-    def share(
-        self, purpose: str, tables: list[ShardedTable], action: Callable[[], T], terms: Any = None
-    ) -> T:
-        """Run an action in the first trainer, whose version of `tables` becomes everyone's.
-
-        No trainer reads meanwhile. All that give `terms` must give equal ones, and no exception.
-        """
-        if self.trainers.alone:
-            return action()
-        session = self.session
-        keys = attempt(lambda: [table.key for table in tables])
-        note = (keys, [table.name for table in tables], terms)
-        trouble = [item for item in (self._flushed(), keys, terms) if isinstance(item, Exception)]
-        notes = self.trainers.meet(session, purpose, trouble[0] if trouble else note)
-        all_keys, names, all_terms = zip(*notes, strict=True)
-        if names.count(names[0]) < len(names) or len({t for t in all_terms if t}) > 1:
-            raise Error(
-                f"the trainers want to {purpose} with different tables or values, "
-                "but they share one copy of each table"
-            )
-
-        def act() -> tuple[T, list[Any]]:
-            result = action()
-            for table, original, *others in zip(tables, *all_keys, strict=True):
-                if not table.shared:
-                    session.defer(table.shards, ("alias", others, original))
-            session.call([], flush=True)
-            return result, [(table.lazy, table.init) for table in tables]
-
-        result, forms = self.trainers.first(session, act)
-        for table, name, form in zip(tables, all_keys[0], forms, strict=True):
-            table.lazy, table.init = form
-            if not table.shared:
-                table.role, table.name = "shared", name
-        return result
+    def adopt(self, tables: Sequence[Table]) -> None:
+        """Make sure that all trainers mean the same tables, taking the first one's of any copy."""
+        sharing.share(self, "share a model", [sharded(table) for table in tables], lambda: None)
 
     def average(
         self, tables: Sequence[Table], gradients: Sequence[Table | None]
-    ) -> list[Table | None]:
+    ) -> Sequence[Table | None]:
         """The mean over all trainers of each table's gradient, or None where none has one."""
-        session = self.session
-        keys = attempt(lambda: [None if g is None else sharded(g).key for g in gradients])
-        handles = [Handle(session, sharded(table).shards) for table in tables]
-        note = self._flushed() or (keys if isinstance(keys, Exception) else None)
-        note = note or (keys, [handle.key for handle in handles])
-        parts, targets = zip(*self.trainers.meet(session, "average gradients", note), strict=True)
-
-        def merge() -> list[bool | None]:
-            calls: list[tuple[int, Call]] = []
-            firsts: list[int | None] = []
-            for i, handle in enumerate(handles):
-                given = [own[i] for own in parts if own[i] is not None]
-                firsts.append(len(calls) if given else None)
-                call = ("average", [own[i] for own in targets], given)
-                calls += [(shard, call) for shard in handle.shards if given]
-            sparse = session.call(calls)
-            return [None if first is None else sparse[first] for first in firsts]
-
-        means: list[Table | None] = []
-        outcomes = zip(
-            tables, handles, targets[0], self.trainers.first(session, merge), strict=True
-        )
-        for table, handle, name, sparse in outcomes:
-            mean = ShardedTable(self, handle, table.spec, bool(sparse), "mean")
-            mean.name = name
-            means.append(None if sparse is None else mean)
-        return means
-
-    def _flushed(self) -> Exception | None:
-        """Let the shards catch up with this trainer before another one acts on its behalf."""
-        outcome = attempt(lambda: self.session.call([], flush=True))
-        return outcome if isinstance(outcome, Exception) and not self.session.loss else None
+        handles = [Handle(self.session, sharded(table).shards) for table in tables]
+        means = [ShardedTable(self, h, t.spec, True) for h, t in zip(handles, tables, strict=True)]
+        return sharing.average(self, means, [g and sharded(g) for g in gradients])

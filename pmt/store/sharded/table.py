@@ -12,7 +12,7 @@ from pmt.errors import Error
 from pmt.store import blocks
 from pmt.store.base import Ids, Spec, Table
 from pmt.store.init import ZEROS, Init
-from pmt.store.sharded import placement
+from pmt.store.sharded import placement, sharing
 from pmt.store.sharded.session import Handle, uninterrupted
 from pmt.store.sharded.worker import Call
 
@@ -26,6 +26,12 @@ Role = Literal["own", "batch", "shared", "mean"]
 "shared": every trainer's, changed once for all, as weights and optimizer state are.
 "mean": a shared gradient, which a trainer leaves for one of its own by clearing it or adding to it.
 """
+
+NOT_AVERAGED = (
+    "this gradient is one trainer's, but its table is shared by all; wrap the model in "
+    "pmt.DistributedDataParallel, run the last backward before a step outside no_sync(), "
+    "and change .grad only in place"
+)
 
 
 class ShardedTable(Table):
@@ -50,6 +56,11 @@ class ShardedTable(Table):
     def shared(self) -> bool:
         return self.role in ("shared", "mean")
 
+    @property
+    def objection(self) -> Error | None:
+        """Why this table cannot go into a change of one that several trainers share."""
+        return Error(NOT_AVERAGED) if self.role == "batch" else None
+
     def beside(self, other: Table) -> bool:
         return super().beside(other) and self.shards == sharded(other).shards
 
@@ -71,11 +82,11 @@ class ShardedTable(Table):
             return scatter()
         # As in DistributedDataParallel, a model starts from the first trainer's values.
         purpose = f"write rows (checksum {_checksum(ids)})"
-        self.store.change(purpose, [self], scatter, _checksum(rows) if self.trained else None)
+        sharing.change(purpose, [self], scatter, _checksum(rows) if self.trained else None)
 
     def fill(self, init: Init, *, keep_written: bool = False) -> None:
-        if self.role == "mean" and not keep_written:
-            self._unshare(keep_rows=False)
+        if not keep_written:
+            self.leave_mean(keep_rows=False)
 
         def reset() -> None:
             call = ("fill", self.key, init, keep_written)
@@ -85,7 +96,7 @@ class ShardedTable(Table):
             if not self.lazy:  # this takes memory or disk space, and so it can fail
                 self.everywhere(call)
 
-        self.store.change("fill a table", [self], reset)
+        sharing.change("fill a table", [self], reset)
         if self.role == "batch" and not keep_written:
             self.role = "own"
 
@@ -101,14 +112,22 @@ class ShardedTable(Table):
         return ids
 
     def accumulate(self, other: Table) -> None:
-        call = ("accumulate", self.key, sharded(other).key)
-        if self.role == "mean":
-            self._unshare(keep_rows=True)
-        if self.shared:
-            return self.store.change("add to a table", [self], lambda: self._defer(call))
-        self._defer(call)
-        if sharded(other).role == "batch":
+        addend = sharded(other)
+        # This runs in backward, where a trainer must not fail alone: a new loss can wait.
+        if self.handle.session is not addend.handle.session:
+            self.handle.session.check()
+            addend.handle.session.check()
+        self.leave_mean()
+        call = ("accumulate", self.handle.key, addend.handle.key)
+        sharing.change("add to a table", [self], lambda: self._defer(call), addend.objection)
+        if addend.role == "batch":
             self.role = "batch"
+
+    def leave_mean(self, *, keep_rows: bool = True) -> None:
+        """Become this trainer's own gradient, if this is the one that all trainers share."""
+        if self.role == "mean":
+            self._defer(("unshare", self.handle.key, keep_rows))
+            self.role, self.name = "own", None
 
     def everywhere(self, call: Call) -> list[Ids]:
         return self.handle.session.call([(shard, call) for shard in self.shards])
@@ -116,10 +135,6 @@ class ShardedTable(Table):
     def _defer(self, call: Call) -> None:
         with uninterrupted():
             self.handle.session.defer(self.shards, call)
-
-    def _unshare(self, keep_rows: bool) -> None:
-        self._defer(("unshare", self.key, keep_rows))
-        self.role, self.name = "own", None
 
 
 def sharded(table: Table) -> ShardedTable:

@@ -1,0 +1,159 @@
+"""Several trainers: dense layers in torch's DistributedDataParallel, tables on shared shards."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel.distributed import _find_tensors
+from torch.utils import _pytree as pytree
+
+from pmt.errors import Error, ShardError
+from pmt.store.sharded import Sharded
+from pmt.store.sharded.table import ShardedTable
+from pmt.tensor import ManagedTensor, is_table, rebind, table_of, wrap
+from pmt.tensor.tables import table_beside
+
+_ANCHOR = "_pmt_anchor"
+
+
+class DistributedDataParallel(nn.parallel.DistributedDataParallel):
+    """Torch's class of this name, with the same options, for a model that has sharded tables.
+
+    All ranks use one copy of each table. After `backward`, its `.grad` is the mean over the ranks.
+    """
+
+    def __init__(self, module: nn.Module, *args: Any, **ddp_options: Any) -> None:
+        state = [
+            *module.named_parameters(remove_duplicate=False),
+            *module.named_buffers(remove_duplicate=False),
+        ]
+        managed = {name: tensor for name, tensor in state if isinstance(tensor, ManagedTensor)}
+        several = dist.get_world_size() > 1
+        by_store = _by_store(module, managed) if several else {}
+        for store, tensors in by_store.items():
+            store.adopt([table_of(tensor) for tensor in tensors])
+
+        # Torch asks for a parameter of the root module by two names.
+        ignored = [*managed, *(f".{name}" for name in managed)]
+        ignored += getattr(module, "_ddp_params_and_buffers_to_ignore", [])
+        module._ddp_params_and_buffers_to_ignore = ignored  # type: ignore[assignment]
+        # Torch refuses a model with no dense layer to train, such as a matrix factorisation.
+        if not any(tensor.requires_grad for name, tensor in state if name not in ignored):
+            module.register_parameter(_ANCHOR, nn.Parameter(torch.zeros(1, device="cpu")))
+        try:
+            super().__init__(module, *args, **ddp_options)
+        finally:
+            module._parameters.pop(_ANCHOR, None)
+        if by_store and self.process_group.size() != dist.get_world_size():
+            raise Error("all ranks share the tables, so process_group must hold all of them")
+
+        self._tables = by_store
+        self._averaging = -1  # the backward pass whose end is already awaited
+        self._coo = {id(m.weight) for m in _lookups(module) if m.sparse}
+        for tensors in by_store.values():
+            for tensor in tensors:
+                if tensor.requires_grad:
+                    tensor.register_hook(functools.partial(_before_adding, weakref.ref(tensor)))
+
+    @torch._disable_dynamo(recursive=False)
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if not self._tables:
+            return super().forward(*inputs, **kwargs)
+        syncs = torch.is_grad_enabled() and self.require_backward_grad_sync
+        # A rank that has failed must not leave the others waiting in one of torch's collectives,
+        # where no news can reach them. So the ranks meet before each, and fail together.
+        if self.will_sync_module_buffers() or (syncs and not self._has_rebuilt_buckets):
+            self._meet("begin a forward pass")
+        try:
+            output = super().forward(*inputs, **kwargs)
+        except Exception as error:
+            if syncs or (torch.is_grad_enabled() and isinstance(error, ShardError)):
+                self._meet("end a forward pass", error)
+            raise
+        if syncs:
+            self._meet("end a forward pass")
+            for leaf in pytree.tree_leaves(output):
+                for tensor in _find_tensors(leaf):  # which looks inside dataclasses too
+                    if tensor.grad_fn is not None:
+                        tensor.register_hook(self._average_at_end)
+        return output
+
+    def join(self, *args: Any, **kwargs: Any) -> NoReturn:
+        self.join_hook()
+
+    def join_hook(self, **kwargs: Any) -> NoReturn:
+        raise Error(
+            "every rank takes part in every step of a sharded table, so join() is not supported; "
+            "give a rank that has run out of data empty batches"
+        )
+
+    def _meet(self, purpose: str, error: Exception | None = None) -> None:
+        for store in self._tables:
+            store.trainers.meet(store.session, purpose, error)
+
+    def _average_at_end(self, _: Tensor) -> None:
+        if self._averaging != (current := torch._C._current_graph_task_id()):
+            self._averaging = current
+            # Queued twice to come after torch's own callback, which an error here must not skip.
+            queue = torch.autograd.Variable._execution_engine.queue_callback
+            queue(lambda: queue(self._average))
+
+    def _average(self) -> None:
+        for store, tensors in self._tables.items():
+            weights = [tensor for tensor in tensors if tensor.requires_grad]
+            tables = [table_of(weight) for weight in weights]
+            own = [
+                None if weight.grad is None else table_beside(table, weight.grad)
+                for weight, table in zip(weights, tables, strict=True)
+            ]
+            for weight, mean in zip(weights, store.average(tables, own), strict=True):
+                if mean is None:
+                    continue
+                if is_table(weight.grad):
+                    rebind(weight.grad, mean)
+                else:
+                    weight.grad = gradient = wrap(mean)
+                    gradient._coo = id(weight) in self._coo
+
+
+def _before_adding(weight: weakref.ref[Tensor], _: Tensor) -> None:
+    """What this rank's backward adds to `.grad` must not reach the other ranks yet."""
+    gradient = getattr(weight(), "grad", None)
+    if is_table(gradient) and isinstance(table := table_of(gradient), ShardedTable):
+        table.leave_mean()
+
+
+def _lookups(module: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:
+    return [m for m in module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+
+
+def _by_store(
+    module: nn.Module, managed: dict[str, ManagedTensor]
+) -> dict[Sharded, list[ManagedTensor]]:
+    """Each table once, under its store. Refuses what cannot be right with several trainers."""
+    found: dict[Sharded, dict[int, ManagedTensor]] = {}
+    renormed = {id(m.weight) for m in _lookups(module) if m.max_norm is not None}
+    for name, tensor in managed.items():
+        store = table_of(tensor).store
+        if not isinstance(store, Sharded):
+            raise Error(
+                f"table {name!r} is in {store!r}, so each trainer would change a copy of its own; "
+                "give it storage=pmt.Sharded(num_shards)"
+            )
+        if store.trainers.size != dist.get_world_size():
+            raise Error(
+                f"table {name!r} was made before torch.distributed was initialised, so its shards "
+                "belong to one trainer; make the storage and the model in the training function"
+            )
+        if id(tensor) in renormed:
+            raise Error(
+                f"table {name!r} has max_norm, by which each trainer's lookup would rewrite rows "
+                "while the others read them"
+            )
+        found.setdefault(store, {})[id(tensor)] = tensor
+    return {store: list(tensors.values()) for store, tensors in found.items()}

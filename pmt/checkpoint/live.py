@@ -1,0 +1,62 @@
+"""The live side of a checkpoint: a model and its optimizers, by names that no wrapper changes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.optim import Optimizer
+
+from pmt.store.base import Store
+from pmt.tensor import ManagedTensor, table_of
+
+T = TypeVar("T")
+
+Optimizers = Optimizer | Sequence[Optimizer] | None
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside the wrappers of data parallelism and torch.compile."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the model must be an nn.Module, not a {type(model).__name__}")
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return unwrap(model.module)
+    return unwrap(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model
+
+
+def plain_name(name: str) -> str:
+    """A state_dict key without the level that torch.compile adds to a submodule."""
+    return name.replace("_orig_mod.", "")
+
+
+def as_list(optimizer: Optimizers) -> list[Optimizer]:
+    if optimizer is None:
+        return []
+    return list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+
+
+def parameter_names(model: nn.Module, optimizer: Optimizer) -> list[list[str]]:
+    """The names of each group's parameters. A tied parameter goes by its first name."""
+    names = {id(p): plain_name(name) for name, p in model.named_parameters()}
+    groups = [group["params"] for group in optimizer.param_groups]
+    for p in (p for group in groups for p in group if id(p) not in names):
+        raise ValueError(
+            f"the optimizer has a parameter of shape {list(p.shape)} that is not in the model; "
+            "pass a module that holds all of them, such as an nn.ModuleDict"
+        )
+    return [[names[id(p)] for p in group] for group in groups]
+
+
+def stores_of(values: Iterable[Any]) -> list[Store]:
+    """The stores of the managed tensors among values, in an order that all trainers share."""
+    stores = (table_of(value).store for value in values if isinstance(value, ManagedTensor))
+    return list({id(store): store for store in stores}.values())
+
+
+def once(stores: Sequence[Store], action: Callable[[], T]) -> T:
+    """Run an action in just one of the trainers that share any of the stores."""
+    for store in stores:
+        action = partial(store.once, action)
+    return action()

@@ -1,0 +1,186 @@
+"""Restoring a checkpoint. Everything is verified and matched before anything changes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
+
+from pmt.checkpoint import live, transfer
+from pmt.checkpoint.chunks import SavedTable
+from pmt.checkpoint.files import PathLike
+from pmt.checkpoint.folder import open_checkpoint
+from pmt.errors import CheckpointError
+from pmt.optim import RowWiseAdagrad
+from pmt.optim.base import FusedOptimizer
+from pmt.store.base import Spec, Table
+from pmt.tensor import ManagedTensor, is_table, table_of, wrap
+
+Saved = SavedTable | Tensor
+
+
+def load(path: PathLike, model: nn.Module, optimizer: live.Optimizers = None) -> Any:
+    """Restore a model, and one optimizer or a list of them, and return the `extra` that was saved.
+
+    The tables may be in any storage, or plain tensors. Gradients are dropped, and lost shards are
+    replaced. A damaged or mismatched checkpoint raises `CheckpointError` before anything changes.
+    With several trainers, every rank calls this.
+    """
+    model, optimizers = live.unwrap(model), live.as_list(optimizer)
+    folder = Path(os.path.realpath(path))
+    state = model.state_dict(keep_vars=True)
+    stores = live.stores_of(state.values())
+    for store in stores:
+        store.restore([], lambda: None)  # lost shards come back, so that state can be made on them
+    checkpoint = live.once(stores, partial(open_checkpoint, folder))
+
+    plan = _Plan(folder)
+    plan.match_model(state, checkpoint.model)
+    if optimizers and len(optimizers) != len(checkpoint.optimizers):
+        raise plan.mismatch(
+            f"it has the state of {len(checkpoint.optimizers)} optimizers, "
+            f"and {len(optimizers)} were given"
+        )
+    states = list(map(partial(plan.match_optimizer, model), optimizers, checkpoint.optimizers))
+
+    model.zero_grad(set_to_none=True)
+    with torch.no_grad():
+        for store in stores:
+            rows = [(table, saved) for table, saved in plan.tables() if table.store is store]
+            action = partial(transfer.in_parallel, transfer.read_table, rows)
+            store.restore([table for table, _ in rows], action)
+        for target, saved in plan.rows:
+            if isinstance(target, ManagedTensor):
+                torch.autograd.graph.increment_version(target)
+            elif isinstance(saved, SavedTable):
+                transfer.read_tensor(target, saved)
+    model.load_state_dict(state, strict=False)
+    for each, its_state in zip(optimizers, states, strict=True):
+        each.load_state_dict(its_state)
+    return checkpoint.extra
+
+
+class _Plan:
+    """Pairs what a checkpoint holds with where it goes."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.rows: list[tuple[Tensor, Saved]] = []  # pairs that have a table on either side
+
+    def tables(self) -> list[tuple[Table, Saved]]:
+        return [(table_of(t), saved) for t, saved in self.rows if isinstance(t, ManagedTensor)]
+
+    def mismatch(self, reason: str) -> CheckpointError:
+        return CheckpointError(f"the checkpoint {self.folder} does not fit: {reason}")
+
+    def match_model(self, state: dict[str, Any], saved: dict[str, Any]) -> None:
+        """Turn the model's own state_dict into the one to load, which lacks the tables."""
+        self._match_names([live.plain_name(key) for key in state], saved, "the model")
+        first_names: dict[int, str] = {}
+        for key, target in list(state.items()):
+            name = live.plain_name(key)
+            if not isinstance(target, Tensor) or key.endswith("_extra_state"):
+                state[key] = _own(saved[name])
+                continue
+            source, managed = saved[name], isinstance(target, ManagedTensor)
+            if target.is_meta:
+                raise self.mismatch(f"'{name}' is on the meta device, which holds no values")
+            if not nn.parameter.is_lazy(target) and _kind(source) != _kind(target):
+                raise self.mismatch(
+                    f"'{name}' is {_kind(source)} in it, and {_kind(target)} in the model"
+                )
+            first = first_names.setdefault(id(table_of(target) if managed else target), name)
+            if saved[first] is not source:
+                raise self.mismatch(f"'{first}' and '{name}' are tied in the model, but not in it")
+            if managed or isinstance(source, SavedTable):
+                del state[key]
+                if first == name:
+                    self.rows.append((target, source))
+            else:
+                state[key] = source
+
+    def match_optimizer(
+        self, model: nn.Module, optimizer: Optimizer, saved: dict[str, Any]
+    ) -> dict[str, Any]:
+        """Make the state_dict to load, whose tables are still to be filled."""
+        kind, groups = type(optimizer).__name__, live.parameter_names(model, optimizer)
+        if saved["type"] != kind:
+            raise self.mismatch(f"its optimizer is {saved['type']}, not {kind}")
+        if len(saved["param_groups"]) != len(groups):
+            raise self.mismatch(
+                f"its optimizer has {len(saved['param_groups'])} groups, not {len(groups)}"
+            )
+        state: dict[int, Any] = {}
+        loaded: dict[str, Any] = {**saved, "state": state, "param_groups": []}
+        del loaded["type"]
+        count = 0
+        for names, group, old in zip(
+            groups, optimizer.param_groups, saved["param_groups"], strict=True
+        ):
+            self._match_names(names, old["params"], "the optimizer's group")
+            numbers = list(range(count, count := count + len(names)))
+            loaded["param_groups"].append({**_own(old), "params": numbers})
+            for number, name, p in zip(numbers, names, group["params"], strict=True):
+                if name in saved["state"]:
+                    state[number] = {
+                        key: self._state(optimizer, name, p, key, value)
+                        for key, value in saved["state"][name].items()
+                    }
+        return loaded
+
+    def _state(self, optimizer: Optimizer, name: str, p: Tensor, key: str, saved: Any) -> Any:
+        """One value of a parameter's state. What has a row for each of its rows goes beside it."""
+        if not isinstance(saved, Saved) or len(saved.shape) != 2 or saved.shape[0] != p.shape[0]:
+            return _own(saved)
+        spec, managed = Spec(p.shape[0], saved.shape[1], saved.dtype), is_table(p)
+        if isinstance(optimizer, RowWiseAdagrad) and spec.dim != (1 if managed else p.shape[1]):
+            raise self.mismatch(
+                f"'{name}' is managed on one side and plain on the other, and RowWiseAdagrad keeps "
+                "different state for the two; load it without the optimizer"
+            )
+        target = optimizer.state.get(p, {}).get(key)
+        if not managed:
+            if not isinstance(saved, SavedTable):
+                return _own(saved)
+            target = torch.empty(saved.shape, dtype=saved.dtype, device=p.device)
+        elif not _suits(target, spec, weight := table_of(p)):
+            # Stock optimizers rely on lazy state to leave untouched rows alone.
+            was_lazy = isinstance(saved, SavedTable) and saved.init is not None
+            lazy = weight.lazy or (was_lazy and not isinstance(optimizer, FusedOptimizer))
+            target = wrap(weight.store.create(spec, lazy=lazy, beside=weight))
+        self.rows.append((target, saved))
+        return target
+
+    def _match_names(self, ours: Collection[str], saved: Collection[str], owner: str) -> None:
+        if missing := set(ours) - set(saved):
+            raise self.mismatch(f"it lacks {_some(missing)} of {owner}")
+        if unexpected := set(saved) - set(ours):
+            raise self.mismatch(f"it has {_some(unexpected)}, which {owner} lacks")
+
+
+def _suits(state: Any, spec: Spec, weight: Table) -> bool:
+    """Whether existing state can be overwritten, which saves holding two copies."""
+    return is_table(state) and table_of(state).spec == spec and table_of(state).beside(weight)
+
+
+def _own(value: Any) -> Any:
+    """Copy tensors out of the mapped file, which a later save may remove."""
+    return tree_map_only(Tensor, Tensor.clone, value)
+
+
+def _kind(value: Any) -> str:
+    if isinstance(value, Saved):
+        return f"{value.dtype} {list(value.shape)}"
+    return f"a {type(value).__name__}"
+
+
+def _some(names: Collection[str], limit: int = 5) -> str:
+    shown = ", ".join(f"'{name}'" for name in sorted(names)[:limit])
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"

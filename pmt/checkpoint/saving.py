@@ -1,0 +1,144 @@
+"""Writing a checkpoint."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from pmt.checkpoint import live, tensor_file, transfer, tree
+from pmt.checkpoint.files import Digest, PathLike
+from pmt.checkpoint.folder import Checkpoint, commit, open_checkpoint, staging
+from pmt.checkpoint.tensor_file import Stream
+from pmt.errors import CheckpointError
+from pmt.store.base import Table
+from pmt.tensor import ManagedTensor, table_of
+
+
+def save(
+    path: PathLike,
+    model: nn.Module,
+    optimizer: live.Optimizers = None,
+    *,
+    extra: Any = None,
+    base: PathLike | None = None,
+) -> None:
+    """Save a model, and one optimizer or a list of them, to the folder `path`.
+
+    The save is atomic and durable, also over an older checkpoint. `extra` is what `load` will
+    return: numbers, strings and plain tensors, in lists, tuples and dicts. With `base`, a
+    checkpoint that must then be kept, only the rows that differ from it are written.
+    With several trainers, every rank calls this and the first one's state is saved.
+    """
+    model = live.unwrap(model)
+    state = {live.plain_name(name): v for name, v in model.state_dict(keep_vars=True).items()}
+    folder = Path(os.path.realpath(path))
+
+    def write() -> None:
+        contents = _Contents()
+        optimizers = [_optimizer_state(model, each) for each in live.as_list(optimizer)]
+        trees = {
+            "model": tree.encode(state, "model", contents.add),
+            "optimizers": tree.encode(optimizers, "optimizer", contents.add),
+            "extra": tree.encode(extra, "extra", contents.add_tensor),
+        }
+        previous = None if base is None else _open_base(Path(os.path.realpath(base)), folder)
+        try:
+            with staging(folder) as data:
+                commit(data, {**contents.write(data, previous), **trees})
+        except OSError as error:
+            raise CheckpointError(f"cannot save to {folder}: {error}") from error
+
+    live.once(live.stores_of(state.values()), write)
+
+
+def _optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
+    """An optimizer's state_dict, with parameters by name instead of by number."""
+    state = optimizer.state_dict()
+    groups = list(zip(state["param_groups"], live.parameter_names(model, optimizer), strict=True))
+    names = {i: name for g, names in groups for i, name in zip(g["params"], names, strict=True)}
+    return {
+        **state,
+        "type": type(optimizer).__name__,
+        "param_groups": [{**group, "params": names} for group, names in groups],
+        "state": {name: state["state"][i] for i, name in names.items() if i in state["state"]},
+    }
+
+
+def _open_base(base: Path, folder: Path) -> Checkpoint:
+    previous = open_checkpoint(base)
+    if folder in previous.folders:
+        raise CheckpointError(
+            f"saving to {folder} would replace a checkpoint that the new one is based on; "
+            "save to another folder, or without base="
+        )
+    return previous
+
+
+class _Contents:
+    """The tensors and tables of a checkpoint, each stored once under the first name it has."""
+
+    def __init__(self) -> None:
+        self.names: dict[int, str] = {}
+        self.tensors: dict[str, Tensor] = {}
+        self.tables: dict[str, Table] = {}
+
+    def add(self, value: Any, where: str) -> dict[str, str]:
+        if isinstance(value, ManagedTensor):
+            return {"table": self._enter(self.tables, table_of(value), where)}
+        return self.add_tensor(value, where)
+
+    def add_tensor(self, value: Any, where: str) -> dict[str, str]:
+        if type(value) not in (Tensor, nn.Parameter):
+            tree.refuse(value, where)
+        if value.dtype not in tensor_file.DTYPES or value.is_meta:
+            raise TypeError(f"cannot save {where}, a {value.dtype} tensor on {value.device}")
+        return {"tensor": self._enter(self.tensors, value, where)}
+
+    def _enter(self, entries: dict[str, Any], value: Any, name: str) -> str:
+        if id(value) not in self.names:
+            while name in entries:  # two paths can be spelled alike, as with keys 1 and "1"
+                name += "'"
+            self.names[id(value)], entries[name] = name, value
+        return self.names[id(value)]
+
+    def write(self, data: Path, base: Checkpoint | None) -> dict[str, Any]:
+        """Fill the data folder, and return the manifest's account of it."""
+        files: dict[str, Digest] = {}
+
+        def write_table(number: int, name: str) -> dict[str, Any]:
+            table, old = self.tables[name], base.tables.get(name) if base else None
+            init = transfer.init_of(table)
+            if old and (old.spec, old.init) != (table.spec, init):
+                old = None
+            chunks = []
+            for chunk, digest in transfer.write_table(table, data / f"table{number}", old).items():
+                file = f"{data.name}/{chunk.path.name}"
+                files[file] = digest
+                chunks.append({"file": file, **chunk.place()})
+            return {
+                "rows": table.spec.rows,
+                "dim": table.spec.dim,
+                "dtype": tree.dtype_name(table.spec.dtype),
+                "init": init and tree.encode(init._asdict(), name),
+                "delta": old is not None,
+                "chunks": chunks,
+            }
+
+        tables = transfer.in_parallel(write_table, enumerate(self.tables))
+        tensors = f"{data.name}/tensors.safetensors"
+        streams = {name: Stream.of(tensor) for name, tensor in self.tensors.items()}
+        files[tensors] = tensor_file.write(data.parent / tensors, streams)
+        link = base and {
+            "path": os.path.relpath(base.folders[-1], data.parent),
+            "checksum": base.manifest["checksum"],
+        }
+        return {
+            "base": link,
+            "files": files,
+            "tensors": tensors,
+            "tables": dict(zip(self.tables, tables, strict=True)),
+        }

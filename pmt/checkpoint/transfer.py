@@ -1,0 +1,154 @@
+"""Moving rows between tables and chunks, in the processes that hold them where possible."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from pmt.checkpoint import tensor_file
+from pmt.checkpoint.chunks import Chunk, SavedTable
+from pmt.checkpoint.files import Digest
+from pmt.checkpoint.tensor_file import Stream
+from pmt.store.base import Ids, Table
+from pmt.store.blocks import as_tensor, split
+from pmt.store.host import Host
+from pmt.store.init import Init
+
+T = TypeVar("T")
+
+TABLES_AT_ONCE = 8
+CHUNK_BYTES = 1 << 28
+CHUNK_ROWS = 1 << 20  # bounds the memory that a chunk's ids take
+
+
+def in_parallel(function: Callable[..., T], calls: Iterable[tuple[Any, ...]]) -> list[T]:
+    """Work on several tables at once, so that shards with different tables are all busy."""
+    with ThreadPoolExecutor(TABLES_AT_ONCE) as threads:
+        return list(threads.map(lambda arguments: function(*arguments), calls))
+
+
+def init_of(table: Table) -> Init | None:
+    return table.init if table.lazy else None
+
+
+def write_table(table: Table, prefix: Path, base: SavedTable | None) -> dict[Chunk, Digest]:
+    """Write the rows that a table holds, or only those that differ from `base`."""
+    needed = [prefix.parent, *(chunk.path for chunk in (base.chunks if base else ()))]
+    pieces = _where_visible(needed, partial(_write_piece, prefix, base), table)
+    return {chunk: digest for piece in pieces for chunk, digest in piece.items()}
+
+
+def read_table(table: Table, saved: SavedTable | Tensor) -> None:
+    """Overwrite every row of a table."""
+    if isinstance(saved, Tensor):
+        for ids in split(range(table.spec.rows), table.spec.dim):
+            table.write(ids, saved[as_tensor(ids)])
+        return
+    if saved.init is not None:
+        table.fill(saved.init)
+    needed = [chunk.path for chunk in saved.chunks]
+    _where_visible(needed, partial(_read_piece, saved), table, writes=[table])
+
+
+def read_tensor(tensor: Tensor, saved: SavedTable) -> Tensor:
+    """Overwrite every row of a plain matrix."""
+    if saved.init is not None:
+        # A table gives its unwritten rows to the last bit, which `initial_rows` does not.
+        unwritten = Host().create(saved.spec, lazy=True)
+        unwritten.fill(saved.init)
+        for ids in split(range(saved.spec.rows), saved.spec.dim):
+            tensor[as_tensor(ids)] = unwritten.read(ids).to(tensor.device)
+    for ids, rows in saved.select(saved.spec, 0, saved.spec.rows):
+        tensor[as_tensor(ids)] = rows.to(tensor.device)
+    return tensor
+
+
+def _where_visible(
+    paths: Sequence[Path], task: Callable[[Table], T], table: Table, writes: Sequence[Table] = ()
+) -> list[T]:
+    """Run a task on each piece of a table, or here on all of it if a shard lacks a path.
+
+    Each path has a random name in it, so a shard cannot mistake a folder of its own for it.
+    """
+    if all(table.store.visit(partial(_sees, paths), [table])):
+        return table.store.visit(task, [table], writes=writes)
+    return [task(table)]
+
+
+def _sees(paths: Sequence[Path], piece: Table) -> bool:
+    return all(os.access(path, os.W_OK if os.path.isdir(path) else os.R_OK) for path in paths)
+
+
+def _read_piece(saved: SavedTable, piece: Table) -> None:
+    for ids, rows in saved.select(piece.spec, 0, piece.spec.rows):
+        piece.write(ids, rows.contiguous())
+
+
+def _write_piece(prefix: Path, base: SavedTable | None, piece: Table) -> dict[Chunk, Digest]:
+    _, dim, dtype, first, step = piece.spec
+    size = max(1, min(CHUNK_ROWS, CHUNK_BYTES // max(1, dim * dtype.itemsize)))
+    chunks = {}
+    for ids in _regroup(_changed(piece, base) if base else [piece.written()], size):
+        start, stop = first + int(ids[0]) * step, first + int(ids[-1]) * step + 1
+        chunk = Chunk(Path(f"{prefix}-{start}.safetensors"), start, stop, step, len(ids))
+        streams = {"rows": Stream(dtype, (len(ids), dim), map(piece.read, split(ids, dim)))}
+        if len(ids) != len(chunk.span):
+            streams["ids"] = Stream.of(as_tensor(ids) * step + first)
+        chunks[chunk] = tensor_file.write(chunk.path, streams)
+    return chunks
+
+
+def _regroup(groups: Iterable[Ids], size: int) -> Iterator[Ids]:
+    """Cut and join groups of ids so that each but the last has `size` of them."""
+    rest: Ids = range(0)
+    for ids in filter(len, groups):
+        rest = torch.cat([as_tensor(rest), as_tensor(ids)]) if len(rest) else ids
+        while len(rest) >= size:
+            yield rest[:size]
+            rest = rest[size:]
+    if len(rest):
+        yield rest
+
+
+def _changed(piece: Table, base: SavedTable) -> Iterator[Ids]:
+    """The rows whose bits differ from the base's, in rising order.
+
+    Comparing is exact whatever happened since, and costs training nothing.
+    """
+    low = 0
+    for ids in split(piece.written(), piece.spec.dim):
+        high = int(ids[-1]) + 1
+        yield _changed_between(piece, base, ids, low, high)
+        low = high
+    yield _changed_between(piece, base, range(0), low, piece.spec.rows)
+
+
+def _changed_between(piece: Table, base: SavedTable, ids: Ids, low: int, high: int) -> Tensor:
+    """Compare rows low to high, of which the piece holds `ids`."""
+    bits = _bits(piece.read(ids).cpu())
+    ids = as_tensor(ids)
+    ends = torch.cat([ids, torch.tensor([high])])
+    changed = torch.ones(len(ids), dtype=torch.bool)
+    # A lazy table that was reset no longer holds some of the base's rows. They must be overwritten.
+    forgotten = []
+    for old_ids, old_rows in base.select(piece.spec, low, high):
+        old_ids, old_bits = as_tensor(old_ids), _bits(old_rows)
+        at = torch.searchsorted(ids, old_ids)
+        held = ends[at] == old_ids
+        if not held.all():
+            forgotten.append(old_ids[~held])
+            at, old_bits = at[held], old_bits[held]
+        changed[at] = (bits.index_select(0, at) != old_bits).any(1)
+    return torch.cat([ids[changed], *forgotten]).unique()
+
+
+def _bits(rows: Tensor) -> Tensor:
+    """As integers, NaN equals itself and -0 differs from 0."""
+    return rows.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[rows.itemsize])

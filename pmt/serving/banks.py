@@ -1,0 +1,163 @@
+"""An export's tables, stacked into banks so that one lookup can serve many of them.
+
+A bank has tables of one width, dtype and kind of initialiser. The key of a row is its id plus the
+rows of the tables before its own. A dense bank is one matrix, indexed by key. A lazy bank holds the
+written rows and their sorted keys, and then a last row whose key is above all others.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from pmt.checkpoint.files import Digest, write_file
+from pmt.checkpoint.live import plain_name
+from pmt.checkpoint.tree import dtype_name
+from pmt.errors import Error
+from pmt.serving.quantize import Quantizer
+from pmt.store.base import Ids, Spec
+from pmt.store.blocks import as_tensor, split
+from pmt.store.init import Init
+from pmt.tensor import ManagedTensor, table_of
+
+LAST_KEY = 2**63 - 1
+
+
+class Array(NamedTuple):
+    """A matrix or vector in a file of raw values, which the program takes as an input."""
+
+    file: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+@dataclass
+class Member:
+    """A table in a bank. Its weight is a managed tensor, or a stock module's plain one."""
+
+    name: str
+    weight: Tensor
+    spec: Spec
+    init: Init | None  # None if it is dense
+    stored_rows: int
+    first_key: int = 0
+    max_error: float = 0.0
+
+    def stored(self) -> Iterator[Ids]:
+        ids = table_of(self.weight).written() if self.init else range(self.spec.rows)
+        if len(ids) != self.stored_rows:
+            raise Error(f"table '{self.name}' changed while it was being exported")
+        return split(ids, self.spec.dim)
+
+    def read(self, ids: Ids) -> Tensor:
+        if isinstance(self.weight, ManagedTensor):
+            return table_of(self.weight).read(ids).cpu()
+        return self.weight.detach()[as_tensor(ids)].cpu()
+
+
+@dataclass(eq=False)
+class Bank:
+    number: int
+    dim: int
+    dtype: torch.dtype
+    distribution: str | None  # None if its tables are dense
+    quantizer: Quantizer | None
+    members: list[Member] = field(default_factory=list)
+
+    def add(self, member: Member) -> None:
+        if self.members:
+            member.first_key = self.members[-1].first_key + self.members[-1].spec.rows
+        self.members.append(member)
+
+    def arrays(self) -> list[Array]:
+        """The rows, and for a lazy bank the keys."""
+        count = sum(member.stored_rows for member in self.members) + bool(self.distribution)
+        dtype = torch.uint8 if self.quantizer else self.dtype
+        width = self.quantizer.width(self.dim) if self.quantizer else self.dim
+        rows = Array(f"rows{self.number}.bin", dtype, (count, width))
+        keys = Array(f"keys{self.number}.bin", torch.int64, (count,))
+        return [rows, keys] if self.distribution else [rows]
+
+    def write(self, folder: Path) -> dict[str, Digest]:
+        contents = zip(self.arrays(), [self._rows(), self._keys()], strict=False)
+        return {array.file: write_file(folder / array.file, blocks) for array, blocks in contents}
+
+    def _rows(self) -> Iterator[Tensor]:
+        for member in self.members:
+            for ids in member.stored():
+                rows = member.read(ids)
+                yield _quantize(self.quantizer, member, ids, rows) if self.quantizer else rows
+        if self.distribution:
+            _, dtype, (_, width) = self.arrays()[0]
+            yield torch.zeros(width, dtype=dtype, device="cpu")
+
+    def _keys(self) -> Iterator[Tensor]:
+        for member in self.members:
+            for ids in member.stored():
+                yield as_tensor(ids) + member.first_key
+        yield torch.tensor([LAST_KEY], device="cpu")
+
+    def describe(self) -> dict[str, dict[str, Any]]:
+        """The manifest's entries for the tables, once they have been written."""
+        arrays = self.arrays()
+        row_bytes = sum(torch.Size(a.shape[1:]).numel() * a.dtype.itemsize for a in arrays)
+        return {
+            member.name: {
+                "rows": member.spec.rows,
+                "dim": self.dim,
+                "dtype": dtype_name(self.dtype),
+                "lazy": member.init is not None,
+                "files": [array.file for array in arrays],
+                "first_key": member.first_key,
+                "stored_rows": member.stored_rows,
+                "bytes": member.stored_rows * row_bytes,
+                "max_error": member.max_error,
+            }
+            for member in self.members
+        }
+
+
+def _quantize(quantizer: Quantizer, member: Member, ids: Ids, rows: Tensor) -> Tensor:
+    packed = quantizer.pack(rows)
+    errors = (quantizer.unpack(packed, member.spec.dim).to(rows.dtype) - rows).abs().amax(1)
+    if not (finite := errors.isfinite()).all():
+        raise Error(
+            f"row {int(as_tensor(ids)[~finite][0])} of table '{member.name}' cannot be quantised: "
+            f"its values, and their range, must be finite as {dtype_name(quantizer.scale)}"
+        )
+    member.max_error = max(member.max_error, float(errors.max()))
+    return packed
+
+
+def identity(weight: Tensor) -> int:
+    """What all aliases of a table have in common."""
+    return id(table_of(weight) if isinstance(weight, ManagedTensor) else weight)
+
+
+def find_banks(model: nn.Module, quantizer: Quantizer | None) -> list[Bank]:
+    """Gather a model's managed tensors and the plain weights of its embedding modules."""
+    banks: dict[tuple[int, torch.dtype, str | None], Bank] = {}
+    seen = set()
+    for prefix, module in model.named_modules():
+        embeds = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        for name, weight in {**vars(module), **module._buffers, **module._parameters}.items():
+            plain = embeds and name == "weight" and type(weight) is nn.Parameter
+            if (plain or isinstance(weight, ManagedTensor)) and identity(weight) not in seen:
+                seen.add(identity(weight))
+                member = _member(plain_name(f"{prefix}.{name}".lstrip(".")), weight)
+                kind = member.spec.dim, member.spec.dtype, member.init and member.init.distribution
+                banks.setdefault(kind, Bank(len(banks), *kind, quantizer)).add(member)
+    return list(banks.values())
+
+
+def _member(name: str, weight: Tensor) -> Member:
+    spec = Spec(weight.shape[0], weight.shape[1], weight.dtype)
+    if isinstance(weight, ManagedTensor) and (table := table_of(weight)).lazy:
+        written = sum(shard.rows for shard in table.store.stats(table, None))
+        return Member(name, weight, spec, table.init, written)
+    return Member(name, weight, spec, None, spec.rows)

@@ -1,0 +1,58 @@
+"""FBGEMM's row-wise formats: a row's codes, then its scale and its bias, as bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Quantizer(NamedTuple):
+    per_byte: int  # codes; the even column is in the low bits
+    scale: torch.dtype
+    prepack: Callable[[Tensor], Tensor]
+
+    def width(self, dim: int) -> int:
+        """The bytes in a packed row."""
+        return -(-dim // self.per_byte) + 2 * self.scale.itemsize
+
+    def pack(self, rows: Tensor) -> Tensor:
+        if rows.shape[1] % self.per_byte:  # a repeated column leaves the row's range as it is
+            rows = torch.cat([rows, rows[:, -1:]], 1)
+        return self.prepack(rows.float().contiguous())
+
+    def unpack(self, packed: Tensor, dim: int, portable: bool = False) -> Tensor:
+        """The float32 rows, in ops that an export can trace."""
+        split = -(-dim // self.per_byte)
+        codes, tail = packed[:, :split].float(), packed[:, split:]
+        if self.per_byte == 2:
+            high = (codes / 16).floor()
+            codes = torch.stack([codes - 16 * high, high], 2).flatten(1)[:, :dim]
+        if portable:
+            numbers = _floats_from_bytes(tail, self.scale)
+        else:
+            numbers = tail.clone(memory_format=torch.contiguous_format).view(self.scale).float()
+        return codes * numbers[:, :1] + numbers[:, 1:]
+
+
+def _floats_from_bytes(data: Tensor, dtype: torch.dtype) -> Tensor:
+    """Exactly `data.view(dtype).float()` for finite numbers, where a runtime has no such view."""
+    size, info = dtype.itemsize, torch.finfo(dtype)
+    powers = torch.tensor([256**i for i in range(size)])
+    bits = (data.long().unflatten(1, (-1, size)) * powers).sum(2)
+    # The top bits, a sign and an exponent, give a first value and the step that the rest count.
+    one = round(1 / info.eps)
+    steps = [info.tiny * info.eps * 2.0 ** max(e - 1, 0) for e in range(256**size // one // 2 - 1)]
+    positive = torch.tensor([[0, steps[0]], *([s * one, s] for s in steps[1:]), [0, 0]])
+    top = torch.div(bits, one, rounding_mode="trunc")
+    first, step = F.embedding(top, torch.cat([positive, -positive])).unbind(2)
+    return first + (bits - top * one).float() * step
+
+
+QUANTIZERS = {
+    "int8": Quantizer(1, torch.float32, torch.ops.quantized.embedding_bag_byte_prepack),
+    "int4": Quantizer(2, torch.float16, torch.ops.quantized.embedding_bag_4bit_prepack),
+}

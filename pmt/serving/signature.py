@@ -1,0 +1,109 @@
+"""A program takes and returns bare tensors. This maps a model's own signature onto them."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from pmt.checkpoint import tree
+from pmt.serving.lookups import bounds_of
+
+Place = tuple[Any, ...]
+"""The keys, indices and fields that lead to a leaf, starting with the argument's name."""
+
+_CONSTANT = type(None) | str | int | float
+
+
+def _is_torchrec(value: Any, name: str) -> bool:
+    module = sys.modules.get("torchrec.sparse.jagged_tensor")
+    return module is not None and isinstance(value, getattr(module, name))
+
+
+def replace_leaves(value: Any, replace: Callable[[Place, Any], Any], place: Place = ()) -> Any:
+    """Rebuild nested arguments, of the same classes, around other leaves."""
+
+    def children(items: Any) -> dict[Any, Any]:
+        return {key: replace_leaves(item, replace, (*place, key)) for key, item in items}
+
+    if _is_torchrec(value, "KeyedJaggedTensor"):
+        if value.variable_stride_per_key():
+            raise ValueError(f"{name_of(place)} has a batch size for each key, which cannot export")
+        parts = {
+            "keys": "|".join(value.keys()),
+            "values": value.values(),
+            "lengths": value.lengths(),
+            "weights": value.weights_or_none(),
+        }
+        parts = {**children(parts.items()), "keys": value.keys()}
+        return type(value)(**parts, offsets=bounds_of(parts["lengths"]))
+    if isinstance(value, Mapping):
+        return children(value.items())
+    if isinstance(value, list | tuple):
+        return getattr(value, "_make", type(value))(children(enumerate(value)).values())
+    if dataclasses.is_dataclass(value):
+        fields = children((f.name, getattr(value, f.name)) for f in dataclasses.fields(value))
+        value = copy.copy(value)
+        for name, item in fields.items():
+            object.__setattr__(value, name, item)  # also if it is frozen
+        return value
+    if not isinstance(value, Tensor | _CONSTANT):
+        raise TypeError(
+            f"{name_of(place)} is a {type(value).__name__}; an export takes tensors, constants and "
+            "KeyedJaggedTensors, in lists, tuples, dicts and dataclasses"
+        )
+    return replace(place, value)
+
+
+def leaves(arguments: Mapping[str, Any]) -> dict[Place, Any]:
+    found: dict[Place, Any] = {}
+    replace_leaves(arguments, found.setdefault)
+    return found
+
+
+def name_of(place: Place) -> str:
+    return ".".join(map(str, place))
+
+
+def parameters_of(forward: Callable[..., Any]) -> dict[str, Any]:
+    """What it takes to call a function by position or by keyword, as the manifest holds it."""
+    parameters = inspect.signature(forward).parameters.values()
+    return {
+        "positional": [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD],
+        "defaults": {p.name: p.default for p in parameters if isinstance(p.default, _CONSTANT)},
+    }
+
+
+def by_name(positional: Sequence[str], args: Sequence[Any]) -> dict[str, Any]:
+    """Name positional arguments. Those that go to *args are named by their position."""
+    return {positional[i] if i < len(positional) else f"arg{i}": x for i, x in enumerate(args)}
+
+
+def flatten_output(output: Any) -> tuple[Any, list[Tensor]]:
+    """A model's result as JSON, and the tensors that the JSON refers to by number."""
+    tensors: list[Tensor] = []
+
+    def other(value: Any, where: str) -> Any:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+            return {"tensor": len(tensors) - 1}
+        if _is_torchrec(value, "KeyedTensor"):
+            parts = [value.keys(), value.length_per_key(), value.values(), value.key_dim()]
+            return {"keyed": tree.encode(parts, where, other)}
+        return tree.refuse(value, where)
+
+    return tree.encode(output, "output", other), tensors
+
+
+def unflatten_output(layout: Any, tensors: Sequence[Tensor]) -> Any:
+    def keyed(parts: Any) -> Any:
+        from torchrec.sparse.jagged_tensor import KeyedTensor
+
+        return KeyedTensor(*unflatten_output(parts, tensors))
+
+    return tree.decode(layout, tensor=tensors.__getitem__, keyed=keyed)

@@ -1,0 +1,162 @@
+"""The runtimes that can serve an export: how a program is written for each, and opened again."""
+
+from __future__ import annotations
+
+import importlib
+import math
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from pmt.errors import Error
+from pmt.serving.banks import Array
+
+Run = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+_BAD_INDEX = "an id or an offset is out of range"
+
+
+class Target(ABC):
+    file: str
+    portable = False  # it lacks torch's assertions, bags, sorted search and views of bits
+    bounded = False  # it plans its memory ahead, so every size needs an upper limit
+
+    @abstractmethod
+    def write(
+        self, program: ExportedProgram, path: Path, inputs: Sequence[str], arrays: Sequence[Array]
+    ) -> None:
+        """Store a program that takes the named inputs, and then the arrays."""
+
+    @abstractmethod
+    def open(self, path: Path, arrays: Sequence[Tensor]) -> Run:
+        """Load a program, and bind the mapped arrays to it."""
+
+
+class Torch(Target):
+    file = "model.pt2"
+
+    def write(
+        self, program: ExportedProgram, path: Path, inputs: Sequence[str], arrays: Sequence[Array]
+    ) -> None:
+        program.example_inputs = None  # they would be saved, with arrays as large as the tables
+        torch.export.save(program, path)
+
+    def open(self, path: Path, arrays: Sequence[Tensor]) -> Run:
+        module = torch.export.load(path).module()
+        return lambda inputs: module(*inputs, *arrays)
+
+
+class Aoti(Target):
+    file = "model.pt2"
+
+    def write(
+        self, program: ExportedProgram, path: Path, inputs: Sequence[str], arrays: Sequence[Array]
+    ) -> None:
+        from torch._inductor import aoti_compile_and_package
+
+        aoti_compile_and_package(program, package_path=str(path))
+
+    def open(self, path: Path, arrays: Sequence[Tensor]) -> Run:
+        from torch._inductor import aoti_load_package
+
+        model = aoti_load_package(str(path))
+        return lambda inputs: model(*inputs, *arrays)
+
+
+class Onnx(Target):
+    file = "model.onnx"
+    portable = True
+
+    def write(
+        self, program: ExportedProgram, path: Path, inputs: Sequence[str], arrays: Sequence[Array]
+    ) -> None:
+        ir = _from_extra("onnx", "onnxscript").ir
+        names = [*inputs, *(array.file for array in arrays)]
+        try:
+            converted: Any = torch.onnx.export(program, input_names=names, verbose=False)
+        except torch.onnx.OnnxExporterError as error:
+            raise Error(f"ONNX cannot hold this model: {error.__cause__ or error}") from error
+        graph = converted.model.graph
+        for array in reversed(arrays):  # from inputs to external data, which the runtime maps
+            value = graph.inputs.pop()
+            size = math.prod(array.shape) * array.dtype.itemsize
+            value.const_value = ir.ExternalTensor(
+                array.file, 0, size, value.dtype, shape=ir.Shape(array.shape), name=value.name
+            )
+            graph.register_initializer(value)
+        ir.save(converted.model, path)
+
+    def open(self, path: Path, arrays: Sequence[Tensor]) -> Run:
+        session = _from_extra("onnx", "onnxruntime").InferenceSession(path)
+        names = [value.name for value in session.get_inputs()]
+
+        def run(inputs: Sequence[Tensor]) -> list[Tensor]:
+            feed = {name: tensor.numpy() for name, tensor in zip(names, inputs, strict=True)}
+            try:
+                return [torch.from_numpy(output) for output in session.run(None, feed)]
+            except Exception as error:  # its errors have no common class
+                if "out of data bounds" in str(error):
+                    raise IndexError(_BAD_INDEX) from error
+                raise
+
+        return run
+
+
+class ExecuTorch(Target):
+    file = "model.pte"
+    portable = bounded = True
+
+    def write(
+        self, program: ExportedProgram, path: Path, inputs: Sequence[str], arrays: Sequence[Array]
+    ) -> None:
+        exir = _from_extra("executorch", "executorch.exir")
+        # Its check rejects arithmetic on sizes that it goes on to support. Kernels are checked below.
+        edge = exir.to_edge(
+            program, compile_config=exir.EdgeCompileConfig(_check_ir_validity=False)
+        )
+        # Inputs stay in the caller's memory, so that the tables are not copied at each call.
+        planning = exir.passes.MemoryPlanningPass(alloc_graph_input=False)
+        lowered = edge.to_executorch(exir.ExecutorchBackendConfig(memory_planning_pass=planning))
+        (plan,) = lowered.executorch_program.execution_plan
+        needed = {f"{op.name}.{op.overload}".rstrip(".") for op in plan.operators}
+        if missing := needed - self._runtime().operator_registry.operator_names:
+            raise Error(
+                f"ExecuTorch has no kernel for {', '.join(sorted(missing))}"
+                + (", which max pooling needs" if "scatter_reduce" in str(missing) else "")
+            )
+        path.write_bytes(lowered.buffer)
+
+    def open(self, path: Path, arrays: Sequence[Tensor]) -> Run:
+        method = self._runtime().load_program(path).load_method("forward")
+        # Every call uses the same buffers.
+        lock = threading.Lock()
+
+        def run(inputs: Sequence[Tensor]) -> list[Tensor]:
+            try:
+                with lock:
+                    return list(method.execute([*inputs, *arrays]))
+            except RuntimeError as error:
+                if "0x12" in str(error):  # InvalidArgument, whose details go only to its log
+                    raise IndexError(_BAD_INDEX) from error
+                raise
+
+        return run
+
+    def _runtime(self) -> Any:
+        return _from_extra("executorch", "executorch.runtime").Runtime.get()
+
+
+def _from_extra(extra: str, module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise Error(f"target='{extra}' needs pmt's '{extra}' extra: {error}") from error
+
+
+TARGETS = {"torch": Torch(), "aoti": Aoti(), "onnx": Onnx(), "executorch": ExecuTorch()}

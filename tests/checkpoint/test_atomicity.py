@@ -1,0 +1,110 @@
+import errno
+import itertools
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import pmt
+from pmt.checkpoint import folder, is_checkpoint
+from tests.checkpoint.models import Model, assert_same, row_wise, snapshot, trained
+
+
+def listing(path):
+    return sorted(str(each.relative_to(path)) for each in path.rglob("*"))
+
+
+def kill_saves_at_every_point(path):
+    """Fork a save over an old checkpoint, kill it at its nth call to the system, and load."""
+    torch.set_num_threads(1)
+    states = {"old": trained(steps=1), "new": trained(steps=5)}
+    target, events = trained(), itertools.count()
+
+    def count_and_die(*_):
+        if next(events) == point:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    for point in itertools.count():
+        pmt.save(path, *states["old"], extra="old")
+        assert len(os.listdir(path)) == 2, "what the killed save left has been cleared"
+        if (child := os.fork()) == 0:
+            sys.addaudithook(lambda name, _: name.startswith(("open", "os.")) and count_and_die())
+            os.fsync = count_and_die
+            pmt.save(path, *states["new"], extra="new")
+            os._exit(0)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        which = pmt.load(path, *target)
+        assert_same(snapshot(*target), snapshot(*states[which]))
+        print(which, status, flush=True)
+        if status != -signal.SIGKILL:
+            return
+
+
+def test_a_save_killed_at_any_point_leaves_the_old_or_the_new_checkpoint(tmp_path):
+    code = f"import sys, {__name__} as m; m.kill_saves_at_every_point(sys.argv[1])"
+    root = Path(__file__).parents[2]
+    run = subprocess.run([sys.executable, "-c", code, tmp_path], cwd=root, capture_output=True)
+    assert run.returncode == 0, run.stderr.decode()
+    outcomes = run.stdout.decode().splitlines()
+    assert outcomes.count("old -9") > 15 and outcomes.count("new -9") > 5
+    assert outcomes[-1] == "new 0"
+
+
+def test_everything_reaches_the_disk_before_the_commit(tmp_path, monkeypatch):
+    events, fsync, replace = [], os.fsync, os.replace
+    monkeypatch.setattr(os, "fsync", lambda fd: (fsync(fd), events.append(os.fstat(fd).st_ino)))
+    monkeypatch.setattr(os, "replace", lambda *args: (replace(*args), events.append("commit")))
+    path = tmp_path / "new"
+    pmt.save(path, *trained())
+    commit = events.index("commit")
+    assert set(events[:commit]) == {each.stat().st_ino for each in [tmp_path, *tmp_path.rglob("*")]}
+    assert events[commit + 1 :] == [path.stat().st_ino]
+
+
+def test_a_full_disk_leaves_things_as_they_were(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    pmt.save(tmp_path / "old", Model(), extra="old")
+    before = listing(tmp_path)
+    monkeypatch.setattr(os, "replace", full)
+    for name in ("old", "new"):
+        with pytest.raises(pmt.CheckpointError, match="No space left"):
+            pmt.save(tmp_path / name, Model())
+    assert listing(tmp_path) == before
+    assert pmt.load(tmp_path / "old", Model()) == "old"
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "checkpoint.json"])
+def test_a_folder_that_holds_something_else_is_not_replaced(tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    for path in (tmp_path, tmp_path / name):
+        with pytest.raises(pmt.CheckpointError, match="something other than a checkpoint"):
+            pmt.save(path, Model())
+    assert listing(tmp_path) == [name]
+
+
+def test_a_damaged_checkpoint_can_be_replaced_and_files_beside_it_stay(tmp_path):
+    pmt.save(tmp_path, Model())
+    (tmp_path / "checkpoint.json").write_text("{")
+    (tmp_path / "notes.txt").write_text("mine")
+    pmt.save(tmp_path, Model(), extra=2)
+    assert pmt.load(tmp_path, Model()) == 2
+    assert len(os.listdir(tmp_path)) == 3
+
+
+def test_two_saves_cannot_write_to_one_folder_at_once(tmp_path):
+    with folder.staging(tmp_path), pytest.raises(pmt.CheckpointError, match="another save"):
+        pmt.save(tmp_path, Model())
+
+
+def test_what_cannot_be_stored_is_refused_before_anything_is_written(tmp_path):
+    with pytest.raises(TypeError, match=r"extra\.when\.0 is a set"):
+        pmt.save(tmp_path / "new", Model(), extra={"when": [set()]})
+    with pytest.raises(ValueError, match="not in the model"):
+        pmt.save(tmp_path / "new", Model(), row_wise(Model()))
+    assert not is_checkpoint(tmp_path / "new") and listing(tmp_path) == []

@@ -90,7 +90,8 @@ def find_layout(head: bytes, expected: Collection[str]) -> Layout | None:
     If it has none of them and is not Criteo's, this gives the likeliest header, for the caller to
     say what is missing. If there is no row with any text, it gives None.
     """
-    headers, criteo = [], []
+    headers: list[Layout] = []
+    criteo: list[Layout] = []
     for grammar in map(Grammar, SEPARATORS):
         rows = list(itertools.islice(grammar.split(head), HEAD_ROWS))
         headers += _possible_headers(grammar, rows)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import tempfile
 from collections.abc import Iterator, Sequence
+from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -43,11 +44,10 @@ class Parquet:
     def _open(self) -> Iterator[pq.ParquetFile]:
         try:
             with contextlib.ExitStack() as stack:
-                file = stack.enter_context(open(self.file, "rb"))
+                file: BinaryIO = stack.enter_context(open(self.file, "rb"))
                 if file.read(len(MAGIC)) != MAGIC:  # compressed as a whole, but Parquet must seek
-                    spool = stack.enter_context(tempfile.TemporaryFile())
-                    spool.writelines(stream.decompressed(self.file))
-                    file = spool
+                    file = stack.enter_context(tempfile.TemporaryFile())
+                    file.writelines(stream.decompressed(self.file))
                 yield pq.ParquetFile(
                     file, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True
                 )

@@ -22,7 +22,7 @@ class Column(NamedTuple):
     cells: pa.Array  # bytes from a text file, any type from Parquet
     rows: np.ndarray  # each cell's row in the file, counted from 1
 
-    def error(self, index: int, problem: str) -> LogError:
+    def error(self, index: int | np.integer, problem: str) -> LogError:
         value = self.cells[int(index)].as_py()
         if isinstance(value, bytes):
             value = value.decode(errors="replace")

@@ -1,0 +1,180 @@
+"""The `pmt` command: parses arguments, and turns every expected failure into one line."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import math
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+
+import pmt
+from pmt import checkpoint, serving
+from pmt.ctr import terminal
+from pmt.ctr.demo import demo
+from pmt.ctr.folder import RunFolder
+from pmt.ctr.options import Options
+from pmt.ctr.predict import predict
+from pmt.ctr.schema import plain_name
+from pmt.ctr.train import train
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = vars(_parser().parse_args(argv))
+    command = arguments.pop("command")
+    try:
+        command(**arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as in `pmt predict ... | head`; Python's last flush must not fail too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (pmt.Error, OSError, MemoryError) as error:
+        terminal.say(f"error: {str(error) or 'out of memory'}")
+        return 1
+    except KeyboardInterrupt:
+        terminal.say("interrupted" + ("; add --resume to continue" if command is _train else ""))
+        return 130
+    return 0
+
+
+def _train(**options: object) -> None:
+    terminal.show(train(Options(**options)).summary())  # type: ignore[arg-type]
+
+
+def _predict(export: Path, files: list[str]) -> None:
+    with terminal.progress("Predicting", wanted=not sys.stdout.isatty()) as advance:
+        for batch in predict(export, files):
+            sys.stdout.write("".join(f"{p:.9g}\n" for p in batch.tolist()))
+            advance(len(batch))
+
+
+def _inspect(path: Path) -> None:
+    if latest := RunFolder(path.parent if path.name == "checkpoints" else path).latest():
+        path = latest
+    found = serving.describe(path) if serving.is_export(path) else checkpoint.describe(path)
+    facts = {
+        found.kind: f"{path} (format {found.version}, every checksum verified)",
+        "size": terminal.size(found.bytes),
+        **found.details,
+    }
+    if found.extra is not None:
+        facts["extra"] = json.dumps(found.extra, ensure_ascii=False, default=repr)
+    terminal.show(facts)
+    print()
+    terminal.show_table(
+        ["table", "rows", "dim", "dtype", "stored rows", "size"],
+        (
+            [t.name, f"{t.rows:,}", t.dim, t.dtype, f"{t.stored_rows:,}", terminal.size(t.bytes)]
+            for t in found.tables
+        ),
+    )
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("pmt", description="Train and serve click-through models.")
+    parser.add_argument("--version", action="version", version=f"pmt {version('torch-pmt')}")
+    commands = parser.add_subparsers(required=True, title="commands")
+
+    def add(name: str, run: Callable[..., None], brief: str, more: str) -> argparse.ArgumentParser:
+        about = f"{brief[0].upper()}{brief[1:]}. {more}"
+        command = commands.add_parser(name, help=brief, description=about, allow_abbrev=False)
+        command.set_defaults(command=run)
+        return command
+
+    command = add(
+        "demo",
+        demo,
+        "train, export and serve a model on a synthetic click log",
+        "It starts two Ray shards on this machine and uses no network.",
+    )
+    command.add_argument("--out", type=Path, metavar="DIR", help="keep the files in this folder")
+
+    command = add(
+        "train",
+        _train,
+        "train a DLRM on click logs",
+        "It reads Criteo's layout, or CSV, TSV and Parquet with a header, gzipped or not. Columns "
+        "are categorical unless --dense names them, and | separates several values in a cell. "
+        "It writes DIR/checkpoints/, DIR/export/ and DIR/metrics.json.",
+    )
+    _add_train_arguments(command)
+
+    command = add(
+        "predict",
+        _predict,
+        "print one click probability for each row",
+        "The columns may come in any order, with or without the label.",
+    )
+    command.add_argument("export", type=Path, metavar="EXPORT", help="DIR/export of pmt train")
+    command.add_argument("files", nargs="+", metavar="FILE", help="click logs, read in this order")
+
+    command = add(
+        "inspect",
+        _inspect,
+        "describe and verify a checkpoint or an export",
+        "It reads every byte, and fails if any is missing or altered.",
+    )
+    command.add_argument(
+        "path", type=Path, metavar="PATH", help="either, or DIR for its latest checkpoint"
+    )
+    return parser
+
+
+def _add_train_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", nargs="+", metavar="FILE", help="click logs, read in this order")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the run's folder")
+
+    def option(flag: str, kind: Callable[[str], object], metavar: str, about: str) -> None:
+        default = getattr(Options, flag[2:].replace("-", "_"))
+        about += "" if default is None else f" (default: {default})"
+        group.add_argument(flag, type=kind, default=default, metavar=metavar, help=about)
+
+    count = _ranged(int, 1, 2**31, "a whole number, 1 or more")
+    natural = _ranged(int, 0, 2**63, "a whole number, 0 or more")
+
+    group = parser.add_argument_group("columns")
+    option("--label", plain_name, "COL", "0 or 1 (default: the one named label, click or clicked)")
+    for flag, about in ("--dense", "numeric columns"), ("--ignore", "columns to leave out"):
+        about += ", separated by commas"
+        group.add_argument(
+            flag, type=_names, action="extend", default=[], metavar="COLS", help=about
+        )
+
+    group = parser.add_argument_group("training")
+    option("--dim", _ranged(int, 1, 4097, "from 1 to 4096"), "N", "the width of a table's rows")
+    option("--lr", _ranged(float, math.ulp(0), 1e30, "above 0"), "X", "the tables' learning rate")
+    option("--batch-size", count, "N", "rows in a step, over all trainers")
+    option("--epochs", count, "N", "passes over the rows")
+    share = _ranged(float, 0, 1, "at least 0 and below 1")
+    option("--holdout", share, "X", "the share of rows, at the end, to score instead of train on")
+    option("--seed", natural, "N", "fixes the initial weights")
+
+    group = parser.add_argument_group("scale")
+    option("--shards", natural, "N", "Ray actors that hold the tables; 0 keeps them in the process")
+    option("--trainers", count, "N", "processes that share each batch; needs --shards")
+    option("--address", str, "RAY", "the Ray cluster to join (default: start one on this machine)")
+    option("--disk", Path, "PATH", "hold the tables in working files here instead of in memory")
+
+    group = parser.add_argument_group("checkpoints and export")
+    option("--checkpoint-every", count, "STEPS", "also saved at the end and on Ctrl-C")
+    group.add_argument("--resume", action="store_true", help="continue from the last checkpoint")
+    group.add_argument("--quantize", choices=["int8", "int4"], help="shrink the export's tables")
+
+
+def _names(text: str) -> list[str]:
+    return [plain_name(name) for name in text.split(",") if name.strip()]
+
+
+def _ranged(kind: type, least: float, limit: float, wanted: str) -> Callable[[str], object]:
+    def parse(text: str) -> object:
+        try:
+            if least <= (value := kind(text)) < limit:
+                return value
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"must be {wanted}, not {text!r}")
+
+    return parse

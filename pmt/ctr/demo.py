@@ -1,0 +1,63 @@
+"""`pmt demo`: the whole path, from a click log to a served export."""
+
+from __future__ import annotations
+
+import contextlib
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import pmt
+from pmt.ctr import terminal
+from pmt.ctr.folder import RunFolder
+from pmt.ctr.model import DLRM, Probabilities
+from pmt.ctr.options import Options
+from pmt.ctr.predict import probabilities
+from pmt.ctr.reader import ClickLog
+from pmt.ctr.synthetic import write_synthetic_log
+from pmt.ctr.train import train
+
+ROWS = 60_000
+TOLERANCE = 1e-5
+
+
+def demo(out: Path | None) -> None:
+    with contextlib.ExitStack() as stack:
+        folder = RunFolder(out or Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        if folder.path.exists() and any(folder.path.iterdir()):
+            raise pmt.Error(f"{folder.path} is not empty; choose another --out, or delete it")
+        folder.path.mkdir(parents=True, exist_ok=True)
+        _run(folder)
+    if out is None:
+        print("The files were temporary. To keep them, pass --out DIR.")
+
+
+def _run(folder: RunFolder) -> None:
+    file = folder.path / "synthetic.tsv"
+    print(f"1. Making a synthetic click log in Criteo's layout, {ROWS:,} rows.", flush=True)
+    write_synthetic_log(file, ROWS)
+
+    print("2. Training a DLRM on two Ray shards, with checkpoints and an export.\n", flush=True)
+    live: list[np.ndarray] = []
+
+    def score_live(model: DLRM) -> None:
+        live[:] = probabilities(Probabilities(model), ClickLog.discover([str(file)]))
+
+    result = train(Options([str(file)], folder.path, shards=2, checkpoint_every=100), score_live)
+    terminal.show(result.summary())
+
+    print("\n3. Serving the export in a fresh process.", flush=True)
+    command = [sys.executable, "-m", "pmt", "predict", str(folder.export), str(file)]
+    server = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    if server.returncode:
+        raise pmt.Error("the export could not be served")
+    served = np.array(server.stdout.split(), np.float32)
+    distance = np.abs(served - np.concatenate(live)).max()
+    print(
+        f"Its {len(served):,} predictions differ from the live model's by at most {distance:.1e}."
+    )
+    if not distance <= TOLERANCE:
+        raise pmt.Error(f"the export should match the live model within {TOLERANCE}")

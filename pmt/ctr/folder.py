@@ -1,0 +1,70 @@
+"""The folder that a training run writes."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import pmt
+from pmt.checkpoint import is_checkpoint
+
+KEPT_CHECKPOINTS = 3
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = path / "checkpoints"
+        self.export = path / "export"
+        self.metrics = path / "metrics.json"  # written last, so it marks a finished run
+
+    def require_unused(self) -> None:
+        if self.latest() or self.export.exists() or self.metrics.exists():
+            raise pmt.Error(
+                f"{self.path} already holds a run; continue it with --resume, "
+                "choose another --out, or delete it"
+            )
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Make the folder, and keep other runs out of it. If it stays empty, remove it again."""
+        existed = self.path.is_dir()
+        self.path.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            with contextlib.suppress(OSError):  # some network file systems cannot lock a folder
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise pmt.Error(f"another run is writing to {self.path}") from None
+            yield
+        finally:
+            os.close(descriptor)
+            if not existed and not any(self.path.iterdir()):
+                self.path.rmdir()
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:09d}"
+
+    def latest(self) -> Path | None:
+        return max(filter(is_checkpoint, self._steps()), default=None)
+
+    def prune(self) -> None:
+        """Delete all but the newest checkpoints, and what killed saves have left."""
+        kept = sorted(filter(is_checkpoint, self._steps()))[-KEPT_CHECKPOINTS:]
+        for path in set(self._steps()).difference(kept):
+            shutil.rmtree(path)
+
+    def write_metrics(self, metrics: Mapping[str, object]) -> None:
+        partial = self.metrics.with_suffix(".partial")
+        partial.write_text(json.dumps(metrics, indent=2) + "\n")
+        partial.replace(self.metrics)
+
+    def _steps(self) -> list[Path]:
+        return [p for p in self.checkpoints.glob("*") if re.fullmatch(r"step-\d{9}", p.name)]

@@ -1,0 +1,40 @@
+"""What `pmt train` was asked to do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import pmt
+
+
+@dataclass(frozen=True)
+class Options:
+    files: Sequence[str]
+    out: Path
+    label: str | None = None
+    dense: Sequence[str] = ()
+    ignore: Sequence[str] = ()
+    dim: int = 16
+    lr: float = 0.05
+    batch_size: int = 256
+    epochs: int = 1
+    holdout: float = 0.2
+    seed: int = 0
+    shards: int = 0
+    trainers: int = 1
+    address: str | None = None
+    disk: Path | None = None
+    checkpoint_every: int = 10_000
+    resume: bool = False
+    quantize: Literal["int8", "int4"] | None = None
+
+    def __post_init__(self) -> None:
+        if not self.shards and self.trainers > 1:
+            raise pmt.Error("--trainers needs --shards, so that the trainers share their tables")
+        if not self.shards and self.address:
+            raise pmt.Error("--address needs --shards; without them nothing runs on Ray")
+        if self.quantize == "int4" and self.dim % 2:
+            raise pmt.Error("--quantize int4 needs an even --dim, as it packs two values in a byte")

@@ -1,0 +1,201 @@
+"""One trainer's work: steps, checkpoints, the holdout and the export."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+import pmt
+from pmt.ctr import terminal
+from pmt.ctr.batch import Batch, join
+from pmt.ctr.folder import RunFolder
+from pmt.ctr.metrics import Metrics
+from pmt.ctr.model import DLRM, Probabilities, Storage
+from pmt.ctr.options import Options
+from pmt.ctr.predict import describe_inputs
+from pmt.ctr.reader import ClickLog
+from pmt.ctr.schema import LogError
+
+
+class Job(NamedTuple):
+    """What every trainer is given."""
+
+    options: Options
+    log: ClickLog
+    rows_train: int
+    rows_holdout: int
+    settings: dict[str, object]  # goes into each checkpoint, for --resume to compare
+    watched: bool  # whether the command runs on a terminal
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-self.rows_train // self.options.batch_size)
+
+    def rows_before(self, step: int) -> int:
+        epochs, steps = divmod(step, self.steps_per_epoch)
+        return epochs * self.rows_train + steps * self.options.batch_size
+
+    def batches(self, start: int) -> Iterator[Batch]:
+        """The training rows from `start` on, and then the holdout, with no batch across both."""
+        size, split, end = (
+            self.options.batch_size,
+            self.rows_train,
+            self.rows_train + self.rows_holdout,
+        )
+
+        def cuts() -> Iterator[int]:
+            return itertools.chain(range(start, split, size), range(split, end, size), [end])
+
+        batches = self.log.between(cuts())
+        for first, last in itertools.pairwise(cuts()):
+            batch = next(batches, None)
+            if batch is None or len(batch) < last - first:
+                raise LogError("the log has lost rows since training began")
+            yield batch
+
+
+class Outcome(NamedTuple):
+    auc: float | None
+    logloss: float | None
+    export_bytes: int
+    export_error: float
+    rows: int  # that this trainer's steps covered, so not those before a resume
+    seconds: float  # for those steps
+    waiting: float  # of those seconds, for the reader
+
+
+class Trainer:
+    """Starts from the run's latest checkpoint, if it has one. All ranks make the same calls."""
+
+    def __init__(self, job: Job, storage: Storage) -> None:
+        self.job, self.options = job, job.options
+        self.folder = RunFolder(job.options.out)
+        self.rank = dist.get_rank() if self.options.trainers > 1 else 0
+        torch.manual_seed(self.options.seed)
+        self.model = DLRM(job.log.schema, self.options.dim, storage)
+        self.optimizer = self.model.optimizer(self.options.lr)
+        self.step, self.waiting = 0, 0.0
+        # The last epoch's pass goes on into the holdout, which saves parsing up to it once more.
+        self._pass = job.batches(job.rows_train)
+        if latest := self.folder.latest():
+            self.step = pmt.load(latest, self.model, self.optimizer)["step"]
+
+    def run(self) -> Outcome | None:
+        """Only rank 0 scores, exports and has an outcome."""
+        first, started = self.step, time.perf_counter()
+        self._fit()
+        if self.rank:
+            return None
+        seconds = time.perf_counter() - started
+        rows = self.job.rows_before(self.step) - self.job.rows_before(first)
+        metrics = self._score()
+        row = next(self.job.log.batches(1))
+        report = pmt.export(
+            Probabilities(self.model),
+            join([(row, 0, 1)] * 2).inputs(),  # tracing takes a size of 1 to be fixed
+            self.folder.export,
+            quantize=self.options.quantize,
+            extra=describe_inputs(self.job.log.schema),
+        )
+        return Outcome(
+            metrics.auc,
+            metrics.logloss,
+            report.bytes,
+            report.max_error,
+            rows,
+            seconds,
+            self.waiting,
+        )
+
+    def _fit(self) -> None:
+        job, last = self.job, self.options.epochs * self.job.steps_per_epoch
+        several = self.options.trainers > 1
+        module = pmt.DistributedDataParallel(self.model) if several else self.model
+        relayed = several and job.watched and not self.rank
+        bar = terminal.progress_lines if relayed else terminal.progress
+        with (
+            bar("Training", job.rows_before(last), job.rows_before(self.step)) as advance,
+            _deferred_interrupt(enabled=not several) as interrupt,
+        ):
+            for batch in self._batches(last):
+                self._learn(module, batch)
+                advance(len(batch))
+                stop = interrupt.is_set()
+                if stop or self.step == last or self.step % self.options.checkpoint_every == 0:
+                    self._save()
+                if stop:
+                    break
+        if interrupt.is_set():
+            raise KeyboardInterrupt
+
+    def _batches(self, last: int) -> Iterator[Batch]:
+        while self.step < last:
+            self._pass = self.job.batches(self.job.rows_before(self.step) % self.job.rows_train)
+            for _ in range(self.step % self.job.steps_per_epoch, self.job.steps_per_epoch):
+                asked = time.perf_counter()
+                batch = next(self._pass)
+                self.waiting += time.perf_counter() - asked
+                yield batch
+
+    def _learn(self, module: nn.Module, batch: Batch) -> None:
+        rows, trainers = len(batch), self.options.trainers
+        if trainers > 1:
+            start, stop = (rows * rank // trainers for rank in (self.rank, self.rank + 1))
+            batch = join([(batch, start, stop)])
+        logits, labels = module(*batch.inputs()), torch.as_tensor(batch.labels)
+        # Gradients are averaged over ranks, whose shares of a batch may differ.
+        loss = F.binary_cross_entropy_with_logits(logits, labels, reduction="sum") * trainers / rows
+        self._require_finite(loss.item())
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.step += 1
+
+    def _save(self) -> None:
+        extra = {"step": self.step, "settings": self.job.settings}
+        pmt.save(self.folder.checkpoint(self.step), self.model, self.optimizer, extra=extra)
+        if not self.rank:
+            self.folder.prune()
+
+    @torch.no_grad()
+    def _score(self) -> Metrics:
+        metrics = Metrics()
+        with terminal.progress("Scoring the holdout", self.job.rows_holdout) as advance:
+            for batch in self._pass:
+                logits = self.model(*batch.inputs())
+                self._require_finite(logits.sum().item())
+                metrics.add(logits.numpy(), batch.labels)
+                advance(len(batch))
+        return metrics
+
+    def _require_finite(self, value: float) -> None:
+        if not math.isfinite(value):
+            raise pmt.Error(f"training diverged by step {self.step}; start again with a lower --lr")
+
+
+@contextlib.contextmanager
+def _deferred_interrupt(enabled: bool) -> Iterator[threading.Event]:
+    """Turn the first Ctrl-C or SIGTERM into a flag, so that no step is left half applied."""
+    interrupt = threading.Event()
+
+    def note(number: int, frame: object) -> None:
+        if interrupt.is_set():
+            raise KeyboardInterrupt
+        interrupt.set()
+
+    enabled = enabled and threading.current_thread() is threading.main_thread()
+    with contextlib.ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM) if enabled else ():
+            stack.callback(signal.signal, number, signal.signal(number, note))
+        yield interrupt

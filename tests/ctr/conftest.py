@@ -1,0 +1,17 @@
+import pytest
+
+from tests.ctr.logs import HEADER, as_text, write
+from tests.ctr.runs import ROWS, train
+
+
+@pytest.fixture(scope="session")
+def log(tmp_path_factory):
+    return write(tmp_path_factory.mktemp("log") / "shop.csv", as_text([HEADER, *ROWS]))
+
+
+@pytest.fixture(scope="session")
+def reference(log, tmp_path_factory):
+    """The folder of a run that nothing disturbed."""
+    out = tmp_path_factory.mktemp("reference")
+    assert train(log, out) == 0
+    return out

@@ -6,6 +6,7 @@ from pmt.errors import CheckpointError, Error, ShardError
 from pmt.nn.collection import EmbeddingBagCollection
 from pmt.nn.embedding import Embedding, EmbeddingBag
 from pmt.nn.manage import manage, unmanage
+from pmt.nn.parallel import DistributedDataParallel
 from pmt.serving import export, load_exported
 from pmt.store.disk import Disk
 from pmt.store.host import Host
@@ -16,6 +17,7 @@ from pmt.tensor import ManagedTensor, from_tensor, stats, table
 __all__ = [
     "CheckpointError",
     "Disk",
+    "DistributedDataParallel",
     "Embedding",
     "EmbeddingBag",
     "EmbeddingBagCollection",

@@ -3,9 +3,15 @@ import torch
 
 import pmt
 from tests.helpers import UvmOnCpu
-from tests.ray_fixtures import in_process
 
 pytest_plugins = ["tests.ray_fixtures"]
+
+
+def in_process(*args, **options):
+    from tests import ray_fixtures
+
+    return ray_fixtures.in_process(*args, **options)
+
 
 STORAGES = {
     "host": lambda path: pmt.Host(),

@@ -14,6 +14,7 @@ from pmt.nn.embedding import EmbeddingBag
 from pmt.store.base import Store
 from pmt.tensor import ManagedTensor
 from pmt.tensor.bags import check_offsets, own_integers
+from pmt.tensor.eager import eager
 from pmt.tensor.ops.lookups import fuses, pool
 
 
@@ -86,15 +87,16 @@ def _in_order(jagged: Any, features: list[str]) -> tuple[Tensor, Tensor, Tensor 
     if missing := [feature for feature in features if feature not in keys]:
         raise KeyError(f"the KeyedJaggedTensor lacks the features {missing}")
     order = [keys.index(feature) for feature in features]
-    lengths = jagged.lengths().reshape(len(keys), -1)[order].flatten().long()
-    starts = jagged.offsets()[:-1].reshape(len(keys), -1)[order].flatten()
-    offsets = F.pad(lengths.cumsum(0), (1, 0))
+    shape = len(keys), jagged.lengths().shape[0] // len(keys)
+    lengths = jagged.lengths().reshape(shape)[order].flatten().long()
+    starts = jagged.offsets()[:-1].reshape(shape)[order].flatten()
+    offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
     shifts = (starts - offsets[:-1]).repeat_interleave(lengths)
     positions = torch.arange(shifts.shape[0], device=shifts.device) + shifts
     return ids[positions], offsets, None if weights is None else weights[positions]
 
 
-@torch._disable_dynamo
+@eager
 def pool_features(
     weights: Sequence[Any], ids: Tensor, offsets: Tensor, scales: Tensor | None, mode: str
 ) -> Any:

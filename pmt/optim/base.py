@@ -14,8 +14,8 @@ from pmt.errors import Error
 from pmt.store import blocks
 from pmt.store.base import Rule, Store, Table, Update, wide_dtype
 from pmt.tensor import is_table, table_of, wrap
+from pmt.tensor.eager import eager, without_overrides
 from pmt.tensor.tables import like, table_beside
-from pmt.tensor.tensor import without_overrides
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -45,7 +45,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         with without_overrides():
             super().zero_grad(set_to_none)
 
-    @torch._disable_dynamo
+    @eager
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:

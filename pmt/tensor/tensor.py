@@ -14,6 +14,7 @@ from pmt.errors import Error
 from pmt.store import blocks
 from pmt.store.base import Table
 from pmt.tensor.checkpointable import Checkpointable
+from pmt.tensor.eager import eager, without_overrides
 from pmt.tensor.window import Window
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
@@ -24,9 +25,6 @@ SLICE_ELEMENTS = 1 << 24
 _OPS: dict[Any, Callable[..., Any]] = {}
 _FAMILIES: list[tuple[Callable[[OpOverload], bool], Callable[..., Any]]] = []
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {}
-
-# Within this context, reading `.grad`, `.shape` and the like skips a detour through Python.
-without_overrides = torch._C.DisableTorchFunctionSubclass
 
 
 class ManagedTensor(Checkpointable, Tensor):
@@ -55,7 +53,7 @@ class ManagedTensor(Checkpointable, Tensor):
         return self
 
     @classmethod
-    @torch._disable_dynamo
+    @eager
     def __torch_function__(
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -67,13 +65,15 @@ class ManagedTensor(Checkpointable, Tensor):
         return torch.overrides.redispatch_function(func, types, args, kwargs)
 
     @classmethod
+    @eager
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: OpOverload, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         handler = _OPS.get(func) or _OPS.setdefault(func, _find_handler(func))
-        result = handler(func, *args, **kwargs)
-        return _without_handler(func, *args, **kwargs) if result is NotImplemented else result
+        with without_overrides():
+            result = handler(func, *args, **kwargs)
+            return _without_handler(func, *args, **kwargs) if result is NotImplemented else result
 
     def full_tensor(self) -> Tensor:
         """Copy all the values to a plain tensor. Gradients flow back through the copy."""

@@ -65,8 +65,11 @@ class Window(NamedTuple):
         return matrix.as_strided(self.size, self.stride, self.offset)
 
     def shaped_like(self, view: Tensor) -> Window:
-        offset = int(view.storage_offset())
-        return self._replace(size=tuple(view.shape), stride=view.stride(), offset=offset)
+        size, stride, offset = tuple(view.shape), view.stride(), int(view.storage_offset())
+        rows = self.table.spec.rows if self.ids is None else len(self.ids)
+        if view.numel() and offset + _reach(size, stride) >= rows * self._dim:
+            raise Error(f"a view of size {size} and stride {stride} reaches past its table's end")
+        return self._replace(size=size, stride=stride, offset=offset)
 
     def narrow(self, axis: int, run: range) -> Window:
         size = (*self.size[:axis], len(run), *self.size[axis + 1 :])

@@ -89,7 +89,9 @@ def getitem(function: Any, tensor: ManagedTensor, key: Any) -> Any:
         return Slice.apply(tensor, lambda base: base[key])
     if not is_table(tensor) or _gives_view(first):
         return NotImplemented
-    index = torch.as_tensor(first, dtype=torch.int64 if first in ([], ()) else None)
+    index = torch.as_tensor(first)
+    if not index.numel() and not isinstance(first, Tensor):  # an empty list has no dtype
+        index = index.long()
     ids = _numbers(tensor, index).to(index.device)
     if not rest:
         return torch.embedding(tensor, ids)

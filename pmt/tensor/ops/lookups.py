@@ -13,6 +13,7 @@ from pmt.errors import Error
 from pmt.store import blocks
 from pmt.store.base import Bags, Table, wide_dtype
 from pmt.tensor.bags import check_offsets, check_weights, make_bags, own_integers
+from pmt.tensor.eager import eager, without_overrides
 from pmt.tensor.tables import DTYPES
 from pmt.tensor.tensor import (
     ManagedTensor,
@@ -20,7 +21,6 @@ from pmt.tensor.tensor import (
     is_table,
     overrides,
     refuse,
-    without_overrides,
     wrap,
 )
 
@@ -103,7 +103,7 @@ def fuses(weights: Sequence[Tensor]) -> bool:
     return len(kinds) == 1 and len(set(owners.values())) == len(owners)
 
 
-@torch._disable_dynamo
+@eager
 def pool(
     features: Sequence[ManagedTensor],
     ids: Tensor,

@@ -11,7 +11,8 @@ from torch._ops import OpOverload
 
 from pmt.store import blocks
 from pmt.store.base import wide_dtype
-from pmt.tensor.tensor import ManagedTensor, implements, is_large, overrides, without_overrides
+from pmt.tensor.eager import without_overrides
+from pmt.tensor.tensor import ManagedTensor, implements, is_large, overrides
 
 aten = torch.ops.aten
 

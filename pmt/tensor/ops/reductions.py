@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 
 from pmt.store import blocks
 from pmt.store.base import wide_dtype
+from pmt.tensor.eager import without_overrides
 from pmt.tensor.sweep import background, sweep
 from pmt.tensor.tensor import (
     ManagedTensor,
@@ -28,7 +29,6 @@ from pmt.tensor.tensor import (
     named_arguments,
     overrides,
     table_of,
-    without_overrides,
 )
 
 aten = torch.ops.aten

@@ -11,7 +11,8 @@ from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
 from pmt.store import blocks
-from pmt.tensor.tensor import ManagedTensor, implements, implements_all, without_overrides
+from pmt.tensor.eager import without_overrides
+from pmt.tensor.tensor import ManagedTensor, implements, implements_all
 from pmt.tensor.window import Window
 
 aten = torch.ops.aten

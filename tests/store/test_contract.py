@@ -1,0 +1,201 @@
+"""What every store must do. The oracle is a plain matrix."""
+
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import pmt
+from pmt.store.base import Bags, Rule, Spec, Update
+from pmt.store.blocks import as_tensor
+from pmt.store.init import ZEROS, Init, initial_rows
+from tests.helpers import UvmOnCpu, random_bags
+
+ROWS, DIM = 23, 5
+ALL = range(ROWS)
+NORMAL = Init("normal", 0.5, 2.0, seed=7)
+
+STORES = {
+    "host": lambda request, path: pmt.Host(),
+    "lazy": lambda request, path: pmt.Host(lazy=True),
+    "disk": lambda request, path: pmt.Disk(path),
+    "lazy-disk": lambda request, path: pmt.Disk(path, lazy=True),
+    "uvm-on-cpu": lambda request, path: UvmOnCpu("cpu"),
+    "ray": lambda request, path: request.getfixturevalue("ray_shards")(2),
+    "uvm": lambda request, path: pmt.Uvm(),
+    "uvm-host-mapped": lambda request, path: pmt.Uvm(host_mapped=True),
+}
+ON_GPU = ["uvm", "uvm-host-mapped"]
+SHARDABLE = ["host", "lazy", "disk", "lazy-disk", "uvm-on-cpu"]
+
+
+@pytest.fixture(
+    params=[
+        *(
+            pytest.param((name, None), marks=[pytest.mark.gpu] * (name in ON_GPU))
+            for name in STORES
+        ),
+        *((name, "row") for name in SHARDABLE),
+        ("host", "table"),
+    ],
+    ids=lambda param: "-by-".join(filter(None, param)),
+)
+def store(request, tmp_path):
+    from tests.ray_fixtures import in_process
+
+    name, by = request.param
+    local = STORES[name](request, tmp_path)
+    return in_process(3, on=local, by=by) if by else local
+
+
+def filled(store, rows=ROWS, dim=DIM, dtype=torch.float32):
+    table, values = store.create(Spec(rows, dim, dtype)), torch.randn(rows, dim).to(dtype)
+    table.write(range(rows), values)
+    return table, values
+
+
+def check(table, expected, **tolerances):
+    torch.testing.assert_close(table.read(range(len(expected))).cpu(), expected, **tolerances)
+
+
+def gradient_of(store, table, ids):
+    """A gradient of ones for each id."""
+    out, pullback = store.pool([table], Bags(ids, torch.arange(len(ids) + 1)))
+    return pullback(torch.ones_like(out), [table])[0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.bool])
+def test_a_table_starts_as_zeros_and_keeps_what_is_written(store, dtype):
+    table, expected = store.create(Spec(ROWS, DIM, dtype)), torch.zeros(ROWS, DIM, dtype=dtype)
+    for ids in (torch.tensor([22, 0, 7]), range(3, 20, 4), range(5, 5), range(6, 9)):
+        rows = (torch.randn(len(ids), DIM) * 9).to(dtype)
+        table.write(ids, rows)
+        expected[as_tensor(ids)] = rows
+        rows.zero_()
+        table.read(ids).zero_()
+        check(table, expected)
+    assert torch.equal(table.read(torch.tensor([7, 7, 1])).cpu(), expected[[7, 7, 1]])
+
+
+@pytest.mark.parametrize("rows", [0, 1, 2])
+def test_tables_may_have_fewer_rows_than_shards(store, rows):
+    table, values = filled(store, rows)
+    check(table, values)
+    assert sum(shard.rows for shard in store.stats(table, None)) == rows
+
+
+@pytest.mark.parametrize(
+    "init", [NORMAL, Init("uniform", -1, 2, seed=2**63 - 1), Init("constant", 3)]
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_initial_values_do_not_depend_on_the_store(store, init, dtype):
+    table, host = filled(store, dtype=dtype)[0], filled(pmt.Host(), dtype=dtype)[0]
+    table.fill(init)
+    host.fill(init)
+    check(table, host.read(ALL), rtol=0, atol=0)
+    check(table, initial_rows(init, torch.arange(ROWS), DIM, dtype))
+    pooled, _ = store.pool([table], Bags(torch.arange(ROWS), torch.arange(ROWS + 1)))
+    assert torch.equal(pooled.cpu(), host.read(ALL))
+
+
+def test_a_lazy_table_holds_only_what_was_written(store):
+    table = store.create(Spec(2**48, DIM, torch.float32), lazy=True)
+    table.fill(NORMAL)
+    ids = torch.tensor([2**48 - 1, 5, 2**33])
+    store.pool([table], Bags(ids, torch.tensor([0, 3])))
+    before = table.read(ids).cpu()
+    assert len(table.written()) == 0
+
+    store.update(Rule("sgd", 1.0), [Update(table, gradient_of(store, table, ids[:2]))])
+    assert as_tensor(table.written()).tolist() == [5, 2**48 - 1]
+    table.fill(Init("constant", 2.0), keep_written=True)
+    assert torch.equal(table.read(ids).cpu(), torch.cat([before[:2] - 1, torch.full((1, DIM), 2)]))
+    table.fill(ZEROS)
+    assert table.sparse and sum(shard.bytes for shard in store.stats(table, None)) == 0
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max", "weighted"])
+def test_pooling_and_its_gradient_match_torch(store, mode):
+    (a, plain_a), (b, plain_b) = filled(store), filled(store, rows=40, dim=17)
+    tables, plain = [a, b, a], [plain_a.requires_grad_(), plain_b.requires_grad_(), plain_a]
+    ids, offsets = random_bags(ROWS, 3 * 6)
+    weights, mode = (torch.randn(len(ids)), "sum") if mode == "weighted" else (None, mode)
+    expected = torch.cat(
+        [
+            F.embedding_bag(ids, weight, offsets[:-1], mode=mode, per_sample_weights=weights)[own]
+            for weight, own in zip(plain, torch.arange(18).view(3, 6), strict=True)
+        ],
+        dim=1,
+    )
+    out, pullback = store.pool(tables, Bags(ids, offsets, weights, mode))
+    torch.testing.assert_close(out.cpu(), expected)
+
+    upstream = torch.randn_like(expected)
+    expected.backward(upstream)
+    gradients = [*pullback(upstream, [b, a]), *pullback(upstream, [a])]
+    upstream.zero_()
+    for gradient, table, weight in zip(
+        gradients, [b, a, a], [plain_b, plain_a, plain_a], strict=True
+    ):
+        assert gradient.sparse and gradient.beside(table)
+        check(gradient, weight.grad)
+
+
+def test_gradients_accumulate_and_stay_independent(store):
+    table, _ = filled(store)
+    first, second = (gradient_of(store, table, torch.tensor(ids)) for ids in ([1, 2, 2], [2, 9]))
+    first.accumulate(second)
+    second.write(range(9, 10), torch.full((1, DIM), 10.0))
+    first.accumulate(second)
+    assert first.read(torch.tensor([0, 1, 2, 9]))[:, 0].tolist() == [0, 1, 4, 11]
+    assert sum(shard.grad_rows for shard in store.stats(table, first)) == 3
+    assert as_tensor(second.written()).tolist() == [2, 9]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("read_first", [False, True])
+@pytest.mark.parametrize(
+    ("name", "widths"),
+    [("sgd", []), ("adagrad", [DIM]), ("rowwise_adagrad", [1]), ("adam", [DIM, DIM])],
+)
+def test_updates_give_the_same_numbers_as_the_host(store, name, widths, read_first, dtype):
+    rule, results = Rule(name, 0.1, 1e-8, 0.01, 0.9, 0.99), []
+    for place in (store, pmt.Host()):
+        torch.manual_seed(0)
+        table, values = filled(place, dtype=dtype)
+        state = tuple(place.create(Spec(ROWS, w, torch.float32), beside=table) for w in widths)
+        for step in (1, 2):
+            gradient = gradient_of(place, table, torch.randint(0, ROWS - 1, (30,)))
+            if read_first:
+                gradient.written()
+            place.update(rule, [Update(table, gradient, state, step, seed=step)])
+        results.append([each.read(ALL).cpu() for each in (table, gradient, *state)])
+        assert torch.equal(results[-1][0][-1], values[-1])
+    torch.testing.assert_close(*results)
+
+
+def test_a_dense_gradient_updates_every_row(store):
+    table, values = filled(store)
+    gradient = store.create(table.spec, lazy=True, beside=table)
+    gradient.fill(Init("constant", 2.0))
+    store.update(Rule("sgd", 0.5), [Update(table, gradient)])
+    check(table, values - 1)
+
+
+def test_a_visit_reaches_each_row_once(store):
+    def number_the_rows(piece):
+        rows, dim, _, first, step = piece.spec
+        piece.write(
+            range(rows), (first + torch.arange(rows) * step).float()[:, None].repeat(1, dim)
+        )
+        return rows
+
+    table, _ = filled(store)
+    assert sum(store.visit(number_the_rows, [table], writes=[table])) == ROWS
+    check(table, torch.arange(ROWS).float()[:, None].repeat(1, DIM))
+
+
+def test_a_local_store_pickles_as_its_arguments(tmp_path):
+    for store in (pmt.Host(), pmt.Host(lazy=True), pmt.Disk(tmp_path, lazy=True), UvmOnCpu("cpu")):
+        assert repr(pickle.loads(pickle.dumps(store))) == repr(store)

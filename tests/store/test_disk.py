@@ -1,0 +1,98 @@
+import gc
+import mmap
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import pmt
+from pmt.tensor import table_of
+from tests.helpers import run_python
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="looks into /proc")
+
+
+def open_bytes(folder):
+    """The size of the files that this process has open in a folder."""
+    paths = [f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd")]
+    ours = [os.stat(p) for p in paths if os.path.exists(p) and str(folder) in os.readlink(p)]
+    return sum({stat.st_ino: stat.st_blocks * 512 for stat in ours}.values())
+
+
+@linux_only
+def test_rows_and_optimizer_state_are_in_files_until_they_are_dropped(tmp_path):
+    bag = pmt.EmbeddingBag(10_000, 16, storage=pmt.Disk(tmp_path))
+    optimizer = pmt.optim.Adagrad(bag.parameters(), lr=0.1)
+    bag(torch.tensor([[1]])).sum().backward()
+    optimizer.step()
+    assert open_bytes(tmp_path) >= 2 * 10_000 * 16 * 4
+    del bag, optimizer
+    gc.collect()
+    assert open_bytes(tmp_path) == 0
+
+
+def test_a_crashed_program_leaves_a_shared_folder_as_it_was(tmp_path):
+    (tmp_path / "notes").write_text("mine")
+    ours = pmt.table(100, 4, storage=pmt.Disk(tmp_path)).fill_(1)
+    program = (
+        f"import os, pmt; w = pmt.table(100, 4, storage=pmt.Disk({str(tmp_path)!r})).fill_(2)\n"
+        "os.kill(os.getpid(), 9)"
+    )
+    assert subprocess.run([sys.executable, "-c", program]).returncode == -signal.SIGKILL
+    assert ours.full_tensor().eq(1).all()
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_a_table_larger_than_the_disk_is_refused(tmp_path):
+    with pytest.raises(pmt.Error, match=f"no space for .* in {tmp_path}: only .* bytes are free"):
+        pmt.table(2**44, 64, storage=pmt.Disk(tmp_path))
+
+
+def test_a_path_that_is_no_folder_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(pmt.Error, match="cannot make a working file in .*file"):
+        pmt.table(4, 4, storage=pmt.Disk(tmp_path / "file"))
+
+
+def test_running_out_of_space_stops_a_step_before_any_row_changes(tmp_path):
+    printed = run_python(f"""
+        import resource, torch, pmt
+        tables = {{"small": (10, 4), "large": (2**40, 4)}}
+        model = pmt.EmbeddingBagCollection(tables, storage=pmt.Disk({str(tmp_path)!r}, lazy=True))
+        optimizer = pmt.optim.SGD(model.parameters(), lr=0.1)
+        def step(count):
+            optimizer.zero_grad()
+            model(torch.arange(count), torch.tensor([0, 1, count])).sum().backward()
+            optimizer.step()
+        step(5)
+        before = model(torch.tensor([0, 1]), torch.arange(3))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
+        try:
+            step(100_000)
+        except pmt.Error as error:
+            print(error)
+        assert torch.equal(before, model(torch.tensor([0, 1]), torch.arange(3)))
+        step(50)
+    """)
+    assert "no space for" in printed
+
+
+@linux_only
+def test_cold_rows_are_read_ahead_and_others_are_left_on_disk(tmp_path):
+    w = pmt.table(20_000, 64, storage=pmt.Disk(tmp_path)).normal_()
+    table, ids = table_of(w), torch.arange(0, 20_000, 500)
+    expected, memory = w[ids], table.memory
+    memory._mapping.flush()
+    memory._mapping.madvise(mmap.MADV_DONTNEED)
+    os.posix_fadvise(memory._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    if not memory.is_cold(ids, 256):
+        pytest.skip("this file system keeps its files in memory")
+    requests = []
+    read_ahead = memory.read_ahead
+    memory.read_ahead = lambda *args: requests.append(read_ahead(*args))
+    for _ in range(2):
+        assert torch.equal(torch.embedding(w, ids), expected)
+    assert len(requests) == 1 and memory.is_cold(ids + 250, 256)

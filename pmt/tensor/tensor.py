@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from types import FunctionType
 from typing import Any, TypeGuard, TypeVar
 
 import torch
@@ -62,7 +63,10 @@ class ManagedTensor(Checkpointable, Tensor):
             result = handler(func, *args, **(kwargs or {}))
             if result is not NotImplemented:
                 return result
-        return torch.overrides.redispatch_function(func, types, args, kwargs)
+        if isinstance(func, FunctionType):  # it may make such a call, as F.embedding does
+            return torch.overrides.redispatch_function(func, types, args, kwargs)
+        with without_overrides():
+            return func(*args, **(kwargs or {}))
 
     @classmethod
     @eager

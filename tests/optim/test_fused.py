@@ -111,8 +111,8 @@ def test_only_rows_in_the_batch_change_and_only_at_the_step(storage, kind):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("kind", KINDS)
-def test_resuming_elsewhere_equals_never_stopping(storage, kind, dtype):
-    first = pmt.manage(network(dtype=dtype).to(dtype))
+def test_resuming_from_a_file_equals_never_stopping(storage, kind, dtype):
+    first = pmt.manage(network().to(dtype), storage)
     optimizer = kind(first.parameters(), lr=0.05)
     train(first, [optimizer], range(3))
     file = io.BytesIO()

@@ -86,7 +86,7 @@ def test_every_optimizer_matches_or_refuses(small_blocks, kind, options):
         train(managed, kind(managed.parameters(), **options), range(6))
     except pmt.Error as error:
         assert "not supported on a managed table" in str(error)
-        assert "fused" in options or kind in (optim.LBFGS,)
+        assert "fused" in options or kind in (optim.LBFGS, optim.Muon)
         assert torch.equal(managed.weight, before)
     else:
         assert_same(managed.weight, plain.weight)

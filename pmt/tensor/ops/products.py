@@ -52,7 +52,9 @@ def mv(op: OpOverload, matrix: Tensor, vector: Tensor) -> Any:
 @implements(aten.addmm.default)
 def addmm(
     op: OpOverload, bias: Tensor, left: Tensor, right: Tensor, beta: Any = 1, alpha: Any = 1
-) -> Tensor:
+) -> Any:
+    if is_large(bias):  # the product would be a plain tensor of a table's size
+        return NotImplemented
     product = torch.mm(left, right).mul_(alpha)
     return product.add_(bias, alpha=beta) if beta else product
 

@@ -47,6 +47,27 @@ def assign_data(function: Any, tensor: ManagedTensor, value: Tensor) -> None:
     rebind(tensor, table)
 
 
+_may_share = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+
+def _guard_plain_data(tensor: Tensor, source: Tensor) -> bool:
+    """`plain.data = table` would leave `plain` with a null pointer, and crash at its next use.
+
+    It reaches no hook of the subclass, only this question to the dispatcher.
+    """
+    if isinstance(source, ManagedTensor) and not isinstance(tensor, ManagedTensor):
+        raise Error(
+            "a plain tensor's .data cannot be a managed table; "
+            "use plain.data.copy_(table) or table.full_tensor()"
+        )
+    with torch._C.DisableTorchFunction():
+        return bool(_may_share.decompose(tensor, source))
+
+
+_library = torch.library.Library("aten", "IMPL")
+_library.impl(_may_share, _guard_plain_data, "PythonTLSSnapshot")  # a key of subclasses alone
+
+
 def _attributes(tensor: ManagedTensor) -> dict[str, Any]:
     return {k: v for k, v in vars(tensor).items() if k not in ("_window", "_whole", "_sliced")}
 

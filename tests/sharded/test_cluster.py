@@ -78,7 +78,7 @@ def two_trainers(on_cluster, tmp_path_factory):
 
 def test_shards_spread_over_the_nodes_and_use_both_transports(two_trainers):
     assert len(two_trainers["nodes"]) == 3
-    assert two_trainers["channels"] == {"SharedMemory", "Gloo"}
+    assert two_trainers["channels"] == {"SharedMemory", "Network"}
 
 
 def test_two_trainers_match_one_process_with_clipping_and_accumulation(two_trainers):

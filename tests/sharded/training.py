@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import pmt
-from pmt.nn.parallel import DistributedDataParallel
 
 TABLES = {"user": (3000, 64), "item": (200, 64), "flag": (2, 64)}
 LONGEST = {"user": 1, "item": 12, "flag": 1}
@@ -62,7 +61,7 @@ def train(storage, steps=6, folder=None, faults=(), make_optimizer=pmt.optim.Row
     Returns the final weights, and each ShardError with the seconds that it took to come.
     """
     model, faults, losses = Model(storage), dict(faults), []
-    wrapped = DistributedDataParallel(model) if dist.is_initialized() else model
+    wrapped = pmt.DistributedDataParallel(model) if dist.is_initialized() else model
     optimizer = make_optimizer(model.parameters(), lr=0.05)
     step = 0
     while step < steps:

@@ -1,14 +1,12 @@
-"""Shards as Ray actors: placing and starting them, talking to them, and noticing their loss."""
+"""Shards as Ray actors: what one does, and how they are placed, started and ended."""
 
 from __future__ import annotations
 
 import contextlib
-import os
 import pickle
-import time
-import uuid
+import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import ray
@@ -17,22 +15,22 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from torch import Tensor
 
-from pmt.errors import Error, ShardError
+from pmt.errors import ShardError
 from pmt.store.base import Store
-from pmt.store.sharded.channels import Channel, Gloo, SharedMemory, Ticket
-from pmt.store.sharded.session import Links
+from pmt.store.sharded.channels import Gloo, SharedMemory, Ticket
 from pmt.store.sharded.wire import Parcel
 from pmt.store.sharded.worker import Worker
 
 # A new process must import torch before it can answer, which `timeout` need not allow for.
-_START_SECONDS = 120.0
+START_SECONDS = 120.0
 
 
 class Shard:
     """The actor. It is never restarted, and no call to it is retried."""
 
     def __init__(self) -> None:
-        self._channels: dict[int, Channel] = {}
+        self._gloo: dict[int, Gloo] = {}
+        self._turn = threading.Lock()
 
     def locate(self) -> tuple[str, str]:
         return ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
@@ -41,19 +39,30 @@ class Shard:
         torch.set_num_threads(threads)
         self._worker = Worker(pickle.loads(store))
 
-    def share_memory(self, rank: int, invitation: list[tuple[str, int]]) -> bool:
-        with contextlib.suppress(OSError):
-            self._channels[rank] = SharedMemory.join(invitation)
-        return rank in self._channels
+    def share_memory(self, invitation: list[tuple[str, int]]) -> bool:
+        """Serve a trainer on this node from now on, without the millisecond of a Ray call."""
+        try:
+            channel = SharedMemory.join(invitation)
+        except OSError:
+            return False
+        threading.Thread(target=self._attend, args=[channel], daemon=True).start()
+        return True
+
+    def _attend(self, channel: SharedMemory) -> None:
+        with contextlib.suppress(ConnectionError), contextlib.closing(channel):
+            while True:
+                channel.send(self._work(*channel.receive()))
 
     def join_gloo(self, rank: int, name: str, timeout: float) -> None:
-        address = ray.util.get_node_ip_address()
-        self._channels[rank] = Gloo(name, 1, address, timeout, _START_SECONDS)
+        self._gloo[rank] = Gloo(name, 1, timeout, START_SECONDS)
 
     def serve(self, rank: int, header: bytes, ticket: Ticket) -> tuple[bytes, Ticket]:
-        channel = self._channels[rank]
-        reply = self._worker.serve(header, channel.receive(ticket))
-        return reply.header, channel.send(reply)
+        reply = self._work(header, self._gloo[rank].receive(ticket))
+        return reply.header, self._gloo[rank].send(reply)
+
+    def _work(self, header: bytes, buffer: Tensor) -> Parcel:
+        with self._turn:
+            return self._worker.serve(header, buffer)
 
     @ray.method(concurrency_group="ping")
     def ping(self) -> None:
@@ -92,7 +101,7 @@ def start(num_shards: int, on: Store, resources: Mapping[str, float], timeout: f
         store = pickle.dumps(on)
         _started([a.open.remote(store, t) for a, t in zip(actors, threads, strict=True)], timeout)
     except BaseException:
-        _kill(actors)
+        kill(actors)
         raise
     return Fleet(actors, node_ids, addresses)
 
@@ -120,7 +129,7 @@ def _reserve(num_shards: int, resources: Mapping[str, float], timeout: float) ->
 
 
 def _started(refs: list[Any], timeout: float) -> list[Any]:
-    patience = max(timeout, _START_SECONDS)
+    patience = max(timeout, START_SECONDS)
     ray.wait(refs, num_returns=len(refs), timeout=patience)
     results = []
     for shard, ref in enumerate(refs):
@@ -135,83 +144,8 @@ def _started(refs: list[Any], timeout: float) -> list[Any]:
     return results
 
 
-def _kill(actors: Sequence[Any]) -> None:
+def kill(actors: Sequence[Any]) -> None:
     if ray.is_initialized():
         for actor in actors:
             with contextlib.suppress(ValueError, RayError):  # it was part of an earlier Ray
                 ray.kill(actor)
-
-
-class RayLinks(Links):
-    def __init__(self, fleet: Fleet, rank: int, timeout: float) -> None:
-        self._actors, self._rank, self._timeout = fleet.actors, rank, timeout
-        self.nodes, self._addresses = fleet.node_ids, fleet.addresses
-        if not set(fleet.node_ids) <= {node["NodeID"] for node in ray.nodes()}:
-            raise Error(
-                f"trainer {rank} is not on the same Ray cluster as trainer 0; start the trainers "
-                "with pmt.launch or Ray Train's TorchTrainer, or set RAY_ADDRESS for all of them"
-            )
-        self._channels = [self._connect(shard, node) for shard, node in enumerate(fleet.node_ids)]
-        self._replies: dict[int, Any] = {}
-
-    def describe(self, shard: int) -> str:
-        return f"{super().describe(shard)} ({self._addresses[shard]})"
-
-    def _connect(self, shard: int, node_id: str) -> Channel:
-        actor = self._actors[shard]
-        with self._reaching(shard):
-            if node_id == ray.get_runtime_context().get_node_id() and hasattr(os, "memfd_create"):
-                memory = SharedMemory.create()
-                joined = actor.share_memory.remote(self._rank, memory.invitation())
-                if ray.get(joined, timeout=_START_SECONDS):
-                    return memory
-            name = uuid.uuid4().hex
-            joined = actor.join_gloo.remote(self._rank, name, self._timeout)
-            gloo = Gloo(name, 0, ray.util.get_node_ip_address(), self._timeout, _START_SECONDS)
-            ray.get(joined, timeout=_START_SECONDS)
-            return gloo
-
-    @contextlib.contextmanager
-    def _reaching(self, shard: int) -> Iterator[None]:
-        try:
-            if not ray.is_initialized():  # any other call would start a Ray with its defaults
-                raise ConnectionError("Ray has been shut down")
-            yield
-        except (RayError, RuntimeError, ValueError, ConnectionError, TimeoutError) as error:
-            cause = str(error).strip().splitlines()[0].rstrip(".")
-            raise ShardError(f"{self.describe(shard)} is lost: {cause}") from error
-
-    def send(self, shard: int, parcel: Parcel) -> None:
-        with self._reaching(shard):
-            ticket = self._channels[shard].send(parcel)
-            serve = self._actors[shard].serve
-            self._replies[shard] = serve.remote(self._rank, parcel.header, ticket)
-
-    def wait(self, shards: Sequence[int]) -> None:
-        interval = min(self._timeout / 10, 0.25)
-        waiting = {self._replies[shard]: shard for shard in shards}
-        pings: dict[int, tuple[Any, float]] = {}
-        while True:
-            with self._reaching(shards[0]):
-                ready, _ = ray.wait(list(waiting), num_returns=len(waiting), timeout=interval)
-            if len(ready) == len(waiting):
-                return
-            for reply in ready:
-                with self._reaching(waiting.pop(reply)):
-                    ray.get(reply)  # a dead shard is reported now, however long the others take
-            for shard in waiting.values():
-                with self._reaching(shard):
-                    if shard not in pings or ray.wait([pings[shard][0]], timeout=0)[0]:
-                        pings[shard] = self._actors[shard].ping.remote(), time.monotonic()
-                    elif time.monotonic() - pings[shard][1] > self._timeout - 3 * interval:
-                        raise TimeoutError(f"it gave no sign of life in {self._timeout:g} s")
-
-    def receive(self, shard: int) -> tuple[bytes, Tensor]:
-        with self._reaching(shard):
-            header, ticket = ray.get(self._replies.pop(shard))
-            return header, self._channels[shard].receive(ticket)
-
-    def close(self) -> None:
-        if self._rank == 0:
-            _kill(self._actors)
-        self._actors, self._channels, self._replies = [], [], {}

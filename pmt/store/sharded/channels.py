@@ -1,7 +1,7 @@
-"""Three ways for the tensors of a message to travel between one trainer and one shard.
+"""How messages travel between one trainer and one shard: within a node, and between nodes.
 
-The two ends take turns, so one buffer for each direction is enough. `send` returns a ticket, which
-goes with the message's header in a Ray call, and `receive` at the other end redeems it.
+The two ends take turns, so one buffer for each direction is enough. What an end has received is
+valid until it sends again.
 """
 
 from __future__ import annotations
@@ -9,11 +9,14 @@ from __future__ import annotations
 import functools
 import mmap
 import os
+import select
+import struct
 import time
 import weakref
 from datetime import timedelta
 from typing import Any
 
+import ray
 import torch
 import torch.distributed as dist
 from ray.experimental import internal_kv
@@ -26,32 +29,75 @@ Ticket = bytes | int  # the bytes themselves, or their number
 _MAX_INLINE = 32 << 10  # a call that is not much larger goes through Ray's slower object store
 _MAX_IDLE = 256 << 20
 _MIN_BYTES_PER_SECOND = 10e6
+_SIZES = struct.Struct("qq")
 
 
-class Channel:
-    """Small payloads ride in the Ray call itself, and subclasses carry the others."""
+class SharedMemory:
+    """For each direction, a file in memory and a pipe that announces what is in it.
 
-    def send(self, parcel: Parcel) -> Ticket:
-        if parcel.size > _MAX_INLINE:
-            self._send(parcel)
-            return parcel.size
-        inline = bytearray(max(parcel.size, 1))
-        parcel.write(_as_buffer(inline))
-        return bytes(inline)
+    None of them has a name, so they end with the processes, however those do. The shard opens them
+    through /proc, which only the same user can.
+    """
 
-    def receive(self, ticket: Ticket) -> Tensor:
-        """The bytes that were sent, valid until this end sends again."""
-        return self._receive(ticket) if isinstance(ticket, int) else _as_buffer(bytearray(ticket))
+    def __init__(self, outbox: int, inbox: int, announce: int, listen: int) -> None:
+        self._outbox, self._inbox, self._announce, self._listen = outbox, inbox, announce, listen
+        self._sent = self._received = new_buffer(0)
+        self._poll = select.poll()
+        self._poll.register(listen, select.POLLIN)
+        self.close = weakref.finalize(self, _close, outbox, inbox, announce, listen)
 
-    def _send(self, parcel: Parcel) -> None:
-        raise NotImplementedError
+    @classmethod
+    def offer(cls, accept: Any) -> SharedMemory | None:
+        """Make one end. `accept` passes its argument to `join` at the other, and says if it did."""
+        outbox, inbox = os.memfd_create("pmt"), os.memfd_create("pmt")
+        (their_listen, announce), (listen, their_announce) = os.pipe(), os.pipe()
+        channel = cls(outbox, inbox, announce, listen)
+        try:
+            theirs = inbox, outbox, their_announce, their_listen
+            paths = [f"/proc/{os.getpid()}/fd/{file}" for file in theirs]
+            return channel if accept([(path, os.stat(path).st_ino) for path in paths]) else None
+        finally:
+            _close(their_listen, their_announce)  # so that a pipe breaks if the other end dies
 
-    def _receive(self, size: int) -> Tensor:
-        raise NotImplementedError
+    @classmethod
+    def join(cls, invitation: list[tuple[str, int]]) -> SharedMemory:
+        for path, inode in invitation:
+            if os.stat(path).st_ino != inode:  # the same process number, in another container
+                raise FileNotFoundError(path)
+        modes = os.O_RDWR, os.O_RDWR, os.O_WRONLY, os.O_RDONLY
+        return cls(*map(os.open, (path for path, _ in invitation), modes))
+
+    def send(self, parcel: Parcel) -> None:
+        capacity = _capacity(len(self._sent), parcel.size + len(parcel.header))
+        if capacity != len(self._sent):
+            os.ftruncate(self._outbox, capacity)
+            self._sent = _as_buffer(mmap.mmap(self._outbox, capacity))
+        parcel.write(self._sent)
+        self._sent.numpy().data[parcel.size : parcel.size + len(parcel.header)] = parcel.header
+        os.write(self._announce, _SIZES.pack(parcel.size, len(parcel.header)))
+
+    def arrived(self, seconds: float) -> bool:
+        events = self._poll.poll(1000 * seconds)
+        if events and not events[0][1] & select.POLLIN:
+            raise ConnectionError("its process has ended")
+        return bool(events)
+
+    def receive(self) -> tuple[bytes, Tensor]:
+        if not (announcement := os.read(self._listen, _SIZES.size)):
+            raise ConnectionError("its process has ended")
+        size, header = _SIZES.unpack(announcement)
+        if size + header > len(self._received):
+            self._received = _as_buffer(mmap.mmap(self._inbox, 0))
+        return self._received.numpy()[size : size + header].tobytes(), self._received
+
+
+def _close(*files: int) -> None:
+    for file in files:
+        os.close(file)
 
 
 def _as_buffer(memory: Any) -> Tensor:
-    with torch.inference_mode(False):
+    with torch.inference_mode(False):  # it outlives the mode in which it was made
         return torch.frombuffer(memory, dtype=torch.uint8)
 
 
@@ -62,51 +108,35 @@ def _capacity(current: int, size: int) -> int:
     return size + size // 4
 
 
-class SharedMemory(Channel):
-    """Two files in memory. They have no names, so they end with the processes, however those do."""
+class Network:
+    """The trainer's end: a message is a Ray call, and large tensors go beside it through gloo."""
 
-    def __init__(self, outgoing: int, incoming: int) -> None:
-        self._outgoing, self._incoming = outgoing, incoming
-        self._sent = self._received = new_buffer(0)
-        for file in (outgoing, incoming):
-            weakref.finalize(self, os.close, file)
+    def __init__(self, serve: Any, gloo: Gloo) -> None:
+        self._serve, self._gloo = serve, gloo
 
-    @classmethod
-    def create(cls) -> SharedMemory:
-        return cls(os.memfd_create("pmt"), os.memfd_create("pmt"))
+    def send(self, parcel: Parcel) -> None:
+        self._call, self._reply = self._serve(parcel.header, self._gloo.send(parcel)), None
 
-    def invitation(self) -> list[tuple[str, int]]:
-        """What the other end passes to `join`."""
-        files = (self._incoming, self._outgoing)
-        return [(f"/proc/{os.getpid()}/fd/{file}", os.fstat(file).st_ino) for file in files]
+    def arrived(self, seconds: float) -> bool:
+        try:
+            self._reply = ray.get(self._call, timeout=seconds)
+        except ray.exceptions.GetTimeoutError:
+            return False
+        return True
 
-    @classmethod
-    def join(cls, invitation: list[tuple[str, int]]) -> SharedMemory:
-        for path, inode in invitation:
-            if os.stat(path).st_ino != inode:  # the same process number, in another container
-                raise FileNotFoundError(path)
-        return cls(*(os.open(path, os.O_RDWR) for path, _ in invitation))
-
-    def _send(self, parcel: Parcel) -> None:
-        capacity = _capacity(len(self._sent), parcel.size)
-        if capacity != len(self._sent):
-            os.ftruncate(self._outgoing, capacity)
-            self._sent = _as_buffer(mmap.mmap(self._outgoing, capacity))
-        parcel.write(self._sent)
-
-    def _receive(self, size: int) -> Tensor:
-        if size > len(self._received):
-            self._received = _as_buffer(mmap.mmap(self._incoming, 0))
-        return self._received
+    def receive(self) -> tuple[bytes, Tensor]:
+        assert self._reply is not None
+        header, ticket = self._reply
+        return header, self._gloo.receive(ticket)
 
 
-class Gloo(Channel):
+class Gloo:
     """A gloo group of two. It carries only numbers: whatever is unpickled comes through Ray."""
 
-    def __init__(self, name: str, rank: int, address: str, timeout: float, patience: float) -> None:
+    def __init__(self, name: str, rank: int, timeout: float, patience: float) -> None:
         """Wait up to `patience` for the end with the other rank to be made with the same name."""
         options = dist.ProcessGroupGloo._Options()
-        options._devices, options._threads = [_device(address)], 1
+        options._devices, options._threads = [_device(ray.util.get_node_ip_address())], 1
         options._timeout = timedelta(seconds=patience)
         self._rendezvous = _Rendezvous(name, patience)  # torch does not keep a Python store alive
         self._group = dist.ProcessGroupGloo(self._rendezvous, rank, 2, options)  # type: ignore[call-arg, arg-type]
@@ -114,18 +144,24 @@ class Gloo(Channel):
         self._sent = self._received = new_buffer(0)
         self._sending: dist.Work | None = None
 
-    def _send(self, parcel: Parcel) -> None:
+    def send(self, parcel: Parcel) -> Ticket:
+        """Start to send a parcel's tensors. The other end needs the ticket to receive them."""
         if self._sending is not None:
             self._sending.wait()  # it is complete, or the other end would not have spoken since
             self._sending = None
         self._sent = _fitted(self._sent, parcel.size)
         parcel.write(self._sent)
+        if parcel.size <= _MAX_INLINE:
+            return self._sent[: parcel.size].numpy().tobytes()
         self._sending = self._group.send([self._sent[: parcel.size]], self._peer, 0)
+        return parcel.size
 
-    def _receive(self, size: int) -> Tensor:
-        self._received = _fitted(self._received, size)
-        limit = timedelta(seconds=self._timeout + size / _MIN_BYTES_PER_SECOND)
-        self._group.recv([self._received[:size]], self._peer, 0).wait(limit)
+    def receive(self, ticket: Ticket) -> Tensor:
+        if isinstance(ticket, bytes):
+            return _as_buffer(bytearray(ticket)) if ticket else new_buffer(0)
+        self._received = _fitted(self._received, ticket)
+        limit = timedelta(seconds=self._timeout + ticket / _MIN_BYTES_PER_SECOND)
+        self._group.recv([self._received[:ticket]], self._peer, 0).wait(limit)
         return self._received
 
 

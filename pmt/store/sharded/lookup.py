@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pmt.store.base import Bags, Spec, Table
+from pmt.store.base import Bags, Rule, Spec, Table, Update
 from pmt.store.host import Host
+from pmt.store.local.memory import Memory
+from pmt.store.local.table import DenseTable
 from pmt.store.sharded.session import Calls, Handle, Session
 from pmt.store.sharded.table import ShardedTable, sharded
 from pmt.store.sharded.wire import Joined
@@ -22,6 +24,9 @@ Gradients = dict[ShardedTable, ShardedTable]
 
 # With this many times more ids than sums, the distinct rows are not worth counting.
 _MAX_REPEATS = 4
+
+_HOST = Host()
+_ADD = Rule("sgd", lr=-1.0)
 
 
 class Lookup:
@@ -229,16 +234,34 @@ class _Rows(_Route):
         return calls
 
     def finish(self, replies: list[Tensor], output: Tensor) -> None:
-        host, start = Host(), 0
-        self._rows = host.create(Spec(sum(self._counts), replies[0].shape[1], output.dtype))
-        for reply in replies:
-            self._rows.write(range(start, start + len(reply)), reply)
-            start += len(reply)
-        pooled, self._pullback = host.pool([self._rows] * len(self._features), self._bags)
+        self._matrix = torch.cat(replies)
+        self._rows = _table_over(self._matrix)
+        pooled, self._pullback = _HOST.pool([self._rows] * len(self._features), self._bags)
         self._place(pooled, output)
 
     def pull(self, grad: Tensor, gradients: Gradients) -> Calls:
-        [summed] = self._pullback(torch.cat(self._columns(grad), 1), [self._rows])
-        parts = summed.read(range(summed.spec.rows)).split(self._counts)
+        [gradient] = self._pullback(_side_by_side(self._columns(grad)), [self._rows])
+        summed = torch.zeros_like(self._matrix)
+        _HOST.update(_ADD, [Update(_table_over(summed), gradient)])
+        parts = summed.split(self._counts)
         keys = {key: gradients[t].handle.key for t, key in self.keys.items() if t in gradients}
         return [(s, ("push", self._handle.key, parts[s], keys)) for s in self._asked]
+
+
+class _Borrowed(Memory):
+    """A tensor's bytes. The fresh pages of a table made by a store would fault in every step."""
+
+    def __init__(self, matrix: Tensor) -> None:
+        self.data = matrix.view(-1).view(torch.uint8)
+
+    def grow(self, size: int) -> None:
+        raise TypeError("a dense table does not grow")
+
+
+def _table_over(matrix: Tensor) -> Table:
+    spec = Spec(matrix.shape[0], matrix.shape[1], matrix.dtype)
+    return DenseTable(_HOST, spec, _Borrowed(matrix))
+
+
+def _side_by_side(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)

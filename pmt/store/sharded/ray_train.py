@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
+from unittest import mock
 
 import ray
 import torch
@@ -49,7 +50,9 @@ def fit(function: Callable[[], T], trainers: int) -> T:
     # A trainer asks for less than one CPU only where there are too few, as on a laptop.
     cpus = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
     share = 1 / math.ceil(trainers / max(1, sum(map(int, cpus))))
-    with tempfile.TemporaryDirectory(prefix="pmt-") as storage:
+    # That watcher is one more actor to start, and nothing here would act on its warnings.
+    unwatched = mock.patch.dict(os.environ, RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0")
+    with unwatched, tempfile.TemporaryDirectory(prefix="pmt-") as storage:
         trainer = _Trainer(
             train,
             torch_config=_Config(),

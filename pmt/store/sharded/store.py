@@ -111,13 +111,14 @@ class Sharded(Store):
 
     def _start(self) -> Links:
         from pmt.store.sharded import actors
+        from pmt.store.sharded.links import RayLinks
 
         def start() -> actors.Fleet:
             return actors.start(self.num_shards, self.on, self.resources, self.timeout)
 
         self.trainers.meet(None, f"start {self.num_shards} shards", attempt(connect))
         fleet = self.trainers.first(None, start)
-        links = attempt(lambda: actors.RayLinks(fleet, self.trainers.rank, self.timeout))
+        links = attempt(lambda: RayLinks(fleet, self.trainers.rank, self.timeout))
         self.trainers.meet(None, "reach the shards", links if isinstance(links, Exception) else 0)
         assert isinstance(links, Links)
         return links

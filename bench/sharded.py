@@ -1,0 +1,183 @@
+"""A step on two shards beside TorchRec's on two gloo ranks, and memory over a long run.
+
+    python -m bench.sharded [speed] [memory]
+
+Both libraries get the same tables, the same global batches and row-wise Adagrad.
+"""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import pmt
+
+TABLES, ROWS, DIM, BATCH = 26, 200_000, 64, 2048
+IDS_PER_BAG = {"one-hot": 1, "multi-hot": 20}
+WARM_UP, STEPS, LR = 5, 30, 0.01
+NAMES = [f"t{table}" for table in range(TABLES)]
+
+Times = dict[str, list[float]]
+
+
+def batches(ids_per_bag: int, count: int = WARM_UP + STEPS) -> Iterator[Tensor]:
+    """Fresh [tables, batch, ids per bag] ids for each step: Zipf 1.05, hot rows scattered."""
+    generator = torch.Generator().manual_seed(0)
+    cumulative = (torch.arange(1, ROWS + 1, dtype=torch.float64) ** -1.05).cumsum(0)
+    rows = torch.randperm(ROWS, generator=generator)
+    for _ in range(count):
+        draws = torch.rand(TABLES, BATCH, ids_per_bag, generator=generator, dtype=torch.float64)
+        yield rows[torch.searchsorted(cumulative, draws * cumulative[-1])]
+
+
+def timed(step: Callable[[Any], object], inputs: list[Any]) -> list[float]:
+    marks = [time.perf_counter()]
+    for item in inputs:
+        step(item)
+        marks.append(time.perf_counter())
+    return [1000 * (marks[i + 1] - marks[i]) for i in range(WARM_UP, len(inputs))]
+
+
+def time_torchrec(rank: int, rendezvous: str) -> Times:
+    import torchrec
+    from torch.distributed.optim import _apply_optimizer_in_backward
+    from torchrec.optim import RowWiseAdagrad
+
+    torch.set_num_threads(max(1, torch.get_num_threads() // 2))
+    dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=2)
+    configs = [torchrec.EmbeddingBagConfig(ROWS, DIM, name, feature_names=[name]) for name in NAMES]
+    tables = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
+    _apply_optimizer_in_backward(RowWiseAdagrad, tables.parameters(), {"lr": LR})
+    model = torchrec.distributed.DistributedModelParallel(tables, device=torch.device("cpu"))
+    gradient = torch.randn(BATCH // 2, TABLES * DIM)
+
+    def step(jagged: Any) -> None:
+        model(jagged).wait().values().backward(gradient)
+
+    times = {}
+    for workload, length in IDS_PER_BAG.items():
+        lengths = torch.full((TABLES * BATCH // 2,), length)
+        own = [ids.chunk(2, 1)[rank].flatten() for ids in batches(length)]
+        inputs = [torchrec.KeyedJaggedTensor(NAMES, ids, lengths=lengths) for ids in own]
+        dist.barrier()
+        times[workload] = timed(step, inputs)
+    dist.destroy_process_group()
+    return times
+
+
+def trainer(storage: pmt.Sharded, length: int, batch: int = BATCH) -> Callable[..., None]:
+    model = pmt.EmbeddingBagCollection(dict.fromkeys(NAMES, (ROWS, DIM)), storage=storage)
+    optimizer = pmt.optim.RowWiseAdagrad(model.parameters(), lr=LR)
+    offsets, gradient = torch.arange(TABLES * batch + 1) * length, torch.randn(batch, TABLES * DIM)
+
+    def step(ids: Tensor, set_to_none: bool = True) -> None:
+        model(ids.flatten(), offsets).backward(gradient)
+        optimizer.step()
+        optimizer.zero_grad(set_to_none)
+
+    return step
+
+
+def time_pmt(across_nodes: bool) -> dict[str, Times]:
+    with ExitStack() as stack:
+        if across_nodes:
+            join_three_nodes(stack)
+        storage = stack.enter_context(pmt.Sharded(2))
+        times: dict[str, Times] = {}
+        for storage.by in ("auto", "row"):
+            times[storage.by] = {
+                workload: timed(trainer(storage, length), list(batches(length)))
+                for workload, length in IDS_PER_BAG.items()
+            }
+        return times
+
+
+def join_three_nodes(stack: ExitStack) -> None:
+    """One Ray node for the trainer and one for each shard, so that no memory is shared."""
+    import ray
+    from ray.cluster_utils import Cluster
+
+    from pmt.store.sharded import embedded
+
+    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="pmt-", dir="/tmp"))
+    head = {"num_cpus": 0, "include_dashboard": False, "temp_dir": folder}
+    with embedded.quiet(), mock.patch("ray._private.utils.write_ray_address"):
+        cluster = Cluster(True, head_node_args=head)
+        stack.callback(cluster.shutdown)
+        for _ in range(2):
+            cluster.add_node(num_cpus=max(1, torch.get_num_threads() // 2))
+    ray.init(cluster.address, logging_level="ERROR")
+    stack.callback(ray.shutdown)
+
+
+def in_fresh_processes(*calls: Callable[[], Any], **environment: str) -> Any:
+    """Run the calls at the same time, and return the first one's result."""
+    context = multiprocessing.get_context("spawn")
+    with mock.patch.dict(os.environ, environment), ProcessPoolExecutor(len(calls), context) as pool:
+        first, *_ = [future.result() for future in [pool.submit(call) for call in calls]]
+    return first
+
+
+def speed() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        peer = in_fresh_processes(
+            *(functools.partial(time_torchrec, rank, f"{folder}/store") for rank in range(2)),
+            MALLOC_MMAP_THRESHOLD_=str(1 << 30),  # without these two it takes up to twice as long
+            MALLOC_TRIM_THRESHOLD_=str(1 << 32),
+            GLOO_SOCKET_IFNAME="lo",
+        )
+    print(f"{'median ms (quartiles)':34}" + "".join(f"{name:>28}" for name in IDS_PER_BAG))
+    report("TorchRec, two gloo ranks", peer, peer)
+    for place, across_nodes in ("one node", False), ("three nodes", True):
+        for by, times in in_fresh_processes(functools.partial(time_pmt, across_nodes)).items():
+            report(f"pmt, {place}, by={by!r}", times, peer)
+
+
+def report(label: str, times: Times, peer: Times) -> None:
+    cells = []
+    for workload, own in times.items():
+        low, median, high = statistics.quantiles(own)
+        ratio = statistics.median(peer[workload]) / median
+        cells.append(f"{median:.1f} ({low:.1f}-{high:.1f}) {ratio:5.2f}x".rjust(28))
+    print(f"{label:34}{''.join(cells)}", flush=True)
+
+
+def memory(steps: int = 2000, batch: int = 128) -> None:
+    inputs = [ids[:, :batch].contiguous() for ids in batches(4, 20)]
+    with pmt.Sharded(2, by="row") as storage:
+        step = trainer(storage, 4, batch)
+        pids = [os.getpid(), *(shard.pid for shard in pmt.stats(pmt.table(2, 1, storage=storage)))]
+        print(f"resident MiB of the trainer and the shards, after 200 steps and {steps} more")
+        for set_to_none in (True, False):
+            sizes = []
+            for count in (200, steps):
+                for number in range(count):
+                    step(inputs[number % len(inputs)], set_to_none)
+                sizes.append([resident_mib(pid) for pid in pids])
+            changes = ", ".join(f"{a:.1f} -> {b:.1f}" for a, b in zip(*sizes, strict=True))
+            print(f"zero_grad({set_to_none=}): {changes}", flush=True)
+
+
+def resident_mib(pid: int) -> float:
+    pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
+    return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or ["speed", "memory"]:
+        {"speed": speed, "memory": memory}[part]()  # type: ignore[operator]

@@ -1,0 +1,116 @@
+"""Shards as processes: busy, interrupted, lost and ended."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import pmt
+from pmt.tensor import table_of
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="looks at processes through /proc")
+
+
+def alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def survivors(pids, seconds=30):
+    deadline = time.monotonic() + seconds
+    while any(map(alive, pids)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return list(filter(alive, pids))
+
+
+def test_messages_of_growing_and_shrinking_size_arrive_whole(ray_shards):
+    values = torch.randn(40_000, 64)
+    w = pmt.from_tensor(values, ray_shards(2))
+    for count in (1, 300, 40_000, 2000):
+        ids = torch.randint(len(values), (count,))
+        assert torch.equal(table_of(w).read(ids), values[ids])
+
+
+def test_ctrl_c_during_a_call_leaves_the_shards_in_step(ray_shards):
+    def add_one_slowly(piece):
+        time.sleep(piece.spec.first)
+        piece.write(range(piece.spec.rows), piece.read(range(piece.spec.rows)) + 1)
+
+    w = pmt.table(6, 4, storage=ray_shards(2))
+    table = table_of(w)
+    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        table.store.visit(add_one_slowly, [table], writes=[table])
+    assert torch.equal(w.full_tensor(), torch.ones(6, 4))
+
+
+def test_a_busy_shard_is_not_lost_but_a_stopped_one_is_and_close_ends_it():
+    with pmt.Sharded(2, by="row", timeout=2) as storage:
+        w, other = pmt.table(6, 4, storage=storage), pmt.table(1, 4, storage=storage)
+        shards = pmt.stats(w)
+        assert storage.visit(lambda piece: time.sleep(3), [table_of(w)]) == [None, None]
+        os.kill(shards[1].pid, signal.SIGSTOP)
+        started = time.monotonic()
+        with pytest.raises(pmt.ShardError, match=f"shard 1 on node {shards[1].node}"):
+            w.full_tensor()
+        assert time.monotonic() - started < 3
+        with pytest.raises(pmt.ShardError, match=r"pmt\.load"):
+            other.full_tensor()  # although its own shard is well
+    assert not survivors([shard.pid for shard in shards])
+    with pytest.raises(pmt.Error, match="closed"):
+        w.full_tensor()
+
+
+PROGRAM = """
+import json, os, sys, threading, pmt
+made = []
+thread = threading.Thread(target=lambda: made.append(pmt.table(9, 4, storage=pmt.Sharded(1))))
+thread.start(), thread.join()
+import psutil, ray
+family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+sockets = [s for process in family for s in process.net_connections()]
+print(json.dumps({
+    "shard": pmt.stats(made[0])[0].pid,
+    "pids": [process.pid for process in family],
+    "commands": [" ".join(process.cmdline()) for process in family],
+    "addresses": [address.ip for s in sockets for address in (s.laddr, s.raddr) if address],
+    "folder": ray._private.worker._global_node.temp_dir,
+}), flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("ending", ["exit", "interrupt", "kill"])
+def test_the_embedded_ray_keeps_to_itself_and_ends_with_the_program(tmp_path, ending):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    segments, pipe = set(os.listdir("/dev/shm")), subprocess.PIPE
+    with subprocess.Popen(
+        [sys.executable, "-c", PROGRAM],
+        env=environment | {"HOME": str(tmp_path)},
+        stdin=pipe,
+        stdout=pipe,
+        stderr=subprocess.DEVNULL if ending == "interrupt" else None,
+    ) as program:
+        seen = json.loads(program.stdout.readline())
+        if ending != "exit":
+            program.send_signal(signal.SIGKILL if ending == "kill" else signal.SIGINT)
+            program.wait()
+    assert {address.removeprefix("::ffff:") for address in seen["addresses"]} == {"127.0.0.1"}
+    assert not any("dashboard.py" in command for command in seen["commands"])
+    assert seen["shard"] in seen["pids"]
+    assert not survivors(seen["pids"])
+    assert not os.listdir(tmp_path)
+    assert not {name for name in set(os.listdir("/dev/shm")) - segments if "sem." not in name}
+    if ending == "kill":
+        shutil.rmtree(seen["folder"])  # Ray's logs, which nobody was left to remove
+    assert not os.path.exists(seen["folder"])

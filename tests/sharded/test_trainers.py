@@ -1,0 +1,224 @@
+"""With two trainers, a sharded table behaves as a plain one does under torch's own DDP."""
+
+import contextlib
+import copy
+import os
+import sys
+from datetime import timedelta
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import pmt
+from pmt.store.sharded import connect
+
+
+class Trainer:
+    def __init__(self, rank, rendezvous):
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        options = {"rank": rank, "world_size": 2, "timeout": timedelta(seconds=120)}
+        dist.init_process_group("gloo", f"file://{rendezvous}", **options)
+        self.storage = pmt.Sharded(2, by="row")
+
+    def run(self, function):
+        torch.manual_seed(0)
+        return function(dist.get_rank(), self.storage)
+
+
+@pytest.fixture(scope="module")
+def both(tmp_path_factory):
+    """Calls `function(rank, storage)` in two trainers, which start faster than Ray Train's do."""
+    import ray
+
+    connect()
+    rendezvous = tmp_path_factory.mktemp("gloo") / "store"
+    trainers = [ray.remote(num_cpus=0)(Trainer).remote(rank, rendezvous) for rank in range(2)]
+    yield lambda function: ray.get([t.run.remote(function) for t in trainers], timeout=150)
+    for trainer in trainers:
+        ray.kill(trainer)
+
+
+class Model(nn.Module):
+    def __init__(self, sparse=False):
+        super().__init__()
+        self.common = nn.EmbeddingBag(30, 4, mode="sum", padding_idx=0, sparse=sparse)
+        self.rare = nn.Embedding(30, 4, sparse=sparse)
+        self.head = nn.Linear(4, 1)
+
+    def forward(self, ids, rare=True, score=False):
+        hidden = self.common(ids) + (self.rare(ids[:, 0]) if rare else 0)
+        loss = self.head(hidden).square().mean()
+        return loss + (hidden @ self.common.weight.T).square().mean() / 10 if score else loss
+
+
+def twins(storage, sparse=False, **options):
+    plain = Model(sparse)
+    managed = pmt.manage(copy.deepcopy(plain), storage)
+    wrappers = nn.parallel.DistributedDataParallel, pmt.DistributedDataParallel
+    return [wrap(model, **options) for wrap, model in zip(wrappers, (plain, managed), strict=True)]
+
+
+def ids_for(rank, step=0):
+    return torch.randint(30, (6, 3), generator=torch.Generator().manual_seed(2 * step + rank))
+
+
+def dense(tensor):
+    if isinstance(tensor, pmt.ManagedTensor):
+        return tensor.detach().full_tensor()
+    return None if tensor is None else tensor.detach().to_dense()
+
+
+def assert_same(plain, managed):
+    for ours, theirs in zip(managed.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(dense(ours), dense(theirs))
+        torch.testing.assert_close(dense(ours.grad), dense(theirs.grad))
+
+
+@pytest.mark.parametrize("score", [False, True], ids=["lookups", "dense gradient"])
+def test_grad_is_local_under_no_sync_and_then_the_mean(both, score):
+    def check(rank, storage):
+        models = twins(storage)
+        for step, syncs in enumerate([False, True, True, False, True]):
+            for model in models:
+                with contextlib.nullcontext() if syncs else model.no_sync():
+                    model(ids_for(rank, step), score=score).backward()
+            assert_same(*models)
+
+    both(check)
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize(
+    ("optimizer", "sparse"),
+    [
+        (pmt.optim.Adagrad, False),
+        (partial(torch.optim.SGD, momentum=0.9), False),
+        (torch.optim.AdamW, False),
+        (torch.optim.Adagrad, True),
+    ],
+)
+def test_each_step_applies_once(both, optimizer, sparse, set_to_none):
+    def check(rank, storage):
+        models = twins(storage, sparse)
+        for model in models:
+            own = optimizer(model.parameters(), lr=0.01)
+            for step in range(3):
+                own.zero_grad(set_to_none)
+                model(ids_for(rank, step)).backward()
+                own.step()
+        assert_same(*models)
+
+    both(check)
+
+
+def test_zero_grad_frees_the_mean_on_every_shard(both):
+    def check(rank, storage):
+        model = twins(storage)[1]
+        weight = model.module.common.weight
+        model(ids_for(rank)).backward()
+        gradient = weight.grad
+        assert all(shard.grad_rows for shard in pmt.stats(weight))
+        model.zero_grad(set_to_none=False)
+        assert not any(shard.grad_rows for shard in pmt.stats(weight))
+        model(ids_for(rank)).backward()
+        assert weight.grad is gradient
+
+    both(check)
+
+
+def test_ranks_may_use_different_tables_or_only_padding(both):
+    def check(rank, storage):
+        models = twins(storage, find_unused_parameters=True)
+        for rare in (False, rank == 1):
+            for model in models:
+                model.zero_grad()
+                model(ids_for(rank) * rank, rare).backward()
+                pmt.optim.SGD(model.parameters(), lr=0.1).step()
+            assert_same(*models)
+
+    both(check)
+
+
+def test_a_model_starts_from_the_first_ranks_values_and_needs_no_dense_layer(both):
+    def check(rank, storage):
+        torch.manual_seed(rank)
+        table = pmt.Embedding(30, 4, storage=storage)
+        model, before = pmt.DistributedDataParallel(table), dense(table.weight)
+        assert list(table.state_dict()) == ["weight"]
+        for _ in range(2):
+            model.zero_grad()
+            model(torch.tensor([rank])).sum().backward()
+            pmt.optim.SGD(model.parameters(), lr=1).step()
+        return before, dense(table.weight)
+
+    expected = dense(pmt.Embedding(30, 4).weight)
+    for before, after in both(check):
+        assert torch.equal(before, expected)
+        torch.testing.assert_close(after, before - (torch.arange(30) < 2).float()[:, None])
+
+
+def test_one_rank_may_read_and_compute_alone(both):
+    def check(rank, storage):
+        plain, managed = twins(storage)
+        if rank == 1:
+            with torch.no_grad():
+                torch.testing.assert_close(managed(ids_for(0)), plain(ids_for(0)))
+                doubled = managed.module.rare.weight * 2
+                torch.testing.assert_close(doubled.norm(), 2 * plain.module.rare.weight.norm())
+
+    both(check)
+
+
+def test_a_bad_id_on_one_rank_is_raised_by_all_and_changes_nothing(both):
+    def check(rank, storage):
+        models = twins(storage)
+        with pytest.raises(IndexError, match="out of range"):
+            models[1](ids_for(rank) + 100 * rank)
+        for model in models:
+            model(ids_for(rank)).backward()
+        assert_same(*models)
+
+    both(check)
+
+
+@pytest.mark.parametrize("optimizer", [pmt.optim.SGD, torch.optim.SGD])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_step_with_one_ranks_gradient_is_refused(both, optimizer, sparse):
+    def check(rank, storage):
+        table = pmt.Embedding(30, 4, sparse=sparse, storage=storage)
+        before = dense(table.weight)
+        (table(torch.tensor([3])) * (rank + 1)).sum().backward()
+        with pytest.raises(pmt.Error, match=r"DistributedDataParallel|different tables or values"):
+            optimizer(table.parameters(), lr=0.1).step()
+        assert torch.equal(dense(table.weight), before)
+
+    both(check)
+
+
+def test_what_cannot_be_right_is_refused(both):
+    def check(rank, storage):
+        with pytest.raises(pmt.Error, match="copy of its own"):
+            pmt.DistributedDataParallel(pmt.manage(Model()))
+        with pytest.raises(pmt.Error, match="max_norm"):
+            pmt.DistributedDataParallel(pmt.Embedding(5, 4, max_norm=1.0, storage=storage))
+        with pytest.raises(pmt.Error, match=r"trainer 1 wants to make a table of 6 x 4"):
+            pmt.table(5 + rank, 4, storage=storage)
+        with pytest.raises(pmt.Error, match="write rows"):
+            pmt.table(5, 4, storage=storage)[rank] = 1.0
+        with pytest.raises(pmt.Error, match="join"):
+            twins(storage)[1].join()
+
+    both(check)
+
+
+def test_once_runs_in_one_trainer_and_tells_all(both):
+    def check(rank, storage):
+        with pytest.raises(ZeroDivisionError):
+            storage.once(lambda: 1 / rank)
+        return storage.once(lambda: storage.once(os.getpid))
+
+    first, second = both(check)
+    assert first == second

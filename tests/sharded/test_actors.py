@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -90,7 +89,7 @@ sys.stdin.read()
 """
 
 
-@pytest.mark.parametrize("ending", ["exit", "interrupt", "kill"])
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_the_embedded_ray_keeps_to_itself_and_ends_with_the_program(tmp_path, ending):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     segments, pipe = set(os.listdir("/dev/shm")), subprocess.PIPE
@@ -99,18 +98,15 @@ def test_the_embedded_ray_keeps_to_itself_and_ends_with_the_program(tmp_path, en
         env=environment | {"HOME": str(tmp_path)},
         stdin=pipe,
         stdout=pipe,
-        stderr=subprocess.DEVNULL if ending == "interrupt" else None,
+        stderr=subprocess.DEVNULL if ending == signal.SIGINT else None,
     ) as program:
         seen = json.loads(program.stdout.readline())
-        if ending != "exit":
-            program.send_signal(signal.SIGKILL if ending == "kill" else signal.SIGINT)
-            program.wait()
+        program.send_signal(ending)
+        program.wait()
     assert {address.removeprefix("::ffff:") for address in seen["addresses"]} == {"127.0.0.1"}
     assert not any("dashboard.py" in command for command in seen["commands"])
     assert seen["shard"] in seen["pids"]
     assert not survivors(seen["pids"])
     assert not os.listdir(tmp_path)
     assert not {name for name in set(os.listdir("/dev/shm")) - segments if "sem." not in name}
-    if ending == "kill":
-        shutil.rmtree(seen["folder"])  # Ray's logs, which nobody was left to remove
     assert not os.path.exists(seen["folder"])

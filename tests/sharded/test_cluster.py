@@ -15,6 +15,7 @@ import torch
 
 import pmt
 from tests.sharded import training
+from tests.sharded.test_actors import survivors
 
 TIMEOUT = 4
 _cluster = None
@@ -110,10 +111,17 @@ def test_a_cluster_without_room_is_an_error_within_the_timeout(on_cluster):
 
 def lose_a_node(folder):
     victim = next(iter(_cluster.worker_nodes))
+
+    def remove(model):
+        shards = pmt.stats(model.tables.embedding_bags.user.weight)
+        _cluster.remove_node(victim, allow_graceful=False)
+        # Here, unlike on a machine that fails, a shard outlasts its node by a moment.
+        assert not survivors([shard.pid for shard in shards if shard.node == victim.node_id])
+
     with pmt.Sharded(3, by="row", timeout=TIMEOUT) as storage:
         undisturbed, _ = training.train(storage)
-        faults = {3: lambda model: _cluster.remove_node(victim, allow_graceful=False)}
-        return victim.node_id, undisturbed, *training.train(storage, folder=folder, faults=faults)
+        recovered, losses = training.train(storage, folder=folder, faults={3: remove})
+    return victim.node_id, undisturbed, recovered, losses
 
 
 def test_training_goes_on_without_a_removed_node(on_cluster, tmp_path):

@@ -1,4 +1,4 @@
-"""The Ray that pmt starts when the user has none. Every use of Ray's private parts is here.
+"""The Ray that pmt starts when the user has none.
 
 Ray's defaults suit a cluster: it listens on the network, asks cloud metadata addresses where it
 runs, reports usage and keeps a token in the user's home. This instance does none of that.
@@ -12,10 +12,13 @@ import logging
 import os
 import secrets
 import shutil
+import subprocess
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
+from typing import Any
 from unittest import mock
 
 import ray
@@ -24,6 +27,19 @@ from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-d
 
 # Ray's sockets lie 70 characters below its folder, and a socket's path may have about 104.
 _MAX_PARENT_LENGTH = 20
+
+# It knows the processes by descriptors, which unlike their numbers cannot pass to others.
+_JANITOR = """
+import contextlib, select, shutil, signal, sys
+program, *agents = map(int, sys.argv[2:])
+watch = select.poll()
+watch.register(program)
+watch.poll()
+for agent in agents:
+    with contextlib.suppress(ProcessLookupError):
+        signal.pidfd_send_signal(agent, signal.SIGKILL)
+shutil.rmtree(sys.argv[1], ignore_errors=True)
+"""
 
 
 @contextlib.contextmanager
@@ -75,6 +91,26 @@ def _start() -> None:
             object_store_memory=256 << 20,  # rows do not travel through it
             _temp_dir=folder,
         )
+    with contextlib.suppress(AttributeError, OSError):  # this needs Linux 5.3
+        _start_janitor(folder)
+
+
+def _start_janitor(folder: str) -> None:
+    """After a SIGKILL, the raylet's two agents would linger for a minute and the logs for ever."""
+    [raylet] = ray._private.worker._global_node.all_processes["raylet"]
+    agents = services.psutil.Process(raylet.process.pid).children()
+    processes = [os.pidfd_open(pid) for pid in (os.getpid(), *(agent.pid for agent in agents))]
+    command = [sys.executable, "-I", "-S", "-c", _JANITOR, folder, *map(str, processes)]
+    nowhere: Any = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    janitor = subprocess.Popen(command, pass_fds=processes, start_new_session=True, **nowhere)
+    atexit.register(janitor.poll)  # keeps the object, whose collection would warn of a leak
+    for process in processes:
+        os.close(process)
+
+
+def session_folder() -> str:
+    """Where this node's Ray keeps its working files."""
+    return ray._private.worker._global_node.get_session_dir_path()
 
 
 def _stop(folder: str, owner: int) -> None:

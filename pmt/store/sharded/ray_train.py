@@ -15,6 +15,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 from unittest import mock
 
+import cloudpickle
 import ray
 import torch
 import torch.distributed as dist
@@ -24,6 +25,7 @@ from ray.train.torch import TorchConfig, TorchTrainer
 from ray.train.torch.config import _TorchBackend
 
 from pmt.errors import ShardError
+from pmt.store.sharded import embedded
 from pmt.store.sharded.worker import portable
 
 T = TypeVar("T")
@@ -38,14 +40,15 @@ class _Failed(Exception):
 def fit(function: Callable[[], T], trainers: int) -> T:
     folder = os.getcwd()
 
-    def train() -> T | None:
+    def train() -> bytes | None:
         with contextlib.suppress(OSError):  # another node need not have that folder
             os.chdir(folder)
         try:
             result = function()
+            # As bytes, since Ray Train refuses a result that holds a tensor.
+            return cloudpickle.dumps(result) if dist.get_rank() == 0 else None
         except Exception as error:
             raise _Failed(time.time(), portable(error)) from None
-        return result if dist.get_rank() == 0 else None
 
     # A trainer asks for less than one CPU only where there are too few, as on a laptop.
     cpus = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
@@ -66,7 +69,7 @@ def fit(function: Callable[[], T], trainers: int) -> T:
             ),
         )
         try:
-            return trainer.fit().return_value  # type: ignore[attr-defined]
+            return cloudpickle.loads(trainer.fit().return_value)  # type: ignore[attr-defined]
         except WorkerGroupError as error:
             raise _cause(error.worker_failures) from None
         except TrainingFailedError as error:
@@ -115,26 +118,31 @@ class _Backend(_TorchBackend):
 
     def on_start(self, worker_group: Any, backend_config: TorchConfig) -> None:
         nodes = worker_group.execute(lambda: ray.get_runtime_context().get_node_id())
-        host, port = worker_group.execute_single(0, _listen)
+        place = worker_group.execute_single(0, _open_rendezvous)
         join, seconds = worker_group.execute_single_async, backend_config.timeout_s
-        ray.get([join(rank, _join, host, port, rank, nodes, seconds) for rank in range(len(nodes))])
+        ray.get([join(rank, _join, place, rank, nodes, seconds) for rank in range(len(nodes))])
 
 
-def _listen() -> tuple[str, int]:
+def _open_rendezvous() -> str | tuple[str, int]:
+    """A port on this node's address; or, where Ray keeps to loopback, a file in Ray's folder."""
     global _listener
     host = ray.util.get_node_ip_address()
+    if ipaddress.ip_address(host).is_loopback:  # a TCPStore would also ask DNS for its peers' names
+        return os.path.join(tempfile.mkdtemp(dir=embedded.session_folder()), "rendezvous")
     _listener = socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0])
     return _listener.getsockname()[:2]
 
 
-def _join(host: str, port: int, rank: int, nodes: list[str], seconds: float) -> None:
-    size = len(nodes)
-    if ipaddress.ip_address(host).is_loopback:
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+def _join(place: str | tuple[str, int], rank: int, nodes: list[str], seconds: float) -> None:
     # Ray would give a trainer one thread, for the one CPU that it asked for.
-    node = ray.get_runtime_context().get_node_id()
-    cpus = next(n["Resources"].get("CPU", 1) for n in ray.nodes() if n["NodeID"] == node)
-    torch.set_num_threads(max(1, int(cpus) // nodes.count(node)))
-    timeout, listener = timedelta(seconds=seconds), _listener and _listener.detach()
-    store = dist.TCPStore(host, port, size, rank == 0, timeout, master_listen_fd=listener)
+    cpus = next(n["Resources"].get("CPU", 1) for n in ray.nodes() if n["NodeID"] == nodes[rank])
+    torch.set_num_threads(max(1, int(cpus) // nodes.count(nodes[rank])))
+    size, timeout = len(nodes), timedelta(seconds=seconds)
+    store: dist.Store
+    if isinstance(place, str):
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        store = dist.FileStore(place, size)
+    else:
+        listener = None if _listener is None else _listener.detach()
+        store = dist.TCPStore(*place, size, rank == 0, timeout, master_listen_fd=listener)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)

@@ -1,6 +1,6 @@
 """Embedding tables of any size, held anywhere, as ordinary PyTorch parameters."""
 
-from pmt import optim
+from pmt import interop, optim
 from pmt.checkpoint import load, save
 from pmt.errors import CheckpointError, Error, ShardError
 from pmt.nn.collection import EmbeddingBagCollection
@@ -29,6 +29,7 @@ __all__ = [
     "Uvm",
     "export",
     "from_tensor",
+    "interop",
     "launch",
     "load",
     "load_exported",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from numba import carray
 
 from pmt_kernels.compiler import inline, kernel
 from pmt_kernels.index import find
@@ -27,7 +28,7 @@ from pmt_kernels.tiles import where
 # position in its bag of the id that gave each value.
 FEATURE = record("table offsets out winners")
 
-_AHEAD = 16
+_AHEAD = 40
 _IDS_PER_TASK = 4096
 
 
@@ -41,14 +42,14 @@ def weight_of(format: Any, weights: int, i: int) -> Any:
 def pool(
     format: Any,
     features: Any,
-    ids: Any,
+    ids: int,
     weights: int,
     batch: int,
     mode: int,
     out_stride: int,
     tickets: Any,
 ) -> None:
-    """Pool `features` [FEATURE]. `weights` is 0, or the address of one weight for each id.
+    """Pool `features` [FEATURE]. `ids` is an address, and `weights` is one or 0.
 
     A task is a run of one feature's bags, and alone writes their output.
     """
@@ -71,7 +72,7 @@ def _pool_bags(
     feature: Any,
     first: int,
     last: int,
-    ids: Any,
+    ids: int,
     weights: int,
     mode: int,
     out_stride: int,
@@ -79,12 +80,14 @@ def _pool_bags(
     offsets = pointer(feature.offsets, np.int64)
     width = record_at(feature.table, TABLE).width
     base = offsets[first]
-    located, unwritten = _locate(format, feature.table, ids[base : offsets[last]])
+    own = carray(pointer(ids + 8 * base, np.int64), offsets[last] - base)
+    located, unwritten = _locate(format, feature.table, own)
     rows = pointer(located.ctypes.data - 8 * base, np.int64)
     for bag in range(first, last):
         start, stop = offsets[bag], offsets[bag + 1]
         out = row_at(format, feature.out + bag * out_stride, width)
         for column in range(0, width, lanes(format)):
+            prefetch_tile(row_at(format, feature.out + (bag + 8) * out_stride, width), column)
             total = zeros(format)
             if mode == MAX:
                 winner = zeros(format)
@@ -95,11 +98,14 @@ def _pool_bags(
                     total = tile if i == start else where(tile > total, tile, total)
                 winners = feature.winners + bag * width * item_bytes(widened(format))
                 row_at(widened(format), winners, width)[column] = winner
+            elif weights:
+                for i in range(start, stop):
+                    prefetch_tile(row_at(format, rows[i + _AHEAD], width), column)
+                    total += row_at(format, rows[i], width)[column] * weight_of(format, weights, i)
             else:
                 for i in range(start, stop):
                     prefetch_tile(row_at(format, rows[i + _AHEAD], width), column)
-                    tile = row_at(format, rows[i], width)[column]
-                    total += tile * weight_of(format, weights, i) if weights else tile
+                    total += row_at(format, rows[i], width)[column]
                 if mode == MEAN and stop > start:
                     total /= stop - start
             out[column] = total

@@ -38,10 +38,10 @@ _CACHE_LINE = 64
 
 
 class _Typed(types.Type):
-    def __init__(self, dtype: str, lanes: int) -> None:
-        self.dtype, self.lanes = dtype, lanes
+    def __init__(self, dtype: str, lanes: int, exact: bool) -> None:
+        self.dtype, self.lanes, self.exact = dtype, lanes, exact  # whether tiles divide the width
         self.tile = Tile(types.float64 if dtype == "float64" else types.float32, lanes)
-        super().__init__(f"{type(self).__name__}({dtype}x{lanes})")
+        super().__init__(f"{type(self).__name__}({dtype}x{lanes}, {exact})")
 
 
 class FormatType(_Typed):
@@ -55,8 +55,8 @@ class Row(_Typed):
 class Format:
     """An argument with no content, whose type tells Numba which code to compile."""
 
-    def __init__(self, dtype: str, lanes: int) -> None:
-        self._numba_type_ = FormatType(dtype, lanes)
+    def __init__(self, dtype: str, lanes: int, exact: bool) -> None:
+        self._numba_type_ = FormatType(dtype, lanes, exact)
 
 
 _format = functools.cache(Format)
@@ -67,7 +67,9 @@ def row_format(dtype: str, width: int) -> Format | None:
     """The format for rows of a dtype and width, or None if kernels cannot handle them here."""
     if dtype not in _STORED or width == 0 or (dtype == "float16" and not _converts_float16()):
         return None
-    return _format(dtype, next(lanes for lanes in (64, 16, 4, 1) if lanes <= width))
+    lanes = next(lanes for lanes in (64, 16, 4, 1) if lanes <= width)
+    # Only wide tiles gain enough from code of their own for exact widths to be worth compiling it.
+    return _format(dtype, lanes, lanes == 1 or (lanes >= 16 and width % lanes == 0))
 
 
 def _converts_float16() -> bool:
@@ -100,14 +102,15 @@ def lanes(typing: Any, format: Any) -> Any:
 @intrinsic
 def widened(typing: Any, format: Any) -> Any:
     """The format in which sums and optimizer state for rows of `format` are kept."""
-    result = FormatType(str(format.tile.element), format.lanes)
+    result = FormatType(str(format.tile.element), format.lanes, format.exact)
     return result(format), lambda context, *_: context.get_dummy_value()
 
 
 @intrinsic
 def single(typing: Any, format: Any) -> Any:
     """The format that reads one value at a time."""
-    return FormatType(format.dtype, 1)(format), lambda context, *_: context.get_dummy_value()
+    result = FormatType(format.dtype, 1, exact=True)
+    return result(format), lambda context, *_: context.get_dummy_value()
 
 
 @intrinsic
@@ -122,7 +125,7 @@ def row_at(typing: Any, format: Any, address: Any, width: Any) -> Any:
             builder.insert_value(ir.LiteralStructType([_I64, _I64])(None), args[1], 0), args[2], 1
         )
 
-    return Row(format.dtype, format.lanes)(format, types.int64, types.int64), emit
+    return Row(format.dtype, format.lanes, format.exact)(format, types.int64, types.int64), emit
 
 
 @intrinsic
@@ -142,6 +145,8 @@ def promote(typing: Any, format: Any, tile: Any) -> Any:
 
 def _start(builder: Any, kind: Row, row: Any, column: Any) -> Any:
     """Emit the first column of the tile that covers `column`."""
+    if kind.exact:
+        return column
     last = builder.sub(builder.extract_value(row, 1), _I64(kind.lanes))
     return builder.select(builder.icmp_signed("<", column, last), column, last)
 
@@ -160,6 +165,8 @@ def _numbers(builder: Any, kind: Row, row: Any, column: Any) -> Any:
 
 def _keep_fresh(builder: Any, kind: Row, row: Any, column: Any, tile: Any, other: Any) -> Any:
     """Emit `tile`, but `other()` in the lanes that the tile before has covered."""
+    if kind.exact:
+        return tile
     whole = builder.block
     moved = builder.icmp_signed("!=", _start(builder, kind, row, column), column)
     with builder.if_then(moved, likely=False):
@@ -245,7 +252,7 @@ def sum_columns(typing: Any, row: Any, column: Any, tile: Any) -> Any:
 
 def _prefetch(builder: Any, address: Any) -> None:
     pointer = builder.inttoptr(address, _I8.as_pointer())
-    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(3), _I32(1))
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(2), _I32(1))
 
 
 @intrinsic
@@ -261,7 +268,7 @@ def prefetch_tile(typing: Any, row: Any, column: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         address = builder.ptrtoint(_pointer(builder, row, *args), _I64)
         size = row.lanes * _BYTES[row.dtype]
-        for offset in (*range(0, size, _CACHE_LINE), size - 1):
+        for offset in [*range(0, size, _CACHE_LINE)] + [size - 1] * (not row.exact):
             _prefetch(builder, builder.add(address, _I64(offset)))
 
     return types.none(row, types.int64), emit

@@ -12,11 +12,9 @@ from typing import Any
 import numpy as np
 
 from pmt_kernels.compiler import inline, kernel
-from pmt_kernels.constants import GOLDEN_64
 from pmt_kernels.index import find, insert
-from pmt_kernels.pool import weight_of
 from pmt_kernels.random import initialise, round_randomly, row_key
-from pmt_kernels.records import MEAN, TABLE, draw, keep_alive, pointer, record, record_at
+from pmt_kernels.records import TABLE, draw, keep_alive, pointer, record, record_at
 from pmt_kernels.rows import (
     item_bytes,
     lanes,
@@ -29,38 +27,39 @@ from pmt_kernels.rows import (
     zeros,
 )
 from pmt_kernels.sort import group
+from pmt_kernels.terms import gather
 from pmt_kernels.tiles import sqrt, where
 
 SGD, ADAGRAD, ROWWISE_ADAGRAD, ADAM = range(4)
 
-# What one lookup of one feature adds to a gradient. `offsets` points to bags + 1 positions in `ids`
-# and `weights`, and `gradient` to a contiguous [bags, width] array. `winners` is as in pool.FEATURE.
-PART = record("ids offsets bags gradient weights winners mode")
-
-# A task updates one of `shares` disjoint sets of a table's rows, from parts[first_part:last_part].
-# `table`, `state` and `state2` point to TABLE records. `rate` is the learning rate, with Adam's
-# bias correction. `seed` is 0 for rounding to nearest.
-TASK = record("table state state2 first_part last_part share shares seed", "rate")
+# A task updates one of `shares` disjoint sets of a table's rows, from parts[first_part:last_part],
+# which hold `load` ids. `table`, `state` and `state2` point to TABLE records. `step` counts from 1.
+# `seed` is 0 for rounding to nearest.
+TASK = record("table state state2 first_part last_part step seed load share shares")
 
 RULE = record("name", "lr eps weight_decay beta1 beta2")
 
-# What an id adds to its row's gradient: `scale` times the row at `gradient`, and with MAX only in
-# the columns where `winners` holds `position`.
-_TERM = record("gradient winners position", "scale")
-
-_AHEAD = 8
-_SPREAD = np.uint64(GOLDEN_64)
+_AHEAD = 16  # rows, which come from memory
+_TERMS_AHEAD = 6  # packed rows, which come from a cache
 
 
 @kernel
-def loads(tasks: Any, parts: Any) -> Any:
-    """The number of ids in each task's parts."""
-    counts = np.zeros(len(tasks), np.int64)
-    for t in range(len(tasks)):
-        for p in range(tasks[t].first_part, tasks[t].last_part):
-            offsets = pointer(parts[p].offsets, np.int64)
-            counts[t] += offsets[parts[p].bags] - offsets[0]
-    return counts
+def share_out(tables: Any, threads: int) -> Any:
+    """Cut one task for each table into tasks of at most half a thread's load, heavy ones first."""
+    total = 1
+    for t in range(len(tables)):
+        total += tables[t].load
+    tasks = np.empty(len(tables) + 2 * threads, TASK)
+    count = 0
+    for heavy in (True, False):
+        for t in range(len(tables)):
+            if (tables[t].load * len(tables) >= total) == heavy:
+                shares = 1 if threads == 1 else tables[t].load * 2 * threads // total + 1
+                for share in range(shares):
+                    tasks[count] = tables[t]
+                    tasks[count].share, tasks[count].shares = share, shares
+                    count += 1
+    return tasks[:count]
 
 
 @kernel
@@ -69,54 +68,11 @@ def update(format: Any, rule: Any, tasks: Any, parts: Any, tickets: Any) -> None
     ticket = draw(tickets.ctypes.data)
     while ticket < len(tasks):
         task = tasks[ticket]
-        ids, tags, terms = _gather_terms(format, task, parts[task.first_part : task.last_part])
+        width, own = record_at(task.table, TABLE).width, parts[task.first_part : task.last_part]
+        ids, tags, terms, packed = gather(format, width, own, task.share, task.shares)
         ids, tags, starts = group(ids, tags)
-        _update_rows(format, rule[0], task, ids, starts, tags, terms)
+        _update_rows(format, rule[0], task, ids, starts, tags, terms, packed)
         ticket = draw(tickets.ctypes.data)
-
-
-@inline
-def _gather_terms(format: Any, task: Any, parts: Any) -> Any:
-    """The task's ids [n], the number of each one's term [n], and the terms.
-
-    The ids of a bag share one term, unless they have weights or positions of their own.
-    """
-    width = record_at(task.table, TABLE).width
-    id_count = term_count = 0
-    for p in range(len(parts)):
-        offsets = pointer(parts[p].offsets, np.int64)
-        size = offsets[parts[p].bags] - offsets[0]
-        id_count += size
-        term_count += size if parts[p].weights or parts[p].winners else parts[p].bags
-    ids, tags = np.empty(id_count, np.int64), np.empty(id_count, np.uint32)
-    terms = np.empty(term_count, _TERM)
-
-    share, shares = np.uint64(task.share), np.uint64(task.shares)
-    n, t = np.uint64(0), 0
-    for p in range(len(parts)):
-        part = parts[p]
-        source, offsets = pointer(part.ids, np.int64), pointer(part.offsets, np.int64)
-        for bag in range(part.bags):
-            start, stop = offsets[bag], offsets[bag + 1]
-            run = 1 if part.weights or part.winners else max(1, stop - start)
-            for first in range(start, stop, run):
-                term = terms[t]
-                term.gradient = part.gradient + bag * width * item_bytes(format)
-                term.winners = part.winners and (
-                    part.winners + bag * width * item_bytes(widened(format))
-                )
-                term.position = first - start
-                term.scale = 1 / (stop - start) if part.mode == MEAN else 1.0
-                if part.weights:
-                    term.scale = weight_of(format, part.weights, first)
-                for i in range(first, first + run):
-                    id = source[i]
-                    ids[n], tags[n] = id, t
-                    # Sixteen neighbours go together, as their state may share a cache line.
-                    spread = np.uint64(id >> 4) * _SPREAD >> np.uint64(32)
-                    n += np.uint64(spread * shares >> np.uint64(32) == share)
-                t += 1
-    return ids[:n], tags[:n], terms
 
 
 @kernel
@@ -139,11 +95,15 @@ def _claim(format: Any, table_address: int, ids: Any) -> Any:
 
 @inline
 def _update_rows(
-    format: Any, rule: Any, task: Any, ids: Any, starts: Any, tags: Any, terms: Any
+    format: Any, rule: Any, task: Any, ids: Any, starts: Any, tags: Any, terms: Any, packed: Any
 ) -> None:
     table = record_at(task.table, TABLE)
     wide, width = widened(format), table.width
-    name, rate, eps, decay, seed = rule.name, task.rate, rule.eps, rule.weight_decay, task.seed
+    name, eps, decay, seed = rule.name, rule.eps, rule.weight_decay, task.seed
+    steps = np.float64(task.step)
+    rate = rule.lr * math.sqrt(1 - rule.beta2**steps) / (1 - rule.beta1**steps)
+    base, stride = np.int64(packed.ctypes.data), width * item_bytes(wide)
+    tag, last = pointer(tags.ctypes.data, np.uint32), len(tags) - 1
     rows = _claim(format, task.table, ids)
     if name == ROWWISE_ADAGRAD:
         states = _claim(single(wide), task.state, ids)
@@ -159,13 +119,19 @@ def _update_rows(
         for column in range(0, width, lanes(format)):
             prefetch_tile(row_at(format, rows[r + _AHEAD], width), column)
             total = zeros(format)
-            for i in range(starts[r], starts[r + 1]):
-                term = terms[tags[i]]
-                tile = row_at(format, term.gradient, width)[column] * term.scale
-                if term.winners:
-                    won = row_at(wide, term.winners, width)[column] == term.position
-                    tile = where(won, tile, 0.0)
-                total += tile
+            if len(terms):
+                for i in range(starts[r], starts[r + 1]):
+                    term = terms[tag[i]]
+                    tile = row_at(wide, term.packed, width)[column] * term.scale
+                    if term.winners:
+                        won = row_at(wide, term.winners, width)[column] == term.position
+                        tile = where(won, tile, 0.0)
+                    total += tile
+            else:
+                for i in range(starts[r], starts[r + 1]):
+                    ahead = tag[min(i + _TERMS_AHEAD, last)]
+                    prefetch_tile(row_at(wide, base + ahead * stride, width), column)
+                    total += row_at(wide, base + tag[i] * stride, width)[column]
             if decay and name != ADAM:
                 total += row[column] * decay
             if name == ROWWISE_ADAGRAD:
@@ -198,4 +164,4 @@ def _update_rows(
             if seed:
                 value = round_randomly(row, column, value, row_key(table, ids[r], seed))
             row[column] = value
-    keep_alive(scratch)
+    keep_alive((scratch, tags, packed))

@@ -13,7 +13,7 @@ from pmt.errors import Error
 from pmt.nn.embedding import EmbeddingBag
 from pmt.store.base import Store
 from pmt.tensor import ManagedTensor
-from pmt.tensor.bags import check_offsets, own_integers
+from pmt.tensor.bags import checked_offsets
 from pmt.tensor.eager import eager
 from pmt.tensor.ops.lookups import fuses, pool
 
@@ -62,14 +62,15 @@ class EmbeddingBagCollection(nn.Module):
         `offsets` has features * batch + 1 entries. Or pass TorchRec's `KeyedJaggedTensor` alone,
         and get a `KeyedTensor`.
         """
-        weights = [self.embedding_bags[name].weight for name in self.features.values()]
+        bags: Any = self.embedding_bags._modules
+        weights = [bags[name].weight for name in self.features.values()]
         if offsets is not None:
             return pool_features(weights, ids, offsets, per_sample_weights, self.mode)
         if not hasattr(ids, "weights_or_none") or per_sample_weights is not None:
             raise TypeError("expected ids and offsets, or a KeyedJaggedTensor alone")
         from torchrec.sparse.jagged_tensor import KeyedTensor
 
-        pooled = pool_features(weights, *_in_order(ids, list(self.features)), self.mode)
+        pooled = pool_features(weights, *in_order(ids, list(self.features)), self.mode)
         dims = [cast(Tensor, weight).shape[1] for weight in weights]
         return KeyedTensor(list(self.features), dims, pooled)
 
@@ -77,7 +78,7 @@ class EmbeddingBagCollection(nn.Module):
         return f"features={self.features}, mode={self.mode!r}"
 
 
-def _in_order(jagged: Any, features: list[str]) -> tuple[Tensor, Tensor, Tensor | None]:
+def in_order(jagged: Any, features: list[str]) -> tuple[Tensor, Tensor, Tensor | None]:
     """The ids, offsets and weights of some keys. Lengths stay tensors, for export's sake."""
     keys, ids, weights = list(jagged.keys()), jagged.values(), jagged.weights_or_none()
     if jagged.variable_stride_per_key():
@@ -104,8 +105,7 @@ def pool_features(
     if torch._C._is_torch_function_mode_enabled():
         arguments = weights, ids, offsets, scales, mode
         return torch.overrides.handle_torch_function(pool_features, weights, *arguments)
-    ends = own_integers("offsets", offsets)
-    check_offsets(ends, len(ids))
+    ends = checked_offsets(offsets, len(ids))
     batch, rest = divmod(len(ends) - 1, len(weights))
     if rest:
         raise Error(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -13,7 +14,7 @@ from torch.optim.optimizer import ParamsT
 from pmt.errors import Error
 from pmt.store import blocks
 from pmt.store.base import Rule, Store, Table, Update, wide_dtype
-from pmt.tensor import is_table, table_of, wrap
+from pmt.tensor import ManagedTensor, is_table, table_of, wrap
 from pmt.tensor.eager import eager, without_overrides
 from pmt.tensor.tables import like, table_beside
 
@@ -52,23 +53,24 @@ class FusedOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad(), without_overrides():
-            fused: dict[tuple[Store, Rule], list[tuple[Tensor, Update]]] = {}
+            fused: dict[tuple[Store, Rule], list[tuple[Tensor, Any, Update]]] = defaultdict(list)
             plain = []
             for number, (rule, parameter) in enumerate(self._parameters()):
                 if (gradient := parameter.grad) is None:
                     continue
-                if is_table(parameter):
-                    update = self._prepare(parameter, gradient, number)
-                    fused.setdefault((update.table.store, rule), []).append((parameter, update))
-                else:
-                    plain.append((rule, parameter, gradient))
-            for (store, rule), work in fused.items():
-                store.update(rule, [update for _, update in work])
-                for parameter, update in work:
-                    self.state[parameter]["step"] = update.step
-                torch.autograd.graph.increment_version([parameter for parameter, _ in work])
-            for rule, parameter, gradient in plain:
                 state = self.state[parameter]
+                if is_table(parameter):
+                    update = self._prepare(parameter, gradient, state, number)
+                    fused[update.table.store, rule].append((parameter, state, update))
+                else:
+                    plain.append((rule, parameter, gradient, state))
+            for (store, rule), work in fused.items():
+                parameters, states, updates = zip(*work, strict=True)
+                store.update(rule, updates)
+                torch.autograd.graph.increment_version(parameters)
+                for state in states:
+                    state["step"] += 1
+            for rule, parameter, gradient, state in plain:
                 for name in self._STATE:
                     if name not in state:
                         state[name] = torch.zeros_like(parameter)
@@ -80,29 +82,34 @@ class FusedOptimizer(torch.optim.Optimizer):
         rules = [(self._rule(group), group["params"]) for group in self.param_groups]
         return [(rule, parameter) for rule, parameters in rules for parameter in parameters]
 
-    def _prepare(self, parameter: Tensor, gradient: Tensor, number: int) -> Update:
-        table, state = table_of(parameter), self.state[parameter]
+    def _prepare(
+        self, parameter: ManagedTensor, gradient: Tensor, state: Any, number: int
+    ) -> Update:
+        table = parameter._window.table
         rows, dim, dtype = table.spec[:3]
         own = _fitted("gradient", gradient, table, dim, dtype)
         if not own.sparse:
             blocks.check_walk("a step with a dense gradient", rows * dim, table, own)
-        tables = tuple(self._state_table(state, name, table) for name in self._STATE)
+        tables = self._state_tables(state, table)
         step, seed = state.setdefault("step", 0) + 1, 0
         if dtype.itemsize == 2:
-            # Derived and not drawn, so that the program's other random numbers stay as they were.
-            seed = _hash(state.setdefault("seed", _hash(torch.initial_seed(), number)), step)
+            if "seed" not in state:  # derived, so that the program's random numbers stay the same
+                state["seed"] = _hash(torch.initial_seed(), number)
+            seed = _hash(state["seed"], step)
         return Update(table, own, tables, step, seed)
 
-    def _state_table(self, state: dict[str, Any], name: str, table: Table) -> Table:
-        """Make a table of state, or make sure that it still suits a weight that may have moved."""
-        dim, dtype = 1 if self._ROW_WISE else table.spec.dim, wide_dtype(table.spec.dtype)
-        if name in state:
-            own = _fitted(f"optimizer state {name!r}", state[name], table, dim, dtype)
-        else:
-            own = like(table, dim=dim, dtype=dtype)
-        if not is_table(state.get(name)) or table_of(state[name]) is not own:
-            state[name] = wrap(own)
-        return own
+    def _state_tables(self, state: dict[str, Any], table: Table) -> tuple[Table, ...]:
+        """Make a table's state, or make sure that it still suits a weight that may have moved."""
+        tables: tuple[Table, ...] = ()
+        for name in self._STATE:
+            dim, dtype = 1 if self._ROW_WISE else table.spec.dim, wide_dtype(table.spec.dtype)
+            if name not in state:
+                state[name] = wrap(like(table, dim=dim, dtype=dtype))
+            own = _fitted(name, state[name], table, dim, dtype)
+            if not is_table(state[name]) or state[name]._window.table is not own:
+                state[name] = wrap(own)
+            tables += (own,)
+        return tables
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As torch's, but a table's state goes beside its rows and keeps its precision."""
@@ -120,16 +127,22 @@ class FusedOptimizer(torch.optim.Optimizer):
             if is_table(parameter):
                 loaded[parameter] = state = dict(rest.pop(number))
                 state["step"] = int(state["step"])
-                for name in self._STATE:
-                    self._state_table(state, name, table_of(parameter))
+                self._state_tables(state, table_of(parameter))
         super().load_state_dict(state_dict | {"state": rest})
         self.state.update(loaded)
 
 
 def _fitted(what: str, values: Tensor, table: Table, dim: int, dtype: torch.dtype) -> Table:
+    """The table behind a gradient or some state, copied beside `table` if it is not there."""
+    if is_table(values):
+        own = values._window.table
+        if own.spec.dim == dim and own.spec.dtype == dtype and own.beside(table):
+            return own
     shape = table.spec.rows, dim
     if values.shape != shape:
-        raise Error(f"the {what} has shape {tuple(values.shape)}, but its table needs {shape}")
+        raise Error(
+            f"the optimizer's {what!r} has shape {tuple(values.shape)}, but its table needs {shape}"
+        )
     return table_beside(table, values, dtype)
 
 

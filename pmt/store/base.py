@@ -5,7 +5,6 @@ Callers check their input first: a store trusts every id, offset, shape and dtyp
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, TypeVar
@@ -60,10 +59,6 @@ class Rule(NamedTuple):
     weight_decay: float = 0.0
     beta1: float = 0.0
     beta2: float = 0.0
-
-    def rate(self, step: int) -> float:
-        """The learning rate at a step, which for Adam includes the bias correction."""
-        return self.lr * math.sqrt(1 - self.beta2**step) / (1 - self.beta1**step)
 
 
 class Update(NamedTuple):

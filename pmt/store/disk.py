@@ -30,6 +30,8 @@ class Disk(LocalStore):
     program ends, however it ends. Use `pmt.save` to keep a model.
     """
 
+    on_disk = True
+
     def __init__(self, path: str | os.PathLike[str], lazy: bool = False) -> None:
         self.path, self.lazy = Path(path).absolute(), lazy
 

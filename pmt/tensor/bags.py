@@ -11,12 +11,15 @@ from torch import Tensor
 
 from pmt.errors import Error
 from pmt.store.base import Bags
+from pmt.store.snapshot import snapshot
 from pmt.tensor.tensor import ManagedTensor
 from pmt_kernels import bounds
 
 # Kernels number the ids of a call in 32 bits, and note positions within a bag for "max" as floats.
 _MAX_IDS = 2**31 - 1
 _MAX_BAG_FOR_MAX = 2**24
+
+_WORTH_SHARING = 1 << 16  # fewer ids are quicker to copy
 
 
 def out_of_range(id: int, weight: ManagedTensor) -> IndexError:
@@ -32,10 +35,14 @@ def own_integers(name: str, values: Tensor) -> Tensor:
         raise Error(f"{name} must be int32 or int64, not {values.dtype}")
     if values.dim() != 1:
         raise ValueError(f"{name} must have one dimension, not shape {tuple(values.shape)}")
-    return torch.empty(values.shape, dtype=torch.int64, device="cpu").copy_(values)
+    if values.dtype == torch.int64 and values.is_cpu and values.shape[0] > _WORTH_SHARING:
+        return snapshot(values)
+    return values.to("cpu", torch.int64, copy=True, memory_format=torch.contiguous_format)
 
 
-def check_offsets(offsets: Tensor, count: int) -> None:
+def checked_offsets(offsets: Tensor, count: int) -> Tensor:
+    """A private copy of offsets into `count` ids, which include the end of the last bag."""
+    offsets = own_integers("offsets", offsets)
     array = offsets.numpy()
     if not len(array):
         raise Error("offsets is empty, but must hold at least the end of the last bag")
@@ -46,6 +53,7 @@ def check_offsets(offsets: Tensor, count: int) -> None:
         if array[at] <= count:
             problem = f"offsets must not decrease, and offsets[{at - 1}] is {array[at - 1]}"
         raise Error(f"offsets[{at}] is {array[at]}, but {problem}")
+    return offsets
 
 
 def check_weights(weights: Tensor, ids: Tensor, dtype: torch.dtype, mode: str) -> None:
@@ -73,7 +81,7 @@ def make_bags(
     if mode == "max" and len(ids) > _MAX_BAG_FOR_MAX and offsets.diff().max() > _MAX_BAG_FOR_MAX:
         raise Error(f"with mode='max' a bag holds at most {_MAX_BAG_FOR_MAX:,} ids")
     rows = np.array([weight._window.size[0] for weight in features])
-    if (feature := bounds.first_bad_feature(ids.numpy(), offsets.numpy(), rows)) >= 0:
+    if (feature := bounds.first_bad_feature(ids.const_data_ptr(), offsets.numpy(), rows)) >= 0:
         own = ids[offsets[feature * (len(offsets) - 1) // len(features)] :]
         raise out_of_range(int(own[(own < 0) | (own >= rows[feature])][0]), features[feature])
     if weights is not None:

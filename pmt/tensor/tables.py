@@ -44,15 +44,16 @@ def from_tensor(t: Any, storage: Store | None = None) -> ManagedTensor:
     `t` is a tensor, or has a tensor's `shape`, `dtype` and `narrow`, as FBGEMM's
     PartiallyMaterializedTensor does.
     """
+    is_tensor = issubclass(type(t), Tensor)  # FBGEMM's wrapper claims to be one by its __class__
     if not hasattr(t, "narrow"):
         raise TypeError(f"expected a tensor, but got {type(t).__name__}")
     if len(t.shape) != 2:
         raise ValueError(f"a table has two dimensions, but the tensor's shape is {tuple(t.shape)}")
-    if isinstance(t, Tensor) and t.is_meta:
+    if is_tensor and t.is_meta:
         raise Error("a tensor on the meta device has no values to copy; use pmt.table(rows, dim)")
     result = table(t.shape[0], t.shape[1], t.dtype, storage)
     with torch.no_grad():
-        if isinstance(t, Tensor):
+        if is_tensor:
             result.copy_(t)
         else:
             for run in result._window.runs(0):

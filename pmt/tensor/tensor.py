@@ -40,7 +40,9 @@ class ManagedTensor(Checkpointable, Tensor):
     OWN = frozenset(["_window", "_whole", "_sliced", "_coo", "_label", "_saves_plain", "_is_param"])
 
     @staticmethod
-    def __new__(cls: type[ManagedTensor], window: Window) -> ManagedTensor:
+    def __new__(
+        cls: type[ManagedTensor], window: Window, whole: bool | None = None
+    ) -> ManagedTensor:
         table = window.table
         self = Tensor._make_wrapper_subclass(
             cls,
@@ -50,7 +52,7 @@ class ManagedTensor(Checkpointable, Tensor):
             dtype=table.spec.dtype,
             device=table.store.device,
         )
-        self._window, self._whole = window, window.whole
+        self._window, self._whole = window, window.whole if whole is None else whole
         return self
 
     @classmethod
@@ -91,7 +93,7 @@ class ManagedTensor(Checkpointable, Tensor):
 
 
 def wrap(table: Table) -> ManagedTensor:
-    return ManagedTensor(Window.of(table))
+    return ManagedTensor(Window.of(table), True)
 
 
 def is_table(tensor: object) -> TypeGuard[ManagedTensor]:

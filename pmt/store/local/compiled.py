@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pmt.store.base import Bags, Rule, Update, wide_dtype
+from pmt.store.base import Bags, Rule, wide_dtype
 from pmt.store.local.part import Part
-from pmt.store.local.table import LocalTable, row_format
+from pmt.store.local.table import LocalTable
 from pmt_kernels import pool as pooling
-from pmt_kernels import records, threads
+from pmt_kernels import records, terms, threads
 from pmt_kernels import update as updating
 
 _MODES = {"sum": records.SUM, "mean": records.MEAN, "max": records.MAX}
@@ -31,68 +32,54 @@ def _threads(ids: int) -> int:
 
 
 def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+    return 0 if tensor is None else tensor.const_data_ptr()
+
+
+def _records(fields: list[int], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+    return np.array(fields, np.int64).view(dtype)
 
 
 def pool(tables: Sequence[LocalTable], bags: Bags) -> tuple[Tensor, Sequence[Tensor | None]]:
     """Give the pooled rows, and for each feature the winners of "max"."""
-    dtype = tables[0].spec.dtype
-    batch = (len(bags.offsets) - 1) // len(tables)
-    out = torch.empty(batch, sum(table.spec.dim for table in tables), dtype=dtype, device="cpu")
-    winners = [
-        out.new_empty(batch, table.spec.dim, dtype=wide_dtype(dtype))
-        if bags.mode == "max"
-        else None
-        for table in tables
-    ]
-    by_format: dict[Any, list[tuple[int, ...]]] = {}
-    offsets, column = bags.offsets.data_ptr(), out.data_ptr()
-    for table, won in zip(tables, winners, strict=True):
-        feature = (table.address(), offsets, column, _address(won))
-        by_format.setdefault(row_format(dtype, table.spec.dim), []).append(feature)
+    dtype, dims = tables[0].spec.dtype, [table.spec.dim for table in tables]
+    batch, item = (bags.offsets.shape[0] - 1) // len(tables), dtype.itemsize
+    out = torch.empty(batch, sum(dims), dtype=dtype, device="cpu")
+    winners: list[Tensor | None] = [None] * len(tables)
+    if bags.mode == "max":
+        winners = [out.new_empty(batch, dim, dtype=wide_dtype(dtype)) for dim in dims]
+    by_format: dict[Any, list[int]] = defaultdict(list)
+    offsets, column = _address(bags.offsets), out.data_ptr()
+    for table, dim, won in zip(tables, dims, winners, strict=True):
+        by_format[table.format] += table.address(), offsets, column, _address(won)
         offsets += 8 * batch
-        column += table.spec.dim * dtype.itemsize
-    stride = out.shape[1] * dtype.itemsize
-    arguments = (bags.ids.numpy(), _address(bags.weights), batch, _MODES[bags.mode], stride)
+        column += dim * item
+    count = _threads(bags.ids.shape[0] + bags.offsets.shape[0])
+    lookup = _address(bags.ids), _address(bags.weights), batch, _MODES[bags.mode], sum(dims) * item
     for format, features in by_format.items():
-        count = _threads(len(bags.ids) + batch * len(features))
-        threads.run(pooling.pool, count, format, np.array(features, pooling.FEATURE), *arguments)
+        threads.run(pooling.pool, count, format, _records(features, pooling.FEATURE), *lookup)
     return out, winners
 
 
-def update(rule: Rule, work: Sequence[tuple[Update, Sequence[Part]]]) -> None:
-    """Apply each gradient's parts. Lazy tables have room for all their ids."""
-    by_format: dict[Any, list[tuple[Any, ...]]] = {}
-    parts: list[tuple[int, ...]] = []
-    for job, own in work:
-        tables = [cast(LocalTable, table).address() for table in (job.table, *job.state)]
-        tables += [0] * (3 - len(tables))
-        task = (*tables, len(parts), len(parts) + len(own), 0, 1, job.seed, rule.rate(job.step))
-        by_format.setdefault(row_format(job.table.spec.dtype, job.table.spec.dim), []).append(task)
-        parts += map(_part, own)
-    part_records = np.array(parts, updating.PART)
+def update(rule: Rule, work: Sequence[tuple[Any, Sequence[Part]]]) -> None:
+    """Apply each `Update`'s parts. Lazy tables have room for all their ids."""
+    by_format: dict[Any, list[int]] = defaultdict(list)
+    fields: list[int] = []
+    number = total = 0
+    for (table, _, state, step, seed), parts in work:
+        load = 0
+        for bags, batch, feature, size, gradient, column, winners in parts:
+            item = table.spec.dtype.itemsize
+            fields += _address(bags.ids), _address(bags.offsets) + 8 * batch * feature, batch
+            fields += _address(gradient) + column * item, gradient.stride(0) * item
+            fields += _address(bags.weights), _address(winners), _MODES[bags.mode]
+            load += size
+        task = by_format[table.format]
+        task += table.address(), state[0].address() if state else 0
+        task += state[1].address() if len(state) > 1 else 0, number, number + len(parts)
+        task += step, seed, load, 0, 1
+        number, total = number + len(parts), total + load
+    count, parts_array = _threads(total), _records(fields, terms.PART)
     settings = np.array([(_RULES[rule.name], *rule[1:])], updating.RULE)
     for format, whole in by_format.items():
-        tasks = np.array(whole, updating.TASK)
-        loads = updating.loads(tasks, part_records)
-        count = _threads(int(loads.sum()))
-        if count > 1:
-            tasks = _share_out(tasks, loads, count)
-        threads.run(updating.update, count, format, settings, tasks, part_records)
-
-
-def _part(part: Part) -> tuple[int, ...]:
-    bags, batch = part.bags, part.gradient.shape[0]
-    offsets = bags.offsets.data_ptr() + 8 * batch * part.feature
-    extras = _address(bags.weights), _address(part.winners), _MODES[bags.mode]
-    return (bags.ids.data_ptr(), offsets, batch, part.gradient.data_ptr(), *extras)
-
-
-def _share_out(tasks: Any, loads: Any, count: int) -> Any:
-    """Cut heavy tables into shares of at most half a thread's load, and put the heaviest first."""
-    shares = np.maximum(1, -(-loads * 2 * count // loads.sum()))
-    tasks["shares"] = shares
-    order = np.argsort(-loads / shares)
-    tasks = tasks[order].repeat(shares[order])
-    tasks["share"] = np.arange(len(tasks)) % tasks["shares"]
-    return tasks
+        tasks = updating.share_out(_records(whole, updating.TASK), count)
+        threads.run(updating.update, count, format, settings, tasks, parts_array)

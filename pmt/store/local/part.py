@@ -14,30 +14,23 @@ class Part(NamedTuple):
     """What one feature of one lookup adds to a table's gradient. It never changes."""
 
     bags: Bags
+    batch: int
     feature: int
-    gradient: Tensor  # contiguous [batch, dim], in the table's dtype
+    size: int  # the number of the feature's ids
+    gradient: Tensor  # [batch, sum of dims] for the whole lookup, with a last stride of 1
+    column: int = 0  # where the feature starts in it
     winners: Tensor | None = None  # with "max": [batch, dim], the position in its bag of each value
 
     @classmethod
     def of_rows(cls, ids: Tensor, gradient: Tensor) -> Part:
-        offsets = torch.arange(len(ids) + 1, device="cpu")
-        return cls(Bags(ids.contiguous(), offsets), 0, gradient.contiguous())
+        bags = Bags(ids.contiguous(), torch.arange(len(ids) + 1, device="cpu"))
+        return cls(bags, len(ids), 0, len(ids), gradient.contiguous())
 
     @property
     def offsets(self) -> Tensor:
         """The feature's own batch + 1 positions in `bags.ids`."""
-        batch = len(self.gradient)
-        return self.bags.offsets[self.feature * batch : (self.feature + 1) * batch + 1]
+        return self.bags.offsets[self.feature * self.batch : (self.feature + 1) * self.batch + 1]
 
     @property
     def ids(self) -> Tensor:
-        return self.bags.ids[slice(*self._span())]
-
-    @property
-    def size(self) -> int:
-        start, stop = self._span()
-        return stop - start
-
-    def _span(self) -> tuple[int, int]:
-        offsets, batch = self.bags.offsets.numpy(), self.gradient.shape[0]
-        return offsets.item(self.feature * batch), offsets.item((self.feature + 1) * batch)
+        return self.bags.ids.narrow(0, int(self.bags.offsets[self.feature * self.batch]), self.size)

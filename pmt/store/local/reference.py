@@ -7,6 +7,7 @@ them. Ids stay on the CPU, and all arithmetic is on the store's device.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from math import sqrt
 from typing import NamedTuple
 
 import torch
@@ -82,7 +83,7 @@ def _coalesce(table: Table, parts: Sequence[Part]) -> tuple[Tensor, Tensor]:
     wide, device = wide_dtype(table.spec.dtype), table.store.device
     total = torch.zeros(len(ids), table.spec.dim, dtype=wide, device=device)
     for part in parts:
-        gradient = part.gradient.to(wide)
+        gradient = part.gradient.narrow(1, part.column, table.spec.dim).to(wide)
         if part.bags.mode == "mean":
             gradient = gradient * (1 / _sizes(part.offsets, gradient))
         for entries in _entries(part.bags, part.offsets, table):
@@ -111,7 +112,7 @@ def update(rule: Rule, work: Sequence[tuple[Update, Sequence[Part]]]) -> None:
                 squares = change * change
                 state[0] += squares if rule.name == "adagrad" else squares.mean(1, keepdim=True)
                 change /= state[0].sqrt() + rule.eps
-        rows -= change * rule.rate(job.step)
+        rows -= change * (rule.lr * sqrt(1 - rule.beta2**job.step) / (1 - rule.beta1**job.step))
         spec = job.table.spec
         if job.seed and spec.dtype.itemsize == 2:
             keys = row_keys(job.seed, spec.first + ids * spec.step).to(rows.device)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import socket
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from pmt.store.base import Bags, Pullback, Rule, Spec, Stats, Store, Table, Update
@@ -17,7 +17,8 @@ from pmt.store.blocks import as_tensor, split
 from pmt.store.local import compiled, reference
 from pmt.store.local.memory import Memory, Ram
 from pmt.store.local.part import Part
-from pmt.store.local.table import LOCK, DenseTable, LazyTable, LocalTable, row_format
+from pmt.store.local.table import LOCK, DenseTable, LazyTable, LocalTable
+from pmt.store.snapshot import snapshot
 
 T = TypeVar("T")
 
@@ -26,6 +27,7 @@ _ADD = Rule("sgd", lr=-1.0)
 
 class LocalStore(Store):
     lazy = False
+    on_disk = False
 
     @abstractmethod
     def _allocate(self, size: int) -> Memory:
@@ -37,55 +39,50 @@ class LocalStore(Store):
     def _allocate_gradient(self, size: int) -> Memory:
         return Ram(size)
 
-    def _engine(self, table: Table) -> ModuleType:
+    def _engine(self, table: LocalTable) -> ModuleType:
         """The module whose `pool` and `update` serve a table."""
-        return compiled if row_format(table.spec.dtype, table.spec.dim) else reference
+        return compiled if table.format else reference
 
     def create(self, spec: Spec, *, lazy: bool | None = None, beside: Table | None = None) -> Table:
         if self.lazy if lazy is None else lazy:
             return LazyTable(self, spec, self._allocate)
         return DenseTable(self, spec, self._allocate_dense(spec))
 
-    def pool(self, tables: Sequence[Table], bags: Bags) -> tuple[Tensor, Pullback]:
-        local = cast(Sequence[LocalTable], tables)
+    def pool(self, tables: Sequence[Any], bags: Bags) -> tuple[Tensor, Pullback]:
+        batch = (bags.offsets.shape[0] - 1) // len(tables)
+        starts = bags.offsets.numpy()[::batch].tolist() if batch else [0] * (len(tables) + 1)
         with LOCK:
-            for feature, table in enumerate(local):
-                if isinstance(table, LazyTable):
-                    table.settle()
-                if table.memory is not None and table.memory.on_disk:
-                    batch = (len(bags.offsets) - 1) // len(local)
-                    start, stop = bags.offsets[[feature * batch, (feature + 1) * batch]].tolist()
-                    table.read_ahead(bags.ids[start:stop])
-            narrowest = min(local, key=lambda table: table.spec.dim)
-            out, winners = self._engine(narrowest).pool(local, bags)
+            for feature, table in enumerate(tables):
+                table.settle()
+                if self.on_disk:
+                    table.read_ahead(bags.ids[starts[feature] : starts[feature + 1]])
+            out, winners = self._engine(tables[0]).pool(tables, bags)
 
         def pullback(gradient: Tensor, wanted: Sequence[Table]) -> list[Table]:
-            # Each feature gets a contiguous copy, which then stays in cache during its update.
-            dims = [table.spec.dim for table in tables]
-            columns = torch.split_with_sizes_copy(gradient.to(self.device), dims, 1)
-            parts: dict[Table, tuple[Part, ...]] = dict.fromkeys(wanted, ())
+            gradient, column = snapshot(gradient.to(self.device)), 0
+            results = {t: LazyTable(self, t.spec, self._allocate_gradient) for t in wanted}
             for feature, table in enumerate(tables):
-                if table in parts:
-                    parts[table] += (Part(bags, feature, columns[feature], winners[feature]),)
-            return [LazyTable(self, t.spec, self._allocate_gradient, parts[t]) for t in wanted]
+                if table in results:
+                    size = starts[feature + 1] - starts[feature]
+                    part = Part(bags, batch, feature, size, gradient, column, winners[feature])
+                    results[table].pending += (part,)
+                column += table.spec.dim
+            return list(results.values())
 
         return out, pullback
 
-    def update(self, rule: Rule, updates: Sequence[Update]) -> None:
+    def update(self, rule: Rule, updates: Sequence[Any]) -> None:
         with LOCK:
             fused, summed = [], []
             for update in updates:
-                if isinstance(update.table, LazyTable):
-                    update.table.settle()
+                update.table.settle()
                 gradient = update.gradient
-                if isinstance(gradient, LazyTable) and gradient.sparse and not gradient.count:
+                if gradient.sparse and not gradient.count:
                     fused.append((update, gradient.pending))
                 else:
                     ids = gradient.written() if gradient.sparse else range(gradient.spec.rows)
-                    for table in cast(Sequence[LocalTable], (update.table, *update.state)):
-                        table.reserve(
-                            len(ids)
-                        )  # so that a full disk stops the step before it starts
+                    for table in (update.table, *update.state):
+                        table.reserve(len(ids))  # a full disk must stop the step before it starts
                     summed.append((update, ids))
             self._apply(rule, fused)
             for update, ids in summed:
@@ -93,20 +90,20 @@ class LocalStore(Store):
                     part = Part.of_rows(as_tensor(block), update.gradient.read(block))
                     self._apply(rule, [(update, [part])])
 
-    def add_parts(self, table: LazyTable, parts: Sequence[Part]) -> None:
+    def add_parts(self, table: LocalTable, parts: Sequence[Part]) -> None:
         self._apply(_ADD, [(Update(table, table), parts)])
 
-    def _apply(self, rule: Rule, work: Sequence[tuple[Update, Sequence[Part]]]) -> None:
-        by_engine: dict[ModuleType, list[Any]] = {}
-        for update, parts in work:
-            for table in cast(Sequence[LocalTable], (update.table, *update.state)):
+    def _apply(self, rule: Rule, work: Sequence[tuple[Any, Sequence[Part]]]) -> None:
+        by_engine: dict[ModuleType, list[Any]] = defaultdict(list)
+        for job in work:
+            update, parts = job
+            for table in (update.table, *update.state):
                 if table.lazy:
-                    table.reserve(sum(part.size for part in parts))
-                if table.memory is not None and table.memory.on_disk:
-                    for part in parts:
-                        table.read_ahead(part.ids)
+                    table.reserve(sum([part.size for part in parts]))
+                for part in parts if self.on_disk else ():
+                    table.read_ahead(part.ids)
             if parts:
-                by_engine.setdefault(self._engine(update.table), []).append((update, parts))
+                by_engine[self._engine(update.table)].append(job)
         for engine, share in by_engine.items():
             engine.update(rule, share)
 

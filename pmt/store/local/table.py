@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 from abc import abstractmethod
@@ -33,11 +34,13 @@ _DISTRIBUTIONS = {
     "uniform": records.UNIFORM,
     "normal": records.NORMAL,
 }
+_COUNT = list(records.TABLE.names or ()).index("count")
 _MAX_INDEX_LOAD = 0.7
 _MAX_PENDING = 256  # parts; a gradient that is never cleared must not grow for ever
 _READ_AHEAD_SAMPLE = 32
 
 
+@functools.cache
 def row_format(dtype: torch.dtype, dim: int) -> rows.Format | None:
     return rows.row_format(str(dtype).removeprefix("torch."), dim)
 
@@ -65,6 +68,11 @@ def _initial(spec: Spec, init: Init, ids: Ids) -> Tensor:
 class LocalTable(Table):
     store: LocalStore
     memory: Memory | None
+    pending: tuple[Part, ...] = ()
+
+    @functools.cached_property
+    def format(self) -> rows.Format | None:
+        return row_format(self.spec.dtype, self.spec.dim)
 
     @abstractmethod
     def address(self) -> int:
@@ -79,6 +87,13 @@ class LocalTable(Table):
 
     def reserve(self, count: int) -> None:
         """Make room for that many more rows to be written."""
+
+    def settle(self) -> None:
+        """Sum the pending parts into rows."""
+        if self.pending:
+            self.reserve(sum(part.size for part in self.pending))
+            parts, self.pending = self.pending, ()
+            self.store.add_parts(self, parts)
 
     @property
     def _stride(self) -> int:
@@ -163,31 +178,33 @@ class LazyTable(LocalTable):
     memory = None
     _index: Tensor | None = None  # int64 [a power of two, 2]
     _record: np.ndarray[Any, Any] | None = None
+    _address = 0  # of the record; cleared before anything in it moves, in case of an interruption
+    _room = -1  # the number of rows that the memory and the index can take
 
     def __init__(
         self,
         store: LocalStore,
         spec: Spec,
         allocate: Callable[[int], Memory],
-        pending: tuple[Part, ...] = (),
     ) -> None:
-        self.store, self.spec, self._allocate, self.pending = store, spec, allocate, pending
+        self.store, self.spec, self._allocate = store, spec, allocate
 
     @property
     def count(self) -> int:
         """The number of rows in `memory`, which leaves out pending parts."""
-        return 0 if self._record is None else int(self._record["count"][0])
+        return 0 if self._record is None else self._record.item(0)[_COUNT]
 
     def address(self) -> int:
-        if self._index is None:
-            self._index = _empty_index(2)
-        if self._record is None:
-            self._record = _record(self.spec, self.init)
-        # Set afresh each time, so that an interrupted `reserve` leaves no stale address behind.
-        record = self._record[0]
-        record["index"], record["mask"] = self._index.data_ptr(), len(self._index) - 1
-        record["address"] = 0 if self.memory is None else self.memory.data.data_ptr()
-        return int(self._record.ctypes.data)
+        if not self._address:
+            if self._index is None:
+                self._index = _empty_index(2)
+            record = _record(self.spec, self.init)
+            record["index"], record["mask"] = self._index.data_ptr(), len(self._index) - 1
+            record["address"] = 0 if self.memory is None else self.memory.data.data_ptr()
+            record["count"] = self.count
+            self._record = record
+            self._address = record.ctypes.data
+        return self._address
 
     def slots(self, ids: Tensor) -> Tensor:
         slots = np.empty(len(ids), np.int64)
@@ -201,7 +218,9 @@ class LazyTable(LocalTable):
 
     def reserve(self, count: int) -> None:
         needed = min(self.count + count, self.spec.rows)
-        size = needed * self._stride
+        if needed <= self._room:
+            return
+        self._address, size = 0, needed * self._stride
         if self.memory is None:
             self.memory = self._allocate(size)
         elif size > len(self.memory.data):
@@ -211,13 +230,8 @@ class LazyTable(LocalTable):
             if self._index is not None:
                 index.rehash(self._index.numpy(), larger.numpy())
             self._index = larger
-
-    def settle(self) -> None:
-        """Sum the pending parts into rows."""
-        if self.pending:
-            self.reserve(sum(part.size for part in self.pending))
-            parts, self.pending = self.pending, ()
-            self.store.add_parts(self, parts)
+        indexed = int(_MAX_INDEX_LOAD * len(self._index))
+        self._room = min(len(self.memory.data) // max(1, self._stride), indexed)
 
     def read(self, ids: Ids) -> Tensor:
         with LOCK:
@@ -247,12 +261,10 @@ class LazyTable(LocalTable):
         with LOCK:
             if keep_written:
                 self.settle()
-                record = _record(self.spec, init)
-                record["count"] = self.count
-                self._record = record
             else:
-                self._record, self._index, self.memory, self.pending = None, None, None, ()
-            self.init = init
+                self._address, self._room, self.pending = 0, -1, ()
+                self._record, self._index, self.memory = None, None, None
+            self._address, self.init = 0, init
 
     def written(self) -> Ids:
         with LOCK:

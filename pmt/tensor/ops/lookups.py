@@ -12,8 +12,8 @@ from torch import Tensor
 from pmt.errors import Error
 from pmt.store import blocks
 from pmt.store.base import Bags, Table, wide_dtype
-from pmt.tensor.bags import check_offsets, check_weights, make_bags, own_integers
-from pmt.tensor.eager import eager, without_overrides
+from pmt.tensor.bags import check_weights, checked_offsets, make_bags, own_integers
+from pmt.tensor.eager import without_overrides
 from pmt.tensor.tables import DTYPES
 from pmt.tensor.tensor import (
     ManagedTensor,
@@ -103,7 +103,6 @@ def fuses(weights: Sequence[Tensor]) -> bool:
     return len(kinds) == 1 and len(set(owners.values())) == len(owners)
 
 
-@eager
 def pool(
     features: Sequence[ManagedTensor],
     ids: Tensor,
@@ -115,9 +114,9 @@ def pool(
     by_frequency: bool = False,
     coo: bool = False,
 ) -> Tensor:
-    """Look up features * batch bags, whose `offsets` include the end of the last.
+    """Look up features * batch bags, whose `offsets` come from `checked_offsets`.
 
-    Ids past that end are ignored, as are those equal to `padding`.
+    Ids past the last offset are ignored, as are those equal to `padding`.
     """
     tables = [weight._window.table for weight in features]
     dtype, device = tables[0].spec.dtype, ids.device
@@ -126,8 +125,7 @@ def pool(
     if isinstance(scales, ManagedTensor):
         scales = scales.full_tensor()
     with without_overrides():
-        ids, offsets = own_integers("ids", ids), own_integers("offsets", offsets)
-        check_offsets(offsets, ids.shape[0])
+        ids = own_integers("ids", ids)
         if scales is not None:
             check_weights(scales, ids, dtype, mode)
         kept: Any = None
@@ -138,8 +136,8 @@ def pool(
             kept = slice(end)
         if kept is not None:
             ids, scales = ids[kept], None if scales is None else scales[kept]
-        lookup = _Lookup(tables, make_bags(features, ids, offsets, scales, mode), device)
-        lookup = lookup._replace(by_frequency=by_frequency, coo=coo)
+        bags = make_bags(features, ids, offsets, scales, mode)
+        lookup = _Lookup(tables, bags, device, by_frequency, coo)
         out: Tensor = _Pool.apply(lookup, scales, *{id(w): w for w in features}.values())
         return out
 
@@ -201,7 +199,12 @@ def embedding_bag(
         if not -rows <= padding_idx < rows:
             raise Error(f"padding_idx {padding_idx} is out of range for a table of {rows} rows")
         padding_idx %= rows
-    bags = indices, offsets, per_sample_weights, ("sum", "mean", "max")[mode]
+    bags = (
+        indices,
+        checked_offsets(offsets, indices.numel()),
+        per_sample_weights,
+        ("sum", "mean", "max")[mode],
+    )
     out = pool([weight], *bags, padding=padding_idx, by_frequency=scale_grad_by_freq, coo=sparse)
     return out, None, None, None
 

@@ -20,17 +20,17 @@ aten = torch.ops.aten
 _SLICING = {aten.slice, aten.select, aten.split, aten.split_with_sizes, aten.unbind}
 
 
-def _alias(base: ManagedTensor, window: Window) -> ManagedTensor:
+def _alias(base: ManagedTensor, window: Window, whole: bool | None = None) -> ManagedTensor:
     # A view of a normal tensor shares its version counter, which an inference tensor cannot have.
     if torch.is_inference_mode_enabled() == base.is_inference():
-        return ManagedTensor(window)
+        return ManagedTensor(window, whole)
     with torch.inference_mode(base.is_inference()):
-        return ManagedTensor(window)
+        return ManagedTensor(window, whole)
 
 
 @implements(aten.detach.default, aten.alias.default)
 def detach(op: OpOverload, tensor: ManagedTensor) -> ManagedTensor:
-    alias = _alias(tensor, tensor._window)
+    alias = _alias(tensor, tensor._window, tensor._whole)
     alias._sliced, alias._coo, alias._label = tensor._sliced, tensor._coo, tensor._label
     alias._saves_plain = tensor._saves_plain or "_is_param" in tensor.__dict__
     return alias

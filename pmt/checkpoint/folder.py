@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import re
 import secrets
@@ -35,7 +34,7 @@ def staging(folder: Path) -> Iterator[Path]:
     if existed:
         _check_replaceable(folder)
     files.make_folder(folder)
-    with _locked(folder):
+    with files.locked(folder):
         data = folder / f"data-{secrets.token_hex(8)}"
         try:
             _remove_unused_data(folder)
@@ -64,22 +63,6 @@ def _check_replaceable(folder: Path) -> None:
     raise CheckpointError(
         f"{folder} holds something other than a checkpoint; save to a new or empty folder"
     )
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Keep two saves from removing each other's data."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise CheckpointError(f"another save is writing to {folder}") from None
-        except OSError:
-            pass  # Some network file systems cannot lock a folder.
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def _remove_unused_data(folder: Path) -> None:

@@ -54,8 +54,7 @@ def load(path: PathLike, model: nn.Module, optimizer: live.Optimizers = None) ->
     with torch.no_grad():
         for store in stores:
             rows = [(table, saved) for table, saved in plan.tables() if table.store is store]
-            action = partial(transfer.in_parallel, transfer.read_table, rows)
-            store.restore([table for table, _ in rows], action)
+            store.restore([table for table, _ in rows], partial(transfer.read_tables, rows))
         for target, saved in plan.rows:
             if isinstance(target, ManagedTensor):
                 torch.autograd.graph.increment_version(target)

@@ -92,7 +92,7 @@ class _Contents:
         return self.add_tensor(value, where)
 
     def add_tensor(self, value: Any, where: str) -> dict[str, str]:
-        if type(value) not in (Tensor, nn.Parameter):
+        if getattr(type(value), "__torch_dispatch__", None) is not Tensor.__torch_dispatch__:
             tree.refuse(value, where)
         if value.dtype not in tensor_file.DTYPES or value.is_meta:
             raise TypeError(f"cannot save {where}, a {value.dtype} tensor on {value.device}")

@@ -45,8 +45,12 @@ def write_table(table: Table, prefix: Path, base: SavedTable | None) -> dict[Chu
     return {chunk: digest for piece in pieces for chunk, digest in piece.items()}
 
 
-def read_table(table: Table, saved: SavedTable | Tensor) -> None:
-    """Overwrite every row of a table."""
+def read_tables(pairs: Iterable[tuple[Table, SavedTable | Tensor]]) -> None:
+    """Overwrite every row of each table."""
+    in_parallel(_read_table, pairs)
+
+
+def _read_table(table: Table, saved: SavedTable | Tensor) -> None:
     if isinstance(saved, Tensor):
         for ids in split(range(table.spec.rows), table.spec.dim):
             table.write(ids, saved[as_tensor(ids)])

@@ -123,8 +123,7 @@ class Bank:
 
 
 def _quantize(quantizer: Quantizer, member: Member, ids: Ids, rows: Tensor) -> Tensor:
-    packed = quantizer.pack(rows)
-    errors = (quantizer.unpack(packed, member.spec.dim).to(rows.dtype) - rows).abs().amax(1)
+    packed, errors = quantizer.pack(rows)
     if not (finite := errors.isfinite()).all():
         raise Error(
             f"row {int(as_tensor(ids)[~finite][0])} of table '{member.name}' cannot be quantised: "

@@ -51,6 +51,7 @@ class Exported:
             if BAD_OFFSETS in str(error):
                 raise ValueError(str(error)) from None
             raise
+        outputs = [outputs] if isinstance(outputs, Tensor) else outputs
         return signature.unflatten_output(self._signature["output"], outputs)
 
 

@@ -14,7 +14,7 @@ from pmt.checkpoint import files, live, tree
 from pmt.checkpoint.files import PathLike
 from pmt.errors import CheckpointError, Error
 from pmt.serving.banks import find_banks
-from pmt.serving.folder import FORMAT, check_replaceable, replacing
+from pmt.serving.folder import FORMAT, check_replaceable, map_array, replacing
 from pmt.serving.quantize import QUANTIZERS
 from pmt.serving.targets import TARGETS
 from pmt.serving.tracing import trace
@@ -66,17 +66,23 @@ def export(
                 "runtime lacks. Use target='torch' or 'aoti'"
             )
     arrays = [array for bank in banks for array in bank.arrays()]
-    program, signature = trace(model, args, kwargs or {}, dynamic_shapes, banks, runtime)
+    program, signature, example = trace(model, args, kwargs or {}, dynamic_shapes, banks, runtime)
     try:
         with replacing(folder) as staged:
             names = [entry["name"] for entry in signature["inputs"]]
             runtime.write(program, staged / runtime.file, names, arrays)
             files.sync(staged / runtime.file)
             digests = {runtime.file: files.digest(staged / runtime.file)}
-            tables = {}
+            tables: dict[str, Any] = {}
             for bank in banks:
                 digests |= bank.write(staged)
                 tables |= bank.describe()
+            if runtime.portable:  # its converter takes more than its runtime can run
+                try:
+                    mapped = [map_array(staged / array.file, array) for array in arrays]
+                    runtime.open(staged / runtime.file, mapped)(example)
+                except Exception as error:
+                    raise Error(f"target='{target}' cannot run the example: {error}") from error
             max_error = max((table["max_error"] for table in tables.values()), default=0.0)
             fields = {
                 "target": target,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import glob
 import math
 import mmap
 import os
@@ -36,6 +37,11 @@ def is_export(path: PathLike) -> bool:
 
 def check_replaceable(folder: Path) -> None:
     """An export replaces its folder whole, so that may hold nothing but an earlier export."""
+    if os.path.ismount(folder) or folder == Path.cwd():
+        raise CheckpointError(
+            f"{folder} is a mount point or the working directory, which an export cannot replace; "
+            "export to a folder inside it"
+        )
     ours = set()
     with suppress(CheckpointError):
         ours = {FORMAT.manifest, *FORMAT.read(folder)["files"]}
@@ -49,16 +55,20 @@ def check_replaceable(folder: Path) -> None:
 def replacing(folder: Path) -> Iterator[Path]:
     """Lend a hidden folder, which takes the place of `folder` if all goes well."""
     files.make_folder(folder.parent)
-    staged = folder.with_name(f".{folder.name}.{secrets.token_hex(8)}")
+    for left in folder.parent.glob(glob.escape(f".{folder.name}.pmt-") + "[0-9a-f]" * 16):
+        with suppress(CheckpointError, OSError), files.locked(left):  # by an export that was killed
+            shutil.rmtree(left)
+    staged = folder.with_name(f".{folder.name}.pmt-{secrets.token_hex(8)}")
     staged.mkdir()
     try:
-        yield staged
-        files.sync(staged)
-        check_replaceable(folder)
-        if folder.exists():
-            _exchange(staged, folder)
-        else:
-            staged.rename(folder)
+        with files.locked(staged):
+            yield staged
+            files.sync(staged)
+            check_replaceable(folder)
+            if folder.exists():
+                _exchange(staged, folder)
+            else:
+                staged.rename(folder)
         files.sync(folder.parent)
     finally:
         shutil.rmtree(staged, ignore_errors=True)

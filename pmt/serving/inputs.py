@@ -19,11 +19,13 @@ def describe_input(name: str, fake: Tensor) -> dict[str, Any]:
 
 def _size(size: int | torch.SymInt) -> int | dict[str, Any]:
     """A fixed size, or `times * symbol + plus` with the least and the most that it may be."""
-    if isinstance(size, int) or size.node.expr.is_number:
-        return int(size)
+    if isinstance(size, int):
+        return size
+    bounds = size.node.shape_env.bound_sympy(size.node.expr)
+    if bounds.lower == bounds.upper:
+        return int(bounds.lower)
     plus, term = size.node.expr.as_coeff_Add()
     times, symbol = term.as_coeff_Mul()
-    bounds = size.node.shape_env.bound_sympy(size.node.expr)
     return {
         "symbol": str(symbol),
         "times": int(times),

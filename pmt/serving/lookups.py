@@ -7,7 +7,8 @@ bag, which is dropped.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,8 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pmt.serving.banks import Bank, Member
+from pmt.serving.unwritten import Gap, Unwritten, id_shift
 from pmt.store.base import wide_dtype
-from pmt.store.init import Init, initial_rows
 
 BAD_ID = "an id is out of range"
 BAD_OFFSETS = "offsets must start at 0, never decrease, and fit the number of ids"
@@ -30,63 +31,85 @@ class Options(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """The tables that some ids refer to, all in one bank."""
+    """The tables that some ids refer to, all in one bank.
+
+    In a lazy bank, results have their values only after `unwritten.fill()`.
+    """
 
     bank: Bank
     arrays: Sequence[Tensor]
     portable: bool  # whether the runtime lacks assertions and embedding_bag
+    unwritten: Unwritten
     members: Sequence[Member]
     which: Tensor | None = None  # for each id, its place in `members`; None if there is only one
 
     def rows(self, ids: Tensor, options: Options) -> Tensor:
-        """One row for each of the 1-D ids."""
-        ids, keys = self._locate(ids)
-        if self.bank.distribution:
-            slots = torch.searchsorted(self.arrays[1], keys)
-            written = (self.arrays[1].index_select(0, slots) == keys).unsqueeze(1)
-            rows = torch.where(written, self._stored(slots), self._initial(ids))
-        else:
-            rows = self._stored(keys)
-        if options.max_norm is not None:
-            norms = torch.linalg.vector_norm(rows, options.norm_type, dim=1, keepdim=True)
-            rows = rows * torch.where(
-                norms > options.max_norm, options.max_norm / (norms + 1e-7), 1
-            )
-        return rows
+        """One row for each id."""
+        shape, rows = (*ids.shape, self.bank.dim), self._gather(ids.flatten())
+        return self._result(shape, lambda: _renormed(rows, options).view(shape))
 
     def pool(self, ids: Tensor, bounds: Tensor, weights: Tensor | None, options: Options) -> Tensor:
-        """One row for each bag, given checked bounds."""
+        """One row for each bag, given 1-D ids and checked bounds."""
         bank, bags, padding = self.bank, bounds.shape[0] - 1, options.padding_idx
         wide = wide_dtype(bank.dtype)
-        in_place = not (bank.distribution or bank.quantizer or options.max_norm is not None)
-        if in_place and bank.dtype == wide and not self.portable:
-            pooled = F.embedding_bag(
-                self._locate(ids)[1],
-                self.arrays[0],
-                bounds,
-                mode=options.mode,
-                per_sample_weights=weights,
-                padding_idx=None if padding is None else self.members[0].first_key + padding,
-            )
+        pool = partial(F.embedding_bag, offsets=bounds, mode=options.mode)
+        computed = bank.distribution or bank.quantizer or options.max_norm is not None
+        if not (computed or self.portable or bank.dtype != wide):
+            keys = self._locate(ids)[1]
+            padding = None if padding is None else self.members[0].first_key + padding
+            pooled = pool(keys, self.arrays[0], per_sample_weights=weights, padding_idx=padding)
             return pooled.narrow(0, 0, bags)
-        rows, bag = self.rows(ids, options).to(wide), segments(bounds, ids)
-        if weights is not None:
-            rows = rows * weights.unsqueeze(1)
-        if padding is not None:
+
+        gathered = self._gather(ids)
+        weights = None if weights is None else weights.to(wide, copy=True)
+        bag = segments(bounds, ids) if self.portable or padding is not None else None
+        if bag is not None and padding is not None:
             bag = torch.where(ids == padding, bags, bag)
-        return _reduce(rows, bag, bags + 1, options.mode).narrow(0, 0, bags).to(bank.dtype)
+
+        def reduce() -> Tensor:
+            rows = as_dtype(_renormed(gathered, options), wide)
+            if bag is None:
+                pooled = pool(torch.arange(rows.shape[0]), rows, per_sample_weights=weights)
+            else:
+                rows = rows if weights is None else rows * weights.unsqueeze(1)
+                pooled = _scatter(rows, bag, bags + 1, options.mode)
+            return as_dtype(pooled.narrow(0, 0, bags), bank.dtype)
+
+        return self._result((bags, bank.dim), reduce)
 
     def whole(self) -> Tensor:
         (member,) = self.members
-        if self.bank.distribution or self.bank.quantizer:
-            return self.rows(torch.arange(member.spec.rows), Options())
-        return self.arrays[0].narrow(0, member.first_key, member.spec.rows)
+        if not (self.bank.distribution or self.bank.quantizer):
+            return self.arrays[0].narrow(0, member.first_key, member.spec.rows)
+        rows = self._gather(torch.arange(member.spec.rows))
+        self.unwritten.fill()
+        return rows
 
-    def _each(self, values: Sequence[Any], dtype: torch.dtype = torch.int64) -> Any:
-        """Given a value for each member, the value for each id."""
+    def _result(self, shape: Sequence[int], compute: Callable[[], Tensor]) -> Tensor:
+        if not self.bank.distribution:
+            return compute()
+        return self.unwritten.promise(torch.full(shape, torch.nan, dtype=self.bank.dtype), compute)
+
+    def _gather(self, ids: Tensor) -> Tensor:
+        ids, keys = self._locate(ids)
+        if not self.bank.distribution:
+            return self._stored(keys)
+        slots = torch.searchsorted(self.arrays[1], keys)
+        rows, places = self._stored(slots), (self.arrays[1][slots] != keys).nonzero().flatten()
+        there = self._replace(which=None if self.which is None else self.which[places])
+        inits, wide = [m.init for m in self.members if m.init], wide_dtype(self.bank.dtype)
+        ids = ids[places] + there._each([id_shift(init.seed) for init in inits])
+        scale = there._each([init.scale for init in inits], wide)
+        shift = there._each([init.shift for init in inits], wide)
+        self.unwritten.add(self.bank, Gap(rows, places, ids, scale, shift))
+        return rows
+
+    def _each(self, values: Sequence[float], dtype: torch.dtype = torch.int64) -> Any:
+        """Given a value for each member, the value for each id. Floats come as a column."""
         if self.which is None:
             return values[0]
-        return torch.tensor(values, dtype=dtype).index_select(0, self.which)
+        each = torch.tensor(values, dtype=dtype).index_select(0, self.which)
+        return each.unsqueeze(1) if dtype.is_floating_point else each
 
     def _locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         """Checked ids and their keys. Unchecked, a bad id would read another table's row."""
@@ -101,23 +124,18 @@ class Lookup(NamedTuple):
     def _stored(self, slots: Tensor) -> Tensor:
         rows, bank = F.embedding(slots, self.arrays[0]), self.bank
         if bank.quantizer:
-            rows = bank.quantizer.unpack(rows, bank.dim, self.portable).to(bank.dtype)
+            rows = as_dtype(bank.quantizer.unpack(rows, bank.dim, self.portable), bank.dtype)
         return rows
 
-    def _initial(self, ids: Tensor) -> Tensor:
-        """The members' initialisers as one, whose numbers are tensors that vary from id to id."""
-        inits, wide = [m.init for m in self.members if m.init], wide_dtype(self.bank.dtype)
-        if self.which is None:
-            return initial_rows(inits[0], ids, self.bank.dim, self.bank.dtype)
-        shift = self._each([init.shift for init in inits], wide).unsqueeze(1)
-        if self.bank.distribution == "constant":
-            return shift.to(self.bank.dtype)
-        scale = self._each([init.scale for init in inits], wide).unsqueeze(1)
-        init = Init(inits[0].distribution, shift, scale, self._each([init.seed for init in inits]))
-        return initial_rows(init, ids, self.bank.dim, self.bank.dtype)
+
+def _renormed(rows: Tensor, options: Options) -> Tensor:
+    if options.max_norm is None:
+        return rows
+    norms = torch.linalg.vector_norm(rows, options.norm_type, dim=1, keepdim=True)
+    return rows * torch.where(norms > options.max_norm, options.max_norm / (norms + 1e-7), 1)
 
 
-def _reduce(rows: Tensor, bag: Tensor, bags: int, mode: str) -> Tensor:
+def _scatter(rows: Tensor, bag: Tensor, bags: int, mode: str) -> Tensor:
     index, shape = bag.unsqueeze(1).expand_as(rows), (bags, rows.shape[1])
     if mode == "max":
         pooled = rows.new_full(shape, -torch.inf).scatter_reduce(0, index, rows, "amax")
@@ -149,13 +167,18 @@ def bounds_of(lengths: Tensor) -> Tensor:
     return torch.cat([lengths.new_zeros(1), lengths.cumsum(0, dtype=lengths.dtype)])
 
 
+def as_dtype(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """`values.to(dtype)`, without the two nodes that it adds to a graph when it does nothing."""
+    return values if values.dtype == dtype else values.to(dtype)
+
+
 def count_of(ids: Tensor) -> Tensor:
     return torch.full((1,), ids.shape[0], dtype=torch.int64)
 
 
 def checked(values: Tensor, bad: Tensor, message: str, portable: bool) -> Tensor:
     """Make the program raise if anything is bad. It never goes on to use bad values as indices."""
-    fine = bad.long().sum(0, keepdim=True) == 0
+    fine = bad.sum(0, keepdim=True, dtype=torch.int64) == 0
     if portable:  # every runtime refuses an index past the end
         return values + torch.zeros(1, dtype=torch.int64).index_select(0, 1 - fine.long())
     torch._assert_async(fine, message)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -13,16 +12,19 @@ from torch import Tensor
 class Quantizer(NamedTuple):
     per_byte: int  # codes; the even column is in the low bits
     scale: torch.dtype
-    prepack: Callable[[Tensor], Tensor]
+    op: str  # torch's ops for whole matrices, less their ending
 
     def width(self, dim: int) -> int:
         """The bytes in a packed row."""
         return -(-dim // self.per_byte) + 2 * self.scale.itemsize
 
-    def pack(self, rows: Tensor) -> Tensor:
+    def pack(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The packed rows, and the largest error in each."""
         if rows.shape[1] % self.per_byte:  # a repeated column leaves the row's range as it is
             rows = torch.cat([rows, rows[:, -1:]], 1)
-        return self.prepack(rows.float().contiguous())
+        packed = getattr(torch.ops.quantized, f"{self.op}_prepack")(rows.float().contiguous())
+        errors = getattr(torch.ops.quantized, f"{self.op}_unpack")(packed).sub_(rows)
+        return packed, errors.abs_().amax(1)
 
     def unpack(self, packed: Tensor, dim: int, portable: bool = False) -> Tensor:
         """The float32 rows, in ops that an export can trace."""
@@ -53,6 +55,6 @@ def _floats_from_bytes(data: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 QUANTIZERS = {
-    "int8": Quantizer(1, torch.float32, torch.ops.quantized.embedding_bag_byte_prepack),
-    "int4": Quantizer(2, torch.float16, torch.ops.quantized.embedding_bag_4bit_prepack),
+    "int8": Quantizer(1, torch.float32, "embedding_bag_byte"),
+    "int4": Quantizer(2, torch.float16, "embedding_bag_4bit"),
 }

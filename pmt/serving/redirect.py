@@ -10,18 +10,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pmt.errors import Error
 from pmt.nn.collection import pool_features
 from pmt.serving.banks import Bank, identity
-from pmt.serving.lookups import Lookup, Options, bounds_of, checked_bounds, count_of, segments
+from pmt.serving.lookups import (
+    Lookup,
+    Options,
+    as_dtype,
+    bounds_of,
+    checked_bounds,
+    count_of,
+    segments,
+)
+from pmt.serving.unwritten import Unwritten
 from pmt.tensor import ManagedTensor
 
 # The most values of a lazy or quantised table that a program may compute at every call.
 MAX_COMPUTED = 1 << 26
 
-_ALIASES = {"contiguous", "data", "detach"}
+_ALIASES = {"contiguous", "detach", "detach_"}
 _METADATA = {
     *("device", "dim", "dtype", "element_size", "is_floating_point", "is_nested", "is_sparse"),
     *("is_cpu", "is_cuda", "is_meta", "layout", "ndim", "numel", "requires_grad", "shape", "size"),
@@ -34,9 +43,9 @@ class Redirect(TorchFunctionMode):
 
     def __init__(self, arrays: Mapping[Bank, Sequence[Tensor]], portable: bool) -> None:
         super().__init__()
-        self.portable = portable
+        self.portable, self.unwritten = portable, Unwritten()
         self.lookups = {
-            identity(member.weight): Lookup(bank, arrays[bank], portable, [member])
+            identity(member.weight): Lookup(bank, arrays[bank], portable, self.unwritten, [member])
             for bank in arrays
             for member in bank.members
         }
@@ -47,8 +56,12 @@ class Redirect(TorchFunctionMode):
         kwargs, name = kwargs or {}, _name_of(func)
         if name == "_set_grad_enabled":  # nothing that is served needs a gradient
             return None
+        if func == Tensor.data.__get__:  # type: ignore[attr-defined]
+            return args[0]  # torch.export loses track of a tensor here
         if name in _METADATA:
             return func(*args, **kwargs)
+        if self.unwritten.awaited(tree_leaves((args, kwargs))):
+            self.unwritten.fill()
         if name == "asynchronous_complete_cumsum":  # FBGEMM's op, behind TorchRec's offsets
             return bounds_of(args[0])
         if func is pool_features:
@@ -59,6 +72,11 @@ class Redirect(TorchFunctionMode):
         if args and (lookup := self._find(args[0])):
             if name in _ALIASES:
                 return args[0]
+            if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
+                raise Error(
+                    f"the model calls {name} on table '{lookup.members[0].name}' in eval mode, "
+                    "but the tables of an export never change"
+                )
             if name == "index_select" and args[1:2] == (0,) and len(args) == 3:
                 return self._embedding(lookup, args[2])
             if name == "__getitem__" and _is_ids(ids := args[1]):
@@ -97,8 +115,7 @@ class Redirect(TorchFunctionMode):
         norm_type: float = 2.0,
         **for_backward: Any,
     ) -> Tensor:
-        rows = lookup.rows(_flat(ids), Options(max_norm=max_norm, norm_type=norm_type))
-        return rows.view(*ids.shape, lookup.bank.dim)
+        return lookup.rows(_long(ids), Options(max_norm=max_norm, norm_type=norm_type))
 
     def _embedding_bag(
         self,
@@ -114,11 +131,11 @@ class Redirect(TorchFunctionMode):
         padding_idx: int | None,
         **for_backward: Any,
     ) -> Tensor:
-        ids = _flat(input)
+        ids = _long(input).flatten()
         if input.dim() == 2 and offsets is None:
             bounds = torch.arange(input.shape[0] + 1) * input.shape[1]
         elif input.dim() == 1 and offsets is not None:
-            bounds = _flat(offsets)
+            bounds = _long(offsets)
             bounds = bounds if include_last_offset else torch.cat([bounds, count_of(ids)])
             bounds = checked_bounds(bounds, ids, self.portable)
         else:
@@ -137,11 +154,13 @@ class Redirect(TorchFunctionMode):
         mode: str,
     ) -> Tensor:
         """One lookup for each bank, so that the graph does not grow with the features."""
+        if ids.dim() != 1 or offsets.dim() != 1:
+            raise ValueError("a collection takes 1-D ids and offsets")
         lookups = [self.lookups[identity(table)] for table in tables]
-        weights, ids = _weights(per_sample_weights, ids, mode), _flat(ids)
+        weights, ids = _weights(per_sample_weights, ids, mode), _long(ids)
         batch = (offsets.shape[0] - 1) // len(tables)
         torch._check(offsets.shape[0] == len(tables) * batch + 1)
-        bounds = checked_bounds(_flat(offsets), ids, self.portable, len(tables) * batch)
+        bounds = checked_bounds(_long(offsets), ids, self.portable, len(tables) * batch)
         feature = segments(bounds.index_select(0, torch.arange(len(tables) + 1) * batch), ids)
         banks: dict[Bank, list[int]] = {}
         for number, lookup in enumerate(lookups):
@@ -155,6 +174,7 @@ class Redirect(TorchFunctionMode):
             members = [lookups[number].members[0] for number in features]
             lookup = lookups[features[0]]._replace(members=members, which=share[3])
             pooled = lookup.pool(*share[:3], Options(mode))
+            self.unwritten.fill()
             order = torch.arange(batch).unsqueeze(1) + torch.arange(len(features)) * batch
             parts.append(F.embedding(order, pooled).view(batch, len(features) * bank.dim))
         if len(parts) == 1:
@@ -192,10 +212,10 @@ def _is_ids(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dtype in (torch.int32, torch.int64)
 
 
-def _flat(ids: Tensor) -> Tensor:
+def _long(ids: Tensor) -> Tensor:
     if not _is_ids(ids):
         raise TypeError(f"ids and offsets must be int32 or int64, not {ids.dtype}")
-    return ids.flatten().long()
+    return as_dtype(ids, torch.int64)
 
 
 def _weights(weights: Tensor | None, ids: Tensor, mode: str) -> Tensor | None:

@@ -5,24 +5,19 @@ from __future__ import annotations
 import copy
 import dataclasses
 import inspect
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from pmt.checkpoint import tree
+from pmt.serving.jagged import is_torchrec
 from pmt.serving.lookups import bounds_of
 
 Place = tuple[Any, ...]
 """The keys, indices and fields that lead to a leaf, starting with the argument's name."""
 
-_CONSTANT = type(None) | str | int | float
-
-
-def _is_torchrec(value: Any, name: str) -> bool:
-    module = sys.modules.get("torchrec.sparse.jagged_tensor")
-    return module is not None and isinstance(value, getattr(module, name))
+_CONSTANT = None | str | int | float
 
 
 def replace_leaves(value: Any, replace: Callable[[Place, Any], Any], place: Place = ()) -> Any:
@@ -31,7 +26,7 @@ def replace_leaves(value: Any, replace: Callable[[Place, Any], Any], place: Plac
     def children(items: Any) -> dict[Any, Any]:
         return {key: replace_leaves(item, replace, (*place, key)) for key, item in items}
 
-    if _is_torchrec(value, "KeyedJaggedTensor"):
+    if is_torchrec(value, "KeyedJaggedTensor"):
         if value.variable_stride_per_key():
             raise ValueError(f"{name_of(place)} has a batch size for each key, which cannot export")
         parts = {
@@ -92,7 +87,7 @@ def flatten_output(output: Any) -> tuple[Any, list[Tensor]]:
         if isinstance(value, Tensor):
             tensors.append(value)
             return {"tensor": len(tensors) - 1}
-        if _is_torchrec(value, "KeyedTensor"):
+        if is_torchrec(value, "KeyedTensor"):
             parts = [value.keys(), value.length_per_key(), value.values(), value.key_dim()]
             return {"keyed": tree.encode(parts, where, other)}
         return tree.refuse(value, where)

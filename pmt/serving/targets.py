@@ -17,7 +17,7 @@ from torch.export import ExportedProgram
 from pmt.errors import Error
 from pmt.serving.banks import Array
 
-Run = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+Run = Callable[[Sequence[Tensor]], Tensor | Sequence[Tensor]]
 
 _BAD_INDEX = "an id or an offset is out of range"
 
@@ -116,7 +116,7 @@ class ExecuTorch(Target):
         self, program: ExportedProgram, path: Path, inputs: Sequence[str], arrays: Sequence[Array]
     ) -> None:
         exir = _from_extra("executorch", "executorch.exir")
-        # Its check rejects arithmetic on sizes that it goes on to support. Kernels are checked below.
+        # Its own check rejects arithmetic on sizes that it does support. Ours follows below.
         edge = exir.to_edge(
             program, compile_config=exir.EdgeCompileConfig(_check_ir_validity=False)
         )

@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.export import Dim, ExportedProgram
-from torch.fx.experimental import _config as shape_config
+from torch.export import ExportedProgram
 
 from pmt.checkpoint import tree
 from pmt.errors import Error
-from pmt.serving import signature
+from pmt.serving import signature, sizes
 from pmt.serving.banks import Bank, identity
 from pmt.serving.folder import map_array
 from pmt.serving.inputs import describe_input
+from pmt.serving.jagged import fuse_collections
 from pmt.serving.redirect import Redirect
 from pmt.serving.signature import Place, name_of
 from pmt.serving.targets import Target
@@ -30,6 +30,7 @@ aten = torch.ops.aten
 class Traced(NamedTuple):
     program: ExportedProgram
     signature: dict[str, Any]  # for the manifest
+    example: list[Tensor]
 
 
 def trace(
@@ -42,34 +43,35 @@ def trace(
 ) -> Traced:
     parameters = signature.parameters_of(model.forward)
     positional = signature.by_name(parameters["positional"], args)
-    given = {**positional, **kwargs}
+    given = dict(**positional, **kwargs)
     leaves = signature.leaves({**parameters["defaults"], **given})
     places = [place for place, leaf in signature.leaves(given).items() if isinstance(leaf, Tensor)]
     if isinstance(dynamic_shapes, list | tuple):
         dynamic_shapes = dict(zip(given, dynamic_shapes, strict=False))
-    dims = [_dynamic_dims(leaves[place], place, dynamic_shapes, target) for place in places]
+    dims = [sizes.dynamic_dims(leaves[p], p, dynamic_shapes, target.bounded) for p in places]
     # Copies, since torch takes a tensor that is given twice to be the same at every call.
     inputs = [leaves[place].detach().cpu().contiguous().clone() for place in places]
     arrays = [map_array(None, array) for bank in banks for array in bank.arrays()]
     layouts = []
 
-    def run(dense: dict[str, Tensor], tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    def run(dense: dict[str, Tensor], tensors: Sequence[Tensor]) -> Any:
         stream = iter(tensors)
         traced = dict(zip(places, stream, strict=False))
         named = signature.replace_leaves(given, traced.get)
         call = tuple(named.pop(name) for name in positional), named
-        with Redirect(
-            {b: list(islice(stream, len(b.arrays()))) for b in banks}, target.portable
-        ) as mode:
-            layout, outputs = signature.flatten_output(
-                torch.func.functional_call(model, dense, *call)
-            )
+        by_bank = {bank: list(islice(stream, len(bank.arrays()))) for bank in banks}
+        redirect = Redirect(by_bank, target.portable)
+        with sizes.AllowSizeOne(tensors):
+            with redirect:
+                result = torch.func.functional_call(model, dense, *call)
+            layout, outputs = signature.flatten_output(result)
+            outputs = [redirect.whole(output, "its caller") for output in outputs]
+            redirect.unwritten.fill()
         layouts.append(layout)
-        return tuple(mode.whole(output, "its caller") for output in outputs)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-    # By default torch would assume that a dynamic size is at least 2.
-    oblivious = shape_config.patch(backed_size_oblivious=True)
-    with _undisturbed(model), torch.inference_mode(False), torch.no_grad(), oblivious:
+    with _undisturbed(model), torch.inference_mode(False), torch.no_grad(), sizes.from_zero():
+        fuse_collections(model)
         program = torch.export.export(
             _Program(_dense_tensors(model.eval(), banks), run),
             (*inputs, *arrays),
@@ -78,16 +80,7 @@ def trace(
             prefer_deferred_runtime_asserts_over_guards=True,
         )
     _tidy(program)
-    nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
-    fakes = [nodes[str(name)].meta["val"] for name in program.graph_signature.user_inputs]
-    described = list(map(describe_input, map(name_of, places), fakes))
-    for entry, its_dims in zip(described, dims, strict=True):
-        if dynamic_shapes is None and its_dims and isinstance(entry["shape"][0], int):
-            warnings.warn(
-                f"the model fixes the first size of '{entry['name']}' at {entry['shape'][0]}. If "
-                "it should vary, write x.shape[0] for len(x); if not, pass dynamic_shapes",
-                stacklevel=2,
-            )
+    described = _describe_inputs(program, places, warn=dynamic_shapes is None)
     constants = {name_of(place): leaf for place, leaf in leaves.items() if place not in places}
     fields = {
         "positional": parameters["positional"],
@@ -96,20 +89,35 @@ def trace(
         "inputs": described,
         "output": layouts[-1],
     }
-    return Traced(program, fields)
+    return Traced(program, fields, inputs)
+
+
+def _describe_inputs(program: ExportedProgram, places: list[Place], warn: bool) -> list[Any]:
+    nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
+    fakes = [nodes[str(name)].meta["val"] for name in program.graph_signature.user_inputs]
+    entries = list(map(describe_input, map(name_of, places), fakes))
+    for entry in entries:
+        if warn and entry["shape"] and isinstance(size := entry["shape"][0], int):
+            warnings.warn(
+                f"the model fixes the first size of '{entry['name']}' at {size}. If it should "
+                "vary, write x.shape[0] for len(x), and give an example with at least 2; "
+                "if not, pass dynamic_shapes",
+                stacklevel=4,
+            )
+    return entries
 
 
 class _Program(nn.Module):
     """Owns only the dense weights. Torch never sees the model, so it never copies the tables."""
 
-    def __init__(self, dense: dict[str, Tensor], run: Callable[..., tuple[Tensor, ...]]) -> None:
+    def __init__(self, dense: dict[str, Tensor], run: Callable[..., Any]) -> None:
         super().__init__()
         self.run = run
         self.names = {name: f"{name.replace('.', '_')}_{i}" for i, name in enumerate(dense)}
         for name, tensor in dense.items():
             self.register_buffer(self.names[name], tensor)
 
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, *inputs: Tensor) -> Any:
         return self.run({name: getattr(self, own) for name, own in self.names.items()}, inputs)
 
 
@@ -130,24 +138,14 @@ def _undisturbed(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         for container, content in zip(containers, contents, strict=True):
-            if isinstance(container, list):
-                container[:] = content
-            elif container or content:
-                container.clear()
-                container.update(content)
+            if _identities(container) == _identities(content):
+                continue
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(content)
 
 
-def _dynamic_dims(example: Tensor, place: Place, dynamic_shapes: Any, target: Target) -> Any:
-    """What the caller asked for, or else all that may vary: a later size of 1 may broadcast."""
-    if dynamic_shapes is None:
-        varying = {i: size for i, size in enumerate(example.shape) if i == 0 or size != 1}
-        return {i: Dim.AUTO(max=n) if target.bounded else Dim.AUTO for i, n in varying.items()}
-    try:
-        for key in place:
-            dynamic_shapes = None if dynamic_shapes is None else dynamic_shapes[key]
-    except (LookupError, TypeError):
-        raise ValueError(f"dynamic_shapes has no entry for '{name_of(place)}'") from None
-    return dynamic_shapes
+def _identities(container: list[Any] | dict[Any, Any]) -> list[int]:
+    return list(map(id, chain(*container.items()) if isinstance(container, dict) else container))
 
 
 def _tidy(program: ExportedProgram) -> None:

@@ -28,7 +28,7 @@ def kill_saves_at_every_point(path):
         if next(events) == point:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    for point in itertools.count():
+    for point in itertools.count():  # noqa: B007
         pmt.save(path, *states["old"], extra="old")
         assert len(os.listdir(path)) == 2, "what the killed save left has been cleared"
         if (child := os.fork()) == 0:

@@ -1,0 +1,67 @@
+"""Copies between managed tables and FBGEMM's SplitTableBatchedEmbeddingBagsCodegen, in blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pmt.optim import RowWiseAdagrad
+from pmt.store.base import wide_dtype
+from pmt.tensor import table_of, wrap
+from pmt.tensor.tables import like
+
+
+@torch.no_grad()
+def copy_from_fbgemm(
+    tbe: Any, weights: Iterable[Tensor], optimizer: RowWiseAdagrad | None = None
+) -> None:
+    """Copy a TBE's tables into managed `weights`, one for each, and its state into `optimizer`."""
+    for weight, rows, sums in _match(tbe, list(weights), optimizer):
+        weight.copy_(rows)
+        if optimizer is not None:
+            state = wrap(like(table_of(weight), dim=1, dtype=wide_dtype(weight.dtype)))
+            optimizer.state[weight].setdefault("step", 0)
+            optimizer.state[weight]["sum"] = state.copy_(sums)
+
+
+@torch.no_grad()
+def copy_to_fbgemm(
+    tbe: Any, weights: Iterable[Tensor], optimizer: RowWiseAdagrad | None = None
+) -> None:
+    """Copy managed `weights` into a TBE's tables, one for each, and the state in `optimizer`."""
+    for weight, rows, sums in _match(tbe, list(weights), optimizer):
+        rows.copy_(weight)
+        if optimizer is not None:
+            sums.copy_(optimizer.state.get(weight, {}).get("sum", torch.zeros(())))
+    tbe.reset_cache_states()  # or rows cached on a GPU would hide the new ones
+
+
+def _match(
+    tbe: Any, weights: list[Tensor], optimizer: RowWiseAdagrad | None
+) -> list[tuple[Tensor, Tensor, Any]]:
+    """Give each weight the TBE's rows and its column of sums, having checked all of them."""
+    tbe.flush()  # rows cached on a GPU go back to the tables
+    tables = tbe.split_embedding_weights()
+    if len(tables) != len(weights):
+        raise ValueError(f"the TBE has {len(tables)} tables, but {len(weights)} weights were given")
+    for number, (weight, rows) in enumerate(zip(weights, tables, strict=True)):
+        if table_of(weight).spec[:2] != rows.shape or not rows.is_floating_point():
+            raise ValueError(
+                f"table {number} of the TBE is {rows.dtype} {list(rows.shape)}, "
+                f"but its weight is {weight.dtype} {list(weight.shape)}"
+            )
+    if optimizer is None:
+        return [(weight, rows, None) for weight, rows in zip(weights, tables, strict=True)]
+    if not isinstance(optimizer, RowWiseAdagrad) or tbe.optimizer.name != "EXACT_ROWWISE_ADAGRAD":
+        raise ValueError(
+            "state moves only between pmt.optim.RowWiseAdagrad and EXACT_ROWWISE_ADAGRAD, "
+            f"not between {type(optimizer).__name__} and {tbe.optimizer.name}"
+        )
+    trained = {id(p) for group in optimizer.param_groups for p in group["params"]}
+    if missing := [number for number, weight in enumerate(weights) if id(weight) not in trained]:
+        raise ValueError(f"the optimizer does not train the weights numbered {missing}")
+    sums = [state[0].unsqueeze(1) for state in tbe.split_optimizer_states()]
+    return list(zip(weights, tables, sums, strict=True))

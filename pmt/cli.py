@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import json
 import math
 import os
@@ -25,6 +26,8 @@ from pmt.ctr.train import train
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(_parser().parse_args(argv))
     command = arguments.pop("command")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a column's name may not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         command(**arguments)
         sys.stdout.flush()

@@ -24,13 +24,6 @@ class RunFolder:
         self.export = path / "export"
         self.metrics = path / "metrics.json"  # written last, so it marks a finished run
 
-    def require_unused(self) -> None:
-        if self.latest() or self.export.exists() or self.metrics.exists():
-            raise pmt.Error(
-                f"{self.path} already holds a run; continue it with --resume, "
-                "choose another --out, or delete it"
-            )
-
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Make the folder, and keep other runs out of it. If it stays empty, remove it again."""
@@ -38,11 +31,7 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(self.path, os.O_RDONLY)
         try:
-            with contextlib.suppress(OSError):  # some network file systems cannot lock a folder
-                try:
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise pmt.Error(f"another run is writing to {self.path}") from None
+            _lock(descriptor, self.path)
             yield
         finally:
             os.close(descriptor)
@@ -68,3 +57,12 @@ class RunFolder:
 
     def _steps(self) -> list[Path]:
         return [p for p in self.checkpoints.glob("*") if re.fullmatch(r"step-\d{9}", p.name)]
+
+
+def _lock(descriptor: int, path: Path) -> None:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise pmt.Error(f"another run is writing to {path}") from None
+    except OSError:  # some network file systems cannot lock a folder
+        pass

@@ -19,7 +19,7 @@ def printable(text: object) -> str:
 
 
 def say(message: object) -> None:
-    print(f"pmt: {printable(message)}", file=sys.stderr, flush=True)
+    sys.stderr.write(f"pmt: {printable(message)}\n")  # Ray Train would show a `print` twice
 
 
 def show(facts: Mapping[str, object]) -> None:

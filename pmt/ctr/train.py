@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from fractions import Fraction
+from pathlib import Path
 from typing import NamedTuple
 
 import pmt
@@ -56,13 +57,18 @@ def train(options: Options, finish: Finish | None = None) -> Result:
     folder = RunFolder(options.out)
     with folder.locked():
         latest = folder.latest()
-        if not (options.resume and latest):
-            folder.require_unused()
+        if latest and not options.resume:
+            raise pmt.Error(
+                f"{folder.path} already holds a run; continue it with --resume, "
+                "choose another --out, or delete it"
+            )
+        if not latest and (folder.export.exists() or folder.metrics.exists()):
+            raise pmt.Error(f"{folder.path} has results but no checkpoint; choose another --out")
         started = time.perf_counter()
         job = _plan(options, log)
         checking = time.perf_counter() - started
         if latest:
-            _check_resume(job, folder)
+            _check_resume(job, latest)
         elif options.resume:
             terminal.say(f"{folder.path} has no checkpoint, so training starts at the first row")
 
@@ -93,31 +99,27 @@ def _plan(options: Options, log: ClickLog) -> Job:
     return Job(options, log, rows_train, rows - rows_train, settings, sys.stderr.isatty())
 
 
-def _check_resume(job: Job, folder: RunFolder) -> None:
+def _check_resume(job: Job, latest: Path) -> None:
     """Refuse to continue unless the result will be that of a run that never stopped."""
-    latest = folder.latest()
-    assert latest
     try:
         extra = describe(latest).extra
     except pmt.CheckpointError as error:
         raise pmt.CheckpointError(f"{error}; delete {latest} to resume before it") from None
     if not isinstance(extra, dict) or "settings" not in extra:
-        raise pmt.Error(f"cannot resume: {latest} was not written by pmt train")
+        raise pmt.Error(f"cannot resume {latest}: it was not written by pmt train")
     for name, value in job.settings.items():
         if (saved := extra["settings"].get(name)) != value:
-            raise pmt.Error(
-                f"cannot resume {folder.path}: {name} was {saved!r}, and is now {value!r}"
-            )
+            raise pmt.Error(f"cannot resume {latest}: {name} was {saved!r}, and is now {value!r}")
     if (epochs := -(-extra["step"] // job.steps_per_epoch)) > job.options.epochs:
-        raise pmt.Error(f"cannot resume {folder.path}: it needs --epochs {epochs} or more")
+        raise pmt.Error(f"cannot resume {latest}: it needs --epochs {epochs} or more")
 
 
 def _attempt_until_done(job: Job, folder: RunFolder, finish: Finish | None) -> Outcome:
     options, recoveries = job.options, 0
-    attempt = functools.partial(_attempt, job, finish)
     if options.address:
         connect(options.address)
     while True:
+        attempt = functools.partial(_attempt, job, folder.latest(), finish)
         try:
             outcome = pmt.launch(attempt, options.trainers) if options.trainers > 1 else attempt()
         except pmt.ShardError as error:
@@ -132,9 +134,9 @@ def _attempt_until_done(job: Job, folder: RunFolder, finish: Finish | None) -> O
             return outcome
 
 
-def _attempt(job: Job, finish: Finish | None) -> Outcome | None:
+def _attempt(job: Job, checkpoint: Path | None, finish: Finish | None) -> Outcome | None:
     with _storage(job.options) as storage:
-        trainer = Trainer(job, storage)
+        trainer = Trainer(job, storage, checkpoint)
         outcome = trainer.run()
         if outcome and finish:
             finish(trainer.model)

@@ -9,6 +9,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -76,9 +77,9 @@ class Outcome(NamedTuple):
 
 
 class Trainer:
-    """Starts from the run's latest checkpoint, if it has one. All ranks make the same calls."""
+    """Starts from `checkpoint`, or else afresh. All ranks make the same calls."""
 
-    def __init__(self, job: Job, storage: Storage) -> None:
+    def __init__(self, job: Job, storage: Storage, checkpoint: Path | None) -> None:
         self.job, self.options = job, job.options
         self.folder = RunFolder(job.options.out)
         self.rank = dist.get_rank() if self.options.trainers > 1 else 0
@@ -88,8 +89,8 @@ class Trainer:
         self.step, self.waiting = 0, 0.0
         # The last epoch's pass goes on into the holdout, which saves parsing up to it once more.
         self._pass = job.batches(job.rows_train)
-        if latest := self.folder.latest():
-            self.step = pmt.load(latest, self.model, self.optimizer)["step"]
+        if checkpoint:
+            self.step = pmt.load(checkpoint, self.model, self.optimizer)["step"]
 
     def run(self) -> Outcome | None:
         """Only rank 0 scores, exports and has an outcome."""

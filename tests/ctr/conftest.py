@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 from tests.ctr.logs import HEADER, as_text, write
@@ -15,3 +17,9 @@ def reference(log, tmp_path_factory):
     out = tmp_path_factory.mktemp("reference")
     assert train(log, out) == 0
     return out
+
+
+@pytest.fixture
+def without_export(reference, monkeypatch):
+    """Tracing takes most of a small run's time, so tests of training alone leave it out."""
+    monkeypatch.setattr("pmt.export", lambda *_, **__: SimpleNamespace(bytes=0, max_error=0.0))

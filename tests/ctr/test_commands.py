@@ -77,6 +77,7 @@ def test_one_column_no_dense_and_no_holdout(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("number, step", [(signal.SIGINT, 4), (signal.SIGTERM, 17)])
+@pytest.mark.usefixtures("without_export")
 def test_an_interrupted_run_resumes_to_the_same_result(
     reference, log, tmp_path, monkeypatch, capsys, number, step
 ):
@@ -92,6 +93,7 @@ def test_an_interrupted_run_resumes_to_the_same_result(
     assert len(list((tmp_path / "checkpoints").iterdir())) == 3
 
 
+@pytest.mark.usefixtures("without_export")
 def test_a_finished_run_can_be_given_more_epochs(reference, log, tmp_path):
     assert train(log, tmp_path, "--epochs", "1", "--resume") == 0
     assert metrics_of(tmp_path) != metrics_of(reference)
@@ -125,6 +127,12 @@ def test_a_run_is_never_changed_by_accident(run, log, capsys, options, message):
     before = files()
     assert message in failure(capsys, train(log, run, *options))
     assert files() == before
+
+
+@pytest.mark.parametrize("options", [[], ["--resume"]])
+def test_results_without_their_checkpoints_are_kept_too(run, log, capsys, options):
+    shutil.rmtree(run / "checkpoints")
+    assert "results but no checkpoint" in failure(capsys, train(log, run, *options))
 
 
 def test_resume_refuses_other_rows(run, tmp_path, capsys):
@@ -182,6 +190,7 @@ def test_help(capsys, command):
     assert f"usage: pmt {command}" in capsys.readouterr().out
 
 
+@pytest.mark.usefixtures("without_export")
 def test_progress_shows_on_a_terminal_and_stays_off_stdout(log, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")

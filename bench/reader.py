@@ -1,0 +1,100 @@
+"""`pmt train` on a Criteo-style log: rows per second, time lost to the reader, and memory.
+
+Run as `python -m bench.reader`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import gzip
+import multiprocessing
+import shutil
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyarrow import csv
+
+from pmt.ctr import terminal
+from pmt.ctr.options import Options
+from pmt.ctr.reader import ClickLog
+from pmt.ctr.schema import CRITEO_DENSE, CRITEO_FEATURES
+from pmt.ctr.synthetic import write_synthetic_log
+from pmt.ctr.train import train
+
+
+def save_forms(tsv: Path) -> list[Path]:
+    """The same log as TSV, gzipped TSV and Parquet."""
+    zipped, parquet = tsv.with_suffix(".tsv.gz"), tsv.with_suffix(".parquet")
+    with open(tsv, "rb") as source, gzip.open(zipped, "wb", compresslevel=1) as target:
+        shutil.copyfileobj(source, target)
+    types = {name: pa.int32() if name in CRITEO_DENSE else pa.string() for name in CRITEO_FEATURES}
+    table = csv.read_csv(
+        tsv,
+        csv.ReadOptions(column_names=["label", *CRITEO_FEATURES]),
+        csv.ParseOptions(delimiter="\t"),
+        csv.ConvertOptions(column_types=types),
+    )
+    pq.write_table(table, parquet)
+    return [tsv, zipped, parquet]
+
+
+def read_alone(files: list[str]) -> tuple[int, float, int]:
+    """Rows, seconds and peak bytes, for one pass in a process that did nothing else."""
+    log = ClickLog.discover(files)
+    next(log.batches(1))  # loads the kernel
+    started = time.perf_counter()
+    rows = log.survey().rows
+    seconds = time.perf_counter() - started
+    # getrusage would report the parent's peak, which survives exec.
+    peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
+    return rows, seconds, int(peak) * 1024
+
+
+def measure_reading(tsv: Path) -> None:
+    longer = tsv.with_name("ten-times.tsv")
+    longer.write_bytes(tsv.read_bytes() * 10)
+    lines = []
+    for file in *save_forms(tsv), longer:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            rows, seconds, peak = fresh.submit(read_alone, [str(file)]).result()
+        lines.append([file.name, f"{rows:,}", f"{rows / seconds:,.0f}", terminal.size(peak)])
+    terminal.show_table(["reading alone", "rows", "rows/s", "peak memory"], lines)
+
+
+def measure_training(tsv: Path) -> None:
+    write_synthetic_log(warm_up := tsv.with_name("warm-up.tsv"), 1000)
+    train(Options([str(warm_up)], tsv.with_name("warm-up")))  # compiles the kernels
+    lines = []
+    for size in Options.batch_size, 2048:
+        started = time.perf_counter()
+        result = train(Options([str(tsv)], tsv.with_name(f"run-{size}"), batch_size=size))
+        seconds, outcome = time.perf_counter() - started, result.outcome
+        lines.append(
+            [
+                size,
+                f"{outcome.rows / outcome.seconds:,.0f}",
+                f"{outcome.waiting / outcome.seconds:.1%}",
+                f"{(outcome.waiting + result.checking) / seconds:.1%}",
+                f"{outcome.auc:.4f}",
+            ]
+        )
+    headings = ["training, batch", "rows/s", "waiting", "with the first pass, of the run", "AUC"]
+    terminal.show_table(headings, lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=500_000)
+    with tempfile.TemporaryDirectory() as folder:
+        write_synthetic_log(tsv := Path(folder, "log.tsv"), parser.parse_args().rows)
+        measure_training(tsv)
+        print()
+        measure_reading(tsv)
+
+
+if __name__ == "__main__":
+    main()

@@ -8,13 +8,16 @@ Both libraries get the same tables, the same global batches and row-wise Adagrad
 from __future__ import annotations
 
 import functools
+import itertools
+import logging
 import multiprocessing
 import os
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -26,23 +29,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 import pmt
+from bench.workloads import LR, WORKLOADS, Workload, collection
 
-TABLES, ROWS, DIM, BATCH = 26, 200_000, 64, 2048
-IDS_PER_BAG = {"one-hot": 1, "multi-hot": 20}
-WARM_UP, STEPS, LR = 5, 30, 0.01
-NAMES = [f"t{table}" for table in range(TABLES)]
+COMPARED = {name: WORKLOADS[name] for name in ("one-hot", "multi-hot")}
+WARM_UP, STEPS = 5, 30
 
 Times = dict[str, list[float]]
-
-
-def batches(ids_per_bag: int, count: int = WARM_UP + STEPS) -> Iterator[Tensor]:
-    """Fresh [tables, batch, ids per bag] ids for each step: Zipf 1.05, hot rows scattered."""
-    generator = torch.Generator().manual_seed(0)
-    cumulative = (torch.arange(1, ROWS + 1, dtype=torch.float64) ** -1.05).cumsum(0)
-    rows = torch.randperm(ROWS, generator=generator)
-    for _ in range(count):
-        draws = torch.rand(TABLES, BATCH, ids_per_bag, generator=generator, dtype=torch.float64)
-        yield rows[torch.searchsorted(cumulative, draws * cumulative[-1])]
 
 
 def timed(step: Callable[[Any], object], inputs: list[Any]) -> list[float]:
@@ -54,43 +46,39 @@ def timed(step: Callable[[Any], object], inputs: list[Any]) -> list[float]:
 
 
 def time_torchrec(rank: int, rendezvous: str) -> Times:
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
     import torchrec
     from torch.distributed.optim import _apply_optimizer_in_backward
     from torchrec.optim import RowWiseAdagrad
 
     torch.set_num_threads(max(1, torch.get_num_threads() // 2))
     dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=2)
-    configs = [torchrec.EmbeddingBagConfig(ROWS, DIM, name, feature_names=[name]) for name in NAMES]
-    tables = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
-    _apply_optimizer_in_backward(RowWiseAdagrad, tables.parameters(), {"lr": LR})
-    model = torchrec.distributed.DistributedModelParallel(tables, device=torch.device("cpu"))
-    gradient = torch.randn(BATCH // 2, TABLES * DIM)
-
-    def step(jagged: Any) -> None:
-        model(jagged).wait().values().backward(gradient)
-
     times = {}
-    for workload, length in IDS_PER_BAG.items():
-        lengths = torch.full((TABLES * BATCH // 2,), length)
-        own = [ids.chunk(2, 1)[rank].flatten() for ids in batches(length)]
-        inputs = [torchrec.KeyedJaggedTensor(NAMES, ids, lengths=lengths) for ids in own]
-        dist.barrier()
-        times[workload] = timed(step, inputs)
+    for name, work in COMPARED.items():
+        keys, batch = [f"t{number}" for number in range(work.tables)], work.batch // 2
+        configs = [
+            torchrec.EmbeddingBagConfig(work.rows, work.dim, k, feature_names=[k]) for k in keys
+        ]
+        tables = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
+        _apply_optimizer_in_backward(RowWiseAdagrad, tables.parameters(), {"lr": LR})
+        model = torchrec.distributed.DistributedModelParallel(tables, device=torch.device("cpu"))
+        lengths = torch.full((work.tables * batch,), work.ids_per_bag)
+        own = [ids.chunk(2, 1)[rank].flatten() for ids in work.batches(WARM_UP + STEPS)]
+        inputs = [torchrec.KeyedJaggedTensor(keys, ids, lengths=lengths) for ids in own]
+        upstream = torch.randn(batch, work.tables * work.dim)
+        times[name] = timed(functools.partial(torchrec_step, model, upstream), inputs)
     dist.destroy_process_group()
     return times
 
 
-def trainer(storage: pmt.Sharded, length: int, batch: int = BATCH) -> Callable[..., None]:
-    model = pmt.EmbeddingBagCollection(dict.fromkeys(NAMES, (ROWS, DIM)), storage=storage)
-    optimizer = pmt.optim.RowWiseAdagrad(model.parameters(), lr=LR)
-    offsets, gradient = torch.arange(TABLES * batch + 1) * length, torch.randn(batch, TABLES * DIM)
+def torchrec_step(model: Any, upstream: Tensor, jagged: Any) -> None:
+    model(jagged).wait().values().backward(upstream)
 
-    def step(ids: Tensor, set_to_none: bool = True) -> None:
-        model(ids.flatten(), offsets).backward(gradient)
-        optimizer.step()
-        optimizer.zero_grad(set_to_none)
 
-    return step
+def time_steps(storage: pmt.Sharded, work: Workload) -> list[float]:
+    ours = collection(work, storage=storage)
+    return timed(lambda ids: ours.finish(ours.forward(ids)), work.batches(WARM_UP + STEPS))
 
 
 def time_pmt(across_nodes: bool) -> dict[str, Times]:
@@ -100,10 +88,7 @@ def time_pmt(across_nodes: bool) -> dict[str, Times]:
         storage = stack.enter_context(pmt.Sharded(2))
         times: dict[str, Times] = {}
         for storage.by in ("auto", "row"):
-            times[storage.by] = {
-                workload: timed(trainer(storage, length), list(batches(length)))
-                for workload, length in IDS_PER_BAG.items()
-            }
+            times[storage.by] = {name: time_steps(storage, work) for name, work in COMPARED.items()}
         return times
 
 
@@ -121,7 +106,7 @@ def join_three_nodes(stack: ExitStack) -> None:
         stack.callback(cluster.shutdown)
         for _ in range(2):
             cluster.add_node(num_cpus=max(1, torch.get_num_threads() // 2))
-    ray.init(cluster.address, logging_level="ERROR")
+    ray.init(cluster.address, logging_level=logging.ERROR)
     stack.callback(ray.shutdown)
 
 
@@ -141,7 +126,7 @@ def speed() -> None:
             MALLOC_TRIM_THRESHOLD_=str(1 << 32),
             GLOO_SOCKET_IFNAME="lo",
         )
-    print(f"{'median ms (quartiles)':34}" + "".join(f"{name:>28}" for name in IDS_PER_BAG))
+    print(f"{'median ms (quartiles)':34}" + "".join(f"{name:>28}" for name in COMPARED))
     report("TorchRec, two gloo ranks", peer, peer)
     for place, across_nodes in ("one node", False), ("three nodes", True):
         for by, times in in_fresh_processes(functools.partial(time_pmt, across_nodes)).items():
@@ -157,17 +142,22 @@ def report(label: str, times: Times, peer: Times) -> None:
     print(f"{label:34}{''.join(cells)}", flush=True)
 
 
-def memory(steps: int = 2000, batch: int = 128) -> None:
-    inputs = [ids[:, :batch].contiguous() for ids in batches(4, 20)]
+def memory(steps: int = 2000) -> None:
+    work = Workload(tables=8, rows=10_000, dim=64, ids_per_bag=4, batch=128)
+    tables = {f"t{number}": (work.rows, work.dim) for number in range(work.tables)}
+    inputs, offsets = itertools.cycle(work.batches(50)), work.offsets()
     with pmt.Sharded(2, by="row") as storage:
-        step = trainer(storage, 4, batch)
-        pids = [os.getpid(), *(shard.pid for shard in pmt.stats(pmt.table(2, 1, storage=storage)))]
+        model = pmt.EmbeddingBagCollection(tables, storage=storage)
+        optimizer = pmt.optim.RowWiseAdagrad(model.parameters(), LR)
+        pids = [os.getpid(), *(shard.pid for shard in pmt.stats(next(model.parameters())))]
         print(f"resident MiB of the trainer and the shards, after 200 steps and {steps} more")
         for set_to_none in (True, False):
             sizes = []
             for count in (200, steps):
-                for number in range(count):
-                    step(inputs[number % len(inputs)], set_to_none)
+                for ids in itertools.islice(inputs, count):
+                    model(ids.view(-1), offsets).square().mean().backward()
+                    optimizer.step()
+                    optimizer.zero_grad(set_to_none)
                 sizes.append([resident_mib(pid) for pid in pids])
             changes = ", ".join(f"{a:.1f} -> {b:.1f}" for a, b in zip(*sizes, strict=True))
             print(f"zero_grad({set_to_none=}): {changes}", flush=True)
@@ -180,4 +170,4 @@ def resident_mib(pid: int) -> float:
 
 if __name__ == "__main__":
     for part in sys.argv[1:] or ["speed", "memory"]:
-        {"speed": speed, "memory": memory}[part]()  # type: ignore[operator]
+        {"speed": speed, "memory": memory}[part]()

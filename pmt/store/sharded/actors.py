@@ -32,12 +32,10 @@ class Shard:
         self._gloo: dict[int, Gloo] = {}
         self._turn = threading.Lock()
 
-    def locate(self) -> tuple[str, str]:
-        return ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
-
-    def open(self, store: bytes, threads: int) -> None:
+    def open(self, store: bytes, threads: int) -> str:
         torch.set_num_threads(threads)
         self._worker = Worker(pickle.loads(store))
+        return ray.util.get_node_ip_address()
 
     def share_memory(self, invitation: list[tuple[str, int]]) -> bool:
         """Serve a trainer on this node from now on, without the millisecond of a Ray call."""
@@ -78,39 +76,59 @@ class Fleet(NamedTuple):
 
 
 def start(num_shards: int, on: Store, resources: Mapping[str, float], timeout: float) -> Fleet:
+    while True:
+        nodes = _reserve(num_shards, resources, timeout) if resources else _spread(num_shards)
+        cores = _cores()
+        try:
+            return _start_on(nodes, cores, on, resources, timeout)
+        except ShardError:
+            # Ray takes a while to give up on a failed node, and offers it until then.
+            if cores.keys() <= _cores().keys():
+                raise
+
+
+def _start_on(
+    nodes: list[str],
+    cores: dict[str, float],
+    on: Store,
+    resources: Mapping[str, float],
+    timeout: float,
+) -> Fleet:
     custom = dict(resources)
-    actor = ray.remote(
-        num_cpus=custom.pop("CPU", 0),  # by default, leave them all to the trainers
-        num_gpus=custom.pop("GPU", 0),
-        memory=custom.pop("memory", None),
-        resources=custom,
-        max_restarts=0,
-        max_task_retries=0,
-        concurrency_groups={"ping": 1},
-        enable_task_events=False,
-    )(Shard)
-    chosen = _reserve(num_shards, resources, timeout) if resources else _spread(num_shards)
-    strategies = [NodeAffinitySchedulingStrategy(node, soft=True) for node in chosen]
-    actors = [actor.options(scheduling_strategy=s).remote() for s in strategies]  # type: ignore[attr-defined]
+    options: Any = {
+        "num_cpus": custom.pop("CPU", 0),  # by default, leave them all to the trainers
+        "num_gpus": custom.pop("GPU", 0),
+        "memory": custom.pop("memory", None),
+        "resources": custom,
+        "max_restarts": 0,
+        "max_task_retries": 0,
+        "concurrency_groups": {"ping": 1},
+        "enable_task_events": False,
+    }
+    actor, store, crowd = ray.remote(**options)(Shard), pickle.dumps(on), Counter(nodes)
+    actors, opening = [], []
     try:
-        places = _started([a.locate.remote() for a in actors], timeout)
-        node_ids, addresses = map(list, zip(*places, strict=True))
-        cores = {node["NodeID"]: node["Resources"].get("CPU", 1) for node in ray.nodes()}
-        crowd = Counter(node_ids)
-        threads = [max(1, int(resources.get("CPU") or cores[n] / crowd[n])) for n in node_ids]
-        store = pickle.dumps(on)
-        _started([a.open.remote(store, t) for a, t in zip(actors, threads, strict=True)], timeout)
+        for node in nodes:
+            place = NodeAffinitySchedulingStrategy(node, soft=False)
+            actors.append(actor.options(scheduling_strategy=place).remote())
+            threads = resources.get("CPU") or cores.get(node, 1) / crowd[node]
+            opening.append(actors[-1].open.remote(store, max(1, int(threads))))
+        return Fleet(actors, nodes, _started(opening, timeout))
     except BaseException:
         kill(actors)
         raise
-    return Fleet(actors, node_ids, addresses)
+
+
+def _cores() -> dict[str, float]:
+    alive = (node for node in ray.nodes() if node["Alive"])
+    return {node["NodeID"]: node["Resources"].get("CPU", 0) for node in alive}
 
 
 def _spread(num_shards: int) -> list[str]:
     """Take the nodes in turn, except those without CPUs: that is how a head is kept free."""
-    alive = sorted((node for node in ray.nodes() if node["Alive"]), key=lambda node: node["NodeID"])
-    nodes = [node for node in alive if node["Resources"].get("CPU")] or alive
-    return [nodes[shard % len(nodes)]["NodeID"] for shard in range(num_shards)]
+    cores = _cores()
+    nodes = sorted(filter(cores.get, cores)) or sorted(cores)
+    return [nodes[shard % len(nodes)] for shard in range(num_shards)]
 
 
 def _reserve(num_shards: int, resources: Mapping[str, float], timeout: float) -> list[str]:

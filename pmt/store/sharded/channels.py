@@ -135,11 +135,12 @@ class Gloo:
 
     def __init__(self, name: str, rank: int, timeout: float, patience: float) -> None:
         """Wait up to `patience` for the end with the other rank to be made with the same name."""
-        options = dist.ProcessGroupGloo._Options()
+        group: Any = dist.ProcessGroupGloo  # torch's stubs leave out most of it
+        options = group._Options()
         options._devices, options._threads = [_device(ray.util.get_node_ip_address())], 1
         options._timeout = timedelta(seconds=patience)
         self._rendezvous = _Rendezvous(name, patience)  # torch does not keep a Python store alive
-        self._group = dist.ProcessGroupGloo(self._rendezvous, rank, 2, options)  # type: ignore[call-arg, arg-type]
+        self._group = group(self._rendezvous, rank, 2, options)
         self._peer, self._timeout = 1 - rank, timeout
         self._sent = self._received = new_buffer(0)
         self._sending: dist.Work | None = None

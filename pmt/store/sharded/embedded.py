@@ -51,8 +51,8 @@ def quiet() -> Iterator[None]:
         RAY_USAGE_STATS_ENABLED="0",
         RAY_USAGE_STATS_REPORT_URL="disabled",
         RAY_AUTH_MODE="token",  # other users of this machine can reach the loopback address too
-        RAY_AUTH_TOKEN=secrets.token_hex(32),
     )
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     # Ray may have read the last two before.
     Config.initialize("")
     AuthenticationTokenLoader.instance().reset_cache()
@@ -97,7 +97,7 @@ def _start() -> None:
 
 def _start_janitor(folder: str) -> None:
     """After a SIGKILL, the raylet's two agents would linger for a minute and the logs for ever."""
-    [raylet] = ray._private.worker._global_node.all_processes["raylet"]
+    [raylet] = _node().all_processes["raylet"]
     agents = services.psutil.Process(raylet.process.pid).children()
     processes = [os.pidfd_open(pid) for pid in (os.getpid(), *(agent.pid for agent in agents))]
     command = [sys.executable, "-I", "-S", "-c", _JANITOR, folder, *map(str, processes)]
@@ -110,7 +110,11 @@ def _start_janitor(folder: str) -> None:
 
 def session_folder() -> str:
     """Where this node's Ray keeps its working files."""
-    return ray._private.worker._global_node.get_session_dir_path()
+    return _node().get_session_dir_path()
+
+
+def _node() -> Any:
+    return ray._private.worker._global_node
 
 
 def _stop(folder: str, owner: int) -> None:

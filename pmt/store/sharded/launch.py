@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import logging
 import os
+import socket
 from collections.abc import Callable
 from typing import TypeVar
 
-from pmt.errors import ShardError
+from pmt.errors import Error, ShardError
 
 T = TypeVar("T")
+
+_CONNECT_SECONDS = 20
 
 
 def connect(address: str | None = None) -> None:
@@ -19,13 +22,21 @@ def connect(address: str | None = None) -> None:
     from pmt.store.sharded import embedded
 
     address = address or os.environ.get("RAY_ADDRESS")
+    if ray.util.client.ray.is_connected() or (not ray.is_initialized() and "://" in f"{address}"):
+        raise Error(
+            "rows cannot travel through Ray Client; run the program on a node of the cluster, "
+            "for instance with `ray job submit`"
+        )
     if ray.is_initialized():
         return
-    if address in (None, "", "local"):
+    if not address or address == "local":
         return embedded.start()
     try:
+        host, _, port = address.rpartition(":")
+        if host and port.isdigit():  # Ray itself would try a wrong address for minutes
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
         ray.init(address=address, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError) as error:
+    except (OSError, OverflowError, ValueError) as error:
         raise ShardError(f"cannot reach a Ray cluster at {address!r}: {error}") from error
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import ActorUnavailableError, RayError
 from torch import Tensor
 
 from pmt.errors import Error, ShardError
@@ -63,6 +63,7 @@ class RayLinks(Links):
             raise ShardError(f"{self.describe(shard)} is lost: its process has ended") from error
         except (RayError, RuntimeError, ValueError, ConnectionError, TimeoutError) as error:
             cause = str(error).strip().partition("\n")[0].rstrip(".")
+            cause = "Ray cannot reach it" if isinstance(error, ActorUnavailableError) else cause
             raise ShardError(f"{self.describe(shard)} is lost: {cause}") from error
 
     def send(self, shard: int, parcel: Parcel) -> None:

@@ -50,6 +50,7 @@ class Lookup:
         return self._output.pop()
 
     def __call__(self, grad: Tensor, tables: Sequence[Table]) -> list[Table]:
+        grad = grad.cpu()
         gradients: Gradients = {}
         for table in map(sharded, tables):
             handle = Handle(self._session, table.shards)

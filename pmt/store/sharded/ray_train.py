@@ -40,7 +40,7 @@ class _Failed(Exception):
 def fit(function: Callable[[], T], trainers: int) -> T:
     folder = os.getcwd()
 
-    def train() -> bytes | None:
+    def train() -> Any:
         with contextlib.suppress(OSError):  # another node need not have that folder
             os.chdir(folder)
         try:
@@ -55,6 +55,7 @@ def fit(function: Callable[[], T], trainers: int) -> T:
     share = 1 / math.ceil(trainers / max(1, sum(map(int, cpus))))
     # That watcher is one more actor to start, and nothing here would act on its warnings.
     unwatched = mock.patch.dict(os.environ, RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0")
+    quiet: Any = {"logging_config": LoggingConfig("CRITICAL")}  # errors are raised, not logged too
     with unwatched, tempfile.TemporaryDirectory(prefix="pmt-") as storage:
         trainer = _Trainer(
             train,
@@ -64,9 +65,7 @@ def fit(function: Callable[[], T], trainers: int) -> T:
                 resources_per_worker={"CPU": math.floor(share * 1000) / 1000},
                 placement_strategy="SPREAD",
             ),
-            run_config=RunConfig(
-                name="pmt", storage_path=storage, logging_config=LoggingConfig("CRITICAL")
-            ),
+            run_config=RunConfig(name="pmt", storage_path=storage, **quiet),
         )
         try:
             return cloudpickle.loads(trainer.fit().return_value)  # type: ignore[attr-defined]
@@ -116,7 +115,7 @@ class _Config(TorchConfig):
 class _Backend(_TorchBackend):
     """Ray's own backend lets torch's TCPStore, which has no password, listen on all addresses."""
 
-    def on_start(self, worker_group: Any, backend_config: TorchConfig) -> None:
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
         nodes = worker_group.execute(lambda: ray.get_runtime_context().get_node_id())
         place = worker_group.execute_single(0, _open_rendezvous)
         join, seconds = worker_group.execute_single_async, backend_config.timeout_s

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -90,9 +89,7 @@ class Sharded(Store):
         if session is None:
             return
         try:
-            # A trainer that is failing cannot count on the others to come.
-            if sys.exception() is None:
-                self.trainers.meet(session, "close the storage", despite_loss=True)
+            self.trainers.part(session)
         finally:
             session.close(_CLOSED)
 
@@ -106,8 +103,11 @@ class Sharded(Store):
             if self._closed:
                 raise Error(_CLOSED)
             if self._session is None:
-                self._session = Session(self._start(), self.trainers.rank, self.trainers.size)
+                self._session = self._open()
             return self._session
+
+    def _open(self) -> Session:
+        return Session(self._start(), self.trainers.rank, self.trainers.size)
 
     def _start(self) -> Links:
         from pmt.store.sharded import actors
@@ -209,8 +209,7 @@ class Sharded(Store):
         if session.loss is not None:
             # The survivors may have applied half a step, so they hold nothing worth keeping.
             session.close(_REPLACED)
-            self._session = None
-            session = self.session
+            session = self._session = self._open()
         restored = [sharded(table) for table in tables]
         lost = {table: table.handle for table in restored if table.handle.session is not session}
 
@@ -239,4 +238,4 @@ class Sharded(Store):
         """The mean over all trainers of each table's gradient, or None where none has one."""
         handles = [Handle(self.session, sharded(table).shards) for table in tables]
         means = [ShardedTable(self, h, t.spec, True) for h, t in zip(handles, tables, strict=True)]
-        return sharing.average(self, means, [g and sharded(g) for g in gradients])
+        return sharing.average(self, means, [None if g is None else sharded(g) for g in gradients])

@@ -146,4 +146,4 @@ def sharded(table: Table) -> ShardedTable:
 def _checksum(values: Ids) -> int:
     if isinstance(values, range):
         return zlib.crc32(repr(values).encode())
-    return zlib.crc32(values.detach().cpu().flatten().contiguous().view(torch.uint8).numpy())
+    return zlib.crc32(values.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)

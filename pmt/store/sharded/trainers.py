@@ -6,7 +6,9 @@ agree, and let the first one do it while the others wait.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -17,6 +19,9 @@ from pmt.store.sharded.worker import portable
 
 T = TypeVar("T")
 
+# The others wait while one saves or evaluates. A trainer that dies ends the wait at once.
+_PATIENCE = timedelta(days=1)
+
 
 class Trainers:
     # While the first trainer acts for all, it must not try to meet them, for any store.
@@ -26,7 +31,7 @@ class Trainers:
         several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if several else (0, 1)
         # The default group may be NCCL's, and is busy with dense gradients during backward.
-        self._group = dist.new_group(backend="gloo") if several else None
+        self._group = dist.new_group(backend="gloo", timeout=_PATIENCE) if several else None
 
     @property
     def alone(self) -> bool:
@@ -80,6 +85,12 @@ class Trainers:
             finally:
                 Trainers._acting = False
         return self.meet(session, "share a result", outcome, despite_loss=True)[0]
+
+    def part(self, session: Session) -> None:
+        """Wait until no trainer needs the shards. One that is failing cannot count on the rest."""
+        if self._group is not None and dist.is_initialized() and sys.exception() is None:
+            self.meet(session, "close the storage", despite_loss=True)
+            dist.destroy_process_group(self._group)
 
 
 def attempt(action: Callable[[], T]) -> T | Exception:

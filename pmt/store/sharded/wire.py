@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import math
 import pickle
@@ -31,7 +32,7 @@ class Parcel(cloudpickle.Pickler):
         stream = io.BytesIO()
         super().__init__(stream)
         self.size = 0
-        self._contents: list[tuple[Joined, tuple[Any, ...]]] = []
+        self._contents: list[tuple[Joined, tuple[int, list[int], torch.dtype]]] = []
         for item in objects:
             self.dump(item)
         self.header = stream.getvalue()
@@ -70,10 +71,8 @@ class Unpacker(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) != (__name__, _view.__name__):
             return super().find_class(module, name)
-        buffer = self._buffer  # the memo keeps these functions, so they must not keep `self`
-        if self._borrow:
-            return lambda *place: _view(*place, buffer)  # type: ignore[call-arg]
-        return lambda *place: _view(*place, buffer).clone()  # type: ignore[call-arg]
+        view = functools.partial(_view, buffer=self._buffer)
+        return view if self._borrow else lambda *place: view(*place).clone()
 
 
 def _view(start: int, shape: list[int], dtype: torch.dtype, buffer: Tensor) -> Tensor:

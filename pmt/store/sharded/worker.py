@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
 import traceback
 from collections.abc import Callable, Sequence
@@ -81,7 +82,7 @@ class Worker:
         self._held[key].accumulate(self._held[other])
 
     def pool(self, key: int, tables: Sequence[int], *bags: Any) -> Tensor:
-        kept = [part.clone() if isinstance(part, Tensor) else part for part in bags]
+        kept: Any = [part.clone() if isinstance(part, Tensor) else part for part in bags]
         output, self._held[key] = self._store.pool(self._all(tables), Bags(*kept))
         return output
 
@@ -138,7 +139,8 @@ class Worker:
             blocks.check_walk("averaging this gradient", rows * dim, *parts)
             total = self._store.create(parts[0].spec, lazy=False, beside=parts[0])
             for ids in blocks.split(range(rows), dim):
-                total.write(ids, sum(part.read(ids) / trainers for part in parts))
+                shares = (part.read(ids) / trainers for part in parts)
+                total.write(ids, functools.reduce(Tensor.add_, shares))
         self._held.update(dict.fromkeys(keys, total))
         return total.sparse
 

@@ -8,7 +8,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml setup.py constraints.txt
 	$(PYTHON) -m venv .venv
-	$(PIP) --editable '.[cpu,dev]'
+	$(PIP) --editable '.[cpu,dev,onnx,executorch]'
 	$(PIP) --no-deps torchrec
 	touch $@
 

@@ -16,7 +16,7 @@ from pmt_kernels.rows import item_bytes, lanes, prefetch_tile, row_at, widened
 # and `weights`. Bag b's gradient is at `gradient + b * stride`. `winners` is as in pool.FEATURE.
 PART = record("ids offsets bags gradient stride weights winners mode")
 
-# An id adds `scale` times a packed row, and with `winners` only in the columns that hold `position`.
+# An id adds `scale` times a packed row; with `winners`, only in the columns that hold `position`.
 TERM = record("packed winners position", "scale")
 
 _AHEAD = 8

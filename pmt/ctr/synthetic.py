@@ -19,7 +19,7 @@ def write_synthetic_log(path: Path, rows: int, seed: int = 0) -> None:
     random = np.random.default_rng(seed)
     slopes = random.normal(0, 0.15, len(CRITEO_DENSE))
     sizes = np.geomspace(4, 100_000, len(CRITEO_FEATURES) - len(CRITEO_DENSE)).astype(int)
-    weights: list[np.ndarray] = [random.normal(0, 0.4, size) for size in sizes]
+    weights = [random.normal(0, 0.4, [size]) for size in sizes]
     words = [pa.array(random.bytes(4 * size).hex(" ", 4).split()) for size in sizes]
 
     with open(path, "wb") as file:

@@ -21,7 +21,7 @@ def _weight_for(
 
 
 class Embedding(nn.Embedding):
-    """`nn.Embedding` with its rows in `storage`, which decides where they are instead of `device`."""
+    """`nn.Embedding` with its rows in `storage`, which takes the place of `device`."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class Embedding(nn.Embedding):
         storage: Store | None = None,
     ) -> None:
         shape = num_embeddings, embedding_dim
-        options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
+        options: Any = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
         super().__init__(*shape, *options, _weight_for(*shape, dtype, _weight, storage), _freeze)
         keep_managed(self)
         if _weight is None:
@@ -75,7 +75,7 @@ class EmbeddingBag(nn.EmbeddingBag):
         storage: Store | None = None,
     ) -> None:
         shape = num_embeddings, embedding_dim
-        options = max_norm, norm_type, scale_grad_by_freq, mode, sparse
+        options: Any = max_norm, norm_type, scale_grad_by_freq, mode, sparse
         weight = _weight_for(*shape, dtype, _weight, storage)
         super().__init__(*shape, *options, weight, include_last_offset, padding_idx)
         keep_managed(self)

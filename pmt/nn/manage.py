@@ -55,7 +55,7 @@ def manage(model: Model, storage: Store | None = None) -> Model:
 def unmanage(model: Model) -> Model:
     """Turn each managed parameter back into a plain one, in place."""
     managed = [p for p in model.parameters() if isinstance(p, ManagedTensor)]
-    _swap([(weight, weight.detach().full_tensor()) for weight in managed])
+    _swap([(weight, weight.full_tensor().detach()) for weight in managed])
     for module in model.modules():
         hooks = module._load_state_dict_pre_hooks
         for key in [key for key, hook in hooks.items() if _is_ours(hook)]:

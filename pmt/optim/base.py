@@ -115,7 +115,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         """As torch's, but a table's state goes beside its rows and keeps its precision."""
         saved = [number for group in state_dict["param_groups"] for number in group["params"]]
         parameters = [parameter for group in self.param_groups for parameter in group["params"]]
-        rest, loaded = dict(state_dict["state"]), {}
+        rest = dict(state_dict["state"])
+        loaded: dict[Tensor, Any] = {}
         for number, parameter in zip(saved, parameters, strict=False):
             if not rest.get(number):
                 continue

@@ -43,20 +43,20 @@ class Host(LocalStore):
         if size < _ALWAYS_FITS:
             return Ram(size)
         promised = sum(_promised.values())
-        room = min(min(total - promised, free) for total, free in _limits())
+        room = min(min(total - promised, free) for total, free in memory_limits())
         if size <= room:
             with contextlib.suppress(OSError):  # a limit on the address space
                 memory = Ram(size)
                 _promised[memory] = size
                 return memory
         raise Error(
-            f"a table of {spec.rows:,} x {spec.dim} needs {size / 2**30:,.1f} GiB ({size:,} bytes), "
-            "more memory than this process can get; store it in pmt.Host(lazy=True), "
-            "pmt.Disk(path) or pmt.Sharded(num_shards)"
+            f"a table of {spec.rows:,} x {spec.dim} needs {size / 2**30:,.1f} GiB "
+            f"({size:,} bytes), more memory than this process can get; store it in "
+            "pmt.Host(lazy=True), pmt.Disk(path) or pmt.Sharded(num_shards)"
         )
 
 
-def _limits(root: Path = Path("/")) -> Iterator[tuple[int, int]]:
+def memory_limits(root: Path = Path("/")) -> Iterator[tuple[int, int]]:
     """The total and the available bytes of the machine, and of each cgroup around this process."""
     total = free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with contextlib.suppress(OSError, KeyError):

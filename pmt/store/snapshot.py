@@ -12,7 +12,7 @@ def snapshot(tensor: Tensor) -> Tensor:
     """A tensor that later writes to `tensor` do not reach. Its last stride is 1.
 
     Where it can, torch shares the memory until either side writes, which hardly ever happens.
-    Read it by `const_data_ptr`: `data_ptr` and `numpy` count as writes, and so make the copy.
+    Read it by `address`: `data_ptr` and `numpy` count as writes, and so make the copy.
     """
     tensor = tensor.detach()
     if type(tensor) is Tensor and tensor.is_cpu and tensor.stride(-1) == 1:
@@ -23,3 +23,8 @@ def snapshot(tensor: Tensor) -> Tensor:
             with contextlib.suppress(RuntimeError):  # memory of an allocator that cannot share
                 return torch._lazy_clone(tensor)
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def address(tensor: Tensor | None) -> int:
+    """Where a kernel may read a tensor, or 0 for none."""
+    return 0 if tensor is None else tensor.const_data_ptr()  # type: ignore[attr-defined]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pmt.errors import Error
 from pmt.store.base import Bags
-from pmt.store.snapshot import snapshot
+from pmt.store.snapshot import address, snapshot
 from pmt.tensor.tensor import ManagedTensor
 from pmt_kernels import bounds
 
@@ -81,11 +81,9 @@ def make_bags(
     if mode == "max" and len(ids) > _MAX_BAG_FOR_MAX and offsets.diff().max() > _MAX_BAG_FOR_MAX:
         raise Error(f"with mode='max' a bag holds at most {_MAX_BAG_FOR_MAX:,} ids")
     rows = np.array([weight._window.size[0] for weight in features])
-    if (feature := bounds.first_bad_feature(ids.const_data_ptr(), offsets.numpy(), rows)) >= 0:
+    if (feature := bounds.first_bad_feature(address(ids), offsets.numpy(), rows)) >= 0:
         own = ids[offsets[feature * (len(offsets) - 1) // len(features)] :]
         raise out_of_range(int(own[(own < 0) | (own >= rows[feature])][0]), features[feature])
     if weights is not None:
-        weights = torch.empty(weights.shape, dtype=weights.dtype, device="cpu").copy_(
-            weights.detach()
-        )
+        weights = weights.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
     return Bags(ids, offsets, weights, mode)

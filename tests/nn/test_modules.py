@@ -176,7 +176,7 @@ def test_conversions_change_wrapper_rows_and_gradient_together(storage):
 
 def test_a_plain_tensor_cannot_be_made_to_point_at_a_table():
     plain = nn.Embedding(20, 4)
-    with pytest.raises(pmt.Error, match="plain.data.copy_"):
+    with pytest.raises(pmt.Error, match=r"plain.data.copy_"):
         plain.weight.data = pmt.table(20, 4)
     assert plain(IDS).any()
 

@@ -170,7 +170,7 @@ def test_state_follows_a_weight_that_changes_dtype_but_not_shape():
     assert optimizer.state[managed[0].weight]["sum"].dtype == torch.float64
     managed.zero_grad()
     managed[0].weight.data = torch.zeros(40, 4, dtype=torch.float64)
-    with pytest.raises(pmt.Error, match=r"state 'sum' has shape \(30, 4\)"):
+    with pytest.raises(pmt.Error, match=r"optimizer's 'sum' has shape \(30, 4\)"):
         train(managed, [optimizer], range(1))
 
 

@@ -148,7 +148,7 @@ def test_auto_splits_large_tables_and_deals_out_small_ones():
 
 
 def test_shards_on_one_node_do_not_each_count_on_all_its_memory(monkeypatch):
-    monkeypatch.setattr("pmt.store.host._limits", lambda: [(1 << 40, 1 << 30)])
+    monkeypatch.setattr("pmt.store.host.memory_limits", lambda: [(1 << 40, 1 << 30)])
     store = in_process(2)
     with pytest.raises(Error, match=r"1\.5 GiB"):
         store.create(Spec(3 << 25, 4, torch.float32))

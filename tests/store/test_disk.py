@@ -53,7 +53,7 @@ def test_a_table_larger_than_the_disk_is_refused(tmp_path):
 
 def test_a_path_that_is_no_folder_is_named(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(pmt.Error, match="cannot make a working file in .*file"):
+    with pytest.raises(pmt.Error, match=r"cannot make a working file in .*file"):
         pmt.table(4, 4, storage=pmt.Disk(tmp_path / "file"))
 
 

@@ -10,7 +10,7 @@ from tests.helpers import assert_same, twins
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 def test_uvm_says_what_is_missing():
-    with pytest.raises(pmt.Error, match="pmt.Uvm needs CUDA, and this torch"):
+    with pytest.raises(pmt.Error, match=r"pmt.Uvm needs CUDA, and this torch"):
         pmt.Uvm()
     with pytest.raises(pmt.Error, match="needs a CUDA device"):
         pmt.Uvm("cpu")

@@ -17,7 +17,7 @@ def test_a_table_that_cannot_fit_is_refused_with_the_ways_out():
 
 
 def test_tables_that_fit_only_one_at_a_time_are_refused():
-    room = min(free for _, free in host._limits())
+    room = min(free for _, free in host.memory_limits())
     tables = []
     with pytest.raises(pmt.Error, match="more memory than"):
         for _ in range(1000):
@@ -45,7 +45,7 @@ def test_a_containers_limit_counts_and_its_file_cache_does_not(tmp_path, members
     for path, text in contents.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(f"{text}\n")
-    assert list(host._limits(tmp_path))[1:] == [(4 * GIB, 3 * GIB)]
+    assert list(host.memory_limits(tmp_path))[1:] == [(4 * GIB, 3 * GIB)]
 
 
 @pytest.mark.parametrize("stride", [1, 2**10, 2**20, 2**30])

@@ -205,7 +205,7 @@ def test_a_second_backward_needs_the_graph():
 
 def test_a_second_derivative_through_a_table_raises():
     w, _ = twin_tables(requires_grad=True)
-    with pytest.raises(RuntimeError, match="twice|second"):
+    with pytest.raises(RuntimeError, match=r"twice|second"):
         (gradient,) = torch.autograd.grad(loss_of(w), w, create_graph=True)
         (gradient.square().sum() + loss_of(w)).backward()
 

@@ -154,5 +154,5 @@ def test_bad_input_is_named_and_changes_nothing(storage, ids, offsets, error, me
 
 def test_per_sample_weights_need_the_tables_dtype():
     ids = torch.tensor([[1]])
-    with pytest.raises(pmt.Error, match="per_sample_weights is torch.float64"):
+    with pytest.raises(pmt.Error, match=r"per_sample_weights is torch.float64"):
         F.embedding_bag(ids, pmt.table(5, 4), mode="sum", per_sample_weights=ids.double())

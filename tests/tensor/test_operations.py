@@ -25,38 +25,42 @@ NAMES = {
 }
 
 READS = """
-    w[3] | w[-1] | w[2:6] | w[1:] | w[::7] | w[:, 1] | w[:, 1:3] | w[4, 2] | w[None] | w[...] | w[5:5]
-    w[ids] | w[-ids] | w[ids.int()] | w[ids.view(2, 2)] | w[[1, 2]] | w[mask] | w[ids[0]] | w[ids[:0]]
-    w[ids, 1:] | w[ids, ids % 4] | w[2:][ids] | w[ids.numpy()] | w.T | w.T[1] | w.view(-1)[5:30]
-    w.view(5, 4, 4)[:, 1] | w.narrow(0, 2, 3) | w.select(0, 4) | w.index_select(0, ids) | w.diagonal()
-    w.chunk(3)[1] | w.unbind()[2] | w[2].expand(3, 4) | w[2] @ x.T | w[:3].sort().values
-    torch.cat([w[:2], x]) | w.clone() | w.double() | w.half() | w.T.contiguous()
-    w * 2 | 1 - w | w + w | w - full | full / (w.abs() + 1) | w * x[0] | w * p[0, :, None] | w * w[3]
-    w.T * 2 | w[1:] - w[:-1] | w[None] * x[:, None] | w.exp().tanh() | w > 0 | w.half() * x[0, 0]
-    torch.where(w > 0, w, 0.0) | w.clamp(-0.5, 0.5) | torch.lerp(w, full, 0.3) | F.normalize(w)
-    w.sum() | w.sum(0) | w.sum(1) | w.sum(-1, keepdim=True) | w.sum(dtype=torch.float64) | w.T.sum(1)
-    w.mean() | w.mean(0) | w.mean(dim=1) | w.square().mean() | (w**2).sum() | w.abs().sum() | w[1:].sum()
-    w.norm() | w.norm(1) | w.norm(dim=0) | w.norm(dim=1) | w.norm(torch.inf) | torch.linalg.norm(w)
-    w.max() | w.min() | w.amax(0) | w.max(1).indices | w.argmin(1) | w.std() | w.var(0, correction=0)
-    (w > 0).sum() | (w > 9).any() | w.isfinite().all() | w.count_nonzero() | (w - full).square().sum()
-    x @ w.T | F.linear(x, w) | F.linear(x[None], w, p[0]) | w @ x[0] | x[0] @ w.t() | p @ w | w @ x.T
-    w.T @ w | w[:3] @ w.T | torch.mm(x, w.T) | torch.addmm(p, x, w.T, beta=2) | x @ w[1:].T
-    torch.einsum('bd,nd->bn', x, w) | w @ x.T.expand(2, 4, 3) | torch.ones_like(w) + w
+    w[3] | w[-1] | w[2:6] | w[1:] | w[::7] | w[:, 1] | w[:, 1:3] | w[4, 2] | w[None] | w[...]
+    w[5:5] | w[ids] | w[-ids] | w[ids.int()] | w[ids.view(2, 2)] | w[[1, 2]] | w[mask] | w[ids[0]]
+    w[ids[:0]] | w[ids, 1:] | w[ids, ids % 4] | w[2:][ids] | w[ids.numpy()] | w.T | w.T[1]
+    w.view(-1)[5:30] | w.view(5, 4, 4)[:, 1] | w.narrow(0, 2, 3) | w.select(0, 4)
+    w.index_select(0, ids) | w.diagonal() | w.chunk(3)[1] | w.unbind()[2] | w[2].expand(3, 4)
+    w[2] @ x.T | w[:3].sort().values | torch.cat([w[:2], x]) | w.clone() | w.double() | w.half()
+    w.T.contiguous() | w * 2 | 1 - w | w + w | w - full | full / (w.abs() + 1) | w * x[0]
+    w * p[0, :, None] | w * w[3] | w.T * 2 | w[1:] - w[:-1] | w[None] * x[:, None] | w.exp().tanh()
+    w > 0 | w.half() * x[0, 0] | torch.where(w > 0, w, 0.0) | w.clamp(-0.5, 0.5)
+    torch.lerp(w, full, 0.3) | F.normalize(w) | w.sum() | w.sum(0) | w.sum(1)
+    w.sum(-1, keepdim=True) | w.sum(dtype=torch.float64) | w.T.sum(1) | w.mean() | w.mean(0)
+    w.mean(dim=1) | w.square().mean() | (w**2).sum() | w.abs().sum() | w[1:].sum() | w.norm()
+    w.norm(1) | w.norm(dim=0) | w.norm(dim=1) | w.norm(torch.inf) | torch.linalg.norm(w) | w.max()
+    w.min() | w.amax(0) | w.max(1).indices | w.argmin(1) | w.std() | w.var(0, correction=0)
+    (w > 0).sum() | (w > 9).any() | w.isfinite().all() | w.count_nonzero()
+    (w - full).square().sum() | x @ w.T | F.linear(x, w) | F.linear(x[None], w, p[0]) | w @ x[0]
+    x[0] @ w.t() | p @ w | w @ x.T | w.T @ w | w[:3] @ w.T | torch.mm(x, w.T)
+    torch.addmm(p, x, w.T, beta=2) | x @ w[1:].T | torch.einsum('bd,nd->bn', x, w)
+    w @ x.T.expand(2, 4, 3) | torch.ones_like(w) + w
 """
 
 WRITES = """
     w[3] = x[0] | w[3] = 1.5 | w[2:5] = x | w[:] = full | w[1:] = 2 | w[::7] = x | w[:, 1] = p[0]
-    w[ids[1:]] = x | w[-ids] = 0 | w[mask] = 1 | w[ids, 2] = 7 | w[ids] += 1 | w[3] *= 2 | w[w > 0] = 0
-    w[1] = w[2] | w[1:] = w[:-1].clone() | w.data[3].zero_() | w.data[3].view(2, 2)[1].fill_(4)
-    w.narrow(0, 1, 3).copy_(x) | w.T[2].neg_() | w.view(-1)[5:70].add_(1) | w.T.copy_(full.T)
-    w.index_add_(0, ids[:3], x, alpha=2) | w.index_copy_(0, ids[1:], x) | w.index_fill_(0, ids, 3)
+    w[ids[1:]] = x | w[-ids] = 0 | w[mask] = 1 | w[ids, 2] = 7 | w[ids] += 1 | w[3] *= 2
+    w[w > 0] = 0 | w[1] = w[2] | w[1:] = w[:-1].clone() | w.data[3].zero_()
+    w.data[3].view(2, 2)[1].fill_(4) | w.narrow(0, 1, 3).copy_(x) | w.T[2].neg_()
+    w.view(-1)[5:70].add_(1) | w.T.copy_(full.T) | w.index_add_(0, ids[:3], x, alpha=2)
+    w.index_copy_(0, ids[1:], x) | w.index_fill_(0, ids, 3)
     w.index_put_((ids[:3],), x, accumulate=True) | w[2:5].cumsum_(0) | w.copy_(full) | w.copy_(x[0])
     w.copy_(full.double()) | w.copy_(w * 2) | w.copy_(w) | w.copy_(torch.zeros_like(w)) | w.zero_()
-    w.fill_(3) | w.mul_(w) | w.add_(full, alpha=2) | w.clamp_(0) | w.lerp_(full, 0.1) | w -= w.mean(0)
-    w.mul_(0.9).add_(w * 3, alpha=0.1) | w.add_(torch.full_like(w, 2)) | w.mul_(torch.zeros_like(w))
-    w.add_(full.to_sparse()) | torch.add(w, 1, out=w) | torch.mul(full, 2, out=w) | w.data = full * 2
-    w.data = w * 2 | w.data = x.double() | torch._foreach_mul_([w], 2) | w.copy_(full.clone().sub_(w))
-    nn.init.zeros_(w) | nn.init.ones_(w) | nn.init.constant_(w, 0.1) | nn.init.eye_(w)
+    w.fill_(3) | w.mul_(w) | w.add_(full, alpha=2) | w.clamp_(0) | w.lerp_(full, 0.1)
+    w -= w.mean(0) | w.mul_(0.9).add_(w * 3, alpha=0.1) | w.add_(torch.full_like(w, 2))
+    w.mul_(torch.zeros_like(w)) | w.add_(full.to_sparse()) | torch.add(w, 1, out=w)
+    torch.mul(full, 2, out=w) | w.data = full * 2 | w.data = w * 2 | w.data = x.double()
+    torch._foreach_mul_([w], 2) | w.copy_(full.clone().sub_(w)) | nn.init.zeros_(w)
+    nn.init.ones_(w) | nn.init.constant_(w, 0.1) | nn.init.eye_(w)
 """
 
 
@@ -90,9 +94,10 @@ def test_writing_reaches_the_rows(storage, statement):
 @pytest.mark.parametrize(
     "expression",
     each("""
-        (g + 1).sqrt() | g.clone().add_(2).mul_(g) | torch.maximum(g, torch.full_like(g, 0.5)) | g / g
-        (g - 1).sum(0) | (g + 1).norm() | g.abs().min() | (g + 2).std() | (g == 0).sum() | g.half()
-        torch.full_like(g, 0.1).half().float() | torch.zeros_like(g).copy_(g + 1) | g.add(g, alpha=2)
+        (g + 1).sqrt() | g.clone().add_(2).mul_(g) | torch.maximum(g, torch.full_like(g, 0.5))
+        g / g | (g - 1).sum(0) | (g + 1).norm() | g.abs().min() | (g + 2).std() | (g == 0).sum()
+        g.half() | torch.full_like(g, 0.1).half().float() | torch.zeros_like(g).copy_(g + 1)
+        g.add(g, alpha=2)
     """),
 )
 def test_unwritten_rows_take_part_in_arithmetic(storage, expression):
@@ -203,9 +208,9 @@ def test_the_rest_is_refused_by_name(expression):
 @pytest.mark.parametrize(
     "statement",
     each("""
-        w[20] = 0 | w[ids + 3] = 0 | w[ids] = x | w.add_(x) | w.add_(w[None]) | w.copy_(x) | w.data = ids
-        w.normal_(0, -1) | w.bitwise_and_(1) | w[mask[1:]] = 0 | w[ids.float()] = 0 | w.mul_(1j)
-        w.as_strided((2,), (80,)).zero_() | w[0].expand(3, 4).add_(x)
+        w[20] = 0 | w[ids + 3] = 0 | w[ids] = x | w.add_(x) | w.add_(w[None]) | w.copy_(x)
+        w.data = ids | w.normal_(0, -1) | w.bitwise_and_(1) | w[mask[1:]] = 0 | w[ids.float()] = 0
+        w.mul_(1j) | w.as_strided((2,), (80,)).zero_() | w[0].expand(3, 4).add_(x)
     """),
 )
 def test_a_bad_write_raises_and_changes_nothing(storage, statement):
@@ -218,20 +223,20 @@ def test_a_bad_write_raises_and_changes_nothing(storage, statement):
 def test_writing_to_a_parameter_needs_no_grad():
     w, plain = twin_tables(requires_grad=True)
     for statement in ("w[3] = 0", "w[3] += 1", "w.mul_(2)"):
-        with pytest.raises(RuntimeError, match="(?i)in-?place"):
+        with pytest.raises(RuntimeError, match=r"(?i)in-?place"):
             exec(statement, {"w": w})
     assert torch.equal(w, plain)
 
 
 @pytest.mark.parametrize(
     "expression",
-    each(
-        "w.full_tensor() | w * 2 | w.mul_(2) | w.sum() | w.norm(dim=1) | x @ w.T | list(w) | w.T + 1"
-    ),
+    each("""
+        w.full_tensor() | w * 2 | w.mul_(2) | w.sum() | w.norm(dim=1) | x @ w.T | list(w) | w.T + 1
+    """),
 )
 def test_a_walk_over_a_huge_lazy_table_is_refused_at_once(expression):
     w = pmt.table(2**40, 4, storage=pmt.Host(lazy=True)).normal_()
-    with pytest.raises(pmt.Error, match="would visit .* of a lazy table"):
+    with pytest.raises(pmt.Error, match=r"would visit .* of a lazy table"):
         eval(expression, NAMES | {"w": w})
 
 

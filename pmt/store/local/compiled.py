@@ -13,6 +13,7 @@ from torch import Tensor
 from pmt.store.base import Bags, Rule, wide_dtype
 from pmt.store.local.part import Part
 from pmt.store.local.table import LocalTable
+from pmt.store.snapshot import address
 from pmt_kernels import pool as pooling
 from pmt_kernels import records, terms, threads
 from pmt_kernels import update as updating
@@ -31,10 +32,6 @@ def _threads(ids: int) -> int:
     return max(1, min(torch.get_num_threads(), ids // _IDS_PER_THREAD))
 
 
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.const_data_ptr()
-
-
 def _records(fields: list[int], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
     return np.array(fields, np.int64).view(dtype)
 
@@ -48,13 +45,13 @@ def pool(tables: Sequence[LocalTable], bags: Bags) -> tuple[Tensor, Sequence[Ten
     if bags.mode == "max":
         winners = [out.new_empty(batch, dim, dtype=wide_dtype(dtype)) for dim in dims]
     by_format: dict[Any, list[int]] = defaultdict(list)
-    offsets, column = _address(bags.offsets), out.data_ptr()
+    offsets, column = address(bags.offsets), out.data_ptr()
     for table, dim, won in zip(tables, dims, winners, strict=True):
-        by_format[table.format] += table.address(), offsets, column, _address(won)
+        by_format[table.format] += table.address(), offsets, column, address(won)
         offsets += 8 * batch
         column += dim * item
     count = _threads(bags.ids.shape[0] + bags.offsets.shape[0])
-    lookup = _address(bags.ids), _address(bags.weights), batch, _MODES[bags.mode], sum(dims) * item
+    lookup = address(bags.ids), address(bags.weights), batch, _MODES[bags.mode], sum(dims) * item
     for format, features in by_format.items():
         threads.run(pooling.pool, count, format, _records(features, pooling.FEATURE), *lookup)
     return out, winners
@@ -69,9 +66,9 @@ def update(rule: Rule, work: Sequence[tuple[Any, Sequence[Part]]]) -> None:
         load = 0
         for bags, batch, feature, size, gradient, column, winners in parts:
             item = table.spec.dtype.itemsize
-            fields += _address(bags.ids), _address(bags.offsets) + 8 * batch * feature, batch
-            fields += _address(gradient) + column * item, gradient.stride(0) * item
-            fields += _address(bags.weights), _address(winners), _MODES[bags.mode]
+            fields += address(bags.ids), address(bags.offsets) + 8 * batch * feature, batch
+            fields += address(gradient) + column * item, gradient.stride(0) * item
+            fields += address(bags.weights), address(winners), _MODES[bags.mode]
             load += size
         task = by_format[table.format]
         task += table.address(), state[0].address() if state else 0

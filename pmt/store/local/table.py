@@ -105,7 +105,7 @@ class LocalTable(Table):
         return data.view(self.spec.dtype).view(count, self.spec.dim)
 
     def read_ahead(self, ids: Tensor) -> None:
-        """Let the disk fetch a batch's rows together. A sample spares warm rows the system calls."""
+        """Let the disk fetch a batch's rows together, unless a sample of them is in memory."""
         if self.memory is not None and self.memory.on_disk:
             sample = ids[:: len(ids) // _READ_AHEAD_SAMPLE + 1]
             if self.memory.is_cold(self.slots(sample), self._stride):

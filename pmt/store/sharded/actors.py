@@ -106,7 +106,8 @@ def _start_on(
         "enable_task_events": False,
     }
     actor, store, crowd = ray.remote(**options)(Shard), pickle.dumps(on), Counter(nodes)
-    actors, opening = [], []
+    actors: list[Any] = []
+    opening = []
     try:
         for node in nodes:
             place = NodeAffinitySchedulingStrategy(node, soft=False)

@@ -60,6 +60,7 @@ def clone(op: OpOverload, tensor: ManagedTensor, /, **options: Any) -> Any:
         return op(tensor._window.meta(), **options)
     if not is_large(tensor):
         return NotImplemented
+    out: Tensor
     if device not in (None, tensor.device) and dtype == tensor.dtype:
         out = ManagedTensor(tensor._window)
     else:

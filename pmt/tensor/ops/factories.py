@@ -59,7 +59,7 @@ def filled_like(op: OpOverload, model: ManagedTensor, /, *value: Any, **options:
     aten.new_full.default,
 )
 def new(op: OpOverload, model: ManagedTensor, /, *args: Any, **options: Any) -> Tensor:
-    """A size that the caller spells out is plain, but for the copy that autograd makes for .grad."""
+    """A size that the caller spells out is plain, but for autograd's copy of a gradient."""
     if op is aten.new_empty_strided.default and is_large(model) and model.shape == tuple(args[0]):
         out = blank(model, options.get("dtype"))
         out._coo = model._coo  # type: ignore[attr-defined]

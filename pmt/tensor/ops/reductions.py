@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -58,7 +58,7 @@ def reduce(op: OpOverload, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(trial, Tensor):
         return NotImplemented
     if options.get("dtype") not in (None, tensor.dtype) and not trial.is_floating_point():
-        tensor = tensor.to(trial.dtype)
+        tensor = cast(ManagedTensor, tensor.to(trial.dtype))
     total = _across_rows(op, tensor, dims, options)
     if total is None:
         return NotImplemented

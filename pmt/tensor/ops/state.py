@@ -96,10 +96,10 @@ def reduce(function: Any, tensor: ManagedTensor, protocol: int) -> Any:
     """
     table, parameter = tensor._window.table, isinstance(tensor, torch.nn.Parameter)
     if not tensor._whole or (tensor._saves_plain and not parameter and not table.lazy):
-        plain = tensor.detach().full_tensor().requires_grad_(tensor.requires_grad)
+        plain = tensor.full_tensor().detach().requires_grad_(tensor.requires_grad)
         return plain.__reduce_ex__(protocol)
     ids = blocks.as_tensor(table.written()) if table.lazy else None
-    rows = tensor.detach().full_tensor() if ids is None else table.read(ids)
+    rows = tensor.full_tensor().detach() if ids is None else table.read(ids)
     state = tensor.requires_grad, _attributes(tensor)
     return _unpickle, (table.spec.rows, tuple(table.init), ids, rows.cpu(), *state)
 

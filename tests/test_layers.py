@@ -1,0 +1,51 @@
+"""Imports point downward, and the heavy ones wait until they are needed."""
+
+import ast
+from pathlib import Path
+
+from tests.helpers import run_python
+
+ROOT = Path(__file__).parents[1]
+LAYERS = [
+    ["pmt_kernels"],
+    ["pmt.errors"],
+    ["pmt.store"],
+    ["pmt.tensor"],
+    ["pmt.nn", "pmt.optim"],
+    ["pmt.checkpoint", "pmt.serving", "pmt.interop"],
+    ["pmt", "pmt.__init__"],
+    ["pmt.ctr", "pmt.cli", "pmt.__main__"],
+]
+HEIGHTS = {name: height for height, names in enumerate(LAYERS) for name in names}
+
+
+def height(module):
+    parts = module.split(".")
+    return HEIGHTS.get(".".join(parts[:2]), HEIGHTS.get(parts[0], -1))
+
+
+def imports(folder, package):
+    """Yield (importer, imported) for every import in a package, also within functions."""
+    for path in (folder / package).rglob("*.py"):
+        importer = ".".join(path.relative_to(folder).with_suffix("").parts)
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from ((importer, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from ((importer, f"{node.module}.{alias.name}") for alias in node.names)
+
+
+def test_imports_point_downward():
+    found = [*imports(ROOT, "pmt"), *imports(ROOT / "kernels", "pmt_kernels")]
+    assert ("pmt.optim.base", "pmt.tensor.wrap") in found
+    assert not [pair for pair in found if height(pair[1]) > height(pair[0])]
+
+
+def test_kernels_know_nothing_of_torch():
+    assert not [b for _, b in imports(ROOT / "kernels", "pmt_kernels") if b.startswith("torch")]
+
+
+def test_importing_pmt_loads_neither_ray_nor_fbgemm():
+    loaded = run_python("import sys, pmt; print(*sys.modules)").split()
+    assert "pmt.store.sharded" in loaded
+    assert not {"ray", "fbgemm_gpu", "torchrec", "pyarrow", "torch._dynamo"} & set(loaded)

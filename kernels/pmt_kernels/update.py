@@ -40,6 +40,7 @@ TASK = record("table state state2 first_part last_part step seed load share shar
 RULE = record("name", "lr eps weight_decay beta1 beta2")
 
 _AHEAD = 16  # rows, which come from memory
+_BURST = 64  # rows whose pages are looked up together
 _TERMS_AHEAD = 6  # packed rows, which come from a cache
 
 
@@ -78,7 +79,7 @@ def update(format: Any, rule: Any, tasks: Any, parts: Any, tickets: Any) -> None
 @kernel
 def _claim(format: Any, table_address: int, ids: Any) -> Any:
     """The address of each id's row, with padding for prefetches. A lazy table adds new rows."""
-    rows = np.zeros(len(ids) + _AHEAD, np.int64)
+    rows = np.zeros(len(ids) + _AHEAD + 2 * _BURST, np.int64)
     if table_address:
         table = record_at(table_address, TABLE)
         address, stride, lazy = table.address, table.stride, table.index != 0
@@ -114,6 +115,11 @@ def _update_rows(
     gradient = row_at(wide, scratch.ctypes.data, width)
 
     for r in range(len(ids)):
+        # A TLB miss holds up all that follows it. Back to back, many of them share one wait.
+        if r % _BURST == 0:
+            for later in range(r + _AHEAD + _BURST if r else 0, r + _AHEAD + 2 * _BURST):
+                prefetch(rows[later])
+                prefetch(states[later] if task.state else rows[later])
         row = row_at(format, rows[r], width)
         squares = 0.0
         for column in range(0, width, lanes(format)):
@@ -140,7 +146,6 @@ def _update_rows(
 
         step = rate
         if name == ROWWISE_ADAGRAD:
-            prefetch(states[r + _AHEAD])
             state = row_at(single(wide), states[r], 1)
             state[0] += squares / width
             step = rate / (math.sqrt(sum_columns(state, 0, state[0])) + eps)

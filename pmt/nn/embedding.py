@@ -40,8 +40,10 @@ class Embedding(nn.Embedding):
         storage: Store | None = None,
     ) -> None:
         shape = num_embeddings, embedding_dim
-        options: Any = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
-        super().__init__(*shape, *options, _weight_for(*shape, dtype, _weight, storage), _freeze)
+        weight = _weight_for(*shape, dtype, _weight, storage)
+        super().__init__(
+            *shape, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse, weight, _freeze
+        )
         keep_managed(self)
         if _weight is None:
             self.reset_parameters()
@@ -75,9 +77,11 @@ class EmbeddingBag(nn.EmbeddingBag):
         storage: Store | None = None,
     ) -> None:
         shape = num_embeddings, embedding_dim
-        options: Any = max_norm, norm_type, scale_grad_by_freq, mode, sparse
+        options = max_norm, norm_type, scale_grad_by_freq, mode, sparse
         weight = _weight_for(*shape, dtype, _weight, storage)
-        super().__init__(*shape, *options, weight, include_last_offset, padding_idx)
+        super().__init__(
+            num_embeddings, embedding_dim, *options, weight, include_last_offset, padding_idx
+        )
         keep_managed(self)
         if _weight is None:
             self.reset_parameters()

@@ -43,14 +43,10 @@ class ManagedTensor(Checkpointable, Tensor):
     def __new__(
         cls: type[ManagedTensor], window: Window, whole: bool | None = None
     ) -> ManagedTensor:
-        table = window.table
+        table, size, stride, offset, _ = window
+        # Every backward pass makes two of these for each table, and keywords are slow to parse.
         self = Tensor._make_wrapper_subclass(
-            cls,
-            window.size,
-            window.stride,
-            window.offset,
-            dtype=table.spec.dtype,
-            device=table.store.device,
+            cls, size, stride, offset, None, table.spec.dtype, torch.strided, table.store.device
         )
         self._window, self._whole = window, window.whole if whole is None else whole
         return self

@@ -8,7 +8,6 @@ It needs Linux, and free memory and disk for the largest size (8 GB by default).
 from __future__ import annotations
 
 import os
-import re
 import shutil
 import sys
 import tempfile
@@ -21,24 +20,19 @@ from pathlib import Path
 import torch
 
 import pmt
+from bench.processes import memory
 
 TABLES, DIM = 4, 128
-
-
-def own_memory(pid: int) -> int:
-    """Resident bytes, less the cached pages of files, which the system can take back."""
-    status = Path(f"/proc/{pid}/status").read_text()
-    return 1024 * sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", status)))
 
 
 def measure(action: Callable[[], object], pids: Sequence[int] = ()) -> tuple[float, int]:
     """An action's seconds, and the most memory that it adds to any of the processes."""
     os.sync()
-    before, added, done = {pid: own_memory(pid) for pid in pids}, [0], threading.Event()
+    before, added, done = {pid: memory(pid=pid) for pid in pids}, [0], threading.Event()
 
     def watch() -> None:
         while not done.wait(0.01):
-            added.extend(own_memory(pid) - start for pid, start in before.items())
+            added.extend(memory(pid=pid) - start for pid, start in before.items())
 
     watcher, start = threading.Thread(target=watch), time.perf_counter()
     watcher.start()

@@ -7,17 +7,16 @@ from __future__ import annotations
 
 import argparse
 import gzip
-import multiprocessing
 import shutil
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import csv
 
+from bench.processes import in_fresh_process, memory
 from pmt.ctr import terminal
 from pmt.ctr.options import Options
 from pmt.ctr.reader import ClickLog
@@ -49,9 +48,7 @@ def read_alone(files: list[str]) -> tuple[int, float, int]:
     started = time.perf_counter()
     rows = log.survey().rows
     seconds = time.perf_counter() - started
-    # getrusage would report the parent's peak, which survives exec.
-    peak = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]
-    return rows, seconds, int(peak) * 1024
+    return rows, seconds, memory("VmHWM")
 
 
 def measure_reading(tsv: Path) -> None:
@@ -59,8 +56,7 @@ def measure_reading(tsv: Path) -> None:
     longer.write_bytes(tsv.read_bytes() * 10)
     lines = []
     for file in *save_forms(tsv), longer:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            rows, seconds, peak = fresh.submit(read_alone, [str(file)]).result()
+        rows, seconds, peak = in_fresh_process(read_alone, [str(file)])
         lines.append([file.name, f"{rows:,}", f"{rows / seconds:,.0f}", terminal.size(peak)])
     terminal.show_table(["reading alone", "rows", "rows/s", "peak memory"], lines)
 

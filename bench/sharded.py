@@ -1,6 +1,6 @@
 """A step on two shards beside TorchRec's on two gloo ranks, and memory over a long run.
 
-    python -m bench.sharded [speed] [memory]
+    python -m bench.sharded [speed] [creep]
 
 Both libraries get the same tables, the same global batches and row-wise Adagrad.
 """
@@ -10,17 +10,13 @@ from __future__ import annotations
 import functools
 import itertools
 import logging
-import multiprocessing
 import os
 import statistics
-import sys
 import tempfile
 import time
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -29,6 +25,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import pmt
+from bench.processes import PEERS_BEST, in_fresh_process, in_fresh_processes, memory, run_parts
 from bench.workloads import LR, WORKLOADS, Workload, collection
 
 COMPARED = {name: WORKLOADS[name] for name in ("one-hot", "multi-hot")}
@@ -110,26 +107,15 @@ def join_three_nodes(stack: ExitStack) -> None:
     stack.callback(ray.shutdown)
 
 
-def in_fresh_processes(*calls: Callable[[], Any], **environment: str) -> Any:
-    """Run the calls at the same time, and return the first one's result."""
-    context = multiprocessing.get_context("spawn")
-    with mock.patch.dict(os.environ, environment), ProcessPoolExecutor(len(calls), context) as pool:
-        first, *_ = [future.result() for future in [pool.submit(call) for call in calls]]
-    return first
-
-
 def speed() -> None:
+    """A step beside TorchRec's"""
     with tempfile.TemporaryDirectory() as folder:
-        peer = in_fresh_processes(
-            *(functools.partial(time_torchrec, rank, f"{folder}/store") for rank in range(2)),
-            MALLOC_MMAP_THRESHOLD_=str(1 << 30),  # without these two it takes up to twice as long
-            MALLOC_TRIM_THRESHOLD_=str(1 << 32),
-            GLOO_SOCKET_IFNAME="lo",
-        )
+        ranks = [functools.partial(time_torchrec, rank, f"{folder}/store") for rank in range(2)]
+        peer, _ = in_fresh_processes(*ranks, **PEERS_BEST, GLOO_SOCKET_IFNAME="lo")
     print(f"{'median ms (quartiles)':34}" + "".join(f"{name:>28}" for name in COMPARED))
     report("TorchRec, two gloo ranks", peer, peer)
     for place, across_nodes in ("one node", False), ("three nodes", True):
-        for by, times in in_fresh_processes(functools.partial(time_pmt, across_nodes)).items():
+        for by, times in in_fresh_process(time_pmt, across_nodes).items():
             report(f"pmt, {place}, by={by!r}", times, peer)
 
 
@@ -142,7 +128,8 @@ def report(label: str, times: Times, peer: Times) -> None:
     print(f"{label:34}{''.join(cells)}", flush=True)
 
 
-def memory(steps: int = 2000) -> None:
+def creep(steps: int = 2000) -> None:
+    """Memory over a long run"""
     work = Workload(tables=8, rows=10_000, dim=64, ids_per_bag=4, batch=128)
     tables = {f"t{number}": (work.rows, work.dim) for number in range(work.tables)}
     inputs, offsets = itertools.cycle(work.batches(50)), work.offsets()
@@ -158,16 +145,10 @@ def memory(steps: int = 2000) -> None:
                     model(ids.view(-1), offsets).square().mean().backward()
                     optimizer.step()
                     optimizer.zero_grad(set_to_none)
-                sizes.append([resident_mib(pid) for pid in pids])
+                sizes.append([memory(pid=pid) / 2**20 for pid in pids])
             changes = ", ".join(f"{a:.1f} -> {b:.1f}" for a, b in zip(*sizes, strict=True))
             print(f"zero_grad({set_to_none=}): {changes}", flush=True)
 
 
-def resident_mib(pid: int) -> float:
-    pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
-    return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
-
-
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["speed", "memory"]:
-        {"speed": speed, "memory": memory}[part]()
+    run_parts(speed, creep)

@@ -98,6 +98,7 @@ def fbgemm(work: Workload, sgd: bool = False) -> Contender:
 
 def modules(work: Workload, sgd: bool = False, managed: bool = False) -> Contender:
     """One `nn.EmbeddingBag` for each table, spared the cost of joining their outputs."""
+    torch.sparse.check_sparse_tensor_invariants.disable()
     options: Any = {"mode": "sum", "sparse": True, "include_last_offset": True}
     bags = nn.ModuleList(
         nn.EmbeddingBag(work.rows, work.dim, _weight=torch.ones(work.rows, work.dim), **options)
@@ -121,12 +122,9 @@ class Timing(NamedTuple):
     step: float
     spread: float
 
-    def __str__(self) -> str:
-        return f"{self.step:.2f} ± {self.spread / 2:.2f} (forward {self.forward:.2f})"
-
 
 def race(
-    contenders: Mapping[str, Contender], work: Workload, rounds: int = 3, steps: int = 8
+    contenders: Mapping[str, Contender], work: Workload, rounds: int = 5, steps: int = 8
 ) -> dict[str, Timing]:
     """Take turns of some steps each, on the same ids. A turn's first two steps are not timed."""
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in contenders}
@@ -141,6 +139,14 @@ def race(
             statistics.median(forward for forward, _ in pairs), median, high - low
         )
     return timings
+
+
+def show(timings: Mapping[str, Timing]) -> None:
+    """Print each step's time, and its ratio to the first one's."""
+    first = next(iter(timings.values()))
+    for name, (forward, step, spread) in timings.items():
+        figures = f"{step:7.2f} ± {spread / 2:5.2f} ms = {step / first.step:5.2f}x"
+        print(f"  {name:28} step {figures}    forward {forward:6.2f} ms", flush=True)
 
 
 def _time_step(contender: Contender, ids: Tensor) -> tuple[float, float]:

@@ -26,7 +26,9 @@ def step() -> None:
     with tempfile.TemporaryDirectory() as folder:
         storages = pmt.Host(), pmt.Host(lazy=True), pmt.Disk(folder), pmt.Disk(folder, lazy=True)
         contenders = {repr(s).replace(folder, "."): collection(work, storage=s) for s in storages}
-        show(race(contenders, work))
+        for phase in ("while lazy tables gain rows", "on the same ids again"):
+            print(phase)
+            show(race(contenders, work))
 
 
 def _train(table: pmt.EmbeddingBag, batches: list[torch.Tensor]) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from pmt_kernels.compiler import inline, kernel
 from pmt_kernels.random import mix64
-from pmt_kernels.records import TABLE, draw, occupy, pointer, record_at
+from pmt_kernels.records import TABLE, advance, occupy, pointer, record_at
 from pmt_kernels.rows import prefetch
 
 _AHEAD = 24
@@ -20,9 +20,8 @@ _COUNT = TABLE.fields["count"][1]  # type: ignore[index]
 
 
 @inline
-def _probe(entries: Any, mask: int, id: int) -> Any:
-    """The position of `id`, or the empty one where it would go."""
-    at = mix64(id) & mask
+def _probe(entries: Any, mask: int, id: int, at: int) -> Any:
+    """The position of `id`, or the empty one where it would go, searching from its hash `at`."""
     while entries[2 * at] != id + 1 and entries[2 * at] != 0:
         at = (at + 1) & mask
     return at
@@ -34,45 +33,48 @@ def find(table_address: int, ids: Any, slots: Any) -> Any:
     table = record_at(table_address, TABLE)
     index, mask = table.index, table.mask
     entries = pointer(index, np.int64)
-    missing = 0
+    missing, last = 0, len(ids) - 1
+    for i in range(len(ids)):  # on its own, this loop is vectorised
+        slots[i] = mix64(ids[i]) & mask
     for i in range(len(ids)):
-        if i + _AHEAD < len(ids):
-            prefetch(index + 16 * (mix64(ids[i + _AHEAD]) & mask))
-        at = _probe(entries, mask, ids[i])
+        prefetch(index + 16 * slots[np.uint64(min(i + _AHEAD, last))])
+        at = _probe(entries, mask, ids[i], slots[i])
         absent = entries[2 * at] != ids[i] + 1
-        slots[i] = -1 if absent else entries[2 * at + 1]
+        slots[i] = entries[2 * at + 1] | -np.int64(absent)
         missing += absent
     return missing
 
 
 @kernel
-def insert(table_address: int, id: int) -> Any:
-    """Give the next free slot to an id that has none. The caller has made room.
+def insert_missing(table_address: int, ids: Any, slots: Any) -> Any:
+    """Complete the `slots` that `find` gave for distinct `ids`, and return the new ones' positions.
 
-    Threads may find and insert at the same time, as long as no two of them handle the same id.
+    The caller has made room. Threads may find and insert at the same time, as long as no two of
+    them handle the same id.
     """
     table = record_at(table_address, TABLE)
-    at = mix64(id) & table.mask
-    while not occupy(table.index + 16 * at, id + 1):
-        at = (at + 1) & table.mask
-    slot = draw(table_address + _COUNT)
-    pointer(table.index, np.int64)[2 * at + 1] = slot
-    return slot
-
-
-@kernel
-def insert_missing(table_address: int, ids: Any, slots: Any) -> None:
-    """Complete the `slots` that `find` gave for distinct `ids`."""
+    index, mask = table.index, table.mask
+    new, count = np.empty(len(ids), np.int64), 0
     for i in range(len(ids)):
-        if slots[i] < 0:
-            slots[i] = insert(table_address, ids[i])
+        new[count] = i
+        count += slots[i] < 0
+    first = advance(table_address + _COUNT, count)
+    for k in range(count):
+        prefetch(index + 16 * (mix64(ids[new[min(k + _AHEAD, count - 1)]]) & mask))
+        id = ids[new[k]]
+        at = mix64(id) & mask
+        while not occupy(index + 16 * at, id + 1):
+            at = (at + 1) & mask
+        pointer(index, np.int64)[2 * at + 1] = slots[new[k]] = first + k
+    return new[:count]
 
 
 @kernel
 def rehash(old: Any, new: Any) -> None:
     """Enter the pairs of `old` [m, 2] into the empty index `new` [a power of two, 2]."""
-    entries = pointer(new.ctypes.data, np.int64)
+    entries, mask = pointer(new.ctypes.data, np.int64), len(new) - 1
     for i in range(len(old)):
         if old[i, 0] != 0:
-            at = _probe(entries, len(new) - 1, old[i, 0] - 1)
+            id = old[i, 0] - 1
+            at = _probe(entries, mask, id, mix64(id) & mask)
             new[at, 0], new[at, 1] = old[i, 0], old[i, 1]

@@ -53,7 +53,7 @@ def pool(
 
     A task is a run of one feature's bags, and alone writes their output.
     """
-    ticket, passed = draw(tickets.ctypes.data), 0
+    ticket, passed = draw(tickets), 0
     for f in range(len(features)):
         feature = features[f]
         offsets = pointer(feature.offsets, np.int64)
@@ -62,7 +62,7 @@ def pool(
             task = ticket - passed
             first, last = batch * task // tasks, batch * (task + 1) // tasks
             _pool_bags(format, feature, first, last, ids, weights, mode, out_stride)
-            ticket = draw(tickets.ctypes.data)
+            ticket = draw(tickets)
         passed += tasks
 
 

@@ -81,11 +81,11 @@ def initialise(format: Any, table_address: int, id: int, address: int) -> None:
 def generate(format: Any, table_address: int, ids: Any, out: int, tickets: Any) -> None:
     """Write the initial rows of `ids` [n] to the contiguous [n, width] array at `out`."""
     stride = record_at(table_address, TABLE).width * item_bytes(format)
-    start = draw(tickets.ctypes.data) * _ROWS_PER_TASK
+    start = draw(tickets) * _ROWS_PER_TASK
     while start < len(ids):
         for i in range(start, min(start + _ROWS_PER_TASK, len(ids))):
             initialise(format, table_address, ids[i], out + i * stride)
-        start = draw(tickets.ctypes.data) * _ROWS_PER_TASK
+        start = draw(tickets) * _ROWS_PER_TASK
 
 
 def round_randomly(row: Any, column: int, tile: Any, key: int) -> Any:

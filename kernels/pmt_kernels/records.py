@@ -12,6 +12,8 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
+from pmt_kernels.compiler import inline
+
 CONSTANT, UNIFORM, NORMAL = range(3)
 SUM, MEAN, MAX = range(3)
 
@@ -47,14 +49,20 @@ def record_at(typing: Any, address: Any, dtype: Any) -> Any:
 
 
 @intrinsic
-def draw(typing: Any, address: Any) -> Any:
-    """Add one to the int64 at an address, atomically, and return what it was."""
+def advance(typing: Any, address: Any, count: Any) -> Any:
+    """Add to the int64 at an address, atomically, and return what it was."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         counter = builder.inttoptr(args[0], args[0].type.as_pointer())
-        return builder.atomic_rmw("add", counter, args[0].type(1), "monotonic")
+        return builder.atomic_rmw("add", counter, args[1], "monotonic")
 
-    return types.int64(types.int64), emit
+    return types.int64(types.int64, types.int64), emit
+
+
+@inline
+def draw(tickets: Any) -> Any:
+    """The number of the next task that no thread has taken."""
+    return advance(tickets.ctypes.data, 1)
 
 
 @intrinsic

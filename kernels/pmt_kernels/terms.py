@@ -34,10 +34,10 @@ def _belongs(id: int, share: int, shares: int) -> Any:
 def gather(format: Any, width: int, parts: Any, share: int, shares: int) -> Any:
     """Collect one of `shares` disjoint sets of the ids in `parts` [PART].
 
-    Returns the ids [n], a tag for each [n], the terms, and the bytes of the gradient rows that they
-    need, widened and packed together so that they stay in cache. If any id has a weight or a
-    position of its own, a tag is the number of a term. Otherwise there are no terms, and a tag is
-    the number of a packed row.
+    Returns the ids [n], a tag for each [n], the terms, the address of the gradient rows that they
+    need, widened and packed together so that they stay in cache, and the memory behind it. If any
+    id has a weight or a position of its own, a tag is the number of a term. Otherwise there are no
+    terms, and a tag is the number of a packed row.
     """
     wide = widened(format)
     stride = width * item_bytes(wide)
@@ -50,8 +50,11 @@ def gather(format: Any, width: int, parts: Any, share: int, shares: int) -> Any:
         detailed |= parts[p].weights != 0 or parts[p].winners != 0
     ids, tags = np.empty(id_count, np.int64), np.empty(id_count, np.uint32)
     terms = np.empty(id_count if detailed else 0, TERM)
-    memory = np.empty(min(id_count, bag_count) * stride + 64, np.uint8)
-    packed = memory[-np.int64(memory.ctypes.data) & 63 :]
+    # The gradient of a lookup in one table is often packed as it is.
+    ready = len(parts) == 1 and parts[0].stride == stride and parts[0].mode != MEAN
+    ready &= item_bytes(format) == item_bytes(wide)
+    memory = np.empty(0 if ready else min(id_count, bag_count) * stride + 64, np.uint8)
+    packed = parts[0].gradient if ready else np.int64(memory.ctypes.data) + 63 & -64
 
     n, row = np.uint64(0), 0
     for p in range(len(parts)):
@@ -59,7 +62,7 @@ def gather(format: Any, width: int, parts: Any, share: int, shares: int) -> Any:
         source, offsets = pointer(part.ids, np.int64), pointer(part.offsets, np.int64)
         for bag in range(part.bags):
             start, stop, before = offsets[bag], offsets[bag + 1], n
-            address = np.int64(packed.ctypes.data) + row * stride
+            address = packed + row * stride
             if detailed:
                 for i in range(start, stop):
                     ids[n], tags[n], term = source[i], n, terms[n]
@@ -71,7 +74,9 @@ def gather(format: Any, width: int, parts: Any, share: int, shares: int) -> Any:
                 for i in range(start, stop):
                     ids[n], tags[n] = source[i], row
                     n += _belongs(source[i], share, shares) if shares > 1 else np.uint64(1)
-            if n > before:
+            if ready:
+                row += 1
+            elif n > before:
                 scale = 1 / (stop - start) if part.mode == MEAN else 1.0
                 gradient = part.gradient + bag * part.stride
                 for column in range(0, width, lanes(format)):
@@ -79,4 +84,4 @@ def gather(format: Any, width: int, parts: Any, share: int, shares: int) -> Any:
                     tile = row_at(format, gradient, width)[column]
                     row_at(wide, address, width)[column] = tile * scale
                 row += 1
-    return ids[:n], tags[:n], terms, packed
+    return ids[:n], tags[:n], terms, packed, memory

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from pmt_kernels.compiler import inline, kernel
-from pmt_kernels.index import find, insert
+from pmt_kernels.index import find, insert_missing
 from pmt_kernels.random import initialise, round_randomly, row_key
 from pmt_kernels.records import TABLE, draw, keep_alive, pointer, record, record_at
 from pmt_kernels.rows import (
@@ -46,7 +46,10 @@ _TERMS_AHEAD = 6  # packed rows, which come from a cache
 
 @kernel
 def share_out(tables: Any, threads: int) -> Any:
-    """Cut one task for each table into tasks of at most half a thread's load, heavy ones first."""
+    """Cut each table's task into shares of half a thread's load, and put heavy ones first.
+
+    Every share has to scan all its table's ids, so there are no more of them than threads.
+    """
     total = 1
     for t in range(len(tables)):
         total += tables[t].load
@@ -55,7 +58,7 @@ def share_out(tables: Any, threads: int) -> Any:
     for heavy in (True, False):
         for t in range(len(tables)):
             if (tables[t].load * len(tables) >= total) == heavy:
-                shares = 1 if threads == 1 else tables[t].load * 2 * threads // total + 1
+                shares = min(threads, tables[t].load * 2 * threads // total + 1)
                 for share in range(shares):
                     tasks[count] = tables[t]
                     tasks[count].share, tasks[count].shares = share, shares
@@ -66,14 +69,15 @@ def share_out(tables: Any, threads: int) -> Any:
 @kernel
 def update(format: Any, rule: Any, tasks: Any, parts: Any, tickets: Any) -> None:
     """Run `tasks` [TASK] under `rule` [1 RULE]. Lazy tables have room for all their new rows."""
-    ticket = draw(tickets.ctypes.data)
+    ticket = draw(tickets)
     while ticket < len(tasks):
         task = tasks[ticket]
         width, own = record_at(task.table, TABLE).width, parts[task.first_part : task.last_part]
-        ids, tags, terms, packed = gather(format, width, own, task.share, task.shares)
+        ids, tags, terms, packed, memory = gather(format, width, own, task.share, task.shares)
         ids, tags, starts = group(ids, tags)
         _update_rows(format, rule[0], task, ids, starts, tags, terms, packed)
-        ticket = draw(tickets.ctypes.data)
+        keep_alive(memory)
+        ticket = draw(tickets)
 
 
 @kernel
@@ -83,27 +87,24 @@ def _claim(format: Any, table_address: int, ids: Any) -> Any:
     if table_address:
         table = record_at(table_address, TABLE)
         address, stride, lazy = table.address, table.stride, table.index != 0
-        if lazy:
-            find(table_address, ids, rows)
+        if lazy and find(table_address, ids, rows):
+            for i in insert_missing(table_address, ids, rows):
+                initialise(format, table_address, ids[i], address + rows[i] * stride)
         for i in range(len(ids)):
-            slot = rows[i] if lazy else ids[i]
-            if slot < 0:
-                slot = insert(table_address, ids[i])
-                initialise(format, table_address, ids[i], address + slot * stride)
-            rows[i] = address + slot * stride
+            rows[i] = address + (rows[i] if lazy else ids[i]) * stride
     return rows
 
 
 @inline
 def _update_rows(
-    format: Any, rule: Any, task: Any, ids: Any, starts: Any, tags: Any, terms: Any, packed: Any
+    format: Any, rule: Any, task: Any, ids: Any, starts: Any, tags: Any, terms: Any, packed: int
 ) -> None:
     table = record_at(task.table, TABLE)
     wide, width = widened(format), table.width
     name, eps, decay, seed = rule.name, rule.eps, rule.weight_decay, task.seed
     steps = np.float64(task.step)
     rate = rule.lr * math.sqrt(1 - rule.beta2**steps) / (1 - rule.beta1**steps)
-    base, stride = np.int64(packed.ctypes.data), width * item_bytes(wide)
+    stride = width * item_bytes(wide)
     tag, last = pointer(tags.ctypes.data, np.uint32), len(tags) - 1
     rows = _claim(format, task.table, ids)
     if name == ROWWISE_ADAGRAD:
@@ -136,8 +137,8 @@ def _update_rows(
             else:
                 for i in range(starts[r], starts[r + 1]):
                     ahead = tag[min(i + _TERMS_AHEAD, last)]
-                    prefetch_tile(row_at(wide, base + ahead * stride, width), column)
-                    total += row_at(wide, base + tag[i] * stride, width)[column]
+                    prefetch_tile(row_at(wide, packed + ahead * stride, width), column)
+                    total += row_at(wide, packed + tag[i] * stride, width)[column]
             if decay and name != ADAM:
                 total += row[column] * decay
             if name == ROWWISE_ADAGRAD:
@@ -169,4 +170,4 @@ def _update_rows(
             if seed:
                 value = round_randomly(row, column, value, row_key(table, ids[r], seed))
             row[column] = value
-    keep_alive((scratch, tags, packed))
+    keep_alive((scratch, tags))

@@ -71,7 +71,7 @@ class Ram(Mapped):
     def _expose(self) -> None:
         super()._expose()
         # Lookups land all over a table, so with small pages most of them would miss the TLB.
-        if len(self._mapping) > 2 * _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        if len(self._mapping) >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
             with contextlib.suppress(OSError):
                 self._mapping.madvise(mmap.MADV_HUGEPAGE)
 

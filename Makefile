@@ -15,8 +15,10 @@ install: .venv/installed
 demo: install
 	$(BIN)/pmt demo
 
+# Two processes share the cores, so idle threads must not spin. Tests with deadlines run alone.
 test: install
-	$(BIN)/python -m pytest
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'not alone'
+	$(BIN)/python -m pytest -m alone
 
 lint: install
 	$(BIN)/ruff check .

@@ -71,6 +71,7 @@ def run(gigabytes: float, storage: pmt.Sharded, folder: Path) -> None:
     pids = [os.getpid(), *(shard.pid for shard in pmt.stats(weights[0]))]
     example = torch.arange(2 * TABLES) + rows - 2 * TABLES, torch.arange(2 * TABLES + 1)
 
+    plain_write(folder / "plain", size)  # the first use of that much cache can be slower
     plain = [plain_write(folder / "plain", size)]
     results = {"save": measure(partial(pmt.save, folder / "base", model), pids)}
     results["load"] = measure(partial(pmt.load, folder / "base", model), pids)

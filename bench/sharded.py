@@ -29,7 +29,7 @@ from bench.processes import PEERS_BEST, in_fresh_process, in_fresh_processes, me
 from bench.workloads import LR, WORKLOADS, Workload, collection
 
 COMPARED = {name: WORKLOADS[name] for name in ("one-hot", "multi-hot")}
-WARM_UP, STEPS = 5, 30
+WARM_UP, STEPS = 10, 60
 
 Times = dict[str, list[float]]
 
@@ -115,7 +115,7 @@ def speed() -> None:
     print(f"{'median ms (quartiles)':34}" + "".join(f"{name:>28}" for name in COMPARED))
     report("TorchRec, two gloo ranks", peer, peer)
     for place, across_nodes in ("one node", False), ("three nodes", True):
-        for by, times in in_fresh_process(time_pmt, across_nodes).items():
+        for by, times in in_fresh_process(time_pmt, across_nodes, **PEERS_BEST).items():
             report(f"pmt, {place}, by={by!r}", times, peer)
 
 

@@ -7,6 +7,7 @@ Files go to the temporary folder; set TMPDIR to a disk with room for 1.25 times 
 
 from __future__ import annotations
 
+import os
 import shutil
 import sys
 import tempfile
@@ -23,12 +24,17 @@ from pmt.store.host import memory_limits
 def step() -> None:
     """The multi-hot step in each storage, with the files in the system's cache"""
     work = WORKLOADS["multi-hot"]
+    dense, lazy = collection(work), collection(work, storage=pmt.Host(lazy=True))
+    show(race({"Host()": dense, "lazy, gaining rows": lazy}, work))
+    show(race({"Host()": dense, "lazy, on the same ids again": lazy}, work))
     with tempfile.TemporaryDirectory() as folder:
-        storages = pmt.Host(), pmt.Host(lazy=True), pmt.Disk(folder), pmt.Disk(folder, lazy=True)
-        contenders = {repr(s).replace(folder, "."): collection(work, storage=s) for s in storages}
-        for phase in ("while lazy tables gain rows", "on the same ids again"):
-            print(phase)
-            show(race(contenders, work))
+        disk = collection(work, storage=pmt.Disk(folder))
+        show(race({"Host()": dense, "Disk": disk}, work))
+        out = disk.forward(work.batches(1)[0])
+        os.sync()
+        start = time.perf_counter()
+        disk.finish(out)
+        print(f"  the update after a write-back: {1000 * (time.perf_counter() - start):.0f} ms")
 
 
 def _train(table: pmt.EmbeddingBag, batches: list[torch.Tensor]) -> None:

@@ -40,6 +40,7 @@ def test_messages_of_growing_and_shrinking_size_arrive_whole(ray_shards):
         assert torch.equal(table_of(w).read(ids), values[ids])
 
 
+@pytest.mark.alone
 def test_ctrl_c_during_a_call_leaves_the_shards_in_step(ray_shards):
     def add_one_slowly(piece):
         time.sleep(piece.spec.first)
@@ -53,6 +54,7 @@ def test_ctrl_c_during_a_call_leaves_the_shards_in_step(ray_shards):
     assert torch.equal(w.full_tensor(), torch.ones(6, 4))
 
 
+@pytest.mark.alone
 def test_a_busy_shard_is_not_lost_but_a_stopped_one_is_and_close_ends_it():
     with pmt.Sharded(2, by="row", timeout=2) as storage:
         w, other = pmt.table(6, 4, storage=storage), pmt.table(1, 4, storage=storage)
@@ -89,6 +91,7 @@ sys.stdin.read()
 """
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_the_embedded_ray_keeps_to_itself_and_ends_with_the_program(tmp_path, ending):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}

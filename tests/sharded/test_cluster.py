@@ -17,6 +17,8 @@ import pmt
 from tests.sharded import training
 from tests.sharded.test_actors import survivors
 
+pytestmark = pytest.mark.alone
+
 TIMEOUT = 4
 _cluster = None
 

@@ -14,12 +14,12 @@ from pmt.store.base import Bags, Rule, Spec, Table, Update
 from pmt.store.host import Host
 from pmt.store.local.memory import Memory
 from pmt.store.local.table import DenseTable
+from pmt.store.sharded.batch import Batch, Columns, Features
 from pmt.store.sharded.session import Calls, Handle, Session
 from pmt.store.sharded.table import ShardedTable, sharded
 from pmt.store.sharded.wire import Joined
 from pmt_kernels import routing
 
-Features = dict[ShardedTable, list[int]]
 Gradients = dict[ShardedTable, ShardedTable]
 
 # With this many times more ids than sums, the distinct rows are not worth counting.
@@ -34,7 +34,7 @@ class Lookup:
 
     def __init__(self, session: Session, tables: Sequence[ShardedTable], bags: Bags) -> None:
         self._session = session
-        batch = _Batch(tables, bags)
+        batch = Batch(tables, bags)
         self._routes = list(_plan(session, batch))
         requests = [route.request(batch) for route in self._routes]
         shape, dtype = (batch.size, batch.columns[-1]), tables[0].spec.dtype
@@ -61,48 +61,7 @@ class Lookup:
         return [gradients[sharded(table)] for table in tables]
 
 
-class _Batch:
-    """A lookup's input, feature by feature."""
-
-    def __init__(self, tables: Sequence[ShardedTable], bags: Bags) -> None:
-        self.tables, self.bags = tables, bags
-        self.ids, self.offsets = bags.ids.numpy(), bags.offsets.numpy()
-        self.size = (len(self.offsets) - 1) // len(tables)
-        self.starts: list[int] = self.offsets[np.arange(len(tables) + 1) * self.size].tolist()
-        self.columns = [0, *itertools.accumulate(table.spec.dim for table in tables)]
-
-    def count(self, features: list[int]) -> int:
-        return sum(self.starts[feature + 1] - self.starts[feature] for feature in features)
-
-    def slices(self, values: Tensor, features: list[int]) -> list[Tensor]:
-        """The features' part of the ids, or of anything that has one value for each id."""
-        return [values[self.starts[first] : self.starts[end]] for first, end in _runs(features)]
-
-    def offsets_of(self, features: list[int]) -> Tensor:
-        offsets = np.zeros(len(features) * self.size + 1, np.int64)
-        at = 0
-        for first, end in _runs(features):
-            own = self.offsets[first * self.size + 1 : end * self.size + 1]
-            np.add(own, offsets[at] - self.starts[first], out=offsets[at + 1 :][: len(own)])
-            at += len(own)
-        return torch.from_numpy(offsets)
-
-    def distinct_rows(self, features: Features, num_shards: int) -> tuple[np.ndarray, ...]:
-        order = np.array([feature for own in features.values() for feature in own])
-        tables = np.array([(len(own), t.shards[0], len(t.shards)) for t, own in features.items()])
-        return routing.distinct_rows(self.ids, self.offsets, order, self.size, tables, num_shards)
-
-
-def _runs(features: list[int]) -> list[tuple[int, int]]:
-    """Merge consecutive features into (first, end) pairs."""
-    runs: list[tuple[int, int]] = []
-    for feature in features:
-        first = runs.pop()[0] if runs and runs[-1][1] == feature else feature
-        runs.append((first, feature + 1))
-    return runs
-
-
-def _plan(session: Session, batch: _Batch) -> Iterator[_Route]:
+def _plan(session: Session, batch: Batch) -> Iterator[_Route]:
     features: Features = {}
     for feature, table in enumerate(batch.tables):
         features.setdefault(table, []).append(feature)
@@ -120,7 +79,7 @@ def _plan(session: Session, batch: _Batch) -> Iterator[_Route]:
         yield _Sums(Handle(session, shards), batch, group)
 
 
-def _better_as_rows(batch: _Batch, features: Features, num_shards: int) -> set[ShardedTable]:
+def _better_as_rows(batch: Batch, features: Features, num_shards: int) -> set[ShardedTable]:
     """The choice depends on the batch and the placement alone, so a rerun rounds the same way."""
     chosen = set()
     sums = {table: len(own) * batch.size * len(table.shards) for table, own in features.items()}
@@ -143,16 +102,15 @@ def _better_as_rows(batch: _Batch, features: Features, num_shards: int) -> set[S
 class _Route(ABC):
     """The way of some tables' features to the shards and back."""
 
-    def __init__(self, handle: Handle, batch: _Batch, features: Features) -> None:
+    def __init__(self, handle: Handle, batch: Batch, features: Features) -> None:
         self.keys = {table: table.key for table in features}
         self._handle = handle
         self._features = [feature for own in features.values() for feature in own]
-        self._spans = [(batch.columns[a], batch.columns[b]) for a, b in _runs(self._features)]
-        self._widths = [end - start for start, end in self._spans]
+        self._columns = Columns(batch.columns, self._features)
         self._group = features
 
     @abstractmethod
-    def request(self, batch: _Batch) -> Calls: ...
+    def request(self, batch: Batch) -> Calls: ...
 
     @abstractmethod
     def finish(self, replies: list[Tensor], output: Tensor) -> None: ...
@@ -160,21 +118,13 @@ class _Route(ABC):
     @abstractmethod
     def pull(self, grad: Tensor, gradients: Gradients) -> Calls: ...
 
-    def _columns(self, whole: Tensor) -> list[Tensor]:
-        """Views of the features' part of the output, or of its gradient."""
-        return [whole[:, start:end] for start, end in self._spans]
-
-    def _place(self, part: Tensor, output: Tensor) -> None:
-        for target, source in zip(self._columns(output), part.split(self._widths, 1), strict=True):
-            target.copy_(source)
-
 
 class _Sums(_Route):
     """Each shard pools what it has of every bag. For tables with the same shards."""
 
     _lengths: Tensor | None = None  # [batch, features], where the trainer has to take the mean
 
-    def request(self, batch: _Batch) -> Calls:
+    def request(self, batch: Batch) -> Calls:
         shards, features = self._handle.shards, self._features
         ids, _, weights, mode = batch.bags
         head = ("pool", self._handle.key, [self.keys[batch.tables[f]] for f in features])
@@ -198,12 +148,12 @@ class _Sums(_Route):
         total = replies[0]
         for reply in replies[1:]:
             total += reply
-        self._place(self._divided(total), output)
+        self._columns.put(self._divided(total), output)
 
     def pull(self, grad: Tensor, gradients: Gradients) -> Calls:
-        own = Joined(self._columns(grad), 1)
+        own = self._columns.pack(grad)
         if self._lengths is not None:
-            own = Joined([self._divided(torch.cat(self._columns(grad), 1))])
+            own = Joined([self._divided(self._columns.take(grad))])
         tables = [table for table in self.keys if table in gradients]
         keys = [self.keys[t] for t in tables], [gradients[t].handle.key for t in tables]
         return [(s, ("pull_back", self._handle.key, own, *keys)) for s in self._handle.shards]
@@ -211,13 +161,13 @@ class _Sums(_Route):
     def _divided(self, sums: Tensor) -> Tensor:
         if self._lengths is None:
             return sums
-        return sums.div_(self._lengths.repeat_interleave(self._dims, 1))
+        return sums / self._lengths.repeat_interleave(self._dims, 1)
 
 
 class _Rows(_Route):
     """The trainer fetches each row once, and pools. For tables of the same width."""
 
-    def request(self, batch: _Batch) -> Calls:
+    def request(self, batch: Batch) -> Calls:
         shards, features = self._handle.shards, self._features
         rows, counts, positions = batch.distinct_rows(self._group, len(shards))
         _, _, weights, mode = batch.bags
@@ -238,10 +188,10 @@ class _Rows(_Route):
         self._matrix = torch.cat(replies)
         self._rows = _table_over(self._matrix)
         pooled, self._pullback = _HOST.pool([self._rows] * len(self._features), self._bags)
-        self._place(pooled, output)
+        self._columns.put(pooled, output)
 
     def pull(self, grad: Tensor, gradients: Gradients) -> Calls:
-        [gradient] = self._pullback(_side_by_side(self._columns(grad)), [self._rows])
+        [gradient] = self._pullback(self._columns.take(grad), [self._rows])
         summed = torch.zeros_like(self._matrix)
         _HOST.update(_ADD, [Update(_table_over(summed), gradient)])
         parts = summed.split(self._counts)
@@ -262,7 +212,3 @@ class _Borrowed(Memory):
 def _table_over(matrix: Tensor) -> Table:
     spec = Spec(matrix.shape[0], matrix.shape[1], matrix.dtype)
     return DenseTable(_HOST, spec, _Borrowed(matrix))
-
-
-def _side_by_side(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)

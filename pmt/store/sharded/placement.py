@@ -8,8 +8,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from pmt.store.base import Ids, Spec
 
@@ -39,7 +39,7 @@ def piece(spec: Spec, index: int, pieces: int) -> Spec:
     return spec._replace(rows=rows, first=spec.first + index * spec.step, step=spec.step * pieces)
 
 
-def route(ids: Ids, shards: range) -> Iterator[tuple[int, Tensor | slice, Ids]]:
+def route(ids: Ids, shards: range) -> Iterator[tuple[int, np.ndarray | slice, Ids]]:
     """For each shard that has some of `ids`: their positions, and its own numbers for them."""
     n = len(shards)
     if n == 1:
@@ -55,4 +55,4 @@ def route(ids: Ids, shards: range) -> Iterator[tuple[int, Tensor | slice, Ids]]:
         groups = owners.argsort(stable=True).split(torch.bincount(owners, minlength=n).tolist())
         for shard, positions in zip(shards, groups, strict=True):
             if len(positions):
-                yield shard, positions, ids[positions] // n
+                yield shard, positions.numpy(), ids[positions] // n

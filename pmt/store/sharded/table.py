@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 from typing import TYPE_CHECKING, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -70,7 +71,8 @@ class ShardedTable(Table):
         calls = [(shard, ("read", key, own)) for shard, _, own in routes]
         with self.handle.session.exchange(calls) as replies:
             for (_, positions, _), reply in zip(routes, replies, strict=True):
-                rows[positions] = reply
+                # Not by torch, whose threads would be woken and stopped again for every block.
+                _bytes(rows)[positions] = _bytes(reply)
         return rows
 
     def write(self, ids: Ids, rows: Tensor) -> None:
@@ -146,4 +148,8 @@ def sharded(table: Table) -> ShardedTable:
 def _checksum(values: Ids) -> int:
     if isinstance(values, range):
         return zlib.crc32(repr(values).encode())
-    return zlib.crc32(values.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+    return zlib.crc32(_bytes(values.detach().cpu().flatten().contiguous()).data)
+
+
+def _bytes(values: Tensor) -> np.ndarray:
+    return values.view(torch.uint8).numpy()

@@ -89,7 +89,7 @@ class Worker:
     def pull_back(
         self, key: int, grad: Tensor, tables: Sequence[int], gradients: Sequence[int]
     ) -> None:
-        results = self._held[key](grad.to(self._store.device), self._all(tables))
+        results = self._held[key](grad.flatten(1).to(self._store.device), self._all(tables))
         self._held.update(zip(gradients, results, strict=True))
 
     def fetch(self, key: int, tables: Sequence[int], ids: Tensor, counts: list[int]) -> Joined:

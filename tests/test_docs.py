@@ -1,0 +1,41 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import pmt
+from tests.helpers import run_python
+
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+def program(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", PAGES[page].read_text(), re.S))
+
+
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")
+@pytest.mark.parametrize("page", list(filter(program, PAGES)))
+def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    if page == "sharded.md":  # it is a whole program, with a Ray of its own
+        run_python(program(page))
+    else:
+        exec(compile(program(page), page, "exec"), {"__name__": "example"})
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_to_files_and_headings(page):
+    for file, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", PAGES[page].read_text()):
+        target = PAGES[page].parent / (file or page)
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+        anchors = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+        assert not anchor or anchor in anchors, (file, anchor)
+
+
+def test_the_api_page_has_every_public_name():
+    names = [*pmt.__all__, *pmt.optim.__all__, *pmt.interop.__all__]
+    text = PAGES["api.md"].read_text()
+    assert not [name for name in names if not re.search(rf"[`.]{name}\b", text)]

@@ -169,6 +169,7 @@ def convert(function: Any, tensor: ManagedTensor, *args: Any, **kwargs: Any) -> 
     return result
 
 
-@overrides(Tensor.share_memory_, Tensor.data_ptr, Tensor.__dlpack__, Tensor.apply_, Tensor.map_)
+@overrides(Tensor.share_memory_, Tensor.data_ptr, Tensor.storage, Tensor.__dlpack__)
+@overrides(Tensor.apply_, Tensor.map_)
 def needs_memory(function: Any, *args: Any, **kwargs: Any) -> Any:
     raise refuse(f"{function.__name__}(), which needs the rows in one buffer,")

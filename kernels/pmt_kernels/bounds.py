@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from pmt_kernels.compiler import kernel
-from pmt_kernels.records import pointer
 
 
 @kernel
@@ -22,14 +21,14 @@ def first_bad_offset(offsets: Any, count: int) -> int:
 
 
 @kernel
-def first_bad_feature(address: int, offsets: Any, rows: Any) -> int:
-    """The first feature f with an id outside [0, rows[f]), or -1. The ids are at `address`."""
+def first_bad_feature(ids: Any, offsets: Any, rows: Any) -> int:
+    """The first feature f with an id outside [0, rows[f]), or -1."""
     batch = (len(offsets) - 1) // len(rows)
-    ids = pointer(address, np.int64)
     for f in range(len(rows)):
         last, signs = rows[f] - 1, np.int64(0)
-        for i in range(offsets[f * batch], offsets[(f + 1) * batch]):
-            signs |= ids[i] | (last - ids[i])
+        own = ids[offsets[f * batch] : offsets[(f + 1) * batch]]
+        for i in range(len(own)):
+            signs |= own[i] | (last - own[i])
         if signs < 0:
             return f
     return -1

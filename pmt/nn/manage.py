@@ -8,10 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from pmt.errors import Error
+from pmt.nn.ties import Ties
 from pmt.store.base import Store
 from pmt.tensor import ManagedTensor, from_tensor, is_table, table, table_of
 
 Model = TypeVar("Model", bound=nn.Module)
+
+_OWN = {*ManagedTensor.__annotations__, *vars(ManagedTensor), "_is_param"}  # attributes of pmt's
 
 
 def manage(model: Model, storage: Store | None = None) -> Model:
@@ -27,7 +30,8 @@ def manage(model: Model, storage: Store | None = None) -> Model:
         if isinstance(module, nn.Embedding | nn.EmbeddingBag)
     }
     moves: dict[int, tuple[Tensor, Tensor]] = {}
-    blank = []
+    blank, tied = [], []
+    ties = Ties(model)
     for name, module in modules.items():
         weight = module._parameters.get("weight")
         if weight is None or type(weight) not in (nn.Parameter, ManagedTensor):
@@ -43,8 +47,13 @@ def manage(model: Model, storage: Store | None = None) -> Model:
         else:
             managed = from_tensor(weight, storage)
         managed._label = getattr(weight, "_label", None) or name or None
-        moves[id(weight)] = weight, managed
+        sharers = ties.sharers(weight, name or "the model")
+        moves.update({id(sharer): (sharer, managed) for sharer in sharers})
+        if len(sharers) > 1:
+            tied.append(weight)
     _swap(list(moves.values()))
+    for weight in tied:
+        vars(weight)["_tied"] = True
     for module in modules.values():
         keep_managed(module)
     for module in blank:
@@ -55,7 +64,9 @@ def manage(model: Model, storage: Store | None = None) -> Model:
 def unmanage(model: Model) -> Model:
     """Turn each managed parameter back into a plain one, in place."""
     managed = [p for p in model.parameters() if isinstance(p, ManagedTensor)]
-    _swap([(weight, weight.full_tensor().detach()) for weight in managed])
+    plain = {table_of(weight): weight for weight in managed}
+    copies = {rows: weight.full_tensor().detach() for rows, weight in plain.items()}
+    _swap([(weight, copies[table_of(weight)]) for weight in managed])
     for module in model.modules():
         hooks = module._load_state_dict_pre_hooks
         for key in [key for key, hook in hooks.items() if _is_ours(hook)]:
@@ -68,7 +79,9 @@ def _swap(moves: list[tuple[Tensor, Tensor]]) -> None:
     pairs = []
     for old, values in moves:
         new = nn.Parameter(values, old.requires_grad)
-        vars(new).update({k: v for k, v in vars(old).items() if k not in ManagedTensor.OWN})
+        vars(new).update({k: v for k, v in vars(old).items() if k not in _OWN})
+        if old.grad_dtype != old.dtype:
+            new.grad_dtype = old.grad_dtype
         if old.grad is not None:
             new.grad = _gradient_for(new, old.grad)
         pairs.append((old, new))
@@ -91,7 +104,9 @@ def _swap(moves: list[tuple[Tensor, Tensor]]) -> None:
 
 def _gradient_for(weight: Tensor, gradient: Tensor) -> Tensor:
     if isinstance(weight, ManagedTensor):
-        return torch.zeros_like(weight).copy_(gradient)
+        managed: Any = torch.zeros_like(weight, dtype=gradient.dtype).copy_(gradient)
+        managed._coo = gradient.is_sparse
+        return managed
     if isinstance(gradient, ManagedTensor):
         return gradient.coalesce() if gradient.is_sparse else gradient.full_tensor()
     return gradient
@@ -117,4 +132,6 @@ def _adopt(
     store = table_of(weight).store if is_table(weight) else None
     if store and value.shape == weight.shape:
         in_place = is_table(value) and table_of(value).store is store
+        if not in_place and getattr(weight, "_tied", False):
+            raise Error(f"assign=True would untie '{prefix}weight'; load without it")
         state[prefix + "weight"] = value if in_place else from_tensor(value, store)

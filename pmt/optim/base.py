@@ -53,7 +53,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad(), without_overrides():
-            fused: dict[tuple[Store, Rule], list[tuple[Tensor, Any, Update]]] = defaultdict(list)
+            fused: dict[tuple[Store, Rule, int], list[Any]] = defaultdict(list)
+            turns: dict[Table, int] = {}  # parameters that share rows must update them in turn
             plain = []
             for number, (rule, parameter) in enumerate(self._parameters()):
                 if (gradient := parameter.grad) is None:
@@ -61,10 +62,13 @@ class FusedOptimizer(torch.optim.Optimizer):
                 state = self.state[parameter]
                 if is_table(parameter):
                     update = self._prepare(parameter, gradient, state, number)
-                    fused[update.table.store, rule].append((parameter, state, update))
+                    turn = turns[update.table] = turns.get(update.table, 0) + 1
+                    fused[update.table.store, rule, turn].append((parameter, state, update))
+                elif self._ROW_WISE and is_table(state.get("sum")):
+                    raise Error("row-wise state does not fit a plain weight; make a new optimizer")
                 else:
                     plain.append((rule, parameter, gradient, state))
-            for (store, rule), work in fused.items():
+            for (store, rule, _), work in fused.items():
                 parameters, states, updates = zip(*work, strict=True)
                 store.update(rule, updates)
                 torch.autograd.graph.increment_version(parameters)

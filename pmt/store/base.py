@@ -151,7 +151,7 @@ class Store(ABC):
     def update(self, rule: Rule, updates: Sequence[Update]) -> None:
         """Apply `rule` to the rows that each gradient holds, leaving the gradients as they are.
 
-        A gradient that is not sparse holds every row.
+        No table appears twice. A gradient that is not sparse holds every row.
         """
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""Keeping a caller's tensor as it is now, usually without copying it."""
+"""Keeping an output's gradient as it is now, usually without copying it."""
 
 from __future__ import annotations
 

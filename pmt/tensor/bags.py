@@ -11,15 +11,13 @@ from torch import Tensor
 
 from pmt.errors import Error
 from pmt.store.base import Bags
-from pmt.store.snapshot import address, snapshot
+from pmt.tensor.eager import refuse_tracing
 from pmt.tensor.tensor import ManagedTensor
 from pmt_kernels import bounds
 
 # Kernels number the ids of a call in 32 bits, and note positions within a bag for "max" as floats.
 _MAX_IDS = 2**31 - 1
 _MAX_BAG_FOR_MAX = 2**24
-
-_WORTH_SHARING = 1 << 16  # fewer ids are quicker to copy
 
 
 def out_of_range(id: int, weight: ManagedTensor) -> IndexError:
@@ -29,14 +27,13 @@ def out_of_range(id: int, weight: ManagedTensor) -> IndexError:
 
 def own_integers(name: str, values: Tensor) -> Tensor:
     """A private int64 copy on the CPU. The caller may refill its buffer before the step."""
+    refuse_tracing()
     if not isinstance(values, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(values).__name__}")
     if values.dtype not in (torch.int64, torch.int32):
         raise Error(f"{name} must be int32 or int64, not {values.dtype}")
     if values.dim() != 1:
         raise ValueError(f"{name} must have one dimension, not shape {tuple(values.shape)}")
-    if values.dtype == torch.int64 and values.is_cpu and values.shape[0] > _WORTH_SHARING:
-        return snapshot(values)
     return values.to("cpu", torch.int64, copy=True, memory_format=torch.contiguous_format)
 
 
@@ -81,7 +78,7 @@ def make_bags(
     if mode == "max" and len(ids) > _MAX_BAG_FOR_MAX and offsets.diff().max() > _MAX_BAG_FOR_MAX:
         raise Error(f"with mode='max' a bag holds at most {_MAX_BAG_FOR_MAX:,} ids")
     rows = np.array([weight._window.size[0] for weight in features])
-    if (feature := bounds.first_bad_feature(address(ids), offsets.numpy(), rows)) >= 0:
+    if (feature := bounds.first_bad_feature(ids.numpy(), offsets.numpy(), rows)) >= 0:
         own = ids[offsets[feature * (len(offsets) - 1) // len(features)] :]
         raise out_of_range(int(own[(own < 0) | (own >= rows[feature])][0]), features[feature])
     if weights is not None:

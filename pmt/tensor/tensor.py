@@ -37,7 +37,7 @@ class ManagedTensor(Checkpointable, Tensor):
     _coo = False  # a gradient that plain torch would hold as a sparse tensor
     _label: str | None = None  # the table's name, for errors
     _saves_plain = False  # came from a parameter by `detach`, as in a `state_dict`
-    OWN = frozenset(["_window", "_whole", "_sliced", "_coo", "_label", "_saves_plain", "_is_param"])
+    _tied = False  # a weight that several modules of a model hold
 
     @staticmethod
     def __new__(
@@ -81,6 +81,12 @@ class ManagedTensor(Checkpointable, Tensor):
         """Copy all the values to a plain tensor. Gradients flow back through the copy."""
         blocks.check_walk("full_tensor()", self.numel(), self._window.table)
         return torch.empty(self.shape, dtype=self.dtype, device=self.device).copy_(self)
+
+    def __copy__(self) -> Tensor:
+        """A shallow copy shares the rows, which the default, a round of pickling, would not."""
+        alias = self.detach().requires_grad_(self.requires_grad)
+        vars(alias).update(vars(self))
+        return alias
 
     @property
     def is_sparse(self) -> bool:  # type: ignore[override]
@@ -209,6 +215,8 @@ def _without_handler(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     if op.is_view or torch.Tag.inplace_view in op.tags or not all(map(is_slice, managed.values())):
         raise refuse(op)
     copies = {key: fetch(tensor) for key, tensor in managed.items()}
+    for key, tensor in () if op._schema.is_mutable else managed.items():
+        copies[key].requires_grad_(tensor.requires_grad)  # some ops then keep more for backward
     plain = pytree.tree_map_only(ManagedTensor, lambda t: copies[id(t)], (args, kwargs))
     result = op(*plain[0], **plain[1])
     originals = {}

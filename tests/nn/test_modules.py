@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import pmt
 from pmt.tensor import is_table, table_of
@@ -108,7 +109,8 @@ def test_modules_take_torchs_arguments(storage, kind):
 
 @pytest.mark.parametrize("assign", [False, True])
 def test_state_dicts_move_between_managed_and_plain_models(storage, assign):
-    managed, source, target = pmt.manage(Tied(), storage), Tied(), Tied()
+    managed, source, target = (nn.ModuleDict({"words": nn.Embedding(20, 4)}) for _ in range(3))
+    pmt.manage(managed, storage)
     assert list(managed.state_dict()) == list(source.state_dict())
     managed.load_state_dict(source.state_dict(), assign=assign)
     assert table_of(managed.words.weight).store is storage
@@ -118,9 +120,82 @@ def test_state_dicts_move_between_managed_and_plain_models(storage, assign):
         managed.words.load_state_dict({"weight": torch.zeros(3, 4)}, assign=assign)
 
 
+def test_a_tied_model_loads_a_state_dict_but_is_not_untied_by_assigning_one(storage):
+    managed, source = pmt.manage(Tied(), storage), Tied()
+    with pytest.raises(pmt.Error, match=r"would untie 'words\.weight'"):
+        managed.load_state_dict(source.state_dict(), assign=True)
+    managed.load_state_dict(source.state_dict())
+    assert_same_models(managed, source)
+
+
+def test_parameters_over_the_same_memory_go_on_sharing_it(storage):
+    def build():
+        torch.manual_seed(0)
+        model = Tied()
+        model.bags.weight = nn.Parameter(model.words.weight.data)
+        model.scores.weight = nn.Parameter(model.words.weight.data)
+        return model
+
+    model, plain = pmt.manage(build(), storage), build()
+    for stage in (lambda model: model, through_torch_save, pmt.unmanage):
+        model = stage(model)
+        for each in (model, plain):
+            train(each, pmt.optim.SGD(each.parameters(), lr=0.1))
+        assert_same_models(model, plain)
+
+
+def test_a_tie_that_cannot_be_kept_is_refused():
+    flat = torch.randn(40, 4)
+    model = nn.ModuleList(nn.Embedding.from_pretrained(rows) for rows in flat.chunk(2))
+    model.register_buffer("first", flat[20])
+    with pytest.raises(pmt.Error, match="cannot manage '1': 'first' shares"):
+        pmt.manage(model)
+    del model.first
+    assert_same(pmt.manage(model)[1].weight, flat[20:])
+
+
+def test_manage_keeps_the_dtype_and_the_sparsity_of_gradients():
+    module = nn.Embedding(20, 4, sparse=True)
+    module(IDS).sum().backward()
+    assert pmt.manage(module).weight.grad.is_sparse
+    module = nn.Embedding(20, 4, dtype=torch.bfloat16)
+    module.weight.grad_dtype = torch.float32
+    pmt.manage(module)(IDS).sum().backward()
+    assert module.weight.grad.dtype == torch.float32
+
+
+def test_a_managed_weight_can_be_parametrized(storage):
+    models = twins(nn.Embedding(20, 4), storage)
+    for model in models:
+        nn.utils.parametrize.register_parametrization(model, "weight", nn.Tanh())
+        model(IDS).sum().backward()
+    assert_same_models(*models)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize(
+    "trace", [torch.jit.trace, lambda m, x: make_fx(m)(x), lambda m, x: torch.func.vmap(m)(x)]
+)
+def test_tracers_that_would_miss_the_lookup_are_refused(trace):
+    with pytest.raises(pmt.Error, match=r"use pmt\.export"):
+        trace(pmt.Embedding(20, 4), IDS)
+
+
+def test_a_compiled_step_may_call_backward(storage):
+    def step(model, ids):
+        model(ids).backward()
+
+    torch.compiler.reset()
+    (managed, plain), compiled = twins(Tied(), storage), torch.compile(step, backend="eager")
+    for ids in (IDS, IDS[:1], IDS.T):
+        compiled(managed, ids)
+        step(plain, ids)
+    assert_same_models(managed, plain)
+
+
 def test_a_saved_state_dict_opens_without_pmt(tmp_path):
     managed, plain = twins(Tied())
-    torch.save(managed.state_dict(), tmp_path / "state.pt")
+    torch.save({k: v.clone() for k, v in managed.state_dict().items()}, tmp_path / "state.pt")
     printed = run_python(f"""
         import sys, torch
         print(torch.load({str(tmp_path / "state.pt")!r})["words.weight"][5, 1].item())

@@ -246,3 +246,45 @@ def test_a_sparse_modules_gradient_reads_as_coo(storage):
     assert_same(ours.to_dense(), theirs)
     assert_same(ours._indices(), theirs.indices())
     assert_same(ours._values(), theirs.values())
+
+
+class NoGradient(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, gradient: None)
+
+
+@pytest.mark.parametrize(
+    "use", [lambda w: w[torch.tensor([1])], lambda w: w[1], lambda w: torch.ones(4) @ w.T]
+)
+def test_an_undefined_gradient_stays_none(storage, use):
+    w, _ = twin_tables(storage, requires_grad=True)
+    NoGradient.apply(use(w)).sum().backward()
+    assert w.grad is None
+
+
+def test_a_gradient_of_zeros_that_has_no_memory_reads_as_zeros(storage):
+    w, _ = twin_tables(storage, rows=1000, dim=64, requires_grad=True)
+    F.embedding(torch.arange(1000), w).sgn().sum().backward()
+    assert not w.grad.any()
+
+
+@pytest.mark.parametrize(
+    "use", [lambda w, i: w[i], lambda w, i: w[i : i + 2], lambda w, i: w.narrow(0, i, 2)]
+)
+def test_an_index_may_change_before_backward(use):
+    tables = twin_tables(requires_grad=True)
+    for w in tables:
+        index = torch.tensor(3)
+        loss = use(w, index).sum()
+        index += 1
+        loss.backward()
+    assert_same(tables[0].grad, tables[1].grad)
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly Detection", "ignore:Error detected")
+def test_anomaly_detection_sees_a_tables_gradient():
+    w, _ = twin_tables(requires_grad=True)
+    with torch.autograd.detect_anomaly():
+        w[torch.tensor([1])].sum().backward()
+        with pytest.raises(RuntimeError, match="nan values"):
+            w[torch.tensor([1])].backward(torch.full((1, 4), torch.nan))

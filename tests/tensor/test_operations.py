@@ -14,6 +14,7 @@ pytestmark = pytest.mark.usefixtures("small_blocks")
 
 generator = torch.Generator().manual_seed(0)
 NAMES = {
+    "copy": copy,
     "torch": torch,
     "F": F,
     "nn": nn,
@@ -44,6 +45,7 @@ READS = """
     x[0] @ w.t() | p @ w | w @ x.T | w.T @ w | w[:3] @ w.T | torch.mm(x, w.T)
     torch.addmm(p, x, w.T, beta=2) | x @ w[1:].T | torch.einsum('bd,nd->bn', x, w)
     w @ x.T.expand(2, 4, 3) | torch.ones_like(w) + w
+    F.mse_loss(w, full) | F.mse_loss(full, w, reduction='sum') | w[ids].sgn()
 """
 
 WRITES = """
@@ -61,6 +63,7 @@ WRITES = """
     torch.mul(full, 2, out=w) | w.data = full * 2 | w.data = w * 2 | w.data = x.double()
     torch._foreach_mul_([w], 2) | w.copy_(full.clone().sub_(w)) | nn.init.zeros_(w)
     nn.init.ones_(w) | nn.init.constant_(w, 0.1) | nn.init.eye_(w)
+    w.to('cpu:0', copy=True).zero_() | copy.copy(w).zero_()
 """
 
 
@@ -98,6 +101,7 @@ def test_writing_reaches_the_rows(storage, statement):
         g / g | (g - 1).sum(0) | (g + 1).norm() | g.abs().min() | (g + 2).std() | (g == 0).sum()
         g.half() | torch.full_like(g, 0.1).half().float() | torch.zeros_like(g).copy_(g + 1)
         g.add(g, alpha=2)
+        1 / -g.abs()
     """),
 )
 def test_unwritten_rows_take_part_in_arithmetic(storage, expression):
@@ -131,6 +135,12 @@ def test_gradients_flow_through_full_tensor(storage):
     w.full_tensor().cumsum(0).square().sum().backward()
     plain.cumsum(0).square().sum().backward()
     assert_same(w.grad, plain.grad)
+
+
+def test_a_factor_that_leaves_one_as_it_is_still_moves_other_values(storage):
+    w, plain = (table.half() for table in twin_tables(storage))
+    assert not torch.equal(plain, plain * 1.0004)
+    assert torch.equal(w.mul_(1.0004), plain.mul_(1.0004))
 
 
 def test_scores_under_autocast_match(storage):
@@ -196,6 +206,7 @@ def test_random_initialisers_give_the_same_values_everywhere(storage, initialise
     each("""
         w.sort() | w.cumsum(0) | w.argmax() | w.numpy() | w.tolist() | w.share_memory_() | w.t_()
         w.data_ptr() | w.view(torch.int32) | torch.cat([w, w]) | w.resize_(3, 3) | w[1:].sort()
+        w.storage() | w.map2_(full, full, max) | p.to_sparse() @ w
     """),
 )
 def test_the_rest_is_refused_by_name(expression):

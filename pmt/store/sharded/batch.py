@@ -22,15 +22,10 @@ class Batch:
 
     def __init__(self, tables: Sequence[ShardedTable], bags: Bags) -> None:
         self.tables, self.bags = tables, bags
-        self.offsets = bags.offsets.numpy()
+        self.ids, self.offsets = bags.ids.numpy(), bags.offsets.numpy()
         self.size = (len(self.offsets) - 1) // len(tables)
         self.starts: list[int] = self.offsets[np.arange(len(tables) + 1) * self.size].tolist()
         self.columns = [0, *itertools.accumulate(table.spec.dim for table in tables)]
-
-    @property
-    def ids(self) -> np.ndarray:
-        """Asking costs a copy, if they are a snapshot."""
-        return self.bags.ids.numpy()
 
     def count(self, features: list[int]) -> int:
         return sum(self.starts[feature + 1] - self.starts[feature] for feature in features)

@@ -54,17 +54,18 @@ _HALVES = (torch.float16, torch.bfloat16)
 
 @implements(aten.clone.default, aten._to_copy.default)
 def clone(op: OpOverload, tensor: ManagedTensor, /, **options: Any) -> Any:
-    """Rows stay in their store whatever device is asked for, so `model.cuda()` leaves them."""
+    """Rows stay in their store whatever device is asked for. `model.cuda()` copies no weight."""
     device, dtype = options.get("device"), options.get("dtype") or tensor.dtype
     if str(device) == "meta":
         return op(tensor._window.meta(), **options)
     if not is_large(tensor):
         return NotImplemented
     out: Tensor
-    if device not in (None, tensor.device) and dtype == tensor.dtype:
+    in_module_to = isinstance(tensor, torch.nn.Parameter) and not torch.is_grad_enabled()
+    if in_module_to and device and device.type != tensor.device.type and dtype == tensor.dtype:
         out = ManagedTensor(tensor._window)
     else:
         out = blank(tensor, dtype).copy_(tensor)
     if is_table(out):
-        out._coo, out._label = tensor._coo, tensor._label
+        out._coo, out._label, out._saves_plain = tensor._coo, tensor._label, tensor._saves_plain
     return out

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -86,10 +88,15 @@ def getitem(function: Any, tensor: ManagedTensor, key: Any) -> Any:
         return NotImplemented
     first, *rest = (key or [...]) if isinstance(key, tuple) else [key]
     if all(map(_gives_view, (first, *rest))):
+        key = _fixed(key)
         return Slice.apply(tensor, lambda base: base[key])
-    if not is_table(tensor) or _gives_view(first):
+    # Torch takes a list of lists for a tuple of indices.
+    nested = isinstance(key, list) and not all(isinstance(item, Integral) for item in key)
+    if not is_table(tensor) or _gives_view(first) or nested:
         return NotImplemented
     index = torch.as_tensor(first)
+    if index.dtype == torch.bool and index.dim() != 1:
+        return NotImplemented
     if not index.numel() and not isinstance(first, Tensor):  # an empty list has no dtype
         index = index.long()
     ids = _numbers(tensor, index).to(index.device)
@@ -105,10 +112,22 @@ def _gives_view(item: object) -> bool:
     return item is None or item is ... or type(item) in (int, slice)
 
 
+def _fixed(arguments: Any) -> Any:
+    """With numbers for tensors, which the caller may have changed by the time of the backward."""
+
+    def fix(item: Any) -> Any:
+        if isinstance(item, slice):
+            return slice(*map(fix, (item.start, item.stop, item.step)))
+        return operator.index(item) if hasattr(item, "ndim") else item
+
+    return pytree.tree_map(fix, arguments)
+
+
 @overrides(torch.select, Tensor.select, torch.narrow, Tensor.narrow)
 def select(function: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not _needs_gradient(input):
         return NotImplemented
+    args, kwargs = _fixed((args, kwargs))
     return Slice.apply(input, lambda base: function(base, *args, **kwargs))
 
 

@@ -13,7 +13,7 @@ from pmt.errors import Error
 from pmt.store import blocks
 from pmt.store.base import Bags, Table, wide_dtype
 from pmt.tensor.bags import check_weights, checked_offsets, make_bags, own_integers
-from pmt.tensor.eager import without_overrides
+from pmt.tensor.eager import eager, without_overrides
 from pmt.tensor.tables import DTYPES
 from pmt.tensor.tensor import (
     ManagedTensor,
@@ -39,14 +39,18 @@ class _Pool(torch.autograd.Function):
         ctx: Any, lookup: _Lookup, scales: Tensor | None, *weights: ManagedTensor
     ) -> Tensor:
         out, ctx.pullback = lookup.tables[0].store.pool(lookup.tables, lookup.bags)
+        ctx.set_materialize_grads(False)
         ctx.lookup, ctx.tables = lookup, [weight._window.table for weight in weights]
         if ctx.needs_input_grad[1]:  # that gradient reads the rows, so they must not change first
             ctx.save_for_backward(scales, *weights)
         return out if lookup.device.type == "cpu" else out.to(lookup.device)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    @eager
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors  # raises torch's error if the graph has been freed
+        if gradient is None:
+            return (None,) * len(ctx.needs_input_grad)
         if torch.is_grad_enabled() and gradient.requires_grad and any(ctx.needs_input_grad):
             return _refuse_second_order(ctx, gradient, saved)
         return _gradients(ctx, gradient, saved)
@@ -56,6 +60,8 @@ def _gradients(ctx: Any, gradient: Tensor, saved: Sequence[Tensor]) -> tuple[Ten
     lookup, needed = ctx.lookup, ctx.needs_input_grad[2:]
     if isinstance(gradient, ManagedTensor):
         gradient = gradient.full_tensor()
+    elif gradient._is_zerotensor() or gradient.is_neg():  # its memory does not hold its values
+        gradient = torch.empty_like(gradient).copy_(gradient)
     wanted = [table for table, need in zip(ctx.tables, needed, strict=True) if need]
     results = [wrap(table) for table in ctx.pullback(gradient, wanted)] if wanted else []
     if results and (lookup.coo or lookup.by_frequency):
@@ -168,7 +174,7 @@ def embedding(
     if padding is not None:  # its row is looked up like any other, but gets no gradient
         row = weight._window.table.read(range(padding, padding + 1))
         out = torch.where((ids == padding).to(out.device)[:, None], row.to(out.device), out)
-    return out.view(*indices.shape, out.shape[1])
+    return torch.ops.aten._unsafe_view(out, (*indices.shape, out.shape[1]))  # torch's is no view
 
 
 @overrides(torch.embedding_bag)

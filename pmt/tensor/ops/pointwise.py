@@ -157,7 +157,7 @@ def _over_tables(
     elif constant:
         value = call(*backgrounds).item()  # type: ignore[arg-type]
         sweep(op, call, inputs, target=out, only=inputs)
-        if (init := Init("constant", float(value))) != out.init:
+        if repr(init := Init("constant", float(value))) != repr(out.init):  # -0.0 is not 0.0
             out.fill(init, keep_written=True)
     else:
         sweep(op, call, inputs, target=out)
@@ -167,7 +167,8 @@ def _over_tables(
 def _keeps_values(call: _Call, target: Table, others: list[Tensor | None]) -> bool:
     """Whether an affine op leaves a row as it is where its other operands are unwritten."""
     known = [value for value in others if value is not None]
-    probe = torch.tensor([[0, 1]], dtype=target.spec.dtype, device=target.store.device)
+    # In fewer bits, a factor that moves other values may leave 1 as it is.
+    probe = torch.tensor([[0, 1]], dtype=torch.float64, device=target.store.device)
     return len(known) == len(others) and torch.equal(call(probe.clone(), *known), probe)
 
 

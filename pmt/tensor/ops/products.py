@@ -11,8 +11,8 @@ from torch._ops import OpOverload
 
 from pmt.store import blocks
 from pmt.store.base import wide_dtype
-from pmt.tensor.eager import without_overrides
-from pmt.tensor.tensor import ManagedTensor, implements, is_large, overrides
+from pmt.tensor.eager import eager, without_overrides
+from pmt.tensor.tensor import ManagedTensor, implements, is_large, overrides, refuse
 
 aten = torch.ops.aten
 
@@ -71,6 +71,7 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, left: Tensor, right: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
         needs_left, needs_right = ctx.needs_input_grad
         ctx.save_for_backward(left if needs_right else None, right if needs_left else None)
         ctx.templates = [x.detach() if is_large(x) else None for x in (left, right)]
@@ -78,7 +79,10 @@ class _Product(torch.autograd.Function):
             return torch.mm(left, right)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    @eager
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+        if gradient is None:
+            return None, None
         left, right = ctx.saved_tensors
         return (
             None if right is None else _product_like(ctx.templates[0], gradient, right.t()),
@@ -105,10 +109,13 @@ def matmul(function: Any, *args: Any, **kwargs: Any) -> Any:
     left, right = args
     if not any(is_large(x) and x.dim() == 2 for x in args):
         return NotImplemented
-    if (left.dim(), right.dim()) != {"mm": (2, 2), "mv": (2, 1)}.get(
-        function.__name__, (left.dim(), right.dim())
-    ):
+    if any(x.layout != torch.strided for x in args):
+        raise refuse("a product with a sparse matrix")
+    name, dims = function.__name__, (left.dim(), right.dim())
+    if dims != {"mm": (2, 2), "mv": (2, 1)}.get(name, dims):
         return NotImplemented
+    if name == "mv":  # which autocast leaves alone on the CPU
+        return _Product.apply(left, right[:, None]).squeeze(-1)
     if right.dim() == 1:
         return (left @ right[:, None]).squeeze(-1)
     if right.dim() > 2:

@@ -12,13 +12,14 @@ from collections.abc import Callable
 from typing import Any, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
 from pmt.store import blocks
 from pmt.store.base import wide_dtype
-from pmt.tensor.eager import without_overrides
+from pmt.tensor.eager import eager, without_overrides
 from pmt.tensor.sweep import background, sweep
 from pmt.tensor.tensor import (
     ManagedTensor,
@@ -167,6 +168,24 @@ def _all_close(tolerances: tuple[Any, ...], left: Tensor, right: Tensor) -> Tens
     return torch.tensor(torch.allclose(left, right, *tolerances))
 
 
+@implements(aten._is_any_true.default)  # for detect_anomaly
+def is_any_true(op: OpOverload, tensor: Tensor) -> Tensor:
+    return tensor.any()
+
+
+@overrides(F.mse_loss)  # a penalty on the distance from pretrained rows
+def mse_loss(function: Any, input: Tensor, target: Tensor, **options: Any) -> Any:
+    reduction = options.pop("reduction")
+    if reduction not in ("mean", "sum") or any(value is not None for value in options.values()):
+        return NotImplemented
+    return getattr((input - target).square(), reduction)()
+
+
+@eager
+def _managed_like(template: Tensor, gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else torch.zeros_like(template).copy_(gradient)
+
+
 @overrides(torch.sum, Tensor.sum, torch.mean, Tensor.mean)
 def sum_with_managed_gradient(function: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Torch spreads a sum's gradient over a plain tensor of the table's size. Manage it instead."""
@@ -174,7 +193,7 @@ def sum_with_managed_gradient(function: Any, input: Tensor, *args: Any, **kwargs
         return NotImplemented
     with without_overrides():
         template, alias = input.detach(), input.view_as(input)
-        alias.register_hook(lambda spread: torch.zeros_like(template).copy_(spread))
+        alias.register_hook(functools.partial(_managed_like, template))
         if function.__name__ == "sum":
             return torch.sum(alias, *args, **kwargs)
         dtype = kwargs.pop("dtype", None) or input.dtype

@@ -1,18 +1,13 @@
-"""A table as an object: assigning its data, copying, pickling and printing it."""
+"""A table as an object: assigning its data, printing it and converting it to Python."""
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pmt.errors import Error
-from pmt.store import blocks
-from pmt.store.base import Spec
-from pmt.store.host import Host
-from pmt.store.init import Init
 from pmt.tensor.tables import like
 from pmt.tensor.tensor import (
     ManagedTensor,
@@ -68,66 +63,6 @@ _library = torch.library.Library("aten", "IMPL")
 _library.impl(_may_share, _guard_plain_data, "PythonTLSSnapshot")  # a key of subclasses alone
 
 
-def _attributes(tensor: ManagedTensor) -> dict[str, Any]:
-    return {k: v for k, v in vars(tensor).items() if k not in ("_window", "_whole", "_sliced")}
-
-
-@overrides(Tensor.__deepcopy__)
-def deepcopy(function: Any, tensor: ManagedTensor, memo: dict[Any, Any]) -> Tensor:
-    if not tensor.is_leaf:
-        raise Error("only a leaf of the autograd graph can be deep-copied; detach it first")
-    if not tensor._whole:
-        return tensor.detach().clone().requires_grad_(tensor.requires_grad)
-    table = table_of(tensor)
-    if table not in memo:  # so that aliases, such as the ties in a state_dict, stay aliases
-        memo[table] = table_of(tensor.detach().clone())
-    result = wrap(memo[table]).requires_grad_(tensor.requires_grad)
-    vars(result).update(copy.deepcopy(_attributes(tensor), memo))
-    if not isinstance(tensor, torch.nn.Parameter):  # whose copies leave the gradient behind
-        result.grad = copy.deepcopy(tensor.grad, memo)
-    return result
-
-
-@overrides(Tensor.__reduce_ex__)
-def reduce(function: Any, tensor: ManagedTensor, protocol: int) -> Any:
-    """Pickle the rows that a table holds. It comes back on `Host`, wherever it was.
-
-    A dense table in a `state_dict` is saved as a plain tensor, so that file opens without pmt.
-    """
-    table, parameter = tensor._window.table, isinstance(tensor, torch.nn.Parameter)
-    if not tensor._whole or (tensor._saves_plain and not parameter and not table.lazy):
-        plain = tensor.full_tensor().detach().requires_grad_(tensor.requires_grad)
-        return plain.__reduce_ex__(protocol)
-    ids = blocks.as_tensor(table.written()) if table.lazy else None
-    rows = tensor.full_tensor().detach() if ids is None else table.read(ids)
-    state = tensor.requires_grad, _attributes(tensor)
-    return _unpickle, (table.spec.rows, tuple(table.init), ids, rows.cpu(), *state)
-
-
-def _unpickle(
-    count: int,
-    init: tuple[Any, ...],
-    ids: Tensor | None,
-    rows: Tensor,
-    requires_grad: bool,
-    attributes: dict[str, Any],
-) -> ManagedTensor:
-    """Users' files name this function and hold its arguments, so neither may change."""
-    table = Host(lazy=ids is not None).create(Spec(count, rows.shape[1], rows.dtype))
-    tensor = wrap(table)
-    if ids is None:
-        tensor.copy_(rows)
-    else:
-        table.fill(Init(*init))
-        tensor[ids.cpu()] = rows.cpu()
-    vars(tensor).update(attributes)
-    tensor.requires_grad_(requires_grad)
-    return tensor
-
-
-torch.serialization.add_safe_globals([_unpickle])
-
-
 @overrides(Tensor.__repr__)
 def describe(function: Any, tensor: ManagedTensor, **_: Any) -> str:
     """Read only the values at the edges, which are all that torch prints of a large tensor."""
@@ -164,12 +99,12 @@ def convert(function: Any, tensor: ManagedTensor, *args: Any, **kwargs: Any) -> 
     if is_large(tensor):
         raise refuse(f"{function.__name__}()")
     result = function(fetch(tensor).requires_grad_(tensor.requires_grad), *args, **kwargs)
-    if hasattr(result, "setflags") and function is Tensor.numpy:
+    if hasattr(result, "setflags"):
         result.setflags(write=False)  # it is a copy, so a write would be lost
     return result
 
 
 @overrides(Tensor.share_memory_, Tensor.data_ptr, Tensor.storage, Tensor.__dlpack__)
-@overrides(Tensor.apply_, Tensor.map_)
+@overrides(Tensor.apply_, Tensor.map_, Tensor.map2_, Tensor.const_data_ptr)  # type: ignore[attr-defined]
 def needs_memory(function: Any, *args: Any, **kwargs: Any) -> Any:
     raise refuse(f"{function.__name__}(), which needs the rows in one buffer,")

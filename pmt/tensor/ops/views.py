@@ -11,8 +11,8 @@ from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
 from pmt.store import blocks
-from pmt.tensor.eager import without_overrides
-from pmt.tensor.tensor import ManagedTensor, implements, implements_all
+from pmt.tensor.eager import eager, without_overrides
+from pmt.tensor.tensor import ManagedTensor, implements, implements_all, is_table, table_of
 from pmt.tensor.window import Window
 
 aten = torch.ops.aten
@@ -41,6 +41,12 @@ def detach_in_place(op: OpOverload, tensor: ManagedTensor) -> ManagedTensor:
     return tensor  # autograd has done the work, unless inference_mode left none to do
 
 
+@implements(aten.set_.source_Tensor)  # for parametrizations, which set a weight to itself
+def set_to_itself(op: OpOverload, tensor: Tensor, source: Tensor) -> Any:
+    same = is_table(tensor) and is_table(source) and table_of(tensor) is table_of(source)
+    return tensor if same else NotImplemented
+
+
 @implements(aten._unsafe_view.default)
 @implements_all(lambda op: op.is_view and not op._schema.is_mutable)
 def view(op: OpOverload, base: ManagedTensor, /, *args: Any, **kwargs: Any) -> Any:
@@ -65,12 +71,16 @@ class Slice(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, base: Tensor, select: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.set_materialize_grads(False)
         ctx.template, ctx.select = base.detach(), select
         with without_overrides():
             return select(base)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    @eager
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
+        if gradient is None:
+            return None, None
         total = torch.zeros_like(ctx.template)
         with without_overrides():
             ctx.select(total).copy_(gradient)

@@ -1,0 +1,52 @@
+"""Finding what shares a weight's values in a model, so that moving it cuts no tie."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pmt.errors import Error
+from pmt.tensor import ManagedTensor
+
+
+class Ties:
+    def __init__(self, model: nn.Module) -> None:
+        self._by_memory: dict[object, list[tuple[str, Tensor]]] = defaultdict(list)
+        for named in (model.named_parameters, model.named_buffers):
+            for name, tensor in named(remove_duplicate=False):
+                self._by_memory[_memory(tensor)].append((name, tensor))
+
+    def sharers(self, weight: Tensor, owner: str) -> list[Tensor]:
+        """The parameter under each name that is this weight, or another object over its values."""
+        sharers: list[Tensor] = []
+        for name, other in self._by_memory[_memory(weight)]:
+            ours, theirs = _span(weight), _span(other)
+            if isinstance(other, nn.Parameter) and _geometry(other) == _geometry(weight):
+                sharers.append(other)
+            elif ours.start < theirs.stop and theirs.start < ours.stop:
+                raise Error(
+                    f"cannot manage {owner!r}: {name!r} shares its weight's memory, and would stop "
+                    "doing so; make that the same parameter, or a clone"
+                )
+        return sharers
+
+
+def _memory(tensor: Tensor) -> object:
+    if isinstance(tensor, ManagedTensor):
+        return tensor._window.table
+    plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return (plain and tensor.untyped_storage().data_ptr()) or ("no memory", id(tensor))
+
+
+def _geometry(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+def _span(tensor: Tensor) -> range:
+    """The bytes from a tensor's first value to its last."""
+    first, axes = int(tensor.storage_offset()), zip(tensor.shape, tensor.stride(), strict=True)
+    last = first + sum((size - 1) * stride for size, stride in axes)
+    return range(first * tensor.itemsize, (last + 1) * tensor.itemsize)

@@ -1,0 +1,91 @@
+"""Deep copies and pickles. In both, tensors that share a table go on sharing one."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pmt.errors import Error
+from pmt.store import blocks
+from pmt.store.base import Spec, Table
+from pmt.store.host import Host
+from pmt.store.init import Init
+from pmt.tensor.tensor import ManagedTensor, overrides, table_of, wrap
+
+
+def _attributes(tensor: ManagedTensor) -> dict[str, Any]:
+    return {k: v for k, v in vars(tensor).items() if k not in ("_window", "_whole", "_sliced")}
+
+
+@overrides(Tensor.__deepcopy__)
+def deepcopy(function: Any, tensor: ManagedTensor, memo: dict[Any, Any]) -> Tensor:
+    if not tensor.is_leaf:
+        raise Error("only a leaf of the autograd graph can be deep-copied; detach it first")
+    if not tensor._whole:
+        return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    table = table_of(tensor)
+    if table not in memo:  # so that aliases, such as the ties in a state_dict, stay aliases
+        memo[table] = table_of(tensor.detach().clone())
+    result = wrap(memo[table]).requires_grad_(tensor.requires_grad)
+    vars(result).update(copy.deepcopy(_attributes(tensor), memo))
+    if not isinstance(tensor, torch.nn.Parameter):  # whose copies leave the gradient behind
+        result.grad = copy.deepcopy(tensor.grad, memo)
+    return result
+
+
+class _Rows:
+    """Stands for a table in a pickle, which stores an object once however often it meets it."""
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+
+    def __reduce__(self) -> Any:
+        table = self.table
+        ids = blocks.as_tensor(table.written()) if table.lazy else None
+        rows = wrap(table).full_tensor() if ids is None else table.read(ids)
+        return _unpickle_rows, (table.spec.rows, tuple(table.init), ids, rows.cpu())
+
+
+_being_pickled: weakref.WeakValueDictionary[int, _Rows] = weakref.WeakValueDictionary()
+
+
+@overrides(Tensor.__reduce_ex__)
+def reduce(function: Any, tensor: ManagedTensor, protocol: int) -> Any:
+    """Pickle the rows that a table holds. It comes back on `Host`, wherever it was.
+
+    A dense table in a `state_dict` is saved as a plain tensor, so that file opens without pmt.
+    """
+    table, parameter = tensor._window.table, isinstance(tensor, torch.nn.Parameter)
+    if not tensor._whole or (tensor._saves_plain and not parameter and not table.lazy):
+        plain = tensor.full_tensor().detach().requires_grad_(tensor.requires_grad)
+        return plain.__reduce_ex__(protocol)
+    rows = _being_pickled.setdefault(id(table), _Rows(table))
+    return _unpickle, (rows, tensor.requires_grad, _attributes(tensor))
+
+
+# Users' files name these two functions and hold their arguments, so neither may change.
+
+
+def _unpickle_rows(count: int, init: tuple[Any, ...], ids: Tensor | None, rows: Tensor) -> Tensor:
+    if rows.is_meta:
+        return rows.new_empty(count, rows.shape[1])
+    table = Host(lazy=ids is not None).create(Spec(count, rows.shape[1], rows.dtype))
+    tensor = wrap(table)
+    if ids is None:
+        return tensor.copy_(rows)
+    table.fill(Init(*init))
+    tensor[ids.cpu()] = rows.cpu()
+    return tensor
+
+
+def _unpickle(rows: Tensor, requires_grad: bool, attributes: dict[str, Any]) -> Tensor:
+    tensor = rows.detach().requires_grad_(requires_grad)
+    vars(tensor).update(attributes)
+    return tensor
+
+
+torch.serialization.add_safe_globals([_unpickle_rows, _unpickle])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pmt.store.base import Store
@@ -34,7 +34,15 @@ def plain_name(name: str) -> str:
 def as_list(optimizer: Optimizers) -> list[Optimizer]:
     if optimizer is None:
         return []
-    return list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+    optimizers = list(optimizer) if isinstance(optimizer, Sequence) else [optimizer]
+    for each in optimizers:
+        # TorchRec's keyed wrappers are Optimizers, but their state_dict has another form.
+        if not isinstance(each, Optimizer) or hasattr(each, "save_param_groups"):
+            raise TypeError(
+                f"expected an optimizer or a list of them, not a {type(each).__name__}; "
+                "pass the optimizers that it holds"
+            )
+    return optimizers
 
 
 def parameter_names(model: nn.Module, optimizer: Optimizer) -> list[list[str]]:
@@ -47,6 +55,11 @@ def parameter_names(model: nn.Module, optimizer: Optimizer) -> list[list[str]]:
             "pass a module that holds all of them, such as an nn.ModuleDict"
         )
     return [[names[id(p)] for p in group] for group in groups]
+
+
+def identity(weight: Tensor) -> int:
+    """What all aliases of a table have in common."""
+    return id(table_of(weight) if isinstance(weight, ManagedTensor) else weight)
 
 
 def stores_of(values: Iterable[Any]) -> list[Store]:

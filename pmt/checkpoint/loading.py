@@ -42,7 +42,7 @@ def load(path: PathLike, model: nn.Module, optimizer: live.Optimizers = None) ->
     checkpoint = live.once(stores, partial(open_checkpoint, folder))
 
     plan = _Plan(folder)
-    plan.match_model(state, checkpoint.model)
+    plan.match_model(model, state, checkpoint.model)
     if optimizers and len(optimizers) != len(checkpoint.optimizers):
         raise plan.mismatch(
             f"it has the state of {len(checkpoint.optimizers)} optimizers, "
@@ -79,10 +79,11 @@ class _Plan:
     def mismatch(self, reason: str) -> CheckpointError:
         return CheckpointError(f"the checkpoint {self.folder} does not fit: {reason}")
 
-    def match_model(self, state: dict[str, Any], saved: dict[str, Any]) -> None:
+    def match_model(self, model: nn.Module, state: dict[str, Any], saved: dict[str, Any]) -> None:
         """Turn the model's own state_dict into the one to load, which lacks the tables."""
         self._match_names([live.plain_name(key) for key in state], saved, "the model")
         first_names: dict[int, str] = {}
+        own = {live.identity(tensor) for tensor in (*model.parameters(), *model.buffers())}
         for key, target in list(state.items()):
             name = live.plain_name(key)
             if not isinstance(target, Tensor) or key.endswith("_extra_state"):
@@ -95,11 +96,12 @@ class _Plan:
                 raise self.mismatch(
                     f"'{name}' is {_kind(source)} in it, and {_kind(target)} in the model"
                 )
-            first = first_names.setdefault(id(table_of(target) if managed else target), name)
+            first = first_names.setdefault(live.identity(target), name)
             if saved[first] is not source:
                 raise self.mismatch(f"'{first}' and '{name}' are tied in the model, but not in it")
             if managed or isinstance(source, SavedTable):
-                del state[key]
+                if live.identity(target) in own:  # else it is a copy, made by a state_dict hook
+                    del state[key]
                 if first == name:
                     self.rows.append((target, source))
             else:
@@ -176,7 +178,8 @@ def _own(value: Any) -> Any:
 
 def _kind(value: Any) -> str:
     if isinstance(value, Saved):
-        return f"{value.dtype} {list(value.shape)}"
+        sparse = getattr(value, "layout", torch.strided) != torch.strided
+        return f"{'sparse ' * sparse}{value.dtype} {list(value.shape)}"
     return f"a {type(value).__name__}"
 
 

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -96,6 +97,8 @@ class _Contents:
             tree.refuse(value, where)
         if value.dtype not in tensor_file.DTYPES or value.is_meta:
             raise TypeError(f"cannot save {where}, a {value.dtype} tensor on {value.device}")
+        if value.layout != torch.strided and where.startswith("model."):
+            raise TypeError(f"cannot save {where}, which is sparse; give it persistent=False")
         return {"tensor": self._enter(self.tensors, value, where)}
 
     def _enter(self, entries: dict[str, Any], value: Any, name: str) -> str:

@@ -7,6 +7,7 @@ object whose one key says what it is, such as {"tuple": [1, 2]}.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -37,7 +38,7 @@ def encode(value: Any, where: str, other: Callable[[Any, str], Any] = refuse) ->
             [encode(key, f"a key of {where}"), encode(item, f"{where}.{key}", other)]
             for key, item in value.items()
         ]
-        return {"dict": pairs}
+        return {"counter" if isinstance(value, Counter) else "dict": pairs}
     return other(value, where)
 
 
@@ -54,6 +55,8 @@ def decode(node: Any, **others: Callable[[Any], Any]) -> Any:
         return tuple(decode(body, **others))
     if kind == "dict":
         return dict(decode(body, **others))
+    if kind == "counter":  # in the state of MultiStepLR
+        return Counter(dict(decode(body, **others)))
     return others[kind](body)
 
 

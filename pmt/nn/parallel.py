@@ -53,30 +53,37 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             raise Error("all ranks share the tables, so process_group must hold all of them")
 
         self._tables = by_store
+        self._owes_mean = False  # whether the next backward pass is to end with averaging
         self._averaging = -1  # the backward pass whose end is already awaited
         self._coo = {id(m.weight) for m in _lookups(module) if m.sparse}
         for tensors in by_store.values():
             for tensor in tensors:
                 if tensor.requires_grad:
-                    tensor.register_hook(functools.partial(_before_adding, weakref.ref(tensor)))
+                    owners: Any = weakref.ref(self), weakref.ref(tensor)
+                    tensor.register_hook(functools.partial(_before_adding, *owners))
 
     @torch._disable_dynamo(recursive=False)
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if not self._tables:
             return super().forward(*inputs, **kwargs)
         syncs = torch.is_grad_enabled() and self.require_backward_grad_sync
+        if torch.is_grad_enabled():
+            self._owes_mean = syncs
         # A rank that has failed must not leave the others waiting in one of torch's collectives,
         # where no news can reach them. So the ranks meet before each, and fail together.
-        if self.will_sync_module_buffers() or (syncs and not self._has_rebuilt_buckets):
+        learns = torch.is_grad_enabled() and self.module.training  # one rank may evaluate alone
+        meets = learns and syncs
+        if self.will_sync_module_buffers() or (meets and not self._has_rebuilt_buckets):
             self._meet("begin a forward pass")
         try:
             output = super().forward(*inputs, **kwargs)
         except Exception as error:
-            if syncs or (torch.is_grad_enabled() and isinstance(error, ShardError)):
+            if meets or (learns and isinstance(error, ShardError)):
                 self._meet("end a forward pass", error)
             raise
-        if syncs:
+        if meets:
             self._meet("end a forward pass")
+        if syncs:  # this rank takes part even if its batch has used no table
             for leaf in pytree.tree_leaves(output):
                 for tensor in _find_tensors(leaf):  # which looks inside dataclasses too
                     if tensor.grad_fn is not None:
@@ -104,6 +111,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             queue(lambda: queue(self._average))
 
     def _average(self) -> None:
+        self._owes_mean = False
         for store, tensors in self._tables.items():
             weights = [tensor for tensor in tensors if tensor.requires_grad]
             tables = [table_of(weight) for weight in weights]
@@ -121,8 +129,12 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                     gradient._coo = id(weight) in self._coo
 
 
-def _before_adding(weight: weakref.ref[Tensor], _: Tensor) -> None:
+def _before_adding(
+    wrapper: weakref.ref[DistributedDataParallel], weight: weakref.ref[Tensor], addend: Tensor
+) -> None:
     """What this rank's backward adds to `.grad` must not reach the other ranks yet."""
+    if (owner := wrapper()) is not None and owner._owes_mean:  # the output may have hidden the loss
+        owner._average_at_end(addend)
     gradient = getattr(weight(), "grad", None)
     if is_table(gradient) and isinstance(table := table_of(gradient), ShardedTable):
         table.leave_mean()

@@ -16,14 +16,14 @@ import torch
 from torch import Tensor, nn
 
 from pmt.checkpoint.files import Digest, write_file
-from pmt.checkpoint.live import plain_name
+from pmt.checkpoint.live import identity, plain_name
 from pmt.checkpoint.tree import dtype_name
 from pmt.errors import Error
 from pmt.serving.quantize import Quantizer
 from pmt.store.base import Ids, Spec
 from pmt.store.blocks import as_tensor, split
 from pmt.store.init import Init
-from pmt.tensor import ManagedTensor, table_of
+from pmt.tensor import ManagedTensor, is_table, table_of
 
 LAST_KEY = 2**63 - 1
 
@@ -133,11 +133,6 @@ def _quantize(quantizer: Quantizer, member: Member, ids: Ids, rows: Tensor) -> T
     return packed
 
 
-def identity(weight: Tensor) -> int:
-    """What all aliases of a table have in common."""
-    return id(table_of(weight) if isinstance(weight, ManagedTensor) else weight)
-
-
 def find_banks(model: nn.Module, quantizer: Quantizer | None) -> list[Bank]:
     """Gather a model's managed tensors and the plain weights of its embedding modules."""
     banks: dict[tuple[int, torch.dtype, str | None], Bank] = {}
@@ -146,6 +141,8 @@ def find_banks(model: nn.Module, quantizer: Quantizer | None) -> list[Bank]:
         embeds = isinstance(module, nn.Embedding | nn.EmbeddingBag)
         for name, weight in {**vars(module), **module._buffers, **module._parameters}.items():
             plain = embeds and name == "weight" and type(weight) is nn.Parameter
+            if isinstance(weight, ManagedTensor) and not is_table(weight):
+                raise Error(f"'{prefix}.{name}' is a view of a table; clone it to export the model")
             if (plain or isinstance(weight, ManagedTensor)) and identity(weight) not in seen:
                 seen.add(identity(weight))
                 member = _member(plain_name(f"{prefix}.{name}".lstrip(".")), weight)

@@ -23,7 +23,8 @@ class Quantizer(NamedTuple):
         if rows.shape[1] % self.per_byte:  # a repeated column leaves the row's range as it is
             rows = torch.cat([rows, rows[:, -1:]], 1)
         packed = getattr(torch.ops.quantized, f"{self.op}_prepack")(rows.float().contiguous())
-        errors = getattr(torch.ops.quantized, f"{self.op}_unpack")(packed).sub_(rows)
+        served = getattr(torch.ops.quantized, f"{self.op}_unpack")(packed).to(rows.dtype)
+        errors = served.float().sub_(rows)
         return packed, errors.abs_().amax(1)
 
     def unpack(self, packed: Tensor, dim: int, portable: bool = False) -> Tensor:

@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from pmt.checkpoint.live import identity
 from pmt.errors import Error
 from pmt.nn.collection import pool_features
-from pmt.serving.banks import Bank, identity
+from pmt.serving.banks import Bank
 from pmt.serving.lookups import (
     Lookup,
     Options,
@@ -29,6 +30,7 @@ from pmt.tensor import ManagedTensor
 
 # The most values of a lazy or quantised table that a program may compute at every call.
 MAX_COMPUTED = 1 << 26
+_MAX_GATHERED = 1 << 16  # rows; a longer slice is a view of the whole table
 
 _ALIASES = {"contiguous", "detach", "detach_"}
 _METADATA = {
@@ -44,6 +46,7 @@ class Redirect(TorchFunctionMode):
     def __init__(self, arrays: Mapping[Bank, Sequence[Tensor]], portable: bool) -> None:
         super().__init__()
         self.portable, self.unwritten = portable, Unwritten()
+        self._lent: dict[int, tuple[Tensor, Lookup]] = {}  # matrices that stand for tables
         self.lookups = {
             identity(member.weight): Lookup(bank, arrays[bank], portable, self.unwritten, [member])
             for bank in arrays
@@ -69,18 +72,20 @@ class Redirect(TorchFunctionMode):
         if func in (F.embedding, F.embedding_bag) and (lookup := self._find(args[1])):
             handler = self._embedding if func is F.embedding else self._embedding_bag
             return handler(lookup, args[0], *args[2:], **kwargs)
+        if args and (name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))):
+            self._refuse_write(args[0], name)
         if args and (lookup := self._find(args[0])):
             if name in _ALIASES:
                 return args[0]
-            if name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
-                raise Error(
-                    f"the model calls {name} on table '{lookup.members[0].name}' in eval mode, "
-                    "but the tables of an export never change"
-                )
-            if name == "index_select" and args[1:2] == (0,) and len(args) == 3:
-                return self._embedding(lookup, args[2])
-            if name == "__getitem__" and _is_ids(ids := args[1]):
-                return self._embedding(lookup, torch.where(ids < 0, ids + len(args[0]), ids))
+            if (ids := _rows_named(name, *args, **kwargs)) is not None:
+                rows = self._embedding(lookup, ids)
+                key = tree_leaves(args[1:])[:1]
+                is_view = name == "__getitem__" and not any(map(_is_ids, key))
+                return self._lend(rows, lookup) if is_view else rows
+        if name == "type_as" or name.startswith("new_"):  # which read only the last one's dtype
+            at = int(name == "type_as")
+            if self._find(args[at]):
+                args = (*args[:at], torch.empty(0, dtype=args[at].dtype), *args[at + 1 :])
         args, kwargs = tree_map_only(Tensor, lambda t: self.whole(t, name), (args, kwargs))
         return func(*args, **kwargs)
 
@@ -104,7 +109,20 @@ class Redirect(TorchFunctionMode):
                 f"{'lazy' if bank.distribution else 'quantised'} table of this size can only be "
                 "looked up by id in an export"
             )
-        return lookup.whole()
+        return self._lend(lookup.whole(), lookup)
+
+    def _lend(self, rows: Tensor, lookup: Lookup) -> Tensor:
+        self._lent[id(_root(rows))] = _root(rows), lookup
+        return rows
+
+    def _refuse_write(self, target: Any, name: str) -> None:
+        if isinstance(target, Tensor) and name not in _ALIASES:
+            _, lookup = self._lent.get(id(_root(target)), (None, self._find(target)))
+            if lookup:
+                raise Error(
+                    f"the model calls {name} on table '{lookup.members[0].name}' in eval mode, "
+                    "but the tables of an export never change"
+                )
 
     def _embedding(
         self,
@@ -201,6 +219,32 @@ def _select_features(
     bags = (torch.tensor(features).unsqueeze(1) * batch + torch.arange(batch)).flatten()
     lengths = bounds.index_select(0, bags + 1) - bounds.index_select(0, bags)
     return ids[kept], bounds_of(lengths), None if weights is None else weights[kept], feature[kept]
+
+
+def _rows_named(name: str, table: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    """The ids that a call picks, if all that it does is to pick whole rows."""
+    if name == "index_select":
+        given = dict(zip(("dim", "index"), args, strict=False)) | kwargs
+        return given["index"] if given["dim"] in (0, -2) else None
+    if name != "__getitem__":
+        return None
+    key, *rest = args[0] if isinstance(args[0], tuple) and args[0] else args
+    if not all(isinstance(item, slice) and item == slice(None) for item in rest):
+        return None
+    if _is_ids(key):
+        return torch.where(key < 0, key + len(table), key)
+    if type(key) is int:
+        return torch.full((), range(len(table))[key])
+    parts = (key.start, key.stop, key.step) if isinstance(key, slice) else [key]
+    if isinstance(key, slice) and all(part is None or type(part) is int for part in parts):
+        rows = range(len(table))[key]
+        if len(rows) <= _MAX_GATHERED and rows.step > 0:
+            return torch.arange(len(rows)) * rows.step + rows.start
+    return None
+
+
+def _root(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
 
 
 def _name_of(func: Callable[..., Any]) -> str:

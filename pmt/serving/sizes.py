@@ -10,14 +10,26 @@ from torch import Tensor
 from torch.export import Dim
 from torch.fx.experimental import _config
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
+from pmt.errors import Error
 from pmt.serving.signature import Place, name_of
 
+_CASTS = {"contiguous", "cpu", "detach", "double", "float", "half", "to"}
+_RESHAPES = {"flatten", "reshape", "view"}
+_SQUEEZED = "the model squeezes a size that is 1 in the example, but may vary; give a larger one"
 
-def dynamic_dims(example: Tensor, place: Place, dynamic_shapes: Any, bounded: bool) -> Any:
-    """What the caller asked for, or else all that may vary: a later size of 1 may broadcast."""
+
+def dynamic_dims(
+    example: Tensor, place: Place, dynamic_shapes: Any, bounded: bool, batch_of_one: bool
+) -> Any:
+    """What the caller asked for, or else all that may vary.
+
+    A size of 1 may be there to broadcast, and so stays; with `batch_of_one`, a first size does not.
+    """
     if dynamic_shapes is None:
-        varying = {i: size for i, size in enumerate(example.shape) if i == 0 or size != 1}
+        sizes = enumerate(example.shape)
+        varying = {i: size for i, size in sizes if size != 1 or (i == 0 and batch_of_one)}
         return {i: Dim.AUTO(max=size) if bounded else Dim.AUTO for i, size in varying.items()}
     try:
         for key in place:
@@ -56,3 +68,42 @@ class AllowSizeOne(TorchFunctionMode):
 
 def _not_one(condition: Any) -> bool:
     return getattr(condition, "rel_op", None) == "!=" and condition.rhs == 1
+
+
+class GuardSqueezes(TorchFunctionMode):
+    """Tracing takes it that `squeeze` keeps a dynamic size, which is wrong when that size is 1.
+
+    No value depends on it while the result goes only through pointwise ops, as in
+    `logits.squeeze().sigmoid()`. At any other use, the program asserts that the size is not 1.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._doubts: dict[int, tuple[Tensor, list[torch.SymInt]]] = {}
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "").rstrip("_")
+        given = [self._doubts.get(id(leaf)) for leaf in tree_leaves((args, kwargs))]
+        sizes = [size for doubt in given if doubt for size in doubt[1]]
+        if name == "squeeze":
+            dims = tree_leaves([args[1:], kwargs.get("dim", ())]) or range(args[0].dim())
+            squeezed = [args[0].shape[dim] for dim in dims if args[0].dim()]
+            sizes += [size for size in squeezed if isinstance(size, torch.SymInt)]
+        elif sizes and not _ignores_rank(name):
+            for size in sizes:
+                if size.node.hint == 1:
+                    raise Error(_SQUEEZED)
+                torch._check(size != 1)
+            sizes = []
+        result = func(*args, **kwargs)
+        if sizes and isinstance(result, Tensor) and name not in _RESHAPES:
+            self._doubts[id(result)] = result, sizes
+        return result
+
+
+def _ignores_rank(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None) if name.isalnum() else None
+    overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
+    return name in _CASTS | _RESHAPES or any(torch.Tag.pointwise in op.tags for op in overloads)

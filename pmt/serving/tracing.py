@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from pmt.checkpoint import tree
+from pmt.checkpoint.live import identity
 from pmt.errors import Error
 from pmt.serving import signature, sizes
-from pmt.serving.banks import Bank, identity
+from pmt.serving.banks import Bank
 from pmt.serving.folder import map_array
-from pmt.serving.inputs import describe_input
+from pmt.serving.inputs import check_inputs, describe_input
 from pmt.serving.jagged import fuse_collections
 from pmt.serving.redirect import Redirect
 from pmt.serving.signature import Place, name_of
@@ -40,6 +41,7 @@ def trace(
     dynamic_shapes: Any,
     banks: Sequence[Bank],
     target: Target,
+    batch_of_one: bool = True,
 ) -> Traced:
     parameters = signature.parameters_of(model.forward)
     positional = signature.by_name(parameters["positional"], args)
@@ -48,7 +50,8 @@ def trace(
     places = [place for place, leaf in signature.leaves(given).items() if isinstance(leaf, Tensor)]
     if isinstance(dynamic_shapes, list | tuple):
         dynamic_shapes = dict(zip(given, dynamic_shapes, strict=False))
-    dims = [sizes.dynamic_dims(leaves[p], p, dynamic_shapes, target.bounded) for p in places]
+    choice = dynamic_shapes, target.bounded, batch_of_one
+    dims = [sizes.dynamic_dims(leaves[place], place, *choice) for place in places]
     # Copies, since torch takes a tensor that is given twice to be the same at every call.
     inputs = [leaves[place].detach().cpu().contiguous().clone() for place in places]
     arrays = [map_array(None, array) for bank in banks for array in bank.arrays()]
@@ -62,7 +65,7 @@ def trace(
         by_bank = {bank: list(islice(stream, len(bank.arrays()))) for bank in banks}
         redirect = Redirect(by_bank, target.portable)
         with sizes.AllowSizeOne(tensors):
-            with redirect:
+            with sizes.GuardSqueezes(), redirect:
                 result = torch.func.functional_call(model, dense, *call)
             layout, outputs = signature.flatten_output(result)
             outputs = [redirect.whole(output, "its caller") for output in outputs]
@@ -80,7 +83,13 @@ def trace(
             prefer_deferred_runtime_asserts_over_guards=True,
         )
     _tidy(program)
-    described = _describe_inputs(program, places, warn=dynamic_shapes is None)
+    described = _describe_inputs(program, places, warn=dynamic_shapes is None and batch_of_one)
+    try:
+        check_inputs(dict(zip(map(name_of, places), inputs, strict=True)), described)
+    except ValueError as error:  # a size of 1 was broadcast, as for one user and many items
+        if dynamic_shapes is not None or not batch_of_one:
+            raise Error(f"the exported program would not take the example: {error}") from None
+        return trace(model, args, kwargs, None, banks, target, batch_of_one=False)
     constants = {name_of(place): leaf for place, leaf in leaves.items() if place not in places}
     fields = {
         "positional": parameters["positional"],

@@ -215,8 +215,9 @@ def _without_handler(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     if op.is_view or torch.Tag.inplace_view in op.tags or not all(map(is_slice, managed.values())):
         raise refuse(op)
     copies = {key: fetch(tensor) for key, tensor in managed.items()}
-    for key, tensor in () if op._schema.is_mutable else managed.items():
-        copies[key].requires_grad_(tensor.requires_grad)  # some ops then keep more for backward
+    if not op._schema.is_mutable:  # some ops keep what their backward needs only if asked to
+        for key, copy in copies.items():
+            copy.requires_grad_(managed[key].requires_grad)
     plain = pytree.tree_map_only(ManagedTensor, lambda t: copies[id(t)], (args, kwargs))
     result = op(*plain[0], **plain[1])
     originals = {}

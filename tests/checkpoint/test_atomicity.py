@@ -107,4 +107,9 @@ def test_what_cannot_be_stored_is_refused_before_anything_is_written(tmp_path):
         pmt.save(tmp_path / "new", Model(), extra={"when": [set()]})
     with pytest.raises(ValueError, match="not in the model"):
         pmt.save(tmp_path / "new", Model(), row_wise(Model()))
+    with pytest.raises(TypeError, match="not a dict"):
+        pmt.save(tmp_path / "new", model := Model(), {"all": row_wise(model)})
+    model.register_buffer("graph", torch.eye(3).to_sparse())
+    with pytest.raises(TypeError, match=r"model\.graph, which is sparse"):
+        pmt.save(tmp_path / "new", model)
     assert not is_checkpoint(tmp_path / "new") and listing(tmp_path) == []

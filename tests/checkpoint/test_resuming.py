@@ -201,3 +201,22 @@ def test_loading_drops_the_gradients_of_the_old_weights(tmp_path):
     assert model.user.weight.grad is not None
     pmt.load(tmp_path, model, optimizer)
     assert all(p.grad is None for p in model.parameters())
+
+
+def test_a_schedulers_counter_stays_one(tmp_path):
+    model, optimizer = trained()
+    state = torch.optim.lr_scheduler.MultiStepLR(optimizer, [3, 3, 5]).state_dict()
+    pmt.save(tmp_path, model, extra=state)
+    assert list(pmt.load(tmp_path, model)["milestones"].elements()) == [3, 3, 5]
+
+
+def test_a_table_that_a_state_dict_hook_copies_is_still_loaded(tmp_path):
+    def halve(module, state, *_):
+        state["weight"] = state["weight"].half()
+
+    saved, loaded = pmt.Embedding(9, 4), pmt.Embedding(9, 4)
+    for module in (saved, loaded):
+        module.register_state_dict_post_hook(halve)
+    pmt.save(tmp_path, saved)
+    pmt.load(tmp_path, loaded)
+    assert torch.equal(loaded.weight, saved.weight.half().float())

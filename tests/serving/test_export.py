@@ -237,3 +237,57 @@ def test_what_cannot_be_exported_is_refused(tmp_path):
         pytest.raises(pmt.Error, match="none of its modules holds"),
     ):
         pmt.export(model, (IDS,), tmp_path)
+
+
+class Using(nn.Module):
+    def __init__(self, use, rows=9, storage=None):
+        super().__init__()
+        self.table, self.use = pmt.Embedding(rows, 2, storage=storage), use
+
+    def forward(self, *inputs):
+        return self.use(self.table, *inputs)
+
+
+def serve(model, example, path):
+    pmt.export(model, example, path)
+    return pmt.load_exported(path)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize("view", [lambda w: w[0], lambda w: w.T[1], lambda w: w[2:4, :][0]])
+def test_a_write_through_a_view_is_refused(tmp_path, lazy, view):
+    def use(table, ids):
+        view(table.weight.data).zero_()
+        return table(ids)
+
+    with pytest.raises(pmt.Error, match=r"zero_ on table 'table\.weight'"):
+        serve(Using(use, storage=pmt.Host(lazy)), (IDS,), tmp_path)
+
+
+def test_a_few_rows_of_a_huge_table_may_be_read_in_any_way(tmp_path):
+    def use(table, ids):
+        w = table.weight
+        rows = (
+            w[ids, :].mul_(2) + torch.index_select(w, dim=0, index=ids) + w[-1] + w[5:90:2].sum(0)
+        )
+        return rows + w.new_ones(2) + ids[:, None].type_as(w)
+
+    model = Using(use, 2**40, pmt.Host(lazy=True))
+    assert_serves(serve(model, (IDS,), tmp_path), model, torch.tensor([7, 0]))
+
+
+def test_a_squeezed_batch_of_1_is_served_only_if_its_rank_cannot_matter(tmp_path):
+    model = Using(lambda table, ids: table(ids).sum(1, keepdim=True).squeeze().sigmoid())
+    assert_serves(serve(model, (IDS,), tmp_path), model, IDS[:1])
+    model = Using(lambda table, ids: (rows := table(ids).squeeze() * 2) / rows.shape[0])
+    served = serve(model, (IDS,), tmp_path)
+    assert_serves(served, model, IDS[:2])
+    with pytest.raises(RuntimeError, match=r"Ne\(|!= 1"):
+        served(IDS[:1])
+    with pytest.raises(RuntimeError, match="squeezes a size that is 1"):
+        serve(model, (IDS[:1],), tmp_path)
+
+
+def test_one_user_may_be_scored_against_many_items(tmp_path):
+    model = Using(lambda table, user, items: (table(user) * table(items)).sum(-1))
+    assert_serves(serve(model, (IDS[:1], IDS), tmp_path), model, IDS[1:2], torch.arange(7))

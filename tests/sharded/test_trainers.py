@@ -6,6 +6,7 @@ import os
 import sys
 from datetime import timedelta
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -168,6 +169,7 @@ def test_one_rank_may_read_and_compute_alone(both):
                 torch.testing.assert_close(managed(ids_for(0)), plain(ids_for(0)))
                 doubled = managed.module.rare.weight * 2
                 torch.testing.assert_close(doubled.norm(), 2 * plain.module.rare.weight.norm())
+            torch.testing.assert_close(managed.eval()(ids_for(0)), plain.eval()(ids_for(0)))
 
     both(check)
 
@@ -194,6 +196,32 @@ def test_a_step_with_one_ranks_gradient_is_refused(both, optimizer, sparse):
         with pytest.raises(pmt.Error, match=r"DistributedDataParallel|different tables or values"):
             optimizer(table.parameters(), lr=0.1).step()
         assert torch.equal(dense(table.weight), before)
+
+    both(check)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [lambda w: torch.ones(4) @ w.T, lambda w: w[:6], lambda w: w],
+    ids=["x @ w.T", "w[:6]", "w"],
+)
+def test_so_is_one_that_came_from_no_lookup(both, use):
+    def check(rank, storage):
+        weight = pmt.Embedding(30, 4, storage=storage).weight
+        (use(weight).sum() * (rank + 1)).backward()
+        with pytest.raises(pmt.Error, match="DistributedDataParallel"):
+            torch.optim.SGD([weight], lr=0.1).step()
+
+    both(check)
+
+
+def test_gradients_are_averaged_although_the_output_hides_the_loss(both):
+    def check(rank, storage):
+        models = twins(storage)
+        for model in models:
+            model.module.register_forward_hook(lambda _, args, loss: SimpleNamespace(loss=loss))
+            model(ids_for(rank), score=True).loss.backward()
+        assert_same(*models)
 
     both(check)
 

@@ -147,6 +147,7 @@ def test_scores_under_autocast_match(storage):
     tables = twin_tables(storage, requires_grad=True)
     with torch.autocast("cpu"):
         scores = [F.linear(NAMES["x"], w) for w in tables]
+        assert_same(*(torch.mv(w, NAMES["x"][0]) for w in tables))
     assert_same(*scores)
     for score in scores:
         score.float().sum().backward()

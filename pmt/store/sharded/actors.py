@@ -78,12 +78,12 @@ class Fleet(NamedTuple):
 def start(num_shards: int, on: Store, resources: Mapping[str, float], timeout: float) -> Fleet:
     while True:
         nodes = _reserve(num_shards, resources, timeout) if resources else _spread(num_shards)
-        cores = _cores()
+        cores = cores_by_node()
         try:
             return _start_on(nodes, cores, on, resources, timeout)
         except ShardError:
             # Ray takes a while to give up on a failed node, and offers it until then.
-            if cores.keys() <= _cores().keys():
+            if cores.keys() <= cores_by_node().keys():
                 raise
 
 
@@ -120,14 +120,14 @@ def _start_on(
         raise
 
 
-def _cores() -> dict[str, float]:
+def cores_by_node() -> dict[str, float]:
     alive = (node for node in ray.nodes() if node["Alive"])
     return {node["NodeID"]: node["Resources"].get("CPU", 0) for node in alive}
 
 
 def _spread(num_shards: int) -> list[str]:
     """Take the nodes in turn, except those without CPUs: that is how a head is kept free."""
-    cores = _cores()
+    cores = cores_by_node()
     nodes = sorted(filter(cores.get, cores)) or sorted(cores)
     return [nodes[shard % len(nodes)] for shard in range(num_shards)]
 

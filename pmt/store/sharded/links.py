@@ -15,7 +15,7 @@ import ray
 from ray.exceptions import ActorUnavailableError, RayError
 from torch import Tensor
 
-from pmt.errors import Error, ShardError
+from pmt.errors import ShardError
 from pmt.store.sharded.actors import START_SECONDS, Fleet, kill
 from pmt.store.sharded.channels import Gloo, Network, SharedMemory
 from pmt.store.sharded.session import Links
@@ -29,11 +29,6 @@ class RayLinks(Links):
     def __init__(self, fleet: Fleet, rank: int, timeout: float) -> None:
         self._actors, self.nodes, self._addresses = fleet
         self._rank, self._timeout = rank, timeout
-        if not set(self.nodes) <= {node["NodeID"] for node in ray.nodes()}:
-            raise Error(
-                f"trainer {rank} is not on the same Ray cluster as trainer 0; start the trainers "
-                "with pmt.launch or Ray Train's TorchTrainer, or set RAY_ADDRESS for all of them"
-            )
         self._here = ray.get_runtime_context().get_node_id()
         self._channels = [self._connect(shard) for shard in range(len(self.nodes))]
 

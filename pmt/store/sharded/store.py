@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Self, TypeVar
@@ -25,6 +26,7 @@ from pmt.store.sharded.worker import Call
 T = TypeVar("T")
 
 _CLOSED = "this Sharded storage has been closed, and its tables ended with it"
+_WAITING = "still waiting for the other trainers; all of them must call pmt.save and pmt.load"
 _REPLACED = (
     "this table was lost with its shards, and pmt.load did not restore it; "
     "if it is a gradient, call zero_grad()"
@@ -116,7 +118,16 @@ class Sharded(Store):
         def start() -> actors.Fleet:
             return actors.start(self.num_shards, self.on, self.resources, self.timeout)
 
-        self.trainers.meet(None, f"start {self.num_shards} shards", attempt(connect))
+        def find_nodes() -> set[str]:
+            connect()
+            return set(actors.cores_by_node())
+
+        nodes = self.trainers.meet(None, f"start {self.num_shards} shards", attempt(find_nodes))
+        if not set.intersection(*nodes):
+            raise Error(
+                "the trainers are not on one Ray cluster; start them with pmt.launch or "
+                "Ray Train's TorchTrainer, or set RAY_ADDRESS for all of them"
+            )
         fleet = self.trainers.first(None, start)
         links = attempt(lambda: RayLinks(fleet, self.trainers.rank, self.timeout))
         self.trainers.meet(None, "reach the shards", links if isinstance(links, Exception) else 0)
@@ -183,6 +194,7 @@ class Sharded(Store):
         objection = next(filter(None, (table.objection for table in visited)), None)
         results = sharing.change("change a table", changed, run, objection)
         for table in changed:
+            table.note_change()
             if objection:
                 table.role = "batch"
         return results
@@ -197,7 +209,12 @@ class Sharded(Store):
     def once(self, action: Callable[[], T]) -> T:
         if self.trainers.alone:
             return action()
-        sharing.arrive(self, "act once for all", lambda: None, despite_loss=True)
+        reminder = threading.Timer(self.timeout, warnings.warn, [_WAITING])
+        reminder.start()
+        try:
+            sharing.arrive(self, "act once for all", lambda: None, despite_loss=True)
+        finally:
+            reminder.cancel()
         return self.trainers.first(self.session, action)
 
     def restore(self, tables: Sequence[Table], action: Callable[[], None]) -> None:
@@ -230,7 +247,10 @@ class Sharded(Store):
 
     def adopt(self, tables: Sequence[Table]) -> None:
         """Make sure that all trainers mean the same tables, taking the first one's of any copy."""
-        sharing.share(self, "share a model", [sharded(table) for table in tables], lambda: None)
+        adopted = [sharded(table) for table in tables]
+        sharing.share(self, "share a model", adopted, lambda: None)
+        for table in adopted:
+            table.trained = True
 
     def average(
         self, tables: Sequence[Table], gradients: Sequence[Table | None]

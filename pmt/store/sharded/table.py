@@ -45,7 +45,7 @@ class ShardedTable(Table):
         self.shards = handle.shards
         self.role = role
         self.name: int | None = None  # what all trainers call it, once they share it
-        self.trained = False
+        self.trained = False  # from then on, trainers that write to it must write the same
 
     @property
     def key(self) -> int:
@@ -80,6 +80,7 @@ class ShardedTable(Table):
             key, routes = self.key, placement.route(ids, self.shards)
             self.handle.session.call([(s, ("write", key, own, rows[at])) for s, at, own in routes])
 
+        self.note_change()
         if self.store.trainers.alone or not self.shared:
             return scatter()
         # As in DistributedDataParallel, a model starts from the first trainer's values.
@@ -101,6 +102,7 @@ class ShardedTable(Table):
         sharing.change("fill a table", [self], reset)
         if self.role == "batch" and not keep_written:
             self.role = "own"
+        self.note_change()
 
     def written(self) -> Ids:
         key, n = self.key, len(self.shards)
@@ -123,6 +125,11 @@ class ShardedTable(Table):
         call = ("accumulate", self.handle.key, addend.handle.key)
         sharing.change("add to a table", [self], lambda: self._defer(call), addend.objection)
         if addend.role == "batch":
+            self.role = "batch"
+
+    def note_change(self) -> None:
+        """Whatever a backward pass writes comes from this trainer's batch."""
+        if self.role == "own" and torch._C._current_graph_task_id() != -1:
             self.role = "batch"
 
     def leave_mean(self, *, keep_rows: bool = True) -> None:

@@ -115,7 +115,8 @@ def matmul(function: Any, *args: Any, **kwargs: Any) -> Any:
     if dims != {"mm": (2, 2), "mv": (2, 1)}.get(name, dims):
         return NotImplemented
     if name == "mv":  # which autocast leaves alone on the CPU
-        return _Product.apply(left, right[:, None]).squeeze(-1)
+        with torch.autocast("cpu", enabled=False):
+            return _Product.apply(left, right[:, None]).squeeze(-1)
     if right.dim() == 1:
         return (left @ right[:, None]).squeeze(-1)
     if right.dim() > 2:

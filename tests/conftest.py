@@ -36,6 +36,16 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr("pmt.tensor.tensor.SLICE_ELEMENTS", 48)
 
 
+@pytest.fixture
+def quick_inductor():
+    """Skip the trial builds and precompiled headers, which pay off only over many compilations."""
+    from torch._inductor import config
+
+    headers = {"cpp_cache_precompile_headers": False, "aot_inductor.precompile_headers": False}
+    with config.patch({"cpp.vec_isa_ok": True, **headers}):
+        yield
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

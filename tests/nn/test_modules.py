@@ -278,7 +278,7 @@ def test_a_moving_average_of_a_model(storage):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_a_compiled_model_trains_correctly(backend):
+def test_a_compiled_model_trains_correctly(backend, quick_inductor):
     class Model(Tied):
         def __init__(self):
             super().__init__()

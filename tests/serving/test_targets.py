@@ -21,7 +21,7 @@ def export_and_check(path, model, rows=40, **options):
     return served
 
 
-def test_aoti_serves_quantised_lazy_tables(tmp_path):
+def test_aoti_serves_quantised_lazy_tables(tmp_path, quick_inductor):
     model = Ranker(pmt.Host(lazy=True), rows=2**40, mode="max")
     with torch.no_grad():
         for weight in model.tables.parameters():

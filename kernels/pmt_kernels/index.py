@@ -15,13 +15,14 @@ from pmt_kernels.random import mix64
 from pmt_kernels.records import TABLE, advance, occupy, pointer, record_at
 from pmt_kernels.rows import prefetch
 
-_AHEAD = 24
+_AHEAD = 128  # ids, of which most are repeats and in the cache already
 _COUNT = TABLE.fields["count"][1]  # type: ignore[index]
 
 
 @inline
-def _probe(entries: Any, mask: int, id: int, at: int) -> Any:
-    """The position of `id`, or the empty one where it would go, searching from its hash `at`."""
+def _probe(entries: Any, mask: int, id: int) -> Any:
+    """The position of `id`, or the empty one where it would go."""
+    at = mix64(id) & mask
     while entries[2 * at] != id + 1 and entries[2 * at] != 0:
         at = (at + 1) & mask
     return at
@@ -33,14 +34,20 @@ def find(table_address: int, ids: Any, slots: Any) -> Any:
     table = record_at(table_address, TABLE)
     index, mask = table.index, table.mask
     entries = pointer(index, np.int64)
-    missing, last = 0, len(ids) - 1
     for i in range(len(ids)):  # on its own, this loop is vectorised
         slots[i] = mix64(ids[i]) & mask
+    # Most ids are at their first position. Setting the others aside takes no branch to mispredict.
+    others, count, last = np.empty(len(ids), np.uint64), np.uint64(0), len(ids) - 1
     for i in range(len(ids)):
         prefetch(index + 16 * slots[np.uint64(min(i + _AHEAD, last))])
-        at = _probe(entries, mask, ids[i], slots[i])
-        absent = entries[2 * at] != ids[i] + 1
-        slots[i] = entries[2 * at + 1] | -np.int64(absent)
+        at = slots[i]
+        slots[i], others[count] = entries[2 * at + 1], i
+        count += np.uint64(entries[2 * at] != ids[i] + 1)
+    missing = 0
+    for other in others[:count]:
+        at = _probe(entries, mask, ids[other])
+        absent = entries[2 * at] != ids[other] + 1
+        slots[other] = entries[2 * at + 1] | -np.int64(absent)
         missing += absent
     return missing
 
@@ -75,6 +82,5 @@ def rehash(old: Any, new: Any) -> None:
     entries, mask = pointer(new.ctypes.data, np.int64), len(new) - 1
     for i in range(len(old)):
         if old[i, 0] != 0:
-            id = old[i, 0] - 1
-            at = _probe(entries, mask, id, mix64(id) & mask)
+            at = _probe(entries, mask, old[i, 0] - 1)
             new[at, 0], new[at, 1] = old[i, 0], old[i, 1]

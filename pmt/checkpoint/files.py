@@ -6,7 +6,6 @@ import fcntl
 import hashlib
 import json
 import os
-import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
+from zlib_ng.zlib_ng import crc32  # zlib's checksum, at ten times its speed
 
 from pmt.errors import CheckpointError
 
@@ -32,7 +32,7 @@ def write_file(path: Path, blocks: Iterable[bytes | Tensor]) -> Digest:
     with path.open("xb") as file:
         for block in blocks:
             data = memoryview(block) if isinstance(block, bytes) else _bytes_of(block)
-            crc = zlib.crc32(data, crc)
+            crc = crc32(data, crc)
             file.write(data)
             if hasattr(os, "posix_fadvise"):
                 # On Linux this starts the disk's work now, so it overlaps with the next block's.
@@ -54,7 +54,7 @@ def digest(path: Path) -> Digest:
     size = crc = 0
     with path.open("rb", buffering=0) as file:
         while data := file.read(1 << 20):
-            size, crc = size + len(data), zlib.crc32(data, crc)
+            size, crc = size + len(data), crc32(data, crc)
     return {"bytes": size, "crc32": crc}
 
 

@@ -76,14 +76,14 @@ def make_folder(path: Path) -> None:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, writer: str = "save") -> Iterator[None]:
     """Claim a folder, so that no other writer takes its files for leftovers and removes them."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise CheckpointError(f"another save is writing to {folder}") from None
+            raise CheckpointError(f"another {writer} is writing to {folder}") from None
         except OSError:
             pass  # Some network file systems cannot lock a folder.
         yield

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
-import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-import pmt
-from pmt.checkpoint import is_checkpoint
+from pmt.checkpoint import files, is_checkpoint
 
 KEPT_CHECKPOINTS = 3
 
@@ -29,12 +26,10 @@ class RunFolder:
         """Make the folder, and keep other runs out of it. If it stays empty, remove it again."""
         existed = self.path.is_dir()
         self.path.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(self.path, os.O_RDONLY)
         try:
-            _lock(descriptor, self.path)
-            yield
+            with files.locked(self.path, writer="run"):
+                yield
         finally:
-            os.close(descriptor)
             if not existed and not any(self.path.iterdir()):
                 self.path.rmdir()
 
@@ -57,12 +52,3 @@ class RunFolder:
 
     def _steps(self) -> list[Path]:
         return [p for p in self.checkpoints.glob("*") if re.fullmatch(r"step-\d{9}", p.name)]
-
-
-def _lock(descriptor: int, path: Path) -> None:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise pmt.Error(f"another run is writing to {path}") from None
-    except OSError:  # some network file systems cannot lock a folder
-        pass

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from pmt.errors import Error
 from pmt.tensor import ManagedTensor
+from pmt.tensor.window import reach
 
 
 class Ties:
@@ -47,6 +48,6 @@ def _geometry(tensor: Tensor) -> tuple[Any, ...]:
 
 def _span(tensor: Tensor) -> range:
     """The bytes from a tensor's first value to its last."""
-    first, axes = int(tensor.storage_offset()), zip(tensor.shape, tensor.stride(), strict=True)
-    last = first + sum((size - 1) * stride for size, stride in axes)
+    first = int(tensor.storage_offset())
+    last = first + reach(tensor.shape, tensor.stride())
     return range(first * tensor.itemsize, (last + 1) * tensor.itemsize)

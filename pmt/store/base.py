@@ -61,6 +61,9 @@ class Rule(NamedTuple):
     beta2: float = 0.0
 
 
+ADD = Rule("sgd", lr=-1.0)  # adds a gradient to its table
+
+
 class Update(NamedTuple):
     """One table's share of an optimizer step. All its tables are `beside` one another."""
 

@@ -67,7 +67,7 @@ class Window(NamedTuple):
     def shaped_like(self, view: Tensor) -> Window:
         size, stride, offset = tuple(view.shape), view.stride(), int(view.storage_offset())
         rows = self.table.spec.rows if self.ids is None else len(self.ids)
-        if view.numel() and offset + _reach(size, stride) >= rows * self._dim:
+        if view.numel() and offset + reach(size, stride) >= rows * self._dim:
             raise Error(f"a view of size {size} and stride {stride} reaches past its table's end")
         return self._replace(size=size, stride=stride, offset=offset)
 
@@ -86,7 +86,7 @@ class Window(NamedTuple):
         """The view of some distinct positions along the first axis, which must run over rows."""
         first, column = divmod(self.offset, self._dim)
         step, misaligned = divmod(self.stride[0], self._dim)
-        if misaligned or not step or column + _reach(self.size[1:], self.stride[1:]) >= self._dim:
+        if misaligned or not step or column + reach(self.size[1:], self.stride[1:]) >= self._dim:
             raise Error("only the rows of a managed table can be indexed by a tensor")
         rows = first + positions * step
         size, stride = (len(rows), *self.size[1:]), (self._dim, *self.stride[1:])
@@ -127,15 +127,15 @@ class Window(NamedTuple):
         moving = [stride * (size > 1) for size, stride in zip(self.size, self.stride, strict=True)]
         within = [stride if stride % self._dim else 0 for stride in moving]
         step = 1
-        if column + _reach(self.size, within) < self._dim:  # the rows in between can be skipped
+        if column + reach(self.size, within) < self._dim:  # the rows in between can be skipped
             step = math.gcd(*(s // self._dim for s in moving if s % self._dim == 0)) or 1
         strides = tuple(s if s % self._dim else s // step for s in self.stride)
-        last = (self.offset + _reach(self.size, self.stride)) // self._dim
+        last = (self.offset + reach(self.size, self.stride)) // self._dim
         if self.ids is not None:
             return self.ids[first : last + 1 : step].contiguous(), strides, column
         return range(first, last + 1, step), strides, column
 
 
-def _reach(size: tuple[int, ...], stride: tuple[int, ...] | list[int]) -> int:
+def reach(size: tuple[int, ...], stride: tuple[int, ...] | list[int]) -> int:
     """The distance from a view's first value to its last."""
     return sum((length - 1) * step for length, step in zip(size, stride, strict=True))

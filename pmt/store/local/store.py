@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from pmt.store.base import Bags, Pullback, Rule, Spec, Stats, Store, Table, Update
+from pmt.store.base import ADD, Bags, Pullback, Rule, Spec, Stats, Store, Table, Update
 from pmt.store.blocks import as_tensor, split
 from pmt.store.local import compiled, reference
 from pmt.store.local.memory import Memory, Ram
@@ -21,8 +21,6 @@ from pmt.store.local.table import LOCK, DenseTable, LazyTable, LocalTable
 from pmt.store.snapshot import snapshot
 
 T = TypeVar("T")
-
-_ADD = Rule("sgd", lr=-1.0)
 
 
 class LocalStore(Store):
@@ -91,7 +89,7 @@ class LocalStore(Store):
                     self._apply(rule, [(update, [part])])
 
     def add_parts(self, table: LocalTable, parts: Sequence[Part]) -> None:
-        self._apply(_ADD, [(Update(table, table), parts)])
+        self._apply(ADD, [(Update(table, table), parts)])
 
     def _apply(self, rule: Rule, work: Sequence[tuple[Any, Sequence[Part]]]) -> None:
         by_engine: dict[ModuleType, list[Any]] = defaultdict(list)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pmt.store.base import Bags, Rule, Spec, Table, Update
+from pmt.store.base import ADD, Bags, Spec, Table, Update
 from pmt.store.host import Host
 from pmt.store.local.memory import Memory
 from pmt.store.local.table import DenseTable
@@ -26,7 +26,6 @@ Gradients = dict[ShardedTable, ShardedTable]
 _MAX_REPEATS = 4
 
 _HOST = Host()
-_ADD = Rule("sgd", lr=-1.0)
 
 
 class Lookup:
@@ -193,7 +192,7 @@ class _Rows(_Route):
     def pull(self, grad: Tensor, gradients: Gradients) -> Calls:
         [gradient] = self._pullback(self._columns.take(grad), [self._rows])
         summed = torch.zeros_like(self._matrix)
-        _HOST.update(_ADD, [Update(_table_over(summed), gradient)])
+        _HOST.update(ADD, [Update(_table_over(summed), gradient)])
         parts = summed.split(self._counts)
         keys = {key: gradients[t].handle.key for t, key in self.keys.items() if t in gradients}
         return [(s, ("push", self._handle.key, parts[s], keys)) for s in self._asked]

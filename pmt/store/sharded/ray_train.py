@@ -26,6 +26,7 @@ from ray.train.torch.config import _TorchBackend
 
 from pmt.errors import ShardError
 from pmt.store.sharded import embedded
+from pmt.store.sharded.actors import cores_by_node
 from pmt.store.sharded.worker import portable
 
 T = TypeVar("T")
@@ -51,7 +52,7 @@ def fit(function: Callable[[], T], trainers: int) -> T:
             raise _Failed(time.time(), portable(error)) from None
 
     # A trainer asks for less than one CPU only where there are too few, as on a laptop.
-    cpus = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
+    cpus = cores_by_node().values()
     share = 1 / math.ceil(trainers / max(1, sum(map(int, cpus))))
     # That watcher is one more actor to start, and nothing here would act on its warnings.
     unwatched = mock.patch.dict(os.environ, RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0")
@@ -134,7 +135,7 @@ def _open_rendezvous() -> str | tuple[str, int]:
 
 def _join(place: str | tuple[str, int], rank: int, nodes: list[str], seconds: float) -> None:
     # Ray would give a trainer one thread, for the one CPU that it asked for.
-    cpus = next(n["Resources"].get("CPU", 1) for n in ray.nodes() if n["NodeID"] == nodes[rank])
+    cpus = cores_by_node()[nodes[rank]]
     torch.set_num_threads(max(1, int(cpus) // nodes.count(nodes[rank])))
     size, timeout = len(nodes), timedelta(seconds=seconds)
     store: dist.Store

@@ -205,12 +205,8 @@ def embedding_bag(
         if not -rows <= padding_idx < rows:
             raise Error(f"padding_idx {padding_idx} is out of range for a table of {rows} rows")
         padding_idx %= rows
-    bags = (
-        indices,
-        checked_offsets(offsets, indices.numel()),
-        per_sample_weights,
-        ("sum", "mean", "max")[mode],
-    )
+    offsets = checked_offsets(offsets, indices.numel())
+    bags = indices, offsets, per_sample_weights, ("sum", "mean", "max")[mode]
     out = pool([weight], *bags, padding=padding_idx, by_frequency=scale_grad_by_freq, coo=sparse)
     return out, None, None, None
 

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test test-slow test-torch lint bench
 
 install: .venv/installed
 
@@ -15,10 +15,34 @@ install: .venv/installed
 demo: install
 	$(BIN)/pmt demo
 
-# Two processes share the cores, so idle threads must not spin. Tests with deadlines run alone.
+# Two processes share the cores, so idle threads must not spin.
+IN_TWO := -m pytest --numprocesses 2 --dist loadfile
+test test-slow test-torch: export OMP_WAIT_POLICY := passive
+
 test: install
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'not alone'
-	$(BIN)/python -m pytest -m alone
+	$(BIN)/python $(IN_TWO) -m 'not alone and not slow'
+
+# Tests with deadlines run alone.
+test-slow: install
+	$(BIN)/python $(IN_TWO) -m 'slow and not alone'
+	env -u OMP_WAIT_POLICY $(BIN)/python -m pytest -m alone
+
+# The quick tests on other versions: make test-torch TORCH=2.11.0 [NUMBA=0.62.1]
+TORCH ?= 2.14.1
+NUMBA ?= 0.68.1
+OTHER ?= $(or $(TMPDIR),/tmp)/pmt-torch-$(TORCH)
+FBGEMM = 1.$(shell expr $(word 2,$(subst ., ,$(TORCH))) - 5)
+
+test-torch: $(OTHER)/numba-$(NUMBA)
+	$(OTHER)/bin/python $(IN_TWO) -m 'not alone and not slow'
+
+$(OTHER)/numba-$(NUMBA): pyproject.toml
+	$(PYTHON) -m venv $(OTHER)
+	rm -f $(OTHER)/numba-*
+	$(OTHER)/bin/pip install --quiet torch==$(TORCH) numba==$(NUMBA) 'fbgemm-gpu-cpu==$(FBGEMM).*' \
+		--editable '.[dev,onnx]'
+	$(OTHER)/bin/pip install --quiet --no-deps 'torchrec==$(FBGEMM).*'
+	touch $@
 
 lint: install
 	$(BIN)/ruff check .

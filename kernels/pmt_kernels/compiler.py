@@ -1,8 +1,9 @@
-"""How kernels are compiled and cached. Every use of Numba's private cache classes is here."""
+"""How kernels are compiled and cached. Every use of Numba's private classes is here."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import os
 import pickle
@@ -50,17 +51,34 @@ class _Entries:
                 draft.unlink(missing_ok=True)
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[..., Any], *, for_c: bool = False) -> Any:
     """Compile on first call, release the GIL, and cache the code on disk.
 
     The cache is in `NUMBA_CACHE_DIR`, else beside the sources, else in the user's cache folder.
     """
-    compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
+    compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=not for_c)(function)
     with contextlib.suppress(RuntimeError):  # none of the three is writable
         cache = FunctionCache(function)
         cache._cache_file = _Entries(cache.cache_path, function.__name__)
         compiled._cache = cache
     return compiled
+
+
+def parallel(function: Callable[[Any, int], None]) -> Any:
+    """A kernel for `threads.run`, which takes a format and the address of its job."""
+    return kernel(function, for_c=True)
+
+
+@functools.cache
+def entry_points(kernel: Any, format: Any) -> tuple[Callable[[Any, int], None], int]:
+    """Compile a `parallel` kernel. Give it as a Python function, and as C's `void (*)(void *)`.
+
+    A format has no content, so in C the job is the only argument.
+    """
+    types = numba.typeof(format), numba.int64
+    call = kernel.compile(types)
+    code = kernel.overloads[types]
+    return call, code.library.get_pointer_to_function(code.fndesc.llvm_cfunc_wrapper_name)
 
 
 def inline(function: Callable[..., Any]) -> Any:

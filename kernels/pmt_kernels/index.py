@@ -1,6 +1,6 @@
 """The hash index of a lazy table, which maps an id to the slot that holds its row.
 
-It is an array of (id + 1, slot) pairs of int64, probed linearly, so that zeroed memory is an empty
+Its entries are (id + 1, slot) pairs of int64, probed linearly, so that zeroed memory is an empty
 index. The hash mixes every bit of the id: strided and clustered ids spread like random ones.
 """
 
@@ -12,11 +12,15 @@ import numpy as np
 
 from pmt_kernels.compiler import inline, kernel
 from pmt_kernels.random import mix64
-from pmt_kernels.records import TABLE, advance, occupy, pointer, record_at
+from pmt_kernels.records import advance, occupy, pointer, record, record_at
 from pmt_kernels.rows import prefetch
 
+# `count` of the `mask + 1` entries are in use. The first `top - count` slots in the stack at
+# `vacant` have been freed. They are reused first, and then the slots from `top` upward.
+INDEX = record("count entries mask top vacant")
+
 _AHEAD = 128  # ids, of which most are repeats and in the cache already
-_COUNT = TABLE.fields["count"][1]  # type: ignore[index]
+_COUNT = INDEX.fields["count"][1]  # type: ignore[index]
 
 
 @inline
@@ -29,17 +33,17 @@ def _probe(entries: Any, mask: int, id: int) -> Any:
 
 
 @kernel
-def find(table_address: int, ids: Any, slots: Any) -> Any:
+def find(index_address: int, ids: Any, slots: Any) -> Any:
     """Set `slots` [n] to the slots of `ids` [n], -1 for an unwritten row, and count those."""
-    table = record_at(table_address, TABLE)
-    index, mask = table.index, table.mask
-    entries = pointer(index, np.int64)
+    index = record_at(index_address, INDEX)
+    address, mask = index.entries, index.mask
+    entries = pointer(address, np.int64)
     for i in range(len(ids)):  # on its own, this loop is vectorised
         slots[i] = mix64(ids[i]) & mask
     # Most ids are at their first position. Setting the others aside takes no branch to mispredict.
     others, count, last = np.empty(len(ids), np.uint64), np.uint64(0), len(ids) - 1
     for i in range(len(ids)):
-        prefetch(index + 16 * slots[np.uint64(min(i + _AHEAD, last))])
+        prefetch(address + 16 * slots[np.uint64(min(i + _AHEAD, last))])
         at = slots[i]
         slots[i], others[count] = entries[2 * at + 1], i
         count += np.uint64(entries[2 * at] != ids[i] + 1)
@@ -53,27 +57,51 @@ def find(table_address: int, ids: Any, slots: Any) -> Any:
 
 
 @kernel
-def insert_missing(table_address: int, ids: Any, slots: Any) -> Any:
+def insert_missing(index_address: int, ids: Any, slots: Any) -> Any:
     """Complete the `slots` that `find` gave for distinct `ids`, and return the new ones' positions.
 
     The caller has made room. Threads may find and insert at the same time, as long as no two of
     them handle the same id.
     """
-    table = record_at(table_address, TABLE)
-    index, mask = table.index, table.mask
+    index = record_at(index_address, INDEX)
+    address, mask, top = index.entries, index.mask, index.top
     new, count = np.empty(len(ids), np.int64), 0
     for i in range(len(ids)):
         new[count] = i
         count += slots[i] < 0
-    first = advance(table_address + _COUNT, count)
+    first = advance(index_address + _COUNT, count)
     for k in range(count):
-        prefetch(index + 16 * (mix64(ids[new[min(k + _AHEAD, count - 1)]]) & mask))
-        id = ids[new[k]]
+        prefetch(address + 16 * (mix64(ids[new[min(k + _AHEAD, count - 1)]]) & mask))
+        id, slot = ids[new[k]], first + k
+        if slot < top:
+            slot = pointer(index.vacant, np.int64)[top - 1 - slot]
         at = mix64(id) & mask
-        while not occupy(index + 16 * at, id + 1):
+        while not occupy(address + 16 * at, id + 1):
             at = (at + 1) & mask
-        pointer(index, np.int64)[2 * at + 1] = slots[new[k]] = first + k
+        pointer(address, np.int64)[2 * at + 1] = slots[new[k]] = slot
     return new[:count]
+
+
+@kernel
+def remove(index_address: int, ids: Any) -> None:
+    """Free the slots of those `ids` [n] that have one. The stack of vacant slots has room."""
+    index = record_at(index_address, INDEX)
+    entries, mask = pointer(index.entries, np.int64), index.mask
+    index.top = max(index.top, index.count)
+    for id in ids:
+        hole = _probe(entries, mask, id)
+        if entries[2 * hole] == 0:
+            continue
+        pointer(index.vacant, np.int64)[index.top - index.count] = entries[2 * hole + 1]
+        index.count -= 1
+        # Entries that probed past the hole move back into it, so that no tombstone is needed.
+        at = (hole + 1) & mask
+        while entries[2 * at] != 0:
+            if (at - mix64(entries[2 * at] - 1)) & mask >= (at - hole) & mask:
+                entries[2 * hole], entries[2 * hole + 1] = entries[2 * at], entries[2 * at + 1]
+                hole = at
+            at = (at + 1) & mask
+        entries[2 * hole] = 0
 
 
 @kernel
@@ -84,3 +112,20 @@ def rehash(old: Any, new: Any) -> None:
         if old[i, 0] != 0:
             at = _probe(entries, mask, old[i, 0] - 1)
             new[at, 0], new[at, 1] = old[i, 0], old[i, 1]
+
+
+@kernel
+def distinct_at_most(ids: Any) -> Any:
+    """An upper bound on the number of distinct `ids` [n], which is seldom above twice that number.
+
+    Each id is remembered until another one hashes to its place.
+    """
+    mask = 1
+    while mask < len(ids):
+        mask = 2 * mask + 1
+    seen, count = np.zeros(mask + 1, np.int64), 0
+    for id in ids:
+        at = np.uint64(mix64(id) & mask)
+        count += seen[at] != id + 1
+        seen[at] = id + 1
+    return count

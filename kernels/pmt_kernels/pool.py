@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numba import carray
 
-from pmt_kernels.compiler import inline, kernel
+from pmt_kernels.compiler import inline, parallel
 from pmt_kernels.index import find
 from pmt_kernels.random import initialise
-from pmt_kernels.records import MAX, MEAN, TABLE, draw, keep_alive, pointer, record, record_at
+from pmt_kernels.records import MAX, MEAN, TABLE, keep_alive, pointer, record, record_at
 from pmt_kernels.rows import (
     item_bytes,
     lanes,
@@ -21,13 +21,18 @@ from pmt_kernels.rows import (
     widened,
     zeros,
 )
+from pmt_kernels.threads import begin, draw, finish, job_record
 from pmt_kernels.tiles import where
 
-# `offsets` points to the feature's batch + 1 offsets, and `out` to its columns in the output's
-# first row. With MAX, `winners` points to a widened [batch, width] array, which receives the
-# position in its bag of the id that gave each value.
-FEATURE = record("table offsets out winners")
+# A feature has the bags from `number * batch` on, and the output's columns from `column` on.
+FEATURE = record("table number column")
 
+# `features` points to `count` FEATURE records, and `out` to a [batch, width] array. `weights` may
+# be 0. With MAX, `winners` points to a widened array of that shape, which receives the position in
+# its bag of the id that gave each value.
+LOOKUP = job_record("features count ids offsets weights batch mode out winners width")
+
+_FEATURE_BYTES = FEATURE.itemsize
 _AHEAD = 40
 _IDS_PER_TASK = 4096
 
@@ -38,46 +43,28 @@ def weight_of(format: Any, weights: int, i: int) -> Any:
     return sum_columns(value, 0, value[0])
 
 
-@kernel
-def pool(
-    format: Any,
-    features: Any,
-    ids: int,
-    weights: int,
-    batch: int,
-    mode: int,
-    out_stride: int,
-    tickets: Any,
-) -> None:
-    """Pool `features` [FEATURE]. `ids` is an address, and `weights` is one or 0.
-
-    A task is a run of one feature's bags, and alone writes their output.
-    """
-    ticket, passed = draw(tickets), 0
-    for f in range(len(features)):
-        feature = features[f]
-        offsets = pointer(feature.offsets, np.int64)
+@parallel
+def pool(format: Any, job_address: int) -> None:
+    """Run a LOOKUP. A task is a run of one feature's bags, and alone writes their output."""
+    job = record_at(job_address, LOOKUP)
+    ticket, passed, batch = begin(job_address), 0, job.batch
+    for f in range(job.count):
+        feature = record_at(job.features + f * _FEATURE_BYTES, FEATURE)
+        offsets = pointer(job.offsets + 8 * batch * feature.number, np.int64)
         tasks = min(batch, (offsets[batch] - offsets[0]) // _IDS_PER_TASK + 1)
         while ticket < passed + tasks:
             task = ticket - passed
             first, last = batch * task // tasks, batch * (task + 1) // tasks
-            _pool_bags(format, feature, first, last, ids, weights, mode, out_stride)
-            ticket = draw(tickets)
+            _pool_bags(format, job, feature, offsets, first, last)
+            ticket = draw(job_address)
         passed += tasks
+    finish(job_address)
 
 
 @inline
-def _pool_bags(
-    format: Any,
-    feature: Any,
-    first: int,
-    last: int,
-    ids: int,
-    weights: int,
-    mode: int,
-    out_stride: int,
-) -> None:
-    offsets = pointer(feature.offsets, np.int64)
+def _pool_bags(format: Any, job: Any, feature: Any, offsets: Any, first: int, last: int) -> None:
+    ids, weights, mode = job.ids, job.weights, job.mode
+    outs, out_stride = job.out + feature.column * item_bytes(format), job.width * item_bytes(format)
     width = record_at(feature.table, TABLE).width
     base = offsets[first]
     own = carray(pointer(ids + 8 * base, np.int64), offsets[last] - base)
@@ -85,9 +72,9 @@ def _pool_bags(
     rows = pointer(located.ctypes.data - 8 * base, np.int64)
     for bag in range(first, last):
         start, stop = offsets[bag], offsets[bag + 1]
-        out = row_at(format, feature.out + bag * out_stride, width)
+        out = row_at(format, outs + bag * out_stride, width)
         for column in range(0, width, lanes(format)):
-            prefetch_tile(row_at(format, feature.out + (bag + 8) * out_stride, width), column)
+            prefetch_tile(row_at(format, outs + (bag + 8) * out_stride, width), column)
             total = zeros(format)
             if mode == MAX:
                 winner = zeros(format)
@@ -96,8 +83,8 @@ def _pool_bags(
                     tile = row_at(format, rows[i], width)[column]
                     winner = where(tile > total, i - start, winner)
                     total = tile if i == start else where(tile > total, tile, total)
-                winners = feature.winners + bag * width * item_bytes(widened(format))
-                row_at(widened(format), winners, width)[column] = winner
+                at = (bag * job.width + feature.column) * item_bytes(widened(format))
+                row_at(widened(format), job.winners + at, width)[column] = winner
             elif weights:
                 for i in range(start, stop):
                     prefetch_tile(row_at(format, rows[i + _AHEAD], width), column)
@@ -119,7 +106,7 @@ def _locate(format: Any, table_address: int, ids: Any) -> Any:
     table = record_at(table_address, TABLE)
     address, stride = table.address, table.stride
     rows = np.empty(len(ids) + _AHEAD, np.int64)
-    missing = find(table_address, ids, rows) if table.index else 0
+    missing = find(table.index, ids, rows) if table.index else 0
     unwritten = np.empty(missing * stride, np.uint8)
     if table.index:
         spare = np.int64(unwritten.ctypes.data)

@@ -12,10 +12,13 @@ import numpy as np
 from numba.extending import overload
 
 from pmt_kernels import constants
-from pmt_kernels.compiler import inline, kernel
-from pmt_kernels.records import CONSTANT, NORMAL, TABLE, draw, record_at
+from pmt_kernels.compiler import inline, kernel, parallel
+from pmt_kernels.records import CONSTANT, NORMAL, TABLE, pointer, record_at
 from pmt_kernels.rows import column_numbers, item_bytes, lanes, promote, row_at, zeros
+from pmt_kernels.threads import begin, draw, finish, job_record
 from pmt_kernels.tiles import from_bits, sqrt, to_bits, to_float, where
+
+GENERATE = job_record("table ids count out")
 
 _GOLDEN_64 = np.uint64(constants.GOLDEN_64)
 _MIX_64_A, _MIX_64_B = np.uint64(constants.MIX_64_A), np.uint64(constants.MIX_64_B)
@@ -77,15 +80,18 @@ def initialise(format: Any, table_address: int, id: int, address: int) -> None:
         row[column] = z * table.scale + table.shift
 
 
-@kernel
-def generate(format: Any, table_address: int, ids: Any, out: int, tickets: Any) -> None:
-    """Write the initial rows of `ids` [n] to the contiguous [n, width] array at `out`."""
-    stride = record_at(table_address, TABLE).width * item_bytes(format)
-    start = draw(tickets) * _ROWS_PER_TASK
-    while start < len(ids):
-        for i in range(start, min(start + _ROWS_PER_TASK, len(ids))):
-            initialise(format, table_address, ids[i], out + i * stride)
-        start = draw(tickets) * _ROWS_PER_TASK
+@parallel
+def generate(format: Any, job_address: int) -> None:
+    """Write the initial rows of `count` ids to the contiguous [count, width] array at `out`."""
+    job = record_at(job_address, GENERATE)
+    ids = pointer(job.ids, np.int64)
+    stride = record_at(job.table, TABLE).width * item_bytes(format)
+    start = begin(job_address) * _ROWS_PER_TASK
+    while start < job.count:
+        for i in range(start, min(start + _ROWS_PER_TASK, job.count)):
+            initialise(format, job.table, ids[i], job.out + i * stride)
+        start = draw(job_address) * _ROWS_PER_TASK
+    finish(job_address)
 
 
 def round_randomly(row: Any, column: int, tile: Any, key: int) -> Any:

@@ -12,8 +12,6 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from pmt_kernels.compiler import inline
-
 CONSTANT, UNIFORM, NORMAL = range(3)
 SUM, MEAN, MAX = range(3)
 
@@ -23,10 +21,10 @@ def record(integers: str, floats: str = "") -> np.dtype[Any]:
     return np.dtype(fields, align=True)
 
 
-# Slot s is at `address + s * stride`. A dense table has `index` 0, and an id is its own slot. A
-# lazy one has `mask + 1` index entries and `count` slots in use. Its other rows are computed, from
-# the outer row number `first + id * step`.
-TABLE = record("address stride width index mask count first step distribution seed", "shift scale")
+# Slot s is at `address + s * stride`. A dense table has `index` 0, and an id is its own slot. In a
+# lazy one it points to an INDEX record. Rows without a slot are computed, from the outer row number
+# `first + id * step`.
+TABLE = record("address stride width index first step distribution seed", "shift scale")
 
 
 @intrinsic
@@ -57,12 +55,6 @@ def advance(typing: Any, address: Any, count: Any) -> Any:
         return builder.atomic_rmw("add", counter, args[1], "monotonic")
 
     return types.int64(types.int64, types.int64), emit
-
-
-@inline
-def draw(tickets: Any) -> Any:
-    """The number of the next task that no thread has taken."""
-    return advance(tickets.ctypes.data, 1)
 
 
 @intrinsic

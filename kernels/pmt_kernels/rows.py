@@ -80,12 +80,18 @@ def _converts_float16() -> bool:
     return "+f16c" in (binding.get_host_cpu_features().flatten() if features is None else features)
 
 
-register_model(FormatType)(models.OpaqueModel)
+@register_model(FormatType)
+class _FormatModel(models.StructModel):
+    def __init__(self, manager: Any, format: FormatType) -> None:
+        super().__init__(manager, format, [])
+
+
+_NOTHING = ir.LiteralStructType([])(None)
 
 
 @unbox(FormatType)
 def _unbox_format(kind: Any, value: Any, unboxing: Any) -> Any:
-    return NativeValue(unboxing.context.get_dummy_value())
+    return NativeValue(_NOTHING)
 
 
 @register_model(Row)
@@ -103,14 +109,14 @@ def lanes(typing: Any, format: Any) -> Any:
 def widened(typing: Any, format: Any) -> Any:
     """The format in which sums and optimizer state for rows of `format` are kept."""
     result = FormatType(str(format.tile.element), format.lanes, format.exact)
-    return result(format), lambda context, *_: context.get_dummy_value()
+    return result(format), lambda *_: _NOTHING
 
 
 @intrinsic
 def single(typing: Any, format: Any) -> Any:
     """The format that reads one value at a time."""
     result = FormatType(format.dtype, 1, exact=True)
-    return result(format), lambda context, *_: context.get_dummy_value()
+    return result(format), lambda *_: _NOTHING
 
 
 @intrinsic

@@ -9,12 +9,15 @@ import numpy as np
 from pmt_kernels.compiler import inline, kernel
 from pmt_kernels.constants import GOLDEN_64
 from pmt_kernels.pool import weight_of
-from pmt_kernels.records import MEAN, pointer, record
+from pmt_kernels.records import MEAN, pointer, record, record_at
 from pmt_kernels.rows import item_bytes, lanes, prefetch_tile, row_at, widened
 
-# What one lookup of one feature adds to a gradient. `offsets` points to bags + 1 positions in `ids`
-# and `weights`. Bag b's gradient is at `gradient + b * stride`. `winners` is as in pool.FEATURE.
-PART = record("ids offsets bags gradient stride weights winners mode")
+# The gradient of a lookup's output: [batch, width], with rows `stride` bytes apart. `columns`
+# points to the column at which each feature starts. The other fields are those of its pool.LOOKUP.
+BACKWARD = record("ids offsets weights batch mode columns gradient stride winners width")
+
+# What one feature of a lookup adds to its table's gradient. `backward` points to a BACKWARD record.
+PART = record("backward feature")
 
 # An id adds `scale` times a packed row; with `winners`, only in the columns that hold `position`.
 TERM = record("packed winners position", "scale")
@@ -30,9 +33,30 @@ def _belongs(id: int, share: int, shares: int) -> Any:
     return np.uint64(spread * np.uint64(shares) >> np.uint64(32) == np.uint64(share))
 
 
+@inline
+def _offsets(part: Any) -> Any:
+    """A part's batch + 1 offsets."""
+    lookup = record_at(part.backward, BACKWARD)
+    return pointer(lookup.offsets + 8 * lookup.batch * part.feature, np.int64)
+
+
+@inline
+def _column(part: Any) -> Any:
+    return pointer(record_at(part.backward, BACKWARD).columns, np.int64)[part.feature]
+
+
+@inline
+def count_ids(parts: Any) -> Any:
+    count = 0
+    for p in range(len(parts)):
+        offsets = _offsets(parts[p])
+        count += offsets[record_at(parts[p].backward, BACKWARD).batch] - offsets[0]
+    return count
+
+
 @kernel
 def gather(format: Any, width: int, parts: Any, share: int, shares: int) -> Any:
-    """Collect one of `shares` disjoint sets of the ids in `parts` [PART].
+    """Collect one of `shares` disjoint sets of the ids in `parts` [PART], which is not empty.
 
     Returns the ids [n], a tag for each [n], the terms, the address of the gradient rows that they
     need, widened and packed together so that they stay in cache, and the memory behind it. If any
@@ -41,34 +65,36 @@ def gather(format: Any, width: int, parts: Any, share: int, shares: int) -> Any:
     """
     wide = widened(format)
     stride = width * item_bytes(wide)
-    id_count = bag_count = 0
-    detailed = False
+    id_count, bag_count, detailed = count_ids(parts), 0, False
     for p in range(len(parts)):
-        offsets = pointer(parts[p].offsets, np.int64)
-        id_count += offsets[parts[p].bags] - offsets[0]
-        bag_count += parts[p].bags
-        detailed |= parts[p].weights != 0 or parts[p].winners != 0
+        lookup = record_at(parts[p].backward, BACKWARD)
+        bag_count += lookup.batch
+        detailed |= lookup.weights != 0 or lookup.winners != 0
     ids, tags = np.empty(id_count, np.int64), np.empty(id_count, np.uint32)
     terms = np.empty(id_count if detailed else 0, TERM)
     # The gradient of a lookup in one table is often packed as it is.
-    ready = len(parts) == 1 and parts[0].stride == stride and parts[0].mode != MEAN
-    ready &= item_bytes(format) == item_bytes(wide)
+    lookup = record_at(parts[0].backward, BACKWARD)
+    ready = len(parts) == 1 and lookup.stride == stride and lookup.mode != MEAN
+    ready &= item_bytes(format) == item_bytes(wide) and _column(parts[0]) == 0
     memory = np.empty(0 if ready else min(id_count, bag_count) * stride + 64, np.uint8)
-    packed = parts[0].gradient if ready else np.int64(memory.ctypes.data) + 63 & -64
+    packed = lookup.gradient if ready else np.int64(memory.ctypes.data) + 63 & -64
 
     n, row = np.uint64(0), 0
     for p in range(len(parts)):
-        part = parts[p]
-        source, offsets = pointer(part.ids, np.int64), pointer(part.offsets, np.int64)
-        for bag in range(part.bags):
+        lookup = record_at(parts[p].backward, BACKWARD)
+        offsets, first = _offsets(parts[p]), _column(parts[p])
+        gradients = lookup.gradient + first * item_bytes(format)
+        source, weights, spacing = pointer(lookup.ids, np.int64), lookup.weights, lookup.stride
+        for bag in range(lookup.batch):
             start, stop, before = offsets[bag], offsets[bag + 1], n
             address = packed + row * stride
             if detailed:
+                winners = (bag * lookup.width + first) * item_bytes(wide)
                 for i in range(start, stop):
                     ids[n], tags[n], term = source[i], n, terms[n]
                     term.packed, term.position = address, i - start
-                    term.winners = part.winners + bag * stride if part.winners else 0
-                    term.scale = weight_of(format, part.weights, i) if part.weights else 1.0
+                    term.winners = lookup.winners + winners if lookup.winners else 0
+                    term.scale = weight_of(format, weights, i) if weights else 1.0
                     n += _belongs(source[i], share, shares)
             else:
                 for i in range(start, stop):
@@ -77,10 +103,10 @@ def gather(format: Any, width: int, parts: Any, share: int, shares: int) -> Any:
             if ready:
                 row += 1
             elif n > before:
-                scale = 1 / (stop - start) if part.mode == MEAN else 1.0
-                gradient = part.gradient + bag * part.stride
+                scale = 1 / (stop - start) if lookup.mode == MEAN else 1.0
+                gradient = gradients + bag * spacing
                 for column in range(0, width, lanes(format)):
-                    prefetch_tile(row_at(format, gradient + _AHEAD * part.stride, width), column)
+                    prefetch_tile(row_at(format, gradient + _AHEAD * spacing, width), column)
                     tile = row_at(format, gradient, width)[column]
                     row_at(wide, address, width)[column] = tile * scale
                 row += 1

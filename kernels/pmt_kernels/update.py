@@ -10,11 +10,12 @@ import math
 from typing import Any
 
 import numpy as np
+from numba import carray
 
-from pmt_kernels.compiler import inline, kernel
+from pmt_kernels.compiler import inline, kernel, parallel
 from pmt_kernels.index import find, insert_missing
 from pmt_kernels.random import initialise, round_randomly, row_key
-from pmt_kernels.records import TABLE, draw, keep_alive, pointer, record, record_at
+from pmt_kernels.records import TABLE, keep_alive, pointer, record, record_at
 from pmt_kernels.rows import (
     item_bytes,
     lanes,
@@ -27,91 +28,116 @@ from pmt_kernels.rows import (
     zeros,
 )
 from pmt_kernels.sort import group
-from pmt_kernels.terms import gather
+from pmt_kernels.terms import PART, count_ids, gather
+from pmt_kernels.threads import begin, draw, finish, job_record
 from pmt_kernels.tiles import sqrt, where
 
 SGD, ADAGRAD, ROWWISE_ADAGRAD, ADAM = range(4)
 
-# A task updates one of `shares` disjoint sets of a table's rows, from parts[first_part:last_part],
-# which hold `load` ids. `table`, `state` and `state2` point to TABLE records. `step` counts from 1.
-# `seed` is 0 for rounding to nearest.
-TASK = record("table state state2 first_part last_part step seed load share shares")
+# A table is updated from `part_count` parts, from `first_part` on. `table`, `state` and `state2`
+# point to TABLE records with the same slots. `step` counts from 1. `seed` is 0 for rounding to
+# nearest.
+UPDATE = record("table state state2 first_part part_count step seed")
 
-RULE = record("name", "lr eps weight_decay beta1 beta2")
+SETTINGS = record("", "lr eps weight_decay beta1 beta2")
+
+# `updates` points to `count` UPDATE records, `parts` to PART records and `settings` to SETTINGS.
+STEP = job_record("rule settings updates count parts threads")
 
 _AHEAD = 16  # rows, which come from memory
 _BURST = 64  # rows whose pages are looked up together
 _TERMS_AHEAD = 6  # packed rows, which come from a cache
 
 
+@inline
+def _parts_of(update: Any, parts: int) -> Any:
+    return carray(pointer(parts, PART), update.first_part + update.part_count)[update.first_part :]
+
+
 @kernel
-def share_out(tables: Any, threads: int) -> Any:
-    """Cut each table's task into shares of half a thread's load, and put heavy ones first.
+def _share_out(updates: Any, parts: int, threads: int) -> Any:
+    """Cut updates into tasks of half a thread's load, heavy ones first: (update, share, shares).
 
     Every share has to scan all its table's ids, so there are no more of them than threads.
     """
-    total = 1
-    for t in range(len(tables)):
-        total += tables[t].load
-    tasks = np.empty(len(tables) + 2 * threads, TASK)
+    loads, total = np.empty(len(updates), np.int64), 1
+    for u in range(len(updates)):
+        loads[u] = count_ids(_parts_of(updates[u], parts))
+        total += loads[u]
+    tasks = np.empty((len(updates) + 2 * threads, 3), np.int64)
     count = 0
     for heavy in (True, False):
-        for t in range(len(tables)):
-            if (tables[t].load * len(tables) >= total) == heavy:
-                shares = min(threads, tables[t].load * 2 * threads // total + 1)
+        for u in range(len(updates)):
+            if (loads[u] * len(updates) >= total) == heavy:
+                shares = min(threads, loads[u] * 2 * threads // total + 1)
                 for share in range(shares):
-                    tasks[count] = tables[t]
-                    tasks[count].share, tasks[count].shares = share, shares
+                    tasks[count, 0], tasks[count, 1], tasks[count, 2] = u, share, shares
                     count += 1
     return tasks[:count]
 
 
-@kernel
-def update(format: Any, rule: Any, tasks: Any, parts: Any, tickets: Any) -> None:
-    """Run `tasks` [TASK] under `rule` [1 RULE]. Lazy tables have room for all their new rows."""
-    ticket = draw(tickets)
+@parallel
+def update(format: Any, job_address: int) -> None:
+    """Run a STEP. A task alone writes its share of a table's rows.
+
+    Lazy tables have room for all their new rows, whose slots hold zeros in the state.
+    """
+    job = record_at(job_address, STEP)
+    ticket = begin(job_address)
+    updates = carray(pointer(job.updates, UPDATE), job.count)
+    tasks = _share_out(updates, job.parts, job.threads)
     while ticket < len(tasks):
-        task = tasks[ticket]
-        width, own = record_at(task.table, TABLE).width, parts[task.first_part : task.last_part]
-        ids, tags, terms, packed, memory = gather(format, width, own, task.share, task.shares)
+        task, share, shares = updates[tasks[ticket, 0]], tasks[ticket, 1], tasks[ticket, 2]
+        parts = _parts_of(task, job.parts)
+        width = record_at(task.table, TABLE).width
+        ids, tags, terms, packed, memory = gather(format, width, parts, share, shares)
         ids, tags, starts = group(ids, tags)
-        _update_rows(format, rule[0], task, ids, starts, tags, terms, packed)
+        _update_rows(format, job, task, ids, starts, tags, terms, packed)
         keep_alive(memory)
-        ticket = draw(tickets)
+        ticket = draw(job_address)
+    finish(job_address)
 
 
 @kernel
 def _claim(format: Any, table_address: int, ids: Any) -> Any:
-    """The address of each id's row, with padding for prefetches. A lazy table adds new rows."""
-    rows = np.zeros(len(ids) + _AHEAD + 2 * _BURST, np.int64)
-    if table_address:
-        table = record_at(table_address, TABLE)
-        address, stride, lazy = table.address, table.stride, table.index != 0
-        if lazy and find(table_address, ids, rows):
-            for i in insert_missing(table_address, ids, rows):
-                initialise(format, table_address, ids[i], address + rows[i] * stride)
+    """The slot of each id, with padding for prefetches. A lazy table adds new rows."""
+    slots = np.zeros(len(ids) + _AHEAD + 2 * _BURST, np.int64)
+    table = record_at(table_address, TABLE)
+    if not table.index:
         for i in range(len(ids)):
-            rows[i] = address + (rows[i] if lazy else ids[i]) * stride
-    return rows
+            slots[i] = ids[i]
+    elif find(table.index, ids, slots):
+        for i in insert_missing(table.index, ids, slots):
+            initialise(format, table_address, ids[i], table.address + slots[i] * table.stride)
+    return slots
+
+
+@inline
+def _column(table_address: int) -> Any:
+    table = record_at(table_address, TABLE)
+    return table.address, table.stride
+
+
+@inline
+def _at(column: Any, slot: int) -> Any:
+    return column[0] + slot * column[1]
 
 
 @inline
 def _update_rows(
-    format: Any, rule: Any, task: Any, ids: Any, starts: Any, tags: Any, terms: Any, packed: int
+    format: Any, job: Any, task: Any, ids: Any, starts: Any, tags: Any, terms: Any, packed: int
 ) -> None:
-    table = record_at(task.table, TABLE)
+    table, rule = record_at(task.table, TABLE), record_at(job.settings, SETTINGS)
     wide, width = widened(format), table.width
-    name, eps, decay, seed = rule.name, rule.eps, rule.weight_decay, task.seed
+    name, eps, decay, seed = job.rule, rule.eps, rule.weight_decay, task.seed
     steps = np.float64(task.step)
     rate = rule.lr * math.sqrt(1 - rule.beta2**steps) / (1 - rule.beta1**steps)
     stride = width * item_bytes(wide)
     tag, last = pointer(tags.ctypes.data, np.uint32), len(tags) - 1
-    rows = _claim(format, task.table, ids)
-    if name == ROWWISE_ADAGRAD:
-        states = _claim(single(wide), task.state, ids)
-    else:
-        states = _claim(wide, task.state, ids)
-    states2 = _claim(wide, task.state2, ids)
+    claimed = _claim(format, task.table, ids)
+    slots = pointer(claimed.ctypes.data, np.int64)
+    rows = _column(task.table)
+    states, states2 = _column(task.state or task.table), _column(task.state2 or task.table)
     scratch = np.empty(width, np.float64)
     gradient = row_at(wide, scratch.ctypes.data, width)
 
@@ -119,12 +145,12 @@ def _update_rows(
         # A TLB miss holds up all that follows it. Back to back, many of them share one wait.
         if r % _BURST == 0:
             for later in range(r + _AHEAD + _BURST if r else 0, r + _AHEAD + 2 * _BURST):
-                prefetch(rows[later])
-                prefetch(states[later] if task.state else rows[later])
-        row = row_at(format, rows[r], width)
+                prefetch(_at(rows, slots[later]))
+                prefetch(_at(states, slots[later]))
+        row = row_at(format, _at(rows, slots[r]), width)
         squares = 0.0
         for column in range(0, width, lanes(format)):
-            prefetch_tile(row_at(format, rows[r + _AHEAD], width), column)
+            prefetch_tile(row_at(format, _at(rows, slots[r + _AHEAD]), width), column)
             total = zeros(format)
             if len(terms):
                 for i in range(starts[r], starts[r + 1]):
@@ -147,21 +173,22 @@ def _update_rows(
 
         step = rate
         if name == ROWWISE_ADAGRAD:
-            state = row_at(single(wide), states[r], 1)
+            state = row_at(single(wide), _at(states, slots[r]), 1)
             state[0] += squares / width
             step = rate / (math.sqrt(sum_columns(state, 0, state[0])) + eps)
 
         for column in range(0, width, lanes(format)):
             value, change = row[column], gradient[column]
             if name == ADAGRAD:
-                prefetch_tile(row_at(wide, states[r + _AHEAD], width), column)
-                sums = row_at(wide, states[r], width)
+                prefetch_tile(row_at(wide, _at(states, slots[r + _AHEAD]), width), column)
+                sums = row_at(wide, _at(states, slots[r]), width)
                 sums[column] += change * change
                 change /= sqrt(sums[column]) + eps
             elif name == ADAM:
-                prefetch_tile(row_at(wide, states[r + _AHEAD], width), column)
-                prefetch_tile(row_at(wide, states2[r + _AHEAD], width), column)
-                means, powers = row_at(wide, states[r], width), row_at(wide, states2[r], width)
+                prefetch_tile(row_at(wide, _at(states, slots[r + _AHEAD]), width), column)
+                prefetch_tile(row_at(wide, _at(states2, slots[r + _AHEAD]), width), column)
+                means = row_at(wide, _at(states, slots[r]), width)
+                powers = row_at(wide, _at(states2, slots[r]), width)
                 means[column] += (change - means[column]) * (1 - rule.beta1)
                 powers[column] += (change * change - powers[column]) * (1 - rule.beta2)
                 change = means[column] / (sqrt(powers[column]) + eps)
@@ -170,4 +197,4 @@ def _update_rows(
             if seed:
                 value = round_randomly(row, column, value, row_key(table, ids[r], seed))
             row[column] = value
-    keep_alive((scratch, tags))
+    keep_alive((scratch, tags, claimed))

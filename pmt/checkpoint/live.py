@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from pmt.internals import COMPILED_MODULE, children_of
 from pmt.store.base import Store
 from pmt.tensor import ManagedTensor, table_of
 
@@ -23,12 +24,13 @@ def unwrap(model: nn.Module) -> nn.Module:
         raise TypeError(f"the model must be an nn.Module, not a {type(model).__name__}")
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrap(model.module)
-    return unwrap(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model
+    compiled = children_of(model).get(COMPILED_MODULE)
+    return model if compiled is None else unwrap(compiled)
 
 
 def plain_name(name: str) -> str:
     """A state_dict key without the level that torch.compile adds to a submodule."""
-    return name.replace("_orig_mod.", "")
+    return name.replace(f"{COMPILED_MODULE}.", "")
 
 
 def as_list(optimizer: Optimizers) -> list[Optimizer]:

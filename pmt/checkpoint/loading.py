@@ -11,16 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
+from pmt import atomic
 from pmt.checkpoint import live, transfer
 from pmt.checkpoint.chunks import SavedTable
 from pmt.checkpoint.files import PathLike
 from pmt.checkpoint.folder import open_checkpoint
 from pmt.errors import CheckpointError
+from pmt.internals import pytree
 from pmt.optim import RowWiseAdagrad
 from pmt.optim.base import FusedOptimizer
-from pmt.store.base import Spec, Table
+from pmt.store.base import Spec, Store, Table
 from pmt.tensor import ManagedTensor, is_table, table_of, wrap
 
 Saved = SavedTable | Tensor
@@ -31,6 +32,7 @@ def load(path: PathLike, model: nn.Module, optimizer: live.Optimizers = None) ->
 
     The tables may be in any storage, or plain tensors. Gradients are dropped, and lost shards are
     replaced. A damaged or mismatched checkpoint raises `CheckpointError` before anything changes.
+    A load that stops halfway leaves tables that refuse all use until the next one.
     With several trainers, every rank calls this.
     """
     model, optimizers = live.unwrap(model), live.as_list(optimizer)
@@ -50,19 +52,17 @@ def load(path: PathLike, model: nn.Module, optimizer: live.Optimizers = None) ->
         )
     states = list(map(partial(plan.match_optimizer, model), optimizers, checkpoint.optimizers))
 
-    model.zero_grad(set_to_none=True)
-    with torch.no_grad():
-        for store in stores:
-            rows = [(table, saved) for table, saved in plan.tables() if table.store is store]
-            store.restore([table for table, _ in rows], partial(transfer.read_tables, rows))
-        for target, saved in plan.rows:
-            if isinstance(target, ManagedTensor):
-                torch.autograd.graph.increment_version(target)
-            elif isinstance(saved, SavedTable):
-                transfer.read_tensor(target, saved)
-    model.load_state_dict(state, strict=False)
-    for each, its_state in zip(optimizers, states, strict=True):
-        each.load_state_dict(its_state)
+    things = [*(table for table, _ in plan.tables()), *optimizers]
+
+    def rewrite() -> None:
+        atomic.mend(things)
+        model.zero_grad(set_to_none=True)
+        plan.read_rows(stores)
+        model.load_state_dict(state, strict=False)
+        for each, its_state in zip(optimizers, states, strict=True):
+            each.load_state_dict(its_state)
+
+    atomic.commit("pmt.load", things, rewrite)
     return checkpoint.extra
 
 
@@ -72,9 +72,22 @@ class _Plan:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.rows: list[tuple[Tensor, Saved]] = []  # pairs that have a table on either side
+        self.weights: dict[Table, Table] = {}  # of the lazy state of pmt's optimizers
 
     def tables(self) -> list[tuple[Table, Saved]]:
         return [(table_of(t), saved) for t, saved in self.rows if isinstance(t, ManagedTensor)]
+
+    @torch.no_grad()
+    def read_rows(self, stores: list[Store]) -> None:
+        for store in stores:
+            rows = [(table, saved) for table, saved in self.tables() if table.store is store]
+            read = partial(transfer.read_tables, rows, self.weights)
+            store.restore([table for table, _ in rows], read)
+        for target, saved in self.rows:
+            if isinstance(target, ManagedTensor):
+                torch.autograd.graph.increment_version(target)
+            elif isinstance(saved, SavedTable):
+                transfer.read_tensor(target, saved)
 
     def mismatch(self, reason: str) -> CheckpointError:
         return CheckpointError(f"the checkpoint {self.folder} does not fit: {reason}")
@@ -156,6 +169,8 @@ class _Plan:
             was_lazy = isinstance(saved, SavedTable) and saved.init is not None
             lazy = weight.lazy or (was_lazy and not isinstance(optimizer, FusedOptimizer))
             target = wrap(weight.store.create(spec, lazy=lazy, beside=weight))
+        if managed and isinstance(optimizer, FusedOptimizer) and table_of(target).lazy:
+            self.weights[table_of(target)] = table_of(p)
         self.rows.append((target, saved))
         return target
 
@@ -173,7 +188,7 @@ def _suits(state: Any, spec: Spec, weight: Table) -> bool:
 
 def _own(value: Any) -> Any:
     """Copy tensors out of the mapped file, which a later save may remove."""
-    return tree_map_only(Tensor, Tensor.clone, value)
+    return pytree.tree_map_only(Tensor, Tensor.clone, value)
 
 
 def _kind(value: Any) -> str:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from pmt.atomic import check_whole
 from pmt.checkpoint import live, tensor_file, transfer, tree
 from pmt.checkpoint.files import Digest, PathLike
 from pmt.checkpoint.folder import Checkpoint, commit, open_checkpoint, staging
@@ -39,6 +40,7 @@ def save(
     folder = Path(os.path.realpath(path))
 
     def write() -> None:
+        check_whole(live.as_list(optimizer))
         contents = _Contents()
         optimizers = [_optimizer_state(model, each) for each in live.as_list(optimizer)]
         trees = {

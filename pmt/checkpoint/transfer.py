@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -45,8 +45,15 @@ def write_table(table: Table, prefix: Path, base: SavedTable | None) -> dict[Chu
     return {chunk: digest for piece in pieces for chunk, digest in piece.items()}
 
 
-def read_tables(pairs: Iterable[tuple[Table, SavedTable | Tensor]]) -> None:
-    """Overwrite every row of each table."""
+def read_tables(
+    pairs: Sequence[tuple[Table, SavedTable | Tensor]], weights: Mapping[Table, Table]
+) -> None:
+    """Overwrite every row of each table. Those in `weights` are the state of another."""
+    inits = [(table, saved.init) for table, saved in pairs if isinstance(saved, SavedTable)]
+    in_parallel(lambda table, init: init and table.fill(init), inits)
+    for table, _ in pairs:
+        if table in weights:  # while it is empty, which spares the next step from moving its rows
+            table.join(weights[table])
     in_parallel(_read_table, pairs)
 
 
@@ -55,8 +62,6 @@ def _read_table(table: Table, saved: SavedTable | Tensor) -> None:
         for ids in split(range(table.spec.rows), table.spec.dim):
             table.write(ids, saved[as_tensor(ids)])
         return
-    if saved.init is not None:
-        table.fill(saved.init)
     needed = [chunk.path for chunk in saved.chunks]
     _where_visible(needed, partial(_read_piece, saved), table, writes=[table])
 

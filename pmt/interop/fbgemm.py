@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pmt.optim import RowWiseAdagrad
 from pmt.store.base import wide_dtype
+from pmt.store.fbgemm import import_fbgemm
 from pmt.tensor import table_of, wrap
 from pmt.tensor.tables import like
 
@@ -43,6 +44,7 @@ def _match(
     tbe: Any, weights: list[Tensor], optimizer: RowWiseAdagrad | None
 ) -> list[tuple[Tensor, Tensor, Any]]:
     """Give each weight the TBE's rows and its column of sums, having checked all of them."""
+    import_fbgemm()  # which refuses one that was built for another torch
     tbe.flush()  # rows cached on a GPU go back to the tables
     tables = tbe.split_embedding_weights()
     if len(tables) != len(weights):

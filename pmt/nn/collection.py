@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pmt.errors import Error
+from pmt.internals import children_of, eager, function_mode_is_active, weights_of
 from pmt.nn.embedding import EmbeddingBag
 from pmt.store.base import Store
-from pmt.tensor import ManagedTensor
-from pmt.tensor.bags import checked_offsets
-from pmt.tensor.eager import eager
+from pmt.tensor import table_of
+from pmt.tensor.bags import check_offsets, own_integers, refuse_tracing
 from pmt.tensor.ops.lookups import fuses, pool
 
 
@@ -49,9 +49,8 @@ class EmbeddingBagCollection(nn.Module):
                 raise ValueError(f"a table's name cannot be empty or hold a dot, as {name!r} does")
             options: Any = {"mode": mode, "include_last_offset": True, "dtype": dtype}
             bag = EmbeddingBag(rows, dim, **options, storage=storage)
-            cast(ManagedTensor, bag.weight)._label = name
-            # Not by assignment, which refuses names such as "type" and "items".
-            self.embedding_bags._modules[name] = bag
+            table_of(bag.weight).rename(name)
+            children_of(self.embedding_bags)[name] = bag
 
     def forward(
         self, ids: Any, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
@@ -62,8 +61,8 @@ class EmbeddingBagCollection(nn.Module):
         `offsets` has features * batch + 1 entries. Or pass TorchRec's `KeyedJaggedTensor` alone,
         and get a `KeyedTensor`.
         """
-        bags: Any = self.embedding_bags._modules
-        weights = [bags[name].weight for name in self.features.values()]
+        bags = children_of(self.embedding_bags)
+        weights = weights_of([bags[name] for name in self.features.values()])
         if offsets is not None:
             return pool_features(weights, ids, offsets, per_sample_weights, self.mode)
         if not hasattr(ids, "weights_or_none") or per_sample_weights is not None:
@@ -71,7 +70,7 @@ class EmbeddingBagCollection(nn.Module):
         from torchrec.sparse.jagged_tensor import KeyedTensor
 
         pooled = pool_features(weights, *in_order(ids, list(self.features)), self.mode)
-        dims = [cast(Tensor, weight).shape[1] for weight in weights]
+        dims = [weight.shape[1] for weight in weights]
         return KeyedTensor(list(self.features), dims, pooled)
 
     def extra_repr(self) -> str:
@@ -102,17 +101,19 @@ def pool_features(
     weights: Sequence[Any], ids: Tensor, offsets: Tensor, scales: Tensor | None, mode: str
 ) -> Any:
     """The collection's lookup, with one weight for each feature. Export replaces it as a whole."""
-    if torch._C._is_torch_function_mode_enabled():
+    if function_mode_is_active():
         arguments = weights, ids, offsets, scales, mode
         return torch.overrides.handle_torch_function(pool_features, weights, *arguments)
-    ends = checked_offsets(offsets, len(ids))
+    refuse_tracing()
+    ends, count = own_integers("offsets", offsets), len(ids)
+    end = check_offsets(ends, count)
     batch, rest = divmod(len(ends) - 1, len(weights))
     if rest:
         raise Error(
             f"{len(weights)} features need {len(weights)} * batch + 1 offsets, not {len(ends)}"
         )
-    if (end := ends.numpy()[-1]) != len(ids):
-        raise Error(f"the last of the offsets is {end}, but there are {len(ids)} ids")
+    if end != count:
+        raise Error(f"the last of the offsets is {end}, but there are {count} ids")
     if fuses(weights):
         return pool(weights, ids, ends, scales, mode)
     pooled = []

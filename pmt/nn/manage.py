@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from pmt.errors import Error
+from pmt.internals import PARAMETER_MARK, load_hooks_of, parameters_of, reattach_hooks
 from pmt.nn.ties import Ties
 from pmt.store.base import Store
 from pmt.tensor import ManagedTensor, from_tensor, is_table, table, table_of
+from pmt.tensor.tensor import attributes, respec
 
 Model = TypeVar("Model", bound=nn.Module)
-
-_OWN = {*ManagedTensor.__annotations__, *vars(ManagedTensor), "_is_param"}  # attributes of pmt's
 
 
 def manage(model: Model, storage: Store | None = None) -> Model:
@@ -33,7 +33,7 @@ def manage(model: Model, storage: Store | None = None) -> Model:
     blank, tied = [], []
     ties = Ties(model)
     for name, module in modules.items():
-        weight = module._parameters.get("weight")
+        weight = parameters_of(module).get("weight")
         if weight is None or type(weight) not in (nn.Parameter, ManagedTensor):
             raise Error(
                 f"cannot manage {name or 'the model'!r}: its weight is not a plain parameter, "
@@ -46,14 +46,14 @@ def manage(model: Model, storage: Store | None = None) -> Model:
             blank.append(module)
         else:
             managed = from_tensor(weight, storage)
-        managed._label = getattr(weight, "_label", None) or name or None
+        table_of(managed).rename((is_table(weight) and table_of(weight).label) or name or None)
         sharers = ties.sharers(weight, name or "the model")
         moves.update({id(sharer): (sharer, managed) for sharer in sharers})
         if len(sharers) > 1:
             tied.append(weight)
     _swap(list(moves.values()))
     for weight in tied:
-        vars(weight)["_tied"] = True
+        respec(weight, tied=True)
     for module in modules.values():
         keep_managed(module)
     for module in blank:
@@ -68,7 +68,7 @@ def unmanage(model: Model) -> Model:
     copies = {rows: weight.full_tensor().detach() for rows, weight in plain.items()}
     _swap([(weight, copies[table_of(weight)]) for weight in managed])
     for module in model.modules():
-        hooks = module._load_state_dict_pre_hooks
+        hooks = load_hooks_of(module)
         for key in [key for key, hook in hooks.items() if _is_ours(hook)]:
             del hooks[key]
     return model
@@ -79,7 +79,7 @@ def _swap(moves: list[tuple[Tensor, Tensor]]) -> None:
     pairs = []
     for old, values in moves:
         new = nn.Parameter(values, old.requires_grad)
-        vars(new).update({k: v for k, v in vars(old).items() if k not in _OWN})
+        vars(new).update({k: v for k, v in attributes(old).items() if k != PARAMETER_MARK})
         if old.grad_dtype != old.dtype:
             new.grad_dtype = old.grad_dtype
         if old.grad is not None:
@@ -96,17 +96,13 @@ def _swap(moves: list[tuple[Tensor, Tensor]]) -> None:
                 f"still refers to it; call this before the model runs ({error})"
             ) from error
     for weight, _ in pairs:
-        # The Python object keeps its hooks, but the new content has yet to learn of them.
-        for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-            if getattr(weight, hooks) is not None:
-                setattr(weight, hooks, getattr(weight, hooks))
+        reattach_hooks(weight)
 
 
 def _gradient_for(weight: Tensor, gradient: Tensor) -> Tensor:
     if isinstance(weight, ManagedTensor):
         managed: Any = torch.zeros_like(weight, dtype=gradient.dtype).copy_(gradient)
-        managed._coo = gradient.is_sparse
-        return managed
+        return respec(managed, coo=gradient.is_sparse)
     if isinstance(gradient, ManagedTensor):
         return gradient.coalesce() if gradient.is_sparse else gradient.full_tensor()
     return gradient
@@ -114,7 +110,7 @@ def _gradient_for(weight: Tensor, gradient: Tensor) -> Tensor:
 
 def keep_managed(module: nn.Module) -> None:
     """Stop `load_state_dict(assign=True)` from putting a plain tensor in a managed one's place."""
-    if not any(map(_is_ours, module._load_state_dict_pre_hooks.values())):
+    if not any(map(_is_ours, load_hooks_of(module).values())):
         module.register_load_state_dict_pre_hook(_adopt)
 
 
@@ -132,6 +128,6 @@ def _adopt(
     store = table_of(weight).store if is_table(weight) else None
     if store and value.shape == weight.shape:
         in_place = is_table(value) and table_of(value).store is store
-        if not in_place and getattr(weight, "_tied", False):
+        if not in_place and is_table(weight) and weight._spec.tied:
             raise Error(f"assign=True would untie '{prefix}weight'; load without it")
         state[prefix + "weight"] = value if in_place else from_tensor(value, store)

@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel.distributed import _find_tensors
-from torch.utils import _pytree as pytree
 
+from pmt import internals
 from pmt.errors import Error, ShardError
+from pmt.internals import pytree
 from pmt.store.sharded import Sharded
 from pmt.store.sharded.table import ShardedTable
 from pmt.tensor import ManagedTensor, is_table, rebind, table_of, wrap
@@ -39,16 +39,14 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             store.adopt([table_of(tensor) for tensor in tensors])
 
         # Torch asks for a parameter of the root module by two names.
-        ignored = [*managed, *(f".{name}" for name in managed)]
-        ignored += getattr(module, "_ddp_params_and_buffers_to_ignore", [])
-        module._ddp_params_and_buffers_to_ignore = ignored  # type: ignore[assignment]
+        ignored = internals.hide_from_ddp(module, [*managed, *(f".{name}" for name in managed)])
         # Torch refuses a model with no dense layer to train, such as a matrix factorisation.
         if not any(tensor.requires_grad for name, tensor in state if name not in ignored):
             module.register_parameter(_ANCHOR, nn.Parameter(torch.zeros(1, device="cpu")))
         try:
             super().__init__(module, *args, **ddp_options)
         finally:
-            module._parameters.pop(_ANCHOR, None)
+            internals.parameters_of(module).pop(_ANCHOR, None)
         if by_store and self.process_group.size() != dist.get_world_size():
             raise Error("all ranks share the tables, so process_group must hold all of them")
 
@@ -62,7 +60,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                     owners: Any = weakref.ref(self), weakref.ref(tensor)
                     tensor.register_hook(functools.partial(_before_adding, *owners))
 
-    @torch._disable_dynamo(recursive=False)
+    @functools.partial(internals.eager, recursive=False)
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if not self._tables:
             return super().forward(*inputs, **kwargs)
@@ -73,7 +71,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         # where no news can reach them. So the ranks meet before each, and fail together.
         learns = torch.is_grad_enabled() and self.module.training  # one rank may evaluate alone
         meets = learns and syncs
-        if self.will_sync_module_buffers() or (meets and not self._has_rebuilt_buckets):
+        if self.will_sync_module_buffers() or (meets and internals.will_rebuild_buckets(self)):
             self._meet("begin a forward pass")
         try:
             output = super().forward(*inputs, **kwargs)
@@ -85,7 +83,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             self._meet("end a forward pass")
         if syncs:  # this rank takes part even if its batch has used no table
             for leaf in pytree.tree_leaves(output):
-                for tensor in _find_tensors(leaf):  # which looks inside dataclasses too
+                for tensor in internals.find_tensors(leaf):
                     if tensor.grad_fn is not None:
                         tensor.register_hook(self._average_at_end)
         return output
@@ -104,11 +102,10 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             store.trainers.meet(store.session, purpose, error)
 
     def _average_at_end(self, _: Tensor) -> None:
-        if self._averaging != (current := torch._C._current_graph_task_id()):
+        if self._averaging != (current := internals.backward_pass()):
             self._averaging = current
             # Queued twice to come after torch's own callback, which an error here must not skip.
-            queue = torch.autograd.Variable._execution_engine.queue_callback
-            queue(lambda: queue(self._average))
+            internals.after_backward(lambda: internals.after_backward(self._average))
 
     def _average(self) -> None:
         self._owes_mean = False
@@ -125,8 +122,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                 if is_table(weight.grad):
                     rebind(weight.grad, mean)
                 else:
-                    weight.grad = gradient = wrap(mean)
-                    gradient._coo = id(weight) in self._coo
+                    weight.grad = wrap(mean, coo=id(weight) in self._coo)
 
 
 def _before_adding(

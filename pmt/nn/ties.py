@@ -37,7 +37,7 @@ class Ties:
 
 def _memory(tensor: Tensor) -> object:
     if isinstance(tensor, ManagedTensor):
-        return tensor._window.table
+        return tensor._table
     plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
     return (plain and tensor.untyped_storage().data_ptr()) or ("no memory", id(tensor))
 

@@ -11,12 +11,15 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from pmt import atomic
 from pmt.errors import Error
+from pmt.internals import eager, without_overrides
 from pmt.store import blocks
 from pmt.store.base import Rule, Store, Table, Update, wide_dtype
 from pmt.tensor import ManagedTensor, is_table, table_of, wrap
-from pmt.tensor.eager import eager, without_overrides
 from pmt.tensor.tables import like, table_beside
+
+State = dict[str, Any]
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -38,80 +41,99 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _rule(self, group: dict[str, Any]) -> Rule:
         raise NotImplementedError
 
-    def _step_plain(self, rule: Rule, parameter: Tensor, gradient: Tensor, state: Any) -> None:
+    def _step_plain(self, rule: Rule, parameter: Tensor, gradient: Tensor, state: State) -> None:
         """Update a plain parameter. `state["step"]` is the number of this step."""
         raise NotImplementedError
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         with without_overrides():
-            super().zero_grad(set_to_none)
+            if not set_to_none:
+                return super().zero_grad(False)
+            for group in self.param_groups:  # in a quarter of the time that torch's takes
+                for parameter in group["params"]:
+                    parameter.grad = None
 
     @eager
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update all parameters, or none: what can fail for want of room comes first."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad(), without_overrides():
-            fused: dict[tuple[Store, Rule, int], list[Any]] = defaultdict(list)
-            turns: dict[Table, int] = {}  # parameters that share rows must update them in turn
-            plain = []
-            for number, (rule, parameter) in enumerate(self._parameters()):
+            step = self._plan()
+            atomic.check_whole(step.things)
+            launches = [store.prepare(rule, own) for (store, rule, _), own in step.fused.items()]
+
+            def apply() -> None:
+                for launch in launches:
+                    launch()
+                torch.autograd.graph.increment_version(step.weights)
+                for parameter, state, changes in step.changes:
+                    (state or self.state[parameter]).update(changes)
+                for rule, parameter, gradient in step.plain:
+                    self._step_plain(rule, parameter, gradient, self.state[parameter])
+
+            atomic.commit("an optimizer step", step.things, apply)
+        return loss
+
+    def _plan(self) -> _Step:
+        """Work out a step, and make the state that it lacks, without changing anything."""
+        step, number = _Step(self), -1
+        turns: dict[Table, int] = {}  # parameters that share rows must update them in turn
+        for group in self.param_groups:
+            rule = self._rule(group)
+            for parameter in group["params"]:
+                number += 1
                 if (gradient := parameter.grad) is None:
                     continue
-                state = self.state[parameter]
-                if is_table(parameter):
-                    update = self._prepare(parameter, gradient, state, number)
-                    turn = turns[update.table] = turns.get(update.table, 0) + 1
-                    fused[update.table.store, rule, turn].append((parameter, state, update))
+                state = self.state.get(parameter, {})
+                changes: State = {"step": int(state.get("step", 0)) + 1}
+                step.changes.append((parameter, state, changes))
+                if isinstance(parameter, ManagedTensor) and parameter._spec.whole:
+                    update = self._update(parameter._table, gradient, state, changes, number)
+                    table = update.table
+                    turn = turns[table] = turns.get(table, 0) + 1
+                    step.fused[table.store, rule, turn].append(update)
+                    step.weights.append(parameter)
+                    step.things += (table, *update.state)
                 elif self._ROW_WISE and is_table(state.get("sum")):
                     raise Error("row-wise state does not fit a plain weight; make a new optimizer")
                 else:
-                    plain.append((rule, parameter, gradient, state))
-            for (store, rule, _), work in fused.items():
-                parameters, states, updates = zip(*work, strict=True)
-                store.update(rule, updates)
-                torch.autograd.graph.increment_version(parameters)
-                for state in states:
-                    state["step"] += 1
-            for rule, parameter, gradient, state in plain:
-                for name in self._STATE:
-                    if name not in state:
-                        state[name] = torch.zeros_like(parameter)
-                state["step"] = int(state.get("step", 0)) + 1
-                self._step_plain(rule, parameter, gradient, state)
-        return loss
+                    missing = [name for name in self._STATE if name not in state]
+                    changes |= {name: torch.zeros_like(parameter) for name in missing}
+                    step.plain.append((rule, parameter, gradient))
+        return step
 
-    def _parameters(self) -> list[tuple[Rule, Tensor]]:
-        rules = [(self._rule(group), group["params"]) for group in self.param_groups]
-        return [(rule, parameter) for rule, parameters in rules for parameter in parameters]
-
-    def _prepare(
-        self, parameter: ManagedTensor, gradient: Tensor, state: Any, number: int
+    def _update(
+        self, table: Table, gradient: Tensor, state: State, changes: State, number: int
     ) -> Update:
-        table = parameter._window.table
-        rows, dim, dtype = table.spec[:3]
-        own = _fitted("gradient", gradient, table, dim, dtype)
-        if not own.sparse:
+        rows, dim, dtype, _, _ = table.spec
+        own = _beside(table, gradient, dim, dtype) or _moved(
+            "gradient", gradient, table, dim, dtype
+        )
+        if table.lazy and not own.sparse:
             blocks.check_walk("a step with a dense gradient", rows * dim, table, own)
-        tables = self._state_tables(state, table)
-        step, seed = state.setdefault("step", 0) + 1, 0
+        seed = 0
         if dtype.itemsize == 2:
-            if "seed" not in state:  # derived, so that the program's random numbers stay the same
-                state["seed"] = _hash(torch.initial_seed(), number)
-            seed = _hash(state["seed"], step)
-        return Update(table, own, tables, step, seed)
+            # Derived, so that the program's random numbers stay the same.
+            changes["seed"] = state.get("seed") or _hash(torch.initial_seed(), number)
+            seed = _hash(changes["seed"], changes["step"])
+        tables = self._state_tables(state, changes, table) if self._STATE else ()
+        return Update(table, own, tables, changes["step"], seed)
 
-    def _state_tables(self, state: dict[str, Any], table: Table) -> tuple[Table, ...]:
-        """Make a table's state, or make sure that it still suits a weight that may have moved."""
+    def _state_tables(self, state: State, changes: State, table: Table) -> tuple[Table, ...]:
+        """A table's state. What is missing, or no longer suits the weight, is made in `changes`."""
+        dim, dtype = 1 if self._ROW_WISE else table.spec.dim, wide_dtype(table.spec.dtype)
         tables: tuple[Table, ...] = ()
         for name in self._STATE:
-            dim, dtype = 1 if self._ROW_WISE else table.spec.dim, wide_dtype(table.spec.dtype)
-            if name not in state:
-                state[name] = wrap(like(table, dim=dim, dtype=dtype))
-            own = _fitted(name, state[name], table, dim, dtype)
-            if not is_table(state[name]) or state[name]._window.table is not own:
-                state[name] = wrap(own)
+            own = _beside(table, state.get(name), dim, dtype)
+            if own is None or own.lazy != table.lazy:
+                if name in state:
+                    own = _moved(name, state[name], table, dim, dtype, table.lazy)
+                else:
+                    own = like(table, dim=dim, dtype=dtype)
+                changes[name] = wrap(own)
             tables += (own,)
         return tables
 
@@ -132,23 +154,41 @@ class FusedOptimizer(torch.optim.Optimizer):
             if is_table(parameter):
                 loaded[parameter] = state = dict(rest.pop(number))
                 state["step"] = int(state["step"])
-                self._state_tables(state, table_of(parameter))
+                self._state_tables(state, state, table_of(parameter))
         super().load_state_dict(state_dict | {"state": rest})
         self.state.update(loaded)
 
 
-def _fitted(what: str, values: Tensor, table: Table, dim: int, dtype: torch.dtype) -> Table:
-    """The table behind a gradient or some state, copied beside `table` if it is not there."""
-    if is_table(values):
-        own = values._window.table
-        if own.spec.dim == dim and own.spec.dtype == dtype and own.beside(table):
+class _Step:
+    """What one step will do."""
+
+    def __init__(self, optimizer: FusedOptimizer) -> None:
+        self.fused: dict[tuple[Store, Rule, int], list[Update]] = defaultdict(list)
+        self.weights: list[Tensor] = []
+        self.things: list[object] = [optimizer]  # and the tables that it changes
+        self.plain: list[tuple[Rule, Tensor, Tensor]] = []
+        self.changes: list[tuple[Tensor, State, State]] = []  # each state, and its new entries
+
+
+def _beside(table: Table, values: object, dim: int, dtype: torch.dtype) -> Table | None:
+    """The table behind a gradient or some state, if a step can use it as it is."""
+    if isinstance(values, ManagedTensor) and values._spec.whole:
+        own = values._table
+        if own.spec.dim == dim and own.spec.dtype is dtype and own.beside(table):
             return own
+    return None
+
+
+def _moved(
+    what: str, values: Tensor, table: Table, dim: int, dtype: torch.dtype, lazy: bool | None = None
+) -> Table:
+    """A gradient or some state, copied beside `table`."""
     shape = table.spec.rows, dim
     if values.shape != shape:
         raise Error(
             f"the optimizer's {what!r} has shape {tuple(values.shape)}, but its table needs {shape}"
         )
-    return table_beside(table, values, dtype)
+    return table_beside(table, values, dtype, lazy)
 
 
 def _hash(*numbers: int) -> int:

@@ -19,6 +19,7 @@ from pmt.checkpoint.files import Digest, write_file
 from pmt.checkpoint.live import identity, plain_name
 from pmt.checkpoint.tree import dtype_name
 from pmt.errors import Error
+from pmt.internals import buffers_of, parameters_of
 from pmt.serving.quantize import Quantizer
 from pmt.store.base import Ids, Spec
 from pmt.store.blocks import as_tensor, split
@@ -139,7 +140,7 @@ def find_banks(model: nn.Module, quantizer: Quantizer | None) -> list[Bank]:
     seen = set()
     for prefix, module in model.named_modules():
         embeds = isinstance(module, nn.Embedding | nn.EmbeddingBag)
-        for name, weight in {**vars(module), **module._buffers, **module._parameters}.items():
+        for name, weight in {**vars(module), **buffers_of(module), **parameters_of(module)}.items():
             plain = embeds and name == "weight" and type(weight) is nn.Parameter
             if isinstance(weight, ManagedTensor) and not is_table(weight):
                 raise Error(f"'{prefix}.{name}' is a view of a table; clone it to export the model")

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from pmt.internals import has_forward_hooks
 from pmt.nn.collection import in_order, pool_features
 
 
@@ -31,7 +32,7 @@ def _is_stock(collection: Any) -> bool:
         type(collection) is sys.modules["torchrec"].EmbeddingBagCollection
         and len({(bag.mode, bag.weight.dtype) for bag in bags}) == 1
         and all(bag.padding_idx is None and bag.max_norm is None for bag in bags)
-        and not any(bag._forward_hooks or bag._forward_pre_hooks for bag in bags)
+        and not any(map(has_forward_hooks, bags))
     )
 
 

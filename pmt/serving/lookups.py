@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pmt.internals import assert_value
 from pmt.serving.banks import Bank, Member
 from pmt.serving.unwritten import Gap, Unwritten, id_shift
 from pmt.store.base import wide_dtype
@@ -181,5 +182,5 @@ def checked(values: Tensor, bad: Tensor, message: str, portable: bool) -> Tensor
     fine = bad.sum(0, keepdim=True, dtype=torch.int64) == 0
     if portable:  # every runtime refuses an index past the end
         return values + torch.zeros(1, dtype=torch.int64).index_select(0, 1 - fine.long())
-    torch._assert_async(fine, message)
+    assert_value(fine, message)
     return values * fine  # a compiler may move the assertion to after the lookup

@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pmt.checkpoint.live import identity
 from pmt.errors import Error
+from pmt.internals import assert_size, pytree, root_of
 from pmt.nn.collection import pool_features
 from pmt.serving.banks import Bank
 from pmt.serving.lookups import (
@@ -63,7 +63,7 @@ class Redirect(TorchFunctionMode):
             return args[0]  # torch.export loses track of a tensor here
         if name in _METADATA:
             return func(*args, **kwargs)
-        if self.unwritten.awaited(tree_leaves((args, kwargs))):
+        if self.unwritten.awaited(pytree.tree_leaves((args, kwargs))):
             self.unwritten.fill()
         if name == "asynchronous_complete_cumsum":  # FBGEMM's op, behind TorchRec's offsets
             return bounds_of(args[0])
@@ -79,14 +79,14 @@ class Redirect(TorchFunctionMode):
                 return args[0]
             if (ids := _rows_named(name, *args, **kwargs)) is not None:
                 rows = self._embedding(lookup, ids)
-                key = tree_leaves(args[1:])[:1]
+                key = pytree.tree_leaves(args[1:])[:1]
                 is_view = name == "__getitem__" and not any(map(_is_ids, key))
                 return self._lend(rows, lookup) if is_view else rows
         if name == "type_as" or name.startswith("new_"):  # which read only the last one's dtype
             at = int(name == "type_as")
             if self._find(args[at]):
                 args = (*args[:at], torch.empty(0, dtype=args[at].dtype), *args[at + 1 :])
-        args, kwargs = tree_map_only(Tensor, lambda t: self.whole(t, name), (args, kwargs))
+        args, kwargs = pytree.tree_map_only(Tensor, lambda t: self.whole(t, name), (args, kwargs))
         return func(*args, **kwargs)
 
     def _find(self, value: Any) -> Lookup | None:
@@ -112,12 +112,12 @@ class Redirect(TorchFunctionMode):
         return self._lend(lookup.whole(), lookup)
 
     def _lend(self, rows: Tensor, lookup: Lookup) -> Tensor:
-        self._lent[id(_root(rows))] = _root(rows), lookup
+        self._lent[id(root_of(rows))] = root_of(rows), lookup
         return rows
 
     def _refuse_write(self, target: Any, name: str) -> None:
         if isinstance(target, Tensor) and name not in _ALIASES:
-            _, lookup = self._lent.get(id(_root(target)), (None, self._find(target)))
+            _, lookup = self._lent.get(id(root_of(target)), (None, self._find(target)))
             if lookup:
                 raise Error(
                     f"the model calls {name} on table '{lookup.members[0].name}' in eval mode, "
@@ -177,7 +177,7 @@ class Redirect(TorchFunctionMode):
         lookups = [self.lookups[identity(table)] for table in tables]
         weights, ids = _weights(per_sample_weights, ids, mode), _long(ids)
         batch = (offsets.shape[0] - 1) // len(tables)
-        torch._check(offsets.shape[0] == len(tables) * batch + 1)
+        assert_size(offsets.shape[0] == len(tables) * batch + 1)
         bounds = checked_bounds(_long(offsets), ids, self.portable, len(tables) * batch)
         feature = segments(bounds.index_select(0, torch.arange(len(tables) + 1) * batch), ids)
         banks: dict[Bank, list[int]] = {}
@@ -241,10 +241,6 @@ def _rows_named(name: str, table: Tensor, *args: Any, **kwargs: Any) -> Tensor |
         if len(rows) <= _MAX_GATHERED and rows.step > 0:
             return torch.arange(len(rows)) * rows.step + rows.start
     return None
-
-
-def _root(tensor: Tensor) -> Tensor:
-    return tensor if tensor._base is None else tensor._base
 
 
 def _name_of(func: Callable[..., Any]) -> str:

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.export import Dim
-from torch.fx.experimental import _config
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from pmt.errors import Error
+from pmt.internals import assert_size, pytree, size_assertions
 from pmt.serving.signature import Place, name_of
 
 _CASTS = {"contiguous", "cpu", "detach", "double", "float", "half", "to"}
@@ -39,11 +38,6 @@ def dynamic_dims(
     return dynamic_shapes
 
 
-def from_zero() -> Any:
-    """A context in which torch.export does not assume that a dynamic size is at least 2."""
-    return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
-
-
 class AllowSizeOne(TorchFunctionMode):
     """Drops the assertions that a size is not 1 which arise inside torch's ops.
 
@@ -53,8 +47,7 @@ class AllowSizeOne(TorchFunctionMode):
 
     def __init__(self, fakes: Sequence[Tensor]) -> None:
         super().__init__()
-        fake_mode: Any = torch._guards.detect_fake_mode(fakes)
-        self.assertions = fake_mode.shape_env.deferred_runtime_asserts.values()
+        self.assertions = size_assertions(fakes)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -85,17 +78,17 @@ class GuardSqueezes(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "").rstrip("_")
-        given = [self._doubts.get(id(leaf)) for leaf in tree_leaves((args, kwargs))]
+        given = [self._doubts.get(id(leaf)) for leaf in pytree.tree_leaves((args, kwargs))]
         sizes = [size for doubt in given if doubt for size in doubt[1]]
         if name == "squeeze":
-            dims = tree_leaves([args[1:], kwargs.get("dim", ())]) or range(args[0].dim())
+            dims = pytree.tree_leaves([args[1:], kwargs.get("dim", ())]) or range(args[0].dim())
             squeezed = [args[0].shape[dim] for dim in dims if args[0].dim()]
             sizes += [size for size in squeezed if isinstance(size, torch.SymInt)]
         elif sizes and not _ignores_rank(name):
             for size in sizes:
                 if size.node.hint == 1:
                     raise Error(_SQUEEZED)
-                torch._check(size != 1)
+                assert_size(size != 1)
             sizes = []
         result = func(*args, **kwargs)
         if sizes and isinstance(result, Tensor) and name not in _RESHAPES:

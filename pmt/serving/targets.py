@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import io
 import math
 import threading
 from abc import ABC, abstractmethod
@@ -15,6 +16,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from pmt.errors import Error
+from pmt.internals import aoti
 from pmt.serving.banks import Array
 
 Run = Callable[[Sequence[Tensor]], Tensor | Sequence[Tensor]]
@@ -45,7 +47,7 @@ class Torch(Target):
         self, program: ExportedProgram, path: Path, inputs: Sequence[str], arrays: Sequence[Array]
     ) -> None:
         program.example_inputs = None  # they would be saved, with arrays as large as the tables
-        torch.export.save(program, path)
+        _write_archive(path, lambda archive: torch.export.save(program, archive))
 
     def open(self, path: Path, arrays: Sequence[Tensor]) -> Run:
         module = torch.export.load(path).module()
@@ -58,14 +60,10 @@ class Aoti(Target):
     def write(
         self, program: ExportedProgram, path: Path, inputs: Sequence[str], arrays: Sequence[Array]
     ) -> None:
-        from torch._inductor import aoti_compile_and_package
-
-        aoti_compile_and_package(program, package_path=str(path))
+        _write_archive(path, lambda to: aoti().aoti_compile_and_package(program, package_path=to))
 
     def open(self, path: Path, arrays: Sequence[Tensor]) -> Run:
-        from torch._inductor import aoti_load_package
-
-        model = aoti_load_package(str(path))
+        model = aoti().aoti_load_package(str(path))
         return lambda inputs: model(*inputs, *arrays)
 
 
@@ -150,6 +148,12 @@ class ExecuTorch(Target):
 
     def _runtime(self) -> Any:
         return _from_extra("executorch", "executorch.runtime").Runtime.get()
+
+
+def _write_archive(path: Path, save: Callable[[io.BytesIO], object]) -> None:
+    """Torch's writer aborts the process if a write fails, so it writes to memory."""
+    save(archive := io.BytesIO())
+    path.write_bytes(archive.getbuffer())
 
 
 def _from_extra(extra: str, module: str) -> Any:

@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 from pmt.checkpoint import tree
 from pmt.checkpoint.live import identity
 from pmt.errors import Error
+from pmt.internals import OpOverload, keeping_signature, sizes_may_be_zero_or_one
 from pmt.serving import signature, sizes
 from pmt.serving.banks import Bank
 from pmt.serving.folder import map_array
@@ -73,7 +74,12 @@ def trace(
         layouts.append(layout)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-    with _undisturbed(model), torch.inference_mode(False), torch.no_grad(), sizes.from_zero():
+    with (
+        _undisturbed(model),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        sizes_may_be_zero_or_one(),
+    ):
         fuse_collections(model)
         program = torch.export.export(
             _Program(_dense_tensors(model.eval(), banks), run),
@@ -160,14 +166,14 @@ def _identities(container: list[Any] | dict[Any, Any]) -> list[int]:
 def _tidy(program: ExportedProgram) -> None:
     """Drop what only training needs, and refuse what torch alone cannot run."""
     root = program.graph_module
-    with root._set_replace_hook(program.graph_signature.get_replace_hook()):
+    with keeping_signature(program):
         for module in root.modules():
             for node in list(module.graph.nodes):
                 node.meta.pop("stack_trace", None)  # the paths and lines of the user's source
                 if node.target in (aten.detach.default, aten.detach_.default):
                     node.replace_all_uses_with(node.args[0])
                     module.graph.erase_node(node)
-                elif isinstance(node.target, torch._ops.OpOverload) and (
+                elif isinstance(node.target, OpOverload) and (
                     node.target.namespace not in ("aten", "prims", "quantized")
                 ):
                     raise Error(

@@ -48,6 +48,11 @@ class Bags(NamedTuple):
     weights: Tensor | None = None  # [n], in the tables' dtype; only with "sum"
     mode: Literal["sum", "mean", "max"] = "sum"
 
+    def starts(self, features: int) -> list[int]:
+        """Where each feature's ids start, and where the last one's end."""
+        batch = (self.offsets.numel() - 1) // features
+        return self.offsets.numpy()[::batch].tolist() if batch else [0] * (features + 1)
+
 
 class Rule(NamedTuple):
     """An optimizer's arithmetic. Its state has the rows' `wide_dtype`."""
@@ -65,7 +70,10 @@ ADD = Rule("sgd", lr=-1.0)  # adds a gradient to its table
 
 
 class Update(NamedTuple):
-    """One table's share of an optimizer step. All its tables are `beside` one another."""
+    """One table's share of an optimizer step. All its tables are `beside` one another.
+
+    The state is lazy if the table is, and only then.
+    """
 
     table: Table
     gradient: Table
@@ -103,6 +111,7 @@ class Table(ABC):
     spec: Spec
     lazy: bool
     init: Init  # has a meaning only if the table is lazy
+    label: str | None = None  # its name in errors, which tables made beside it take over
 
     @abstractmethod
     def read(self, ids: Ids) -> Tensor:
@@ -122,7 +131,23 @@ class Table(ABC):
 
     @abstractmethod
     def accumulate(self, other: Table) -> None:
-        """Add a gradient without summing its bags yet. Both are sparse, `beside`, of one dtype."""
+        """Add a gradient, if possible without summing its bags.
+
+        Both tables are sparse, `beside` each other and of one dtype.
+        """
+
+    def join(self, weight: Table) -> None:  # noqa: B027
+        """Share the index of a lazy table `beside` this lazy one. No value changes.
+
+        From then on the two hold the same rows, until either is reset by `fill`.
+        """
+
+    def rename(self, label: str | None) -> None:
+        self.label = label
+
+    @property
+    def title(self) -> str:
+        return f"table {self.label!r}" if self.label else "the table"
 
     def beside(self, other: Table) -> bool:
         """Whether each row is in the same process as the row of the same number in `other`."""
@@ -151,11 +176,16 @@ class Store(ABC):
         """
 
     @abstractmethod
+    def prepare(self, rule: Rule, updates: Sequence[Update]) -> Callable[[], None]:
+        """Reserve all that `update` needs without changing a value, and give the rest of it."""
+
     def update(self, rule: Rule, updates: Sequence[Update]) -> None:
         """Apply `rule` to the rows that each gradient holds, leaving the gradients as they are.
 
-        No table appears twice. A gradient that is not sparse holds every row.
+        There is at least one update, and no table appears twice.
+        A gradient that is not sparse holds every row.
         """
+        self.prepare(rule, updates)()
 
     @abstractmethod
     def visit(

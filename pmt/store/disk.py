@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
 import mmap
 import os
-import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +11,9 @@ import numpy as np
 from torch import Tensor
 
 from pmt.errors import Error
-from pmt.store.local.memory import Mapped, Memory
+from pmt.store.local.mapping import Mapping
+from pmt.store.local.memory import Memory, as_bytes, whole_pages
 from pmt.store.local.store import LocalStore
-
-_mincore = ctypes.CDLL(None).mincore
-_mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p]
 
 _PAGES_PER_REQUEST = 32  # Linux cuts a longer read-ahead down to the device's window
 
@@ -45,59 +40,41 @@ class Disk(LocalStore):
         return _File(self.path, size)
 
 
-class _File(Mapped):
+class _File(Memory):
+    """A forked child maps the same files. It may read them until the parent changes them."""
+
     on_disk = True
 
     def __init__(self, folder: Path, size: int) -> None:
-        self._folder = folder
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            self._file = tempfile.TemporaryFile(dir=folder, prefix="pmt-")  # noqa: SIM115
-        except OSError as error:
-            raise Error(f"cannot make a working file in {folder}: {error.strerror}") from error
-        super().__init__(size)
+        self._folder, self._owner = folder, os.getpid()
+        self._mapping = Mapping(folder, whole_pages(size))
+        # The number of writes, as children see it and as it was when this process was forked.
+        self._writes, self._known = memoryview(mmap.mmap(-1, 8)).cast("q"), 0
 
-    def __del__(self) -> None:
-        if hasattr(self, "_file"):
-            self._file.close()
+    def data(self) -> Tensor:
+        return as_bytes(self._mapping.buffer)
 
-    def _map(self, size: int) -> mmap.mmap:
-        self._reserve(size)
-        mapping = mmap.mmap(self._file.fileno(), size)
-        mapping.madvise(mmap.MADV_RANDOM)  # a fault reads one page, and not its neighbours too
-        return mapping
+    def grow(self, size: int) -> None:
+        self._mapping = Mapping(self._folder, whole_pages(size), self._mapping)
 
-    def _resize(self, size: int) -> None:
-        self._mapping = self._map(size)
+    def before_write(self) -> None:
+        if os.getpid() != self._owner:
+            raise Error(
+                "a forked process cannot change a table on Disk, whose files it shares with its "
+                "parent; clone the table, or make it in this process"
+            )
+        self._writes[0] = self._known = self._known + 1
 
-    def _reserve(self, size: int) -> None:
-        """Take the blocks now. A mapped write that found the disk full would be a SIGBUS."""
-        descriptor = self._file.fileno()
-        held = os.fstat(descriptor).st_size
-        free = shutil.disk_usage(self._folder).free
-        cause = f"only {free:,} bytes are free"
-        if size - held <= free:
-            try:
-                if hasattr(os, "posix_fallocate"):
-                    os.posix_fallocate(descriptor, held, size - held)
-                else:
-                    for start in range(held, size, 1 << 20):
-                        os.pwrite(descriptor, bytes(min(1 << 20, size - start)), start)
-                return
-            except OSError as error:
-                os.ftruncate(descriptor, held)
-                cause = str(error.strerror)
-        raise Error(f"no space for {size - held:,} more bytes of rows in {self._folder}: {cause}")
+    def after_read(self) -> None:
+        if self._writes[0] != self._known and os.getpid() != self._owner:
+            raise Error(
+                "this process was forked with a table on Disk, which its parent has changed since; "
+                "look rows up in the parent, or fork again"
+            )
 
     def is_cold(self, slots: Tensor, stride: int) -> bool:
-        resident = ctypes.create_string_buffer(1)
-        base = self.data.data_ptr()
-        for slot in slots.tolist():
-            if slot >= 0:
-                _mincore(base + slot * stride // mmap.PAGESIZE * mmap.PAGESIZE, 1, resident)
-                if not resident.raw[0] & 1:
-                    return True
-        return False
+        held = (slot for slot in slots.tolist() if slot >= 0)
+        return not all(self._mapping.is_resident(slot * stride) for slot in held)
 
     def read_ahead(self, slots: Tensor, stride: int) -> None:
         starts = slots.numpy()[slots.numpy() >= 0] * stride
@@ -106,4 +83,4 @@ class _File(Mapped):
         opens = (np.diff(pages, prepend=-2) != 1) | (pages % _PAGES_PER_REQUEST == 0)
         lengths = np.diff(np.flatnonzero(opens), append=len(pages))
         for page, length in zip(pages[opens].tolist(), lengths.tolist(), strict=True):
-            self._mapping.madvise(mmap.MADV_WILLNEED, page * mmap.PAGESIZE, length * mmap.PAGESIZE)
+            self._mapping.advise(mmap.MADV_WILLNEED, page * mmap.PAGESIZE, length * mmap.PAGESIZE)

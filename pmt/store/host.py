@@ -36,7 +36,7 @@ class Host(LocalStore):
         return type(self), (self.lazy,)
 
     def _allocate(self, size: int) -> Memory:
-        return Ram(size)
+        return _Growing(size)
 
     def _allocate_dense(self, spec: Spec) -> Memory:
         size = spec.rows * spec.dim * spec.dtype.itemsize
@@ -54,6 +54,30 @@ class Host(LocalStore):
             f"({size:,} bytes), more memory than this process can get; store it in "
             "pmt.Host(lazy=True), pmt.Disk(path) or pmt.Sharded(num_shards)"
         )
+
+
+class _Growing(Ram):
+    """Refuses to grow past the memory that is free, where the system would kill the process."""
+
+    def __init__(self, size: int) -> None:
+        _check_free(size)
+        super().__init__(size)
+
+    def grow(self, size: int) -> None:
+        _check_free(size - len(self.data()))
+        super().grow(size)
+
+
+def _check_free(size: int) -> None:
+    if size >= _ALWAYS_FITS and size > (free := min(free for _, free in memory_limits())):
+        raise Error(
+            f"that takes {size:,} more bytes of memory, and only {free:,} are free; "
+            "store it in pmt.Disk(path, lazy=True) or pmt.Sharded(num_shards)"
+        )
+
+
+# Tables in one store are looked up and updated together, so those that name none share these.
+DEFAULT, DEFAULT_LAZY = Host(), Host(lazy=True)
 
 
 def memory_limits(root: Path = Path("/")) -> Iterator[tuple[int, int]]:

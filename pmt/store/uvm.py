@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -11,10 +10,11 @@ import torch
 from torch import Tensor
 
 from pmt.errors import Error
-from pmt.store.base import Table
+from pmt.store.fbgemm import import_fbgemm
 from pmt.store.local import reference
 from pmt.store.local.memory import Memory
 from pmt.store.local.store import LocalStore
+from pmt_kernels.rows import Format
 
 
 class Uvm(LocalStore):
@@ -42,8 +42,8 @@ class Uvm(LocalStore):
             raise Error(f"pmt.Uvm needs CUDA, and this torch ({torch.__version__}) {cause}")
         advice = "pmt.Uvm needs FBGEMM's CUDA build, which the `cuda` extra installs"
         try:
-            importlib.import_module("fbgemm_gpu")
-        except (ImportError, OSError) as error:  # OSError: built for another torch
+            import_fbgemm()
+        except (ImportError, OSError) as error:  # OSError: one of its libraries does not load
             raise Error(f"{advice}: {error}") from error
         if not hasattr(torch.ops.fbgemm, "cuda_mem_advise"):
             raise Error(f"{advice}; the installed one is for the CPU")
@@ -61,14 +61,17 @@ class Uvm(LocalStore):
     def _allocate_gradient(self, size: int) -> Memory:
         return _Buffer(lambda size: torch.empty(size, dtype=torch.uint8, device=self.device), size)
 
-    def _engine(self, table: Table) -> ModuleType:
+    def _engine(self, format: Format | None) -> ModuleType:
         return reference
 
 
 class _Buffer(Memory):
     def __init__(self, allocate: Callable[[int], Tensor], size: int) -> None:
         self._allocate = allocate
-        self.data = self._zeros(size)
+        self._data = self._zeros(size)
+
+    def data(self) -> Tensor:
+        return self._data
 
     def _zeros(self, size: int) -> Tensor:
         with torch.inference_mode(False):
@@ -76,5 +79,5 @@ class _Buffer(Memory):
 
     def grow(self, size: int) -> None:
         larger = self._zeros(size)
-        larger[: len(self.data)] = self.data
-        self.data = larger
+        larger[: len(self._data)] = self._data
+        self._data = larger

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pmt.errors import Error
-from pmt.store.base import Bags
-from pmt.tensor.eager import refuse_tracing
-from pmt.tensor.tensor import ManagedTensor
+from pmt.internals import is_traced
+from pmt.store.base import Table
 from pmt_kernels import bounds
 
 # Kernels number the ids of a call in 32 bits, and note positions within a bag for "max" as floats.
@@ -20,26 +18,34 @@ _MAX_IDS = 2**31 - 1
 _MAX_BAG_FOR_MAX = 2**24
 
 
-def out_of_range(id: int, weight: ManagedTensor) -> IndexError:
-    table = f"table {weight._label!r}" if weight._label else "the table"
-    return IndexError(f"id {id} is out of range for {table} ({weight.shape[0]} rows)")
+def out_of_range(id: int, table: Table, rows: int) -> IndexError:
+    return IndexError(f"id {id} is out of range for {table.title} ({rows} rows)")
+
+
+def refuse_tracing() -> None:
+    """Tracers see only torch's ops, so they would record a lookup as its empty output buffer."""
+    if is_traced():
+        raise Error(
+            "a lookup in a managed table cannot run under torch.jit.trace, torch.export, make_fx "
+            "or torch.func; use pmt.export, or pmt.unmanage the model"
+        )
 
 
 def own_integers(name: str, values: Tensor) -> Tensor:
     """A private int64 copy on the CPU. The caller may refill its buffer before the step."""
-    refuse_tracing()
     if not isinstance(values, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(values).__name__}")
     if values.dtype not in (torch.int64, torch.int32):
         raise Error(f"{name} must be int32 or int64, not {values.dtype}")
     if values.dim() != 1:
         raise ValueError(f"{name} must have one dimension, not shape {tuple(values.shape)}")
+    if values.dtype is torch.int64 and values.is_cpu and values.is_contiguous():
+        return values.clone()
     return values.to("cpu", torch.int64, copy=True, memory_format=torch.contiguous_format)
 
 
-def checked_offsets(offsets: Tensor, count: int) -> Tensor:
-    """A private copy of offsets into `count` ids, which include the end of the last bag."""
-    offsets = own_integers("offsets", offsets)
+def check_offsets(offsets: Tensor, count: int) -> int:
+    """Check private offsets into `count` ids, and give the last: the end of the last bag."""
     array = offsets.numpy()
     if not len(array):
         raise Error("offsets is empty, but must hold at least the end of the last bag")
@@ -50,7 +56,7 @@ def checked_offsets(offsets: Tensor, count: int) -> Tensor:
         if array[at] <= count:
             problem = f"offsets must not decrease, and offsets[{at - 1}] is {array[at - 1]}"
         raise Error(f"offsets[{at}] is {array[at]}, but {problem}")
-    return offsets
+    return int(array[-1])
 
 
 def check_weights(weights: Tensor, ids: Tensor, dtype: torch.dtype, mode: str) -> None:
@@ -65,22 +71,13 @@ def check_weights(weights: Tensor, ids: Tensor, dtype: torch.dtype, mode: str) -
         raise Error(f"per_sample_weights is {weights.dtype}, but the table is {dtype}")
 
 
-def make_bags(
-    features: Sequence[ManagedTensor],
-    ids: Tensor,
-    offsets: Tensor,
-    weights: Tensor | None,
-    mode: Any,
-) -> Bags:
+def check_ids(tables: Sequence[Table], ids: Tensor, offsets: Tensor, mode: str) -> None:
     """Check private `ids` against each feature's table. The offsets have been checked."""
-    if ids.shape[0] > _MAX_IDS:
-        raise Error(f"one lookup takes at most {_MAX_IDS:,} ids, not {len(ids):,}")
-    if mode == "max" and len(ids) > _MAX_BAG_FOR_MAX and offsets.diff().max() > _MAX_BAG_FOR_MAX:
+    if (count := ids.numel()) > _MAX_IDS:
+        raise Error(f"one lookup takes at most {_MAX_IDS:,} ids, not {count:,}")
+    if mode == "max" and count > _MAX_BAG_FOR_MAX and offsets.diff().max() > _MAX_BAG_FOR_MAX:
         raise Error(f"with mode='max' a bag holds at most {_MAX_BAG_FOR_MAX:,} ids")
-    rows = np.array([weight._window.size[0] for weight in features])
+    rows = np.array([table.spec.rows for table in tables])
     if (feature := bounds.first_bad_feature(ids.numpy(), offsets.numpy(), rows)) >= 0:
-        own = ids[offsets[feature * (len(offsets) - 1) // len(features)] :]
-        raise out_of_range(int(own[(own < 0) | (own >= rows[feature])][0]), features[feature])
-    if weights is not None:
-        weights = weights.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-    return Bags(ids, offsets, weights, mode)
+        own, size = ids[offsets[feature * (len(offsets) - 1) // len(tables)] :], int(rows[feature])
+        raise out_of_range(int(own[(own < 0) | (own >= size)][0]), tables[feature], size)

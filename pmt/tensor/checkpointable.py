@@ -14,7 +14,9 @@ from pmt.tensor.window import Window
 class Checkpointable:
     """Each chunk is a view of a block of rows, so loading into it writes through."""
 
-    _window: Window
+    @property
+    def _window(self) -> Window:
+        raise NotImplementedError
 
     def __create_chunk_list__(self) -> list[Any]:
         from torch.distributed.checkpoint.metadata import ChunkStorageMetadata

@@ -9,16 +9,13 @@ import torch
 from torch import Tensor
 
 from pmt.errors import Error
-from pmt.store import blocks
+from pmt.store import blocks, host
 from pmt.store.base import Spec, Stats, Store, Table
-from pmt.store.host import Host
+from pmt.tensor.spec import TensorSpec
 from pmt.tensor.tensor import ManagedTensor, is_table, table_of, wrap
 
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 MAX_ROWS = 1 << 48
-
-# One store for all default tables, so that a step updates them in one call.
-_HOST = Host()
 
 
 def table(
@@ -35,7 +32,7 @@ def table(
         raise TypeError(f"a table holds float32, float64, float16 or bfloat16, not {dtype}")
     if storage is not None and not isinstance(storage, Store):
         raise TypeError(f"storage must be like pmt.Host() or pmt.Disk(path), not {storage!r}")
-    return wrap((storage or _HOST).create(Spec(rows, dim, dtype)))
+    return wrap((storage or host.DEFAULT).create(Spec(rows, dim, dtype)))
 
 
 def from_tensor(t: Any, storage: Store | None = None) -> ManagedTensor:
@@ -81,7 +78,7 @@ def blank(model: ManagedTensor, dtype: torch.dtype | None, lazy: bool | None = N
     """Zeros of a large tensor's shape: managed, unless that shape is no matrix of rows."""
     window, dtype = model._window, dtype or model.dtype
     if window.covers:
-        return ManagedTensor(window._replace(table=like(window.table, lazy=lazy, dtype=dtype)))
+        return ManagedTensor(like(window.table, lazy=lazy, dtype=dtype), TensorSpec.of(window))
     if model.dim() == 2 and window.lead == 0:
         rows, dim = window.size
         return wrap(like(window.table, lazy=lazy, rows=rows, dim=dim, dtype=dtype))
@@ -89,15 +86,18 @@ def blank(model: ManagedTensor, dtype: torch.dtype | None, lazy: bool | None = N
     return torch.zeros(window.size, dtype=dtype, device=model.device)
 
 
-def table_beside(neighbour: Table, values: Tensor, dtype: torch.dtype | None = None) -> Table:
+def table_beside(
+    neighbour: Table, values: Tensor, dtype: torch.dtype | None = None, lazy: bool | None = None
+) -> Table:
     """The table behind `values` if it is beside `neighbour`, and otherwise a copy that is."""
     dtype = dtype or values.dtype
-    lazy = values.layout == torch.sparse_coo or neighbour.lazy
     if is_table(values):
         own = table_of(values)
-        if own.spec.dtype == dtype and own.beside(neighbour):
+        lazy = own.lazy if lazy is None else lazy
+        if own.spec.dtype == dtype and own.lazy == lazy and own.beside(neighbour):
             return own
-        lazy = own.lazy
+    elif lazy is None:
+        lazy = values.layout == torch.sparse_coo or neighbour.lazy
     copy = like(neighbour, lazy=lazy, dim=values.shape[1], dtype=dtype)
     with torch.no_grad():
         if values.layout == torch.sparse_coo:

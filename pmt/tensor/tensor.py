@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload, OpOverloadPacket
-from torch.utils import _pytree as pytree
 
 from pmt.errors import Error
+from pmt.internals import (
+    OpOverload,
+    OpOverloadPacket,
+    eager,
+    is_composite,
+    make_wrapper,
+    pytree,
+    redispatch,
+    schema,
+    without_overrides,
+)
 from pmt.store import blocks
 from pmt.store.base import Table
 from pmt.tensor.checkpointable import Checkpointable
-from pmt.tensor.eager import eager, without_overrides
+from pmt.tensor.spec import TensorSpec, whole_spec
 from pmt.tensor.window import Window
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
@@ -23,6 +33,7 @@ Handler = TypeVar("Handler", bound=Callable[..., Any])
 # A slice up to this many values is simply fetched, so every operation works on it.
 SLICE_ELEMENTS = 1 << 24
 
+_STRIDED = torch.strided
 _OPS: dict[Any, Callable[..., Any]] = {}
 _FAMILIES: list[tuple[Callable[[OpOverload], bool], Callable[..., Any]]] = []
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {}
@@ -31,25 +42,20 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 class ManagedTensor(Checkpointable, Tensor):
     """A matrix whose rows live in a store, or a view of one. Make it with `pmt.table`."""
 
-    _window: Window
-    _whole: bool  # `_window.whole`, which every lookup and step asks
-    _sliced = False  # made by picking rows or columns, and not by rearranging all of them
-    _coo = False  # a gradient that plain torch would hold as a sparse tensor
-    _label: str | None = None  # the table's name, for errors
-    _saves_plain = False  # came from a parameter by `detach`, as in a `state_dict`
-    _tied = False  # a weight that several modules of a model hold
+    _table: Table
+    _spec: TensorSpec
 
     @staticmethod
-    def __new__(
-        cls: type[ManagedTensor], window: Window, whole: bool | None = None
-    ) -> ManagedTensor:
-        table, size, stride, offset, _ = window
+    def __new__(cls: type[ManagedTensor], table: Table, spec: TensorSpec) -> ManagedTensor:
         # Every backward pass makes two of these for each table, and keywords are slow to parse.
-        self = Tensor._make_wrapper_subclass(
-            cls, size, stride, offset, None, table.spec.dtype, torch.strided, table.store.device
-        )
-        self._window, self._whole = window, window.whole if whole is None else whole
+        dtype, device = table.spec.dtype, table.store.device
+        self = make_wrapper(cls, spec.size, spec.stride, spec.offset, None, dtype, _STRIDED, device)
+        self._table, self._spec = table, spec
         return self
+
+    @property
+    def _window(self) -> Window:
+        return self._spec.window(self._table)
 
     @classmethod
     @eager
@@ -62,7 +68,7 @@ class ManagedTensor(Checkpointable, Tensor):
             if result is not NotImplemented:
                 return result
         if isinstance(func, FunctionType):  # it may make such a call, as F.embedding does
-            return torch.overrides.redispatch_function(func, types, args, kwargs)
+            return redispatch(func, types, args, kwargs)
         with without_overrides():
             return func(*args, **(kwargs or {}))
 
@@ -79,7 +85,7 @@ class ManagedTensor(Checkpointable, Tensor):
 
     def full_tensor(self) -> Tensor:
         """Copy all the values to a plain tensor. Gradients flow back through the copy."""
-        blocks.check_walk("full_tensor()", self.numel(), self._window.table)
+        blocks.check_walk("full_tensor()", self.numel(), self._table)
         return torch.empty(self.shape, dtype=self.dtype, device=self.device).copy_(self)
 
     def __copy__(self) -> Tensor:
@@ -91,37 +97,52 @@ class ManagedTensor(Checkpointable, Tensor):
     @property
     def is_sparse(self) -> bool:  # type: ignore[override]
         """Mirrors a module's `sparse=True`, by which stock optimizers choose their path."""
-        return self._coo and self._window.table.sparse
+        return self._spec.coo and self._table.sparse
 
 
-def wrap(table: Table) -> ManagedTensor:
-    return ManagedTensor(Window.of(table), True)
+def wrap(table: Table, *, coo: bool = False) -> ManagedTensor:
+    return ManagedTensor(table, whole_spec(table.spec.rows, table.spec.dim, coo))
+
+
+def respec(tensor: ManagedTensor, **changes: Any) -> ManagedTensor:
+    """Give a tensor a spec that differs from its own in some fields."""
+    tensor._spec = tensor._spec._replace(**changes)
+    return tensor
+
+
+def attributes(tensor: Tensor) -> dict[str, Any]:
+    """What users and torch have set on a tensor."""
+    return {name: value for name, value in vars(tensor).items() if name not in ("_table", "_spec")}
 
 
 def is_table(tensor: object) -> TypeGuard[ManagedTensor]:
     """Whether something is a whole managed table, and not a view of one."""
-    return isinstance(tensor, ManagedTensor) and tensor._whole
+    return isinstance(tensor, ManagedTensor) and tensor._spec.whole
 
 
 def table_of(tensor: Tensor) -> Table:
     if not is_table(tensor):
         found = "a view of one" if isinstance(tensor, ManagedTensor) else type(tensor).__name__
         raise Error(f"expected a managed table, but got {found}")
-    return tensor._window.table
+    return tensor._table
 
 
 def rebind(tensor: ManagedTensor, table: Table) -> None:
     """Point a tensor at another table, as assigning to `.data` does."""
     with without_overrides():
-        Tensor.data.__set__(tensor, wrap(table))  # type: ignore[attr-defined]
-    tensor._window, tensor._whole, tensor._sliced = Window.of(table), True, False
+        Tensor.data.__set__(tensor, new := wrap(table))  # type: ignore[attr-defined]
+    if table.label is None:
+        table.rename(tensor._table.label)
+    old = tensor._spec
+    tensor._table = table
+    tensor._spec = new._spec._replace(coo=old.coo, saves_plain=old.saves_plain, tied=old.tied)
 
 
 def is_slice(tensor: object) -> bool:
     """Whether something is a managed slice that is small enough to treat as a plain tensor."""
     if not isinstance(tensor, ManagedTensor):
         return False
-    return tensor._sliced and tensor._window.numel <= SLICE_ELEMENTS
+    return tensor._spec.sliced and math.prod(tensor._spec.size) <= SLICE_ELEMENTS
 
 
 def is_large(tensor: object) -> TypeGuard[ManagedTensor]:
@@ -183,21 +204,21 @@ def overrides(*functions: Any) -> Callable[[Handler], Handler]:
 
 
 def _find_handler(op: OpOverload) -> Callable[..., Any]:
-    if op._can_decompose():  # composite ops arrive whole under inference_mode
+    if is_composite(op):  # composite ops arrive whole under inference_mode
         return lambda op, /, *args, **kwargs: op.decompose(*args, **kwargs)
     return next((handler for belongs, handler in _FAMILIES if belongs(op)), _without_handler)
 
 
 def named_arguments(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments of a call by their names in the op's schema, with defaults filled in."""
-    names = [argument.name for argument in op._schema.arguments]
-    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
+    names = [argument.name for argument in schema(op).arguments]
+    defaults = {argument.name: argument.default_value for argument in schema(op).arguments}
     return defaults | dict(zip(names, args, strict=False)) | kwargs
 
 
 def written_arguments(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     named = named_arguments(op, args, kwargs)
-    written = [named[argument.name] for argument in op._schema.arguments if argument.is_write]
+    written = [named[argument.name] for argument in schema(op).arguments if argument.is_write]
     return [leaf for leaf in pytree.tree_leaves(written) if isinstance(leaf, Tensor)]
 
 
@@ -215,7 +236,7 @@ def _without_handler(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     if op.is_view or torch.Tag.inplace_view in op.tags or not all(map(is_slice, managed.values())):
         raise refuse(op)
     copies = {key: fetch(tensor) for key, tensor in managed.items()}
-    if not op._schema.is_mutable:  # some ops keep what their backward needs only if asked to
+    if not schema(op).is_mutable:  # some ops keep what their backward needs only if asked to
         for key, copy in copies.items():
             copy.requires_grad_(managed[key].requires_grad)
     plain = pytree.tree_map_only(ManagedTensor, lambda t: copies[id(t)], (args, kwargs))

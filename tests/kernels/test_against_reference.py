@@ -23,7 +23,7 @@ WIDTHS = {
 
 
 class Reference(pmt.Host):
-    def _engine(self, table):
+    def _engine(self, format):
         return reference
 
 

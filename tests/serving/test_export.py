@@ -8,6 +8,7 @@ from torch import nn
 
 import pmt
 from pmt.serving import banks, describe, folder, is_export
+from pmt.store.local.store import LocalStore
 from pmt.store.local.table import DenseTable
 from tests.helpers import dense
 from tests.ray_fixtures import in_process
@@ -154,7 +155,7 @@ def test_a_failure_leaves_the_model_as_it_was_and_tracing_reads_no_rows(tmp_path
     before, gradient = dict(model.named_parameters()), dense(model.table.weight.grad)
     with monkeypatch.context() as patch, pytest.raises(KeyError, match="mine"):
         patch.delattr(DenseTable, "read")
-        patch.delattr(DenseTable, "address")
+        patch.delattr(LocalStore, "_pool")
         pmt.export(model, (IDS,), tmp_path / "export")
     assert all(p is before[name] and p.requires_grad for name, p in model.named_parameters())
     assert (model.training, model.frozen.training, model.seen) == (True, False, [])

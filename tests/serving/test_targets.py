@@ -21,6 +21,7 @@ def export_and_check(path, model, rows=40, **options):
     return served
 
 
+@pytest.mark.slow
 def test_aoti_serves_quantised_lazy_tables(tmp_path, quick_inductor):
     model = Ranker(pmt.Host(lazy=True), rows=2**40, mode="max")
     with torch.no_grad():
@@ -39,6 +40,7 @@ def test_onnx_serves_quantised_tables_from_external_data(tmp_path):
     assert [value.name for value in graph.input] == ["dense", "ids", "offsets"]
 
 
+@pytest.mark.slow
 def test_executorch_serves_batches_up_to_the_example_s_size(tmp_path):
     pytest.importorskip("executorch.runtime")
     served = export_and_check(tmp_path, Ranker(), target="executorch")
@@ -46,6 +48,7 @@ def test_executorch_serves_batches_up_to_the_example_s_size(tmp_path):
         served(*batch(9))
 
 
+@pytest.mark.slow
 def test_executorch_refuses_max_pooling(tmp_path):
     pytest.importorskip("executorch.runtime")
     model, ids = pmt.EmbeddingBag(9, 2, mode="max"), torch.zeros(2, 2, dtype=torch.int64)

@@ -1,5 +1,4 @@
 import gc
-import mmap
 import os
 import signal
 import subprocess
@@ -12,14 +11,14 @@ import pmt
 from pmt.tensor import table_of
 from tests.helpers import run_python
 
+MADV_PAGEOUT = 21
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="looks into /proc")
 
 
-def open_bytes(folder):
-    """The size of the files that this process has open in a folder."""
-    paths = [f"/proc/self/fd/{fd}" for fd in os.listdir("/proc/self/fd")]
-    ours = [os.stat(p) for p in paths if os.path.exists(p) and str(folder) in os.readlink(p)]
-    return sum({stat.st_ino: stat.st_blocks * 512 for stat in ours}.values())
+def mapped_bytes(folder):
+    """The size of the files in a folder that this process has mapped."""
+    spans = [line.split()[0] for line in open("/proc/self/maps") if str(folder) in line]  # noqa: SIM115
+    return sum(int(span.split("-")[1], 16) - int(span.split("-")[0], 16) for span in spans)
 
 
 @linux_only
@@ -28,10 +27,10 @@ def test_rows_and_optimizer_state_are_in_files_until_they_are_dropped(tmp_path):
     optimizer = pmt.optim.Adagrad(bag.parameters(), lr=0.1)
     bag(torch.tensor([[1]])).sum().backward()
     optimizer.step()
-    assert open_bytes(tmp_path) >= 2 * 10_000 * 16 * 4
+    assert mapped_bytes(tmp_path) >= 2 * 10_000 * 16 * 4
     del bag, optimizer
     gc.collect()
-    assert open_bytes(tmp_path) == 0
+    assert mapped_bytes(tmp_path) == 0
 
 
 def test_a_crashed_program_leaves_a_shared_folder_as_it_was(tmp_path):
@@ -84,10 +83,9 @@ def test_running_out_of_space_stops_a_step_before_any_row_changes(tmp_path):
 def test_cold_rows_are_read_ahead_and_others_are_left_on_disk(tmp_path):
     w = pmt.table(20_000, 64, storage=pmt.Disk(tmp_path)).normal_()
     table, ids = table_of(w), torch.arange(0, 20_000, 500)
-    expected, memory = w[ids], table.memory
-    memory._mapping.flush()
-    memory._mapping.madvise(mmap.MADV_DONTNEED)
-    os.posix_fadvise(memory._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    expected, memory = w[ids], table.column.memory
+    os.sync()
+    memory._mapping.advise(MADV_PAGEOUT, 0, memory._mapping.size)
     if not memory.is_cold(ids, 256):
         pytest.skip("this file system keeps its files in memory")
     requests = []

@@ -55,7 +55,7 @@ def test_the_lazy_index_grows_and_spreads_strided_ids(stride):
     for part, values in zip(ids.split(7_000), rows.split(7_000), strict=True):
         w[part] = values
     assert torch.equal(w[ids], rows) and pmt.stats(w)[0].rows == len(ids)
-    free = (table_of(w)._index[:, 0] == 0).nonzero()[:, 0]
+    free = torch.from_numpy(table_of(w).column.index._entries[:, 0] == 0).nonzero()[:, 0]
     assert free.diff().max() < 200  # the longest run that a probe can meet
 
 

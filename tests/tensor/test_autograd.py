@@ -193,7 +193,7 @@ def test_a_gradient_that_is_never_cleared_stays_right():
         for weight in (w, plain):
             F.embedding(IDS, weight).sum().backward()
     assert_same(w.grad, plain.grad)
-    assert len(pmt.tensor.table_of(w.grad).pending) < 300
+    assert len(pmt.tensor.table_of(w.grad).parts or ()) < 300
 
 
 def test_a_second_backward_needs_the_graph():

@@ -1,24 +1,23 @@
-"""Lookups and updates by the Numba kernels: lays out their records and launches them."""
+"""Lookups and updates by the Numba kernels. The caller has locked the tables."""
 
 from __future__ import annotations
 
+from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from pmt.store.base import Bags, Rule, wide_dtype
-from pmt.store.local.part import Part
+from pmt.store.local.backward import MODES, Part, address
+from pmt.store.local.plan import Plan
 from pmt.store.local.table import LocalTable
-from pmt.store.snapshot import address
+from pmt_kernels import compiler, threads
 from pmt_kernels import pool as pooling
-from pmt_kernels import records, terms, threads
 from pmt_kernels import update as updating
 
-_MODES = {"sum": records.SUM, "mean": records.MEAN, "max": records.MAX}
 _RULES = {
     "sgd": updating.SGD,
     "adagrad": updating.ADAGRAD,
@@ -26,57 +25,54 @@ _RULES = {
     "adam": updating.ADAM,
 }
 _IDS_PER_THREAD = 1024  # with fewer, waking a thread costs more than it saves
+_UPDATE_FIELDS = updating.UPDATE.itemsize // 8
 
 
 def _threads(ids: int) -> int:
     return max(1, min(torch.get_num_threads(), ids // _IDS_PER_THREAD))
 
 
-def _records(fields: list[int], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
-    return np.array(fields, np.int64).view(dtype)
-
-
-def pool(tables: Sequence[LocalTable], bags: Bags) -> tuple[Tensor, Sequence[Tensor | None]]:
-    """Give the pooled rows, and for each feature the winners of "max"."""
-    dtype, dims = tables[0].spec.dtype, [table.spec.dim for table in tables]
-    batch, item = (bags.offsets.shape[0] - 1) // len(tables), dtype.itemsize
-    out = torch.empty(batch, sum(dims), dtype=dtype, device="cpu")
-    winners: list[Tensor | None] = [None] * len(tables)
-    if bags.mode == "max":
-        winners = [out.new_empty(batch, dim, dtype=wide_dtype(dtype)) for dim in dims]
-    by_format: dict[Any, list[int]] = defaultdict(list)
-    offsets, column = address(bags.offsets), out.data_ptr()
-    for table, dim, won in zip(tables, dims, winners, strict=True):
-        by_format[table.format] += table.address(), offsets, column, address(won)
-        offsets += 8 * batch
-        column += dim * item
-    count = _threads(bags.ids.shape[0] + bags.offsets.shape[0])
-    lookup = address(bags.ids), address(bags.weights), batch, _MODES[bags.mode], sum(dims) * item
-    for format, features in by_format.items():
-        threads.run(pooling.pool, count, format, _records(features, pooling.FEATURE), *lookup)
+def pool(tables: Sequence[LocalTable], plan: Plan, bags: Bags) -> tuple[Tensor, Tensor | None]:
+    """Give the pooled rows, and the winners of "max"."""
+    ids, offsets, weights, mode = bags
+    dtype, batch = tables[0].spec.dtype, (offsets.numel() - 1) // len(tables)
+    out, winners = torch.empty(batch, plan.width, dtype=dtype, device="cpu"), None
+    if mode == "max":
+        winners = torch.empty_like(out, dtype=wide_dtype(dtype))
+    lookup = address(ids), address(offsets), address(weights), batch, MODES[mode]
+    results = out.data_ptr(), address(winners), plan.width
+    count = _threads(ids.numel() + offsets.numel())
+    for launch in plan.launches:
+        threads.run(pooling.pool, count, *launch, *lookup, *results)
     return out, winners
 
 
+def prepare(formats: Iterable[Any]) -> None:
+    """Compile the update, which takes seconds that should stay open to Ctrl-C."""
+    for format in formats:
+        compiler.entry_points(updating.update, format)
+
+
 def update(rule: Rule, work: Sequence[tuple[Any, Sequence[Part]]]) -> None:
-    """Apply each `Update`'s parts. Lazy tables have room for all their ids."""
+    """Apply each `Update`'s parts. A lazy table has room for them, and has joined its state."""
     by_format: dict[Any, list[int]] = defaultdict(list)
-    fields: list[int] = []
-    number = total = 0
+    all_parts: list[Part] = []
     for (table, _, state, step, seed), parts in work:
-        load = 0
-        for bags, batch, feature, size, gradient, column, winners in parts:
-            item = table.spec.dtype.itemsize
-            fields += address(bags.ids), address(bags.offsets) + 8 * batch * feature, batch
-            fields += address(gradient) + column * item, gradient.stride(0) * item
-            fields += address(bags.weights), address(winners), _MODES[bags.mode]
-            load += size
-        task = by_format[table.format]
-        task += table.address(), state[0].address() if state else 0
-        task += state[1].address() if len(state) > 1 else 0, number, number + len(parts)
-        task += step, seed, load, 0, 1
-        number, total = number + len(parts), total + load
-    count, parts_array = _threads(total), _records(fields, terms.PART)
-    settings = np.array([(_RULES[rule.name], *rule[1:])], updating.RULE)
-    for format, whole in by_format.items():
-        tasks = updating.share_out(_records(whole, updating.TASK), count)
-        threads.run(updating.update, count, format, settings, tasks, parts_array)
+        record, format, _ = table.column.layout
+        sums = state[0].column.layout.record if state else 0
+        squares = state[1].column.layout.record if len(state) > 1 else 0
+        by_format[format] += record, sums, squares, len(all_parts), len(parts), step, seed
+        all_parts += parts
+    part_records = array(
+        "q", [x for lookup, feature in all_parts for x in (lookup.record, feature)]
+    )
+    count = _threads(sum([lookup.size for lookup in dict(all_parts)]))
+    settings = array("d", rule[1:])
+    for format, own in by_format.items():
+        updates = array("q", own)
+        step = _RULES[rule.name], _at(settings), _at(updates), len(own) // _UPDATE_FIELDS
+        threads.run(updating.update, count, format, *step, _at(part_records), count)
+
+
+def _at(records: array[Any]) -> int:
+    return records.buffer_info()[0]

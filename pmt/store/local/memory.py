@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 from abc import ABC, abstractmethod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,8 +16,11 @@ _HUGE_PAGE = 2 << 20
 class Memory(ABC):
     """Bytes that start as zeros and can grow."""
 
-    data: Tensor  # uint8; `grow` replaces it, and may leave views of the old one dangling
     on_disk = False
+
+    @abstractmethod
+    def data(self) -> Tensor:
+        """All the bytes, as uint8. After `grow` they may be elsewhere."""
 
     @abstractmethod
     def grow(self, size: int) -> None:
@@ -29,53 +33,47 @@ class Memory(ABC):
     def read_ahead(self, slots: Tensor, stride: int) -> None:  # noqa: B027
         """Start to bring in rows that are about to be used."""
 
+    def before_write(self) -> None:  # noqa: B027
+        """Raise if a write would reach another process."""
 
-class Mapped(Memory):
-    """Bytes in a mapping, which grows by moving page tables and not by copying."""
+    def after_read(self) -> None:  # noqa: B027
+        """Raise if another process has written what was read."""
+
+
+class Ram(Memory):
+    """Private anonymous pages, which take memory only once they are touched.
+
+    They grow by moving page tables, and not by copying.
+    """
 
     def __init__(self, size: int) -> None:
-        self._mapping = self._map(_whole_pages(size))
-        self._expose()
+        self._mapping = mmap.mmap(-1, whole_pages(size), flags=mmap.MAP_PRIVATE)
+        self._advise()
 
-    @abstractmethod
-    def _map(self, size: int) -> mmap.mmap: ...
-
-    def _expose(self) -> None:
-        with torch.inference_mode(False):  # the rows outlive the mode in which they were made
-            self.data = torch.frombuffer(self._mapping, dtype=torch.uint8)
+    def data(self) -> Tensor:
+        return as_bytes(self._mapping)
 
     def grow(self, size: int) -> None:
         try:
-            self._resize(_whole_pages(size))
-        finally:
-            self._expose()
-
-    @abstractmethod
-    def _resize(self, size: int) -> None: ...
-
-
-class Ram(Mapped):
-    """Private anonymous pages, which take memory only once they are touched."""
-
-    def _map(self, size: int) -> mmap.mmap:
-        return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-
-    def _resize(self, size: int) -> None:
-        try:
-            self._mapping.resize(size)
+            self._mapping.resize(whole_pages(size))
         except SystemError:  # no mremap, as on macOS
-            larger = self._map(size)
+            larger = mmap.mmap(-1, whole_pages(size), flags=mmap.MAP_PRIVATE)
             larger[: len(self._mapping)] = memoryview(self._mapping)
             self._mapping = larger
+        self._advise()
 
-    def _expose(self) -> None:
-        super()._expose()
+    def _advise(self) -> None:
         # Lookups land all over a table, so with small pages most of them would miss the TLB.
         if len(self._mapping) >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
             with contextlib.suppress(OSError):
                 self._mapping.madvise(mmap.MADV_HUGEPAGE)
 
 
-def _whole_pages(size: int) -> int:
+def as_bytes(buffer: Any) -> Tensor:
+    with torch.inference_mode(False):  # the bytes outlive the mode in which they were made
+        return torch.frombuffer(buffer, dtype=torch.uint8)
+
+
+def whole_pages(size: int) -> int:
     page = _HUGE_PAGE if size > 2 * _HUGE_PAGE else mmap.PAGESIZE
     return max(1, -(-size // page)) * page

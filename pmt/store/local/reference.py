@@ -16,7 +16,8 @@ from torch import Tensor
 from pmt.store.base import Bags, Rule, Table, Update, wide_dtype
 from pmt.store.blocks import as_tensor, split
 from pmt.store.init import row_keys
-from pmt.store.local.part import Part
+from pmt.store.local.backward import Part, ids_of
+from pmt.store.local.plan import Plan
 
 
 class _Entries(NamedTuple):
@@ -42,8 +43,8 @@ def _sizes(offsets: Tensor, like: Tensor) -> Tensor:
     return offsets.diff().clamp(min=1).to(like)[:, None]
 
 
-def pool(tables: Sequence[Table], bags: Bags) -> tuple[Tensor, Sequence[Tensor | None]]:
-    """Give the pooled rows, and for each feature the winners of "max"."""
+def pool(tables: Sequence[Table], plan: Plan, bags: Bags) -> tuple[Tensor, Tensor | None]:
+    """Give the pooled rows, and the winners of "max"."""
     batch = (len(bags.offsets) - 1) // len(tables)
     outs, winners = [], []
     for feature, table in enumerate(tables):
@@ -60,8 +61,9 @@ def pool(tables: Sequence[Table], bags: Bags) -> tuple[Tensor, Sequence[Tensor |
         if bags.mode == "mean":
             out /= _sizes(offsets, out)
         outs.append(out.to(table.spec.dtype))
-        winners.append(won)
-    return torch.cat(outs, 1), winners
+        if won is not None:
+            winners.append(won)
+    return torch.cat(outs, 1), torch.cat(winners, 1) if winners else None
 
 
 def _keep_largest(out: Tensor, won: Tensor, rows: Tensor, entries: _Entries) -> None:
@@ -79,17 +81,19 @@ def _keep_largest(out: Tensor, won: Tensor, rows: Tensor, entries: _Entries) -> 
 
 def _coalesce(table: Table, parts: Sequence[Part]) -> tuple[Tensor, Tensor]:
     """The distinct ids of some parts, and the sum of each one's terms."""
-    ids = torch.cat([part.ids for part in parts]).unique()
+    ids = ids_of(parts).unique()
     wide, device = wide_dtype(table.spec.dtype), table.store.device
     total = torch.zeros(len(ids), table.spec.dim, dtype=wide, device=device)
-    for part in parts:
-        gradient = part.gradient.narrow(1, part.column, table.spec.dim).to(wide)
-        if part.bags.mode == "mean":
-            gradient = gradient * (1 / _sizes(part.offsets, gradient))
-        for entries in _entries(part.bags, part.offsets, table):
+    for backward, feature in parts:
+        bags, winners, offsets = backward.bags, backward.winners, backward.offsets(feature)
+        columns = slice(start := backward.columns[feature], start + table.spec.dim)
+        gradient = backward.gradient[:, columns].to(wide)
+        if bags.mode == "mean":
+            gradient = gradient * (1 / _sizes(offsets, gradient))
+        for entries in _entries(bags, offsets, table):
             terms = gradient[entries.bag] * entries.scale
-            if part.winners is not None:
-                terms = torch.where(part.winners[entries.bag] == entries.position, terms, 0)
+            if winners is not None:
+                terms = torch.where(winners[entries.bag, columns] == entries.position, terms, 0)
             total.index_add_(0, torch.searchsorted(ids, entries.ids).to(device), terms)
     return ids, total
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import os
 import socket
 from abc import abstractmethod
@@ -12,15 +14,23 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from pmt.store.base import ADD, Bags, Pullback, Rule, Spec, Stats, Store, Table, Update
+from pmt.errors import Error
+from pmt.store.base import Bags, Pullback, Rule, Spec, Stats, Store, Table
 from pmt.store.blocks import as_tensor, split
+from pmt.store.init import ZEROS
 from pmt.store.local import compiled, reference
+from pmt.store.local.backward import Backward, count_ids, ids_of, snapshot
+from pmt.store.local.gradient import Gradient
 from pmt.store.local.memory import Memory, Ram
-from pmt.store.local.part import Part
-from pmt.store.local.table import LOCK, DenseTable, LazyTable, LocalTable
-from pmt.store.snapshot import snapshot
+from pmt.store.local.plan import Plan, plan_for
+from pmt.store.local.table import DenseTable, LazyTable, LocalTable
+from pmt.store.locks import locked
+from pmt_kernels.index import distinct_at_most
+from pmt_kernels.rows import Format
 
 T = TypeVar("T")
+
+_FEW_IDS = 4096  # room for that many rows costs less than finding out how many are distinct
 
 
 class LocalStore(Store):
@@ -37,87 +47,128 @@ class LocalStore(Store):
     def _allocate_gradient(self, size: int) -> Memory:
         return Ram(size)
 
-    def _engine(self, table: LocalTable) -> ModuleType:
-        """The module whose `pool` and `update` serve a table."""
-        return compiled if table.format else reference
+    def _engine(self, format: Format | None) -> ModuleType:
+        """The module whose `pool` and `update` serve rows of a format."""
+        return compiled if format else reference
 
     def create(self, spec: Spec, *, lazy: bool | None = None, beside: Table | None = None) -> Table:
-        if self.lazy if lazy is None else lazy:
-            return LazyTable(self, spec, self._allocate)
-        return DenseTable(self, spec, self._allocate_dense(spec))
+        table: Table
+        if not (self.lazy if lazy is None else lazy):
+            table = DenseTable(self, spec, self._allocate_dense(spec))
+        else:
+            kind = Gradient if isinstance(beside, Gradient) else LazyTable
+            table = kind(self, spec, self._allocate)
+        table.label = beside.label if beside else None
+        return table
 
     def pool(self, tables: Sequence[Any], bags: Bags) -> tuple[Tensor, Pullback]:
-        batch = (bags.offsets.shape[0] - 1) // len(tables)
-        starts = bags.offsets.numpy()[::batch].tolist() if batch else [0] * (len(tables) + 1)
-        with LOCK:
-            for feature, table in enumerate(tables):
-                table.settle()
-                if self.on_disk:
-                    table.read_ahead(bags.ids[starts[feature] : starts[feature + 1]])
-            out, winners = self._engine(tables[0]).pool(tables, bags)
+        plan, out, winners = locked(tables, self._pool, tables, bags)
 
         def pullback(gradient: Tensor, wanted: Sequence[Table]) -> list[Table]:
-            gradient, column = snapshot(gradient.to(self.device)), 0
-            results = {t: LazyTable(self, t.spec, self._allocate_gradient) for t in wanted}
+            if gradient.device != self.device:
+                gradient = gradient.to(self.device)
+            backward = Backward(bags, plan.columns, snapshot(gradient), winners)
+            allocate = self._allocate_gradient
+            results: dict[Table, Any] = {
+                t: Gradient(self, t.spec, allocate, t.label) for t in wanted
+            }
             for feature, table in enumerate(tables):
                 if table in results:
-                    size = starts[feature + 1] - starts[feature]
-                    part = Part(bags, batch, feature, size, gradient, column, winners[feature])
-                    results[table].pending += (part,)
-                column += table.spec.dim
+                    results[table].parts += ((backward, feature),)
             return list(results.values())
 
         return out, pullback
 
-    def update(self, rule: Rule, updates: Sequence[Any]) -> None:
-        with LOCK:
-            fused, summed = [], []
-            for update in updates:
-                update.table.settle()
-                gradient = update.gradient
-                if gradient.sparse and not gradient.count:
-                    fused.append((update, gradient.pending))
-                else:
-                    ids = gradient.written() if gradient.sparse else range(gradient.spec.rows)
-                    for table in (update.table, *update.state):
-                        table.reserve(len(ids))  # a full disk must stop the step before it starts
-                    summed.append((update, ids))
-            self._apply(rule, fused)
-            for update, ids in summed:
-                for block in split(ids, update.table.spec.dim):
-                    part = Part.of_rows(as_tensor(block), update.gradient.read(block))
-                    self._apply(rule, [(update, [part])])
+    def _pool(self, tables: Sequence[LocalTable], bags: Bags) -> tuple[Plan, Tensor, Tensor | None]:
+        layouts = tuple([table.column.layout for table in tables])
+        plan, engine = plan_for(layouts), self._engine(layouts[0].format)
+        if not self.on_disk:
+            return plan, *engine.pool(tables, plan, bags)
+        for table, ends in zip(tables, itertools.pairwise(bags.starts(len(tables))), strict=True):
+            table.column.read_ahead(bags.ids[slice(*ends)])
+        out, winners = engine.pool(tables, plan, bags)
+        for table in tables:
+            table.column.after_read()
+        return plan, out, winners
 
-    def add_parts(self, table: LocalTable, parts: Sequence[Part]) -> None:
-        self._apply(ADD, [(Update(table, table), parts)])
+    def prepare(self, rule: Rule, updates: Sequence[Any]) -> Callable[[], None]:
+        weights, gradients, states, _, _ = zip(*updates, strict=True)
+        tables = [*weights, *gradients, *itertools.chain(*states)]
+        # A dense table in memory has all that it needs.
+        needy = updates if self.on_disk else [update for update in updates if update.table.lazy]
+        if needy:
+            locked(tables, _reserve, needy)
+        formats = {weight.column.layout.format for weight in weights}
+        engines = {format: self._engine(format) for format in formats}
+        compiled.prepare([format for format in formats if engines[format] is compiled])
 
-    def _apply(self, rule: Rule, work: Sequence[tuple[Any, Sequence[Part]]]) -> None:
-        by_engine: dict[ModuleType, list[Any]] = defaultdict(list)
-        for job in work:
-            update, parts = job
+        def update() -> None:
+            _reserve(needy)  # finds nothing to do, unless another thread has taken the room
+            self._update(rule, updates, engines)
+
+        return functools.partial(locked, tables, update)
+
+    def _update(self, rule: Rule, updates: Sequence[Any], engines: dict[Any, ModuleType]) -> None:
+        fused: dict[ModuleType, list[Any]] = defaultdict(list)
+        for update in updates:
+            table, gradient, _, _, _ = update
+            engine = engines[table.column.layout.format]
+            if parts := getattr(gradient, "parts", None):
+                fused[engine].append((update, parts))
+            elif parts is None:
+                for ids in split(_rows_of(gradient), table.spec.dim):
+                    rows = Backward.of_rows(as_tensor(ids), gradient.read(ids))
+                    self._apply(engine, rule, [(update, [(rows, 0)])])
+        for engine, work in fused.items():
+            self._apply(engine, rule, work)
+
+    def _apply(self, engine: ModuleType, rule: Rule, work: Sequence[Any]) -> None:
+        for update, parts in work if self.on_disk else ():
             for table in (update.table, *update.state):
-                if table.lazy:
-                    table.reserve(sum([part.size for part in parts]))
-                for part in parts if self.on_disk else ():
-                    table.read_ahead(part.ids)
-            if parts:
-                by_engine[self._engine(update.table)].append(job)
-        for engine, share in by_engine.items():
-            engine.update(rule, share)
+                table.column.read_ahead(ids_of(parts))
+        engine.update(rule, work)
 
     def visit(
         self, task: Callable[..., T], tables: Sequence[Table], *, writes: Sequence[Table] = ()
     ) -> list[T]:
         return [task(*tables)]
 
-    def stats(self, table: Table, gradient: Table | None) -> list[Stats]:
-        assert isinstance(table, LocalTable)
-        with LOCK:
-            held = _held(table), table.nbytes(), 0 if gradient is None else _held(gradient)
+    def stats(self, table: Any, gradient: Any) -> list[Stats]:
+        held = table.count(), table.nbytes(), 0 if gradient is None else gradient.count()
         return [Stats(*held, socket.gethostname(), os.getpid())]
 
 
-def _held(table: Table) -> int:
-    if not isinstance(table, LazyTable):
-        return table.spec.rows
-    return len(table.peek()) if table.pending else table.count
+def _rows_of(gradient: Table) -> Tensor | range:
+    return gradient.written() if gradient.sparse else range(gradient.spec.rows)
+
+
+def _reserve(updates: Sequence[Any]) -> None:
+    """Do all that can fail, for want of room or of the right to write."""
+    for table, gradient, state, _, _ in updates:
+        for each in (table, *state):
+            each.column.before_write()
+        if table.lazy:
+            _make_room(table, gradient, state)
+    for table, _, state, _, _ in updates:
+        for each in state:
+            if each.column.index is not table.column.index:
+                raise Error(f"{table.title} shares its optimizer state with another table")
+
+
+def _make_room(table: LazyTable, gradient: LocalTable, state: Sequence[LazyTable]) -> None:
+    """Ready a lazy table for the kernel, which adds rows and initialises only the weight's."""
+    column = table.column
+    index = column.index
+    for each in state:
+        if each.column.index is not index:
+            each.join(table)
+    parts = gradient.parts if isinstance(gradient, Gradient) else None
+    if parts is None:
+        more = gradient.count() if gradient.sparse else table.spec.rows
+    else:
+        more = count_ids(parts)
+        if not index.fits(more) and more > max(index.count, _FEW_IDS):
+            more = distinct_at_most(ids_of(parts).numpy())
+    table.reserve(more)
+    if more and any(other is not column and other.init != ZEROS for other in index.columns):
+        table.hold(as_tensor(_rows_of(gradient)) if parts is None else ids_of(parts).unique())

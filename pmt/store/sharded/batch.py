@@ -24,7 +24,7 @@ class Batch:
         self.tables, self.bags = tables, bags
         self.ids, self.offsets = bags.ids.numpy(), bags.offsets.numpy()
         self.size = (len(self.offsets) - 1) // len(tables)
-        self.starts: list[int] = self.offsets[np.arange(len(tables) + 1) * self.size].tolist()
+        self.starts = bags.starts(len(tables))
         self.columns = [0, *itertools.accumulate(table.spec.dim for table in tables)]
 
     def count(self, features: list[int]) -> int:

@@ -17,11 +17,12 @@ from datetime import timedelta
 from typing import Any
 
 import ray
-import torch
 import torch.distributed as dist
 from ray.experimental import internal_kv
 from torch import Tensor
 
+from pmt.internals import gloo_options
+from pmt.store.local.memory import as_bytes
 from pmt.store.sharded.wire import Parcel, new_buffer
 
 Ticket = bytes | int  # the bytes themselves, or their number
@@ -71,7 +72,7 @@ class SharedMemory:
         capacity = _capacity(len(self._sent), parcel.size + len(parcel.header))
         if capacity != len(self._sent):
             os.ftruncate(self._outbox, capacity)
-            self._sent = _as_buffer(mmap.mmap(self._outbox, capacity))
+            self._sent = as_bytes(mmap.mmap(self._outbox, capacity))
         parcel.write(self._sent)
         self._sent.numpy().data[parcel.size : parcel.size + len(parcel.header)] = parcel.header
         os.write(self._announce, _SIZES.pack(parcel.size, len(parcel.header)))
@@ -87,18 +88,13 @@ class SharedMemory:
             raise ConnectionError("its process has ended")
         size, header = _SIZES.unpack(announcement)
         if size + header > len(self._received):
-            self._received = _as_buffer(mmap.mmap(self._inbox, 0))
+            self._received = as_bytes(mmap.mmap(self._inbox, 0))
         return self._received.numpy()[size : size + header].tobytes(), self._received
 
 
 def _close(*files: int) -> None:
     for file in files:
         os.close(file)
-
-
-def _as_buffer(memory: Any) -> Tensor:
-    with torch.inference_mode(False):  # it outlives the mode in which it was made
-        return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 def _capacity(current: int, size: int) -> int:
@@ -136,9 +132,7 @@ class Gloo:
     def __init__(self, name: str, rank: int, timeout: float, patience: float) -> None:
         """Wait up to `patience` for the end with the other rank to be made with the same name."""
         group: Any = dist.ProcessGroupGloo  # torch's stubs leave out most of it
-        options = group._Options()
-        options._devices, options._threads = [_device(ray.util.get_node_ip_address())], 1
-        options._timeout = timedelta(seconds=patience)
+        options = gloo_options(_device(ray.util.get_node_ip_address()), timedelta(seconds=patience))
         self._rendezvous = _Rendezvous(name, patience)  # torch does not keep a Python store alive
         self._group = group(self._rendezvous, rank, 2, options)
         self._peer, self._timeout = 1 - rank, timeout
@@ -159,7 +153,7 @@ class Gloo:
 
     def receive(self, ticket: Ticket) -> Tensor:
         if isinstance(ticket, bytes):
-            return _as_buffer(bytearray(ticket)) if ticket else new_buffer(0)
+            return as_bytes(bytearray(ticket)) if ticket else new_buffer(0)
         self._received = _fitted(self._received, ticket)
         limit = timedelta(seconds=self._timeout + ticket / _MIN_BYTES_PER_SECOND)
         self._group.recv([self._received[:ticket]], self._peer, 0).wait(limit)

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pmt.store import host
 from pmt.store.base import ADD, Bags, Spec, Table, Update
-from pmt.store.host import Host
 from pmt.store.local.memory import Memory
 from pmt.store.local.table import DenseTable
 from pmt.store.sharded.batch import Batch, Columns, Features
@@ -25,8 +25,6 @@ Gradients = dict[ShardedTable, ShardedTable]
 # With this many times more ids than sums, the distinct rows are not worth counting.
 _MAX_REPEATS = 4
 
-_HOST = Host()
-
 
 class Lookup:
     """Pools bags with one message to each shard. Calling it is the pullback, with one more."""
@@ -38,10 +36,13 @@ class Lookup:
         requests = [route.request(batch) for route in self._routes]
         shape, dtype = (batch.size, batch.columns[-1]), tables[0].spec.dtype
         output = torch.empty(shape, dtype=dtype, device="cpu")
-        with session.exchange([call for calls in requests for call in calls]) as replies:
+
+        def finish(replies: list[Tensor]) -> None:
             remaining = iter(replies)
             for route, calls in zip(self._routes, requests, strict=True):
                 route.finish(list(itertools.islice(remaining, len(calls))), output)
+
+        session.exchange([call for calls in requests for call in calls], finish)
         self._output = [output]
 
     def take_output(self) -> Tensor:
@@ -186,13 +187,13 @@ class _Rows(_Route):
     def finish(self, replies: list[Tensor], output: Tensor) -> None:
         self._matrix = torch.cat(replies)
         self._rows = _table_over(self._matrix)
-        pooled, self._pullback = _HOST.pool([self._rows] * len(self._features), self._bags)
+        pooled, self._pullback = host.DEFAULT.pool([self._rows] * len(self._features), self._bags)
         self._columns.put(pooled, output)
 
     def pull(self, grad: Tensor, gradients: Gradients) -> Calls:
         [gradient] = self._pullback(self._columns.take(grad), [self._rows])
         summed = torch.zeros_like(self._matrix)
-        _HOST.update(ADD, [Update(_table_over(summed), gradient)])
+        host.DEFAULT.update(ADD, [Update(_table_over(summed), gradient)])
         parts = summed.split(self._counts)
         keys = {key: gradients[t].handle.key for t, key in self.keys.items() if t in gradients}
         return [(s, ("push", self._handle.key, parts[s], keys)) for s in self._asked]
@@ -202,7 +203,10 @@ class _Borrowed(Memory):
     """A tensor's bytes. The fresh pages of a table made by a store would fault in every step."""
 
     def __init__(self, matrix: Tensor) -> None:
-        self.data = matrix.view(-1).view(torch.uint8)
+        self._data = matrix.view(-1).view(torch.uint8)
+
+    def data(self) -> Tensor:
+        return self._data
 
     def grow(self, size: int) -> None:
         raise TypeError("a dense table does not grow")
@@ -210,4 +214,4 @@ class _Borrowed(Memory):
 
 def _table_over(matrix: Tensor) -> Table:
     spec = Spec(matrix.shape[0], matrix.shape[1], matrix.dtype)
-    return DenseTable(_HOST, spec, _Borrowed(matrix))
+    return DenseTable(host.DEFAULT, spec, _Borrowed(matrix))

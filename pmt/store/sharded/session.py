@@ -5,17 +5,19 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import signal
-import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from torch import Tensor
 
+from pmt.atomic import uninterrupted
 from pmt.errors import Error, ShardError
+from pmt.store.locks import Lockable, locked
 from pmt.store.sharded.wire import Parcel, Unpacker
 from pmt.store.sharded.worker import Call, Failure
+
+T = TypeVar("T")
 
 Calls = Sequence[tuple[int, Call]]
 """Calls, each with the number of the shard that is to run it."""
@@ -58,7 +60,7 @@ class Session:
         self.keys = itertools.count(rank, trainers)  # no two trainers draw the same key
         self.loss: str | None = None
         self._deferred: list[list[Call]] = [[] for _ in self.shards]
-        self._locks = [threading.Lock() for _ in self.shards]
+        self._locks = [Lockable() for _ in self.shards]
         self._unanswered: set[int] = set()
         self._pid = os.getpid()
 
@@ -86,26 +88,33 @@ class Session:
     def post(self, calls: Calls) -> None:
         """Send calls whose results nobody needs. A loss is raised by the next call that waits."""
         grouped = _by_shard(calls)
-        with contextlib.suppress(ShardError), self._holding(grouped):
-            self._send({shard: (own, []) for shard, own in grouped.items()})
+        messages = {shard: (own, list[Call]()) for shard, own in grouped.items()}
+        with contextlib.suppress(ShardError):
+            self._holding(grouped, lambda: self._send(messages))
 
     def call(self, calls: Calls, *, flush: bool = False) -> list[Any]:
         """Run calls on all their shards at once. `flush` also brings the others up to date."""
-        with self.exchange(calls, flush=flush, borrow=False) as results:
-            return results
+        return self.exchange(calls, list, flush=flush, borrow=False)
 
-    @contextlib.contextmanager
     def exchange(
-        self, calls: Calls, *, flush: bool = False, borrow: bool = True
-    ) -> Iterator[list[Any]]:
-        """Like `call`, but the tensors in the results are valid only inside the block."""
+        self,
+        calls: Calls,
+        use: Callable[[list[Any]], T],
+        *,
+        flush: bool = False,
+        borrow: bool = True,
+    ) -> T:
+        """Like `call`, but the tensors in the results are valid only while `use` has them."""
         grouped = _by_shard(calls)
         if flush:
             grouped = {s: [] for s in self.shards if self._deferred[s]} | grouped
-        with self._holding(self.shards if flush else grouped):
+
+        def converse() -> T:
             self._send({shard: ([], own) for shard, own in grouped.items()})
             replies = self._collect(self.shards if flush else grouped, borrow)
-            yield [next(replies[shard]) for shard, _ in calls]
+            return use([next(replies[shard]) for shard, _ in calls])
+
+        return self._holding(self.shards if flush else grouped, converse)
 
     def flush(self) -> None:
         """Wait until the shards have run all that was deferred or posted."""
@@ -116,24 +125,23 @@ class Session:
         with contextlib.suppress(ShardError):
             self.call([(shard, ("free", -1)) for shard in self.shards])
 
-    @contextlib.contextmanager
-    def _holding(self, shards: Iterable[int]) -> Iterator[None]:
+    def _holding(self, shards: Iterable[int], action: Callable[[], T]) -> T:
         self.check()
-        with contextlib.ExitStack() as stack:
-            for shard in sorted(shards):
-                stack.enter_context(self._locks[shard])
-            yield
+        return locked([self._locks[shard] for shard in shards], action)
 
     def _send(self, messages: dict[int, tuple[list[Call], list[Call]]]) -> None:
         self._collect(messages, borrow=True)
         # All is pickled before anything is sent, so that a bad task leaves no shard ahead.
         taken = {shard: self._deferred[shard][:] for shard in messages}
         parcels = {s: Parcel(taken[s] + posted, asked) for s, (posted, asked) in messages.items()}
-        with self._indivisible():
+
+        def send() -> None:
             for shard, parcel in parcels.items():
                 self.links.send(shard, parcel)
                 self._unanswered.add(shard)
                 del self._deferred[shard][: len(taken[shard])]
+
+        self._indivisibly(send)
 
     def _collect(self, shards: Iterable[int], borrow: bool) -> dict[int, Iterator[Any]]:
         self.check()
@@ -145,32 +153,38 @@ class Session:
         except ShardError as error:
             self.lose(error)
             raise ShardError(self.loss) from error.__cause__
-        with self._indivisible():
-            arrived = {shard: self.links.receive(shard) for shard in expected}
-            self._unanswered.difference_update(expected)
-            replies = {s: Unpacker(*reply, borrow=borrow).load() for s, reply in arrived.items()}
-            failures = {s: reply for s, reply in replies.items() if isinstance(reply, Failure)}
-            for shard, (failure, deferred) in failures.items():
-                where = self.links.describe(shard)
-                failure.add_note(f"That process is {where}.")
-                if deferred:
-                    self.lose(f"{where} fell out of step through {failure!r}")
-        if failures:
-            raise next(iter(failures.values())).error
+        replies = self._indivisibly(lambda: self._receive(expected, borrow))
+        for reply in replies.values():
+            if isinstance(reply, Failure):
+                raise reply.error
         return {shard: iter(reply) for shard, reply in replies.items()}
 
-    @contextlib.contextmanager
-    def _indivisible(self) -> Iterator[None]:
-        """A block that would leave the shards out of step if it ended halfway."""
-        with uninterrupted():
+    def _receive(self, shards: list[int], borrow: bool) -> dict[int, Any]:
+        arrived = {shard: self.links.receive(shard) for shard in shards}
+        self._unanswered.difference_update(shards)
+        replies = {s: Unpacker(*reply, borrow=borrow).load() for s, reply in arrived.items()}
+        for shard, reply in replies.items():
+            if isinstance(reply, Failure):
+                where = self.links.describe(shard)
+                reply.error.add_note(f"That process is {where}.")
+                if reply.deferred:
+                    self.lose(f"{where} fell out of step through {reply.error!r}")
+        return replies
+
+    def _indivisibly(self, action: Callable[[], T]) -> T:
+        """Run something that would leave the shards out of step if it ended halfway."""
+
+        def guarded() -> T:
             try:
-                yield
+                return action()
             except ShardError as error:
                 self.lose(error)
                 raise ShardError(self.loss) from error.__cause__
             except BaseException as error:
                 self.lose(f"a message between trainer and shards was cut short by {error!r}")
                 raise
+
+        return uninterrupted(guarded)
 
 
 class Handle:
@@ -188,20 +202,3 @@ def _by_shard(calls: Calls) -> dict[int, list[Call]]:
     for shard, call in calls:
         grouped.setdefault(shard, []).append(call)
     return grouped
-
-
-@contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C back until the block has ended."""
-    main = threading.current_thread() is threading.main_thread()
-    if not main or not callable(handler := signal.getsignal(signal.SIGINT)):
-        yield
-        return
-    held: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(*held[0])

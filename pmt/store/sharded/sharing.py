@@ -2,43 +2,87 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Literal, TypeVar
 
+from pmt.atomic import check_whole
 from pmt.errors import Error
-from pmt.store.sharded.session import Session
-from pmt.store.sharded.trainers import attempt
-
-if TYPE_CHECKING:
-    from pmt.store.sharded.store import Sharded
-    from pmt.store.sharded.table import ShardedTable
+from pmt.store.base import Store, Table
+from pmt.store.sharded.session import Handle, Session
+from pmt.store.sharded.trainers import Trainers, attempt
 
 T = TypeVar("T")
 
+Role = Literal["own", "batch", "shared", "mean"]
+"""Whose a table is, which matters only with several trainers.
+
+"own": one trainer's, like any tensor. "batch": the same, and made from that trainer's batch.
+"shared": every trainer's, changed once for all, as weights and optimizer state are.
+"mean": a shared gradient, which a trainer leaves for one of its own by clearing it or adding to it.
+"""
+
+Act = Callable[[Callable[[], Any]], Any]
+"""Runs an action on which the trainers have agreed, and gives its result."""
+
+
+class SharedStore(Store):
+    """A store on shards, as the trainers that share it see it."""
+
+    @property
+    @abstractmethod
+    def trainers(self) -> Trainers: ...
+
+    @property
+    @abstractmethod
+    def session(self) -> Session: ...
+
+
+class SharedTable(Table):
+    """A table that each trainer knows by a key of its own."""
+
+    store: SharedStore
+    handle: Handle
+    shards: range
+    role: Role
+    name: int | None = None  # what all trainers call it, once they share it
+
+    @property
+    def key(self) -> int:
+        """What the shards call it. Asking proves that they still have it, and that it is whole."""
+        self.handle.session.check()
+        check_whole([self])
+        return self.handle.key
+
+    @property
+    def shared(self) -> bool:
+        return self.role in ("shared", "mean")
+
+
+def agree_to_change(purpose: str, tables: Sequence[SharedTable], terms: Any = None) -> Act:
+    """Get ready to write `tables`: once for all trainers, if they share any of them."""
+    if any(table.shared for table in tables):
+        return agree(tables[0].store, purpose, tables, terms)
+    return _at_once
+
 
 def change(
-    purpose: str, tables: Sequence[ShardedTable], action: Callable[[], T], terms: Any = None
+    purpose: str, tables: Sequence[SharedTable], action: Callable[[], T], terms: Any = None
 ) -> T:
-    """Run an action that writes `tables`: once for all trainers, if they share any of them."""
-    if any(table.shared for table in tables):
-        return share(tables[0].store, purpose, tables, action, terms)
-    return action()
+    result: T = agree_to_change(purpose, tables, terms)(action)
+    return result
 
 
-def share(
-    store: Sharded,
-    purpose: str,
-    tables: Sequence[ShardedTable],
-    action: Callable[[], T],
-    terms: Any = None,
-) -> T:
-    """Run an action in the first trainer, whose version of `tables` becomes everyone's.
+def agree(
+    store: SharedStore, purpose: str, tables: Sequence[SharedTable], terms: Any = None
+) -> Act:
+    """Get ready to act in the first trainer, whose version of `tables` becomes everyone's.
 
     Trainers that have `terms` must have equal ones. An exception as terms is raised by all.
     """
     trainers, session = store.trainers, store.session
     if trainers.alone:
-        return action()
+        return _at_once
 
     def prepare() -> tuple[Any, ...]:
         if isinstance(terms, Exception):
@@ -52,7 +96,7 @@ def share(
             "but they share one copy of each table"
         )
 
-    def act() -> tuple[T, list[Any]]:
+    def for_all(action: Callable[[], T]) -> tuple[T, list[Any]]:
         result = action()
         for table, original, *others in zip(tables, *keys, strict=True):
             if not table.shared:
@@ -60,17 +104,24 @@ def share(
         session.flush()
         return result, [(table.lazy, table.init) for table in tables]
 
-    result, forms = trainers.first(session, act)
-    for table, name, form in zip(tables, keys[0], forms, strict=True):
-        table.lazy, table.init = form
-        if not table.shared:
-            table.role, table.name = "shared", name
-    return result
+    def act(action: Callable[[], T]) -> T:
+        result, forms = trainers.first(session, lambda: for_all(action))
+        for table, name, form in zip(tables, keys[0], forms, strict=True):
+            table.lazy, table.init = form
+            if not table.shared:
+                table.role, table.name = "shared", name
+        return result
+
+    return act
+
+
+def _at_once(action: Callable[[], T]) -> T:
+    return action()
 
 
 def average(
-    store: Sharded, means: Sequence[ShardedTable], gradients: Sequence[ShardedTable | None]
-) -> list[ShardedTable | None]:
+    store: SharedStore, means: Sequence[SharedTable], gradients: Sequence[SharedTable | None]
+) -> list[SharedTable | None]:
     """Make each of `means` the trainers' mean gradient, or give None where none of them has one."""
     session = store.session
 
@@ -89,7 +140,7 @@ def average(
 
 
 def arrive(
-    store: Sharded, purpose: str, prepare: Callable[[], Any], *, despite_loss: bool = False
+    store: SharedStore, purpose: str, prepare: Callable[[], Any], *, despite_loss: bool = False
 ) -> list[Any]:
     """Meet the other trainers once the shards have caught up with this one, and swap notes."""
     session = store.session

@@ -33,7 +33,7 @@ _REPLACED = (
 )
 
 
-class Sharded(Store):
+class Sharded(sharing.SharedStore):
     """Tables on `num_shards` Ray actors, each of which keeps its rows in a store like `on`.
 
     `by` splits every table by "row", keeps each "table" whole, or with "auto" splits the large
@@ -139,14 +139,15 @@ class Sharded(Store):
         if isinstance(beside, ShardedTable) and beside.store is self:
             table = ShardedTable(self, Handle(session, beside.shards), spec, False)
             alive = beside.handle.session is session and beside.spec.rows == spec.rows
-            table.lazy = self._allocate(table, lazy, beside.key if alive else None)
+            table.lazy = self._allocate(table, lazy, beside.handle.key if alive else None)
+            table.label = beside.label
             return table
         purpose = f"make a table of {spec.rows} x {spec.dim}"
         placed = [(table.spec, table.shards) for table in self._placed]
         choice = placement.choose(spec, self.by, self.num_shards, placed)
         shards = self.trainers.meet(session, purpose, choice)[0]
         table = ShardedTable(self, Handle(session, shards), spec, False)
-        table.lazy = sharing.share(self, purpose, [table], lambda: self._allocate(table, lazy))
+        table.lazy = sharing.agree(self, purpose, [table])(lambda: self._allocate(table, lazy))
         self._placed.add(table)
         return table
 
@@ -167,20 +168,25 @@ class Sharded(Store):
         lookup = Lookup(self.session, [sharded(table) for table in tables], bags)
         return lookup.take_output(), lookup
 
-    def update(self, rule: Rule, updates: Sequence[Update]) -> None:
-        def apply() -> None:
-            by_shard: dict[int, list[Any]] = {}
-            for table, gradient, state, step, seed in updates:
-                keys = [sharded(each).key for each in (table, gradient, *state)]
-                for shard in sharded(table).shards:
-                    by_shard.setdefault(shard, []).append((keys, step, seed))
-            self.session.call([(shard, ("update", rule, own)) for shard, own in by_shard.items()])
-
+    def prepare(self, rule: Rule, updates: Sequence[Update]) -> Callable[[], None]:
         changed = [sharded(table) for update in updates for table in (update.table, *update.state)]
         averaged = all(sharded(update.gradient).role == "mean" for update in updates)
-        sharing.change(
-            "step the optimizer", changed, apply, rule if averaged else Error(NOT_AVERAGED)
-        )
+        terms = rule if averaged else Error(NOT_AVERAGED)
+        act = sharing.agree_to_change("step the optimizer", changed, terms)
+        by_shard: dict[int, list[Any]] = {}
+        for table, gradient, state, step, seed in updates:
+            keys = [sharded(each).key for each in (table, gradient, *state)]
+            for shard in sharded(table).shards:
+                by_shard.setdefault(shard, []).append((keys, step, seed))
+
+        def everywhere(method: str) -> None:
+            act(
+                lambda: self.session.call([(s, (method, rule, own)) for s, own in by_shard.items()])
+            )
+
+        if any(update.table.lazy for update in updates):  # dense ones have all their room
+            everywhere("reserve")
+        return functools.partial(everywhere, "update")
 
     def visit(
         self, task: Callable[..., T], tables: Sequence[Table], *, writes: Sequence[Table] = ()
@@ -233,13 +239,14 @@ class Sharded(Store):
         def rewrite() -> None:
             for table in lost:
                 self._allocate(table, table.lazy)
+                table.rename(table.label)
             action()
 
         try:
             for table in lost:
                 table.handle, table.init = Handle(session, table.shards), ZEROS
                 table.role, table.name = "own", None
-            sharing.share(self, "load a checkpoint", restored, rewrite)
+            sharing.agree(self, "load a checkpoint", restored)(rewrite)
         except BaseException:
             for table, handle in lost.items():
                 table.handle = handle
@@ -248,7 +255,7 @@ class Sharded(Store):
     def adopt(self, tables: Sequence[Table]) -> None:
         """Make sure that all trainers mean the same tables, taking the first one's of any copy."""
         adopted = [sharded(table) for table in tables]
-        sharing.share(self, "share a model", adopted, lambda: None)
+        sharing.agree(self, "share a model", adopted)(lambda: None)
         for table in adopted:
             table.trained = True
 

@@ -3,30 +3,21 @@
 from __future__ import annotations
 
 import zlib
-from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pmt.atomic import uninterrupted
 from pmt.errors import Error
+from pmt.internals import backward_pass
 from pmt.store import blocks
 from pmt.store.base import Ids, Spec, Table
 from pmt.store.init import ZEROS, Init
 from pmt.store.sharded import placement, sharing
-from pmt.store.sharded.session import Handle, uninterrupted
+from pmt.store.sharded.session import Handle
+from pmt.store.sharded.sharing import Role, SharedStore, SharedTable
 from pmt.store.sharded.worker import Call
-
-if TYPE_CHECKING:
-    from pmt.store.sharded.store import Sharded
-
-Role = Literal["own", "batch", "shared", "mean"]
-"""Whose a table is, which matters only with several trainers.
-
-"own": one trainer's, like any tensor. "batch": the same, and made from that trainer's batch.
-"shared": every trainer's, changed once for all, as weights and optimizer state are.
-"mean": a shared gradient, which a trainer leaves for one of its own by clearing it or adding to it.
-"""
 
 NOT_AVERAGED = (
     "this gradient is one trainer's, but its table is shared by all; wrap the model in "
@@ -35,27 +26,14 @@ NOT_AVERAGED = (
 )
 
 
-class ShardedTable(Table):
-    store: Sharded
-
+class ShardedTable(SharedTable):
     def __init__(
-        self, store: Sharded, handle: Handle, spec: Spec, lazy: bool, role: Role = "own"
+        self, store: SharedStore, handle: Handle, spec: Spec, lazy: bool, role: Role = "own"
     ) -> None:
         self.store, self.handle, self.spec, self.lazy, self.init = store, handle, spec, lazy, ZEROS
         self.shards = handle.shards
         self.role = role
-        self.name: int | None = None  # what all trainers call it, once they share it
         self.trained = False  # from then on, trainers that write to it must write the same
-
-    @property
-    def key(self) -> int:
-        """What the shards call it. Asking proves that they still have it."""
-        self.handle.session.check()
-        return self.handle.key
-
-    @property
-    def shared(self) -> bool:
-        return self.role in ("shared", "mean")
 
     @property
     def objection(self) -> Error | None:
@@ -69,11 +47,14 @@ class ShardedTable(Table):
         key, routes = self.key, list(placement.route(ids, self.shards))
         rows = torch.empty(len(ids), self.spec.dim, dtype=self.spec.dtype, device="cpu")
         calls = [(shard, ("read", key, own)) for shard, _, own in routes]
-        with self.handle.session.exchange(calls) as replies:
+
+        def gather(replies: list[Tensor]) -> Tensor:
             for (_, positions, _), reply in zip(routes, replies, strict=True):
                 # Not by torch, whose threads would be woken and stopped again for every block.
                 _bytes(rows)[positions] = _bytes(reply)
-        return rows
+            return rows
+
+        return self.handle.session.exchange(calls, gather)
 
     def write(self, ids: Ids, rows: Tensor) -> None:
         def scatter() -> None:
@@ -93,9 +74,12 @@ class ShardedTable(Table):
 
         def reset() -> None:
             call = ("fill", self.key, init, keep_written)
-            with uninterrupted():
+
+            def note() -> None:
                 self.handle.session.defer(self.shards if self.lazy else (), call)
                 self.init = init
+
+            uninterrupted(note)
             if not self.lazy:  # this takes memory or disk space, and so it can fail
                 self.everywhere(call)
 
@@ -127,9 +111,16 @@ class ShardedTable(Table):
         if addend.role == "batch":
             self.role = "batch"
 
+    def join(self, weight: Table) -> None:
+        self.everywhere(("join", self.key, sharded(weight).key))
+
+    def rename(self, label: str | None) -> None:
+        self.label = label
+        self._defer(("rename", self.handle.key, label))
+
     def note_change(self) -> None:
         """Whatever a backward pass writes comes from this trainer's batch."""
-        if self.role == "own" and torch._C._current_graph_task_id() != -1:
+        if self.role == "own" and backward_pass() != -1:
             self.role = "batch"
 
     def leave_mean(self, *, keep_rows: bool = True) -> None:
@@ -142,8 +133,7 @@ class ShardedTable(Table):
         return self.handle.session.call([(shard, call) for shard in self.shards])
 
     def _defer(self, call: Call) -> None:
-        with uninterrupted():
-            self.handle.session.defer(self.shards, call)
+        uninterrupted(lambda: self.handle.session.defer(self.shards, call))
 
 
 def sharded(table: Table) -> ShardedTable:

@@ -81,6 +81,12 @@ class Worker:
     def accumulate(self, key: int, other: int) -> None:
         self._held[key].accumulate(self._held[other])
 
+    def join(self, key: int, weight: int) -> None:
+        self._held[key].join(self._held[weight])
+
+    def rename(self, key: int, label: str | None) -> None:
+        self._held[key].rename(label)
+
     def pool(self, key: int, tables: Sequence[int], *bags: Any) -> Tensor:
         kept: Any = [part.clone() if isinstance(part, Tensor) else part for part in bags]
         output, self._held[key] = self._store.pool(self._all(tables), Bags(*kept))
@@ -111,12 +117,18 @@ class Worker:
         """Look up one row per bag, as that is how a store makes a gradient from rows."""
         return self._store.pool([table], Bags(ids, torch.arange(len(ids) + 1)))
 
+    def reserve(self, rule: Rule, updates: Sequence[tuple[Sequence[int], int, int]]) -> None:
+        self._store.prepare(rule, self._updates(updates))
+
     def update(self, rule: Rule, updates: Sequence[tuple[Sequence[int], int, int]]) -> None:
+        self._store.update(rule, self._updates(updates))
+
+    def _updates(self, updates: Sequence[tuple[Sequence[int], int, int]]) -> list[Update]:
         resolved = []
         for keys, step, seed in updates:
             table, gradient, *state = self._all(keys)
             resolved.append(Update(table, gradient, tuple(state), step, seed))
-        self._store.update(rule, resolved)
+        return resolved
 
     def visit(self, task: Callable[..., Any], tables: Sequence[int], writes: Sequence[int]) -> Any:
         [result] = self._store.visit(task, self._all(tables), writes=self._all(writes))

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from pmt.internals import OpOverload
 from pmt.store import blocks
 from pmt.store.base import Table
 from pmt.store.init import ZEROS
 from pmt.tensor.ops.pointwise import pointwise, single_value
 from pmt.tensor.ops.sparse import accumulates
 from pmt.tensor.tables import blank
-from pmt.tensor.tensor import ManagedTensor, implements, is_large, is_table
+from pmt.tensor.tensor import ManagedTensor, implements, is_large, is_table, respec
 
 aten = torch.ops.aten
 
@@ -27,11 +27,11 @@ def copy(op: OpOverload, target: Tensor, source: Tensor, non_blocking: bool = Fa
         source.expand(target.shape)  # checks that it fits
         return target.fill_(value.reshape(()))
     if is_large(source) and source._window[1:] == target._window[1:]:
-        to, of = target._window.table, source._window.table
+        to, of = target._table, source._table
         if to is of or (to.spec[:2] == of.spec[:2] and _copy_table(to, of)):
             return target
-    coo, result = target._coo, pointwise(op, target, source)
-    target._coo = coo
+    spec, result = target._spec, pointwise(op, target, source)
+    target._spec = spec  # a copy does not change whether its target is sparse
     return result
 
 
@@ -60,12 +60,10 @@ def clone(op: OpOverload, tensor: ManagedTensor, /, **options: Any) -> Any:
         return op(tensor._window.meta(), **options)
     if not is_large(tensor):
         return NotImplemented
-    out: Tensor
     in_module_to = isinstance(tensor, torch.nn.Parameter) and not torch.is_grad_enabled()
     if in_module_to and device and device.type != tensor.device.type and dtype == tensor.dtype:
-        out = ManagedTensor(tensor._window)
-    else:
-        out = blank(tensor, dtype).copy_(tensor)
+        return ManagedTensor(tensor._table, tensor._spec)
+    out = blank(tensor, dtype).copy_(tensor)
     if is_table(out):
-        out._coo, out._label, out._saves_plain = tensor._coo, tensor._label, tensor._saves_plain
+        respec(out, coo=tensor._spec.coo, saves_plain=tensor._spec.saves_plain)
     return out

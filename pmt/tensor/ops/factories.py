@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from pmt.errors import Error
+from pmt.internals import OpOverload
 from pmt.store.init import Init
 from pmt.tensor.ops.pointwise import pointwise
 from pmt.tensor.tables import blank
@@ -18,6 +18,7 @@ from pmt.tensor.tensor import (
     implements,
     is_large,
     named_arguments,
+    respec,
     table_of,
 )
 
@@ -62,8 +63,7 @@ def new(op: OpOverload, model: ManagedTensor, /, *args: Any, **options: Any) -> 
     """A size that the caller spells out is plain, but for autograd's copy of a gradient."""
     if op is aten.new_empty_strided.default and is_large(model) and model.shape == tuple(args[0]):
         out = blank(model, options.get("dtype"))
-        out._coo = model._coo  # type: ignore[attr-defined]
-        return out
+        return respec(out, coo=model._spec.coo) if isinstance(out, ManagedTensor) else out
     plain: Tensor = op(torch.empty(0, dtype=model.dtype, device=model.device), *args, **options)
     return plain
 
@@ -78,13 +78,13 @@ def fill(op: OpOverload, tensor: ManagedTensor, /, *value: Any) -> Any:
         return pointwise(op, tensor, *value)
     value = tuple(fetch(v) if isinstance(v, Tensor) else v for v in value)
     rounded = op(torch.empty((), dtype=tensor.dtype, device="cpu"), *value)
-    tensor._window.table.fill(Init("constant", float(rounded)))
+    tensor._table.fill(Init("constant", float(rounded)))
     return tensor
 
 
 @implements(aten.normal_.default, aten.uniform_.default)
 def randomise(op: OpOverload, tensor: ManagedTensor, /, *args: Any, **kwargs: Any) -> Any:
-    if not tensor._whole:
+    if not tensor._spec.whole:
         return pointwise(op, tensor, *args, **kwargs)
     op(torch.empty(0, dtype=tensor.dtype, device="cpu"), *args)  # checks the arguments
     _, first, second, generator = named_arguments(op, (tensor, *args), kwargs).values()

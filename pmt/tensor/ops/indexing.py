@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils import _pytree as pytree
 
 from pmt.errors import Error
+from pmt.internals import OpOverload, pytree, schema
 from pmt.tensor.bags import out_of_range
 from pmt.tensor.ops.views import Slice
 from pmt.tensor.tensor import ManagedTensor, fetch, implements, is_large, is_table, overrides
@@ -32,7 +31,7 @@ def _numbers(tensor: ManagedTensor, index: Tensor, wraps: bool = True) -> Tensor
     index = index.long()
     bad = (index >= rows) | (index < (-rows if wraps else 0))
     if bad.any():
-        raise out_of_range(int(index[bad][0]), tensor)
+        raise out_of_range(int(index[bad][0]), tensor._table, rows)
     return torch.where(index < 0, index + rows, index)
 
 
@@ -43,7 +42,7 @@ def _on_rows(op: OpOverload, tensor: ManagedTensor, ids: Tensor, arguments: Any)
     rows = window.read()
     args, kwargs = arguments(positions.to(rows.device))
     result: Tensor = op(rows, *pytree.tree_map_only(ManagedTensor, fetch, args), **kwargs)
-    if not op._schema.is_mutable:
+    if not schema(op).is_mutable:
         return result
     window.write(rows)
     return tensor

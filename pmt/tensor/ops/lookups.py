@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pmt.errors import Error
+from pmt.internals import applier, eager, graph_is_kept, has_no_memory, reshaped, without_overrides
 from pmt.store import blocks
 from pmt.store.base import Bags, Table, wide_dtype
-from pmt.tensor.bags import check_weights, checked_offsets, make_bags, own_integers
-from pmt.tensor.eager import eager, without_overrides
+from pmt.tensor.bags import check_ids, check_offsets, check_weights, own_integers, refuse_tracing
 from pmt.tensor.tables import DTYPES
 from pmt.tensor.tensor import (
     ManagedTensor,
@@ -23,6 +23,8 @@ from pmt.tensor.tensor import (
     refuse,
     wrap,
 )
+
+_CPU = torch.device("cpu")
 
 
 class _Lookup(NamedTuple):
@@ -40,10 +42,10 @@ class _Pool(torch.autograd.Function):
     ) -> Tensor:
         out, ctx.pullback = lookup.tables[0].store.pool(lookup.tables, lookup.bags)
         ctx.set_materialize_grads(False)
-        ctx.lookup, ctx.tables = lookup, [weight._window.table for weight in weights]
+        ctx.lookup, ctx.tables = lookup, [weight._table for weight in weights]
         if ctx.needs_input_grad[1]:  # that gradient reads the rows, so they must not change first
             ctx.save_for_backward(scales, *weights)
-        return out if lookup.device.type == "cpu" else out.to(lookup.device)
+        return out if lookup.device == _CPU else out.to(lookup.device)
 
     @staticmethod
     @eager
@@ -56,23 +58,25 @@ class _Pool(torch.autograd.Function):
         return _gradients(ctx, gradient, saved)
 
 
+_apply = applier(_Pool)
+
+
 def _gradients(ctx: Any, gradient: Tensor, saved: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
     lookup, needed = ctx.lookup, ctx.needs_input_grad[2:]
     if isinstance(gradient, ManagedTensor):
         gradient = gradient.full_tensor()
-    elif gradient._is_zerotensor() or gradient.is_neg():  # its memory does not hold its values
+    elif has_no_memory(gradient) or gradient.is_neg():  # its memory does not hold its values
         gradient = torch.empty_like(gradient).copy_(gradient)
     wanted = [table for table, need in zip(ctx.tables, needed, strict=True) if need]
-    results = [wrap(table) for table in ctx.pullback(gradient, wanted)] if wanted else []
-    if results and (lookup.coo or lookup.by_frequency):
-        results[0]._coo = lookup.coo
-        if lookup.by_frequency:
-            _divide_by_frequency(results[0]._window.table, lookup.bags.ids)
+    tables = ctx.pullback(gradient, wanted) if wanted else []
+    if tables and lookup.by_frequency:
+        _divide_by_frequency(tables[0], lookup.bags.ids)
+    results = [wrap(table, coo=lookup.coo) for table in tables]
     for_scales = _gradient_of_scales(lookup, gradient).to(saved[0]) if saved else None
-    if not torch._C._autograd._get_current_graph_task_keep_graph():
+    if not graph_is_kept():
         del ctx.lookup, ctx.pullback  # as torch frees saved tensors, although the loss may be kept
     each = iter(results)
-    return None, for_scales, *(next(each) if need else None for need in needed)
+    return None, for_scales, *[next(each) if need else None for need in needed]
 
 
 _refuse_second_order = torch.autograd.function.once_differentiable(_gradients)
@@ -100,13 +104,12 @@ def _gradient_of_scales(lookup: _Lookup, gradient: Tensor) -> Tensor:
     return torch.cat(products)
 
 
-def fuses(weights: Sequence[Tensor]) -> bool:
+def fuses(weights: Sequence[Any]) -> bool:
     """Whether `pool` can serve these features in one call."""
-    if not all(map(is_table, weights)):
-        return False
-    owners = {id(weight): weight._window.table for weight in weights}  # type: ignore[attr-defined]
-    kinds = {(table.store, table.spec.dtype) for table in owners.values()}
-    return len(kinds) == 1 and len(set(owners.values())) == len(owners)
+    tables = [w._table for w in weights if isinstance(w, ManagedTensor) and w._spec.whole]
+    kinds = {(table.store, table.spec.dtype) for table in tables}
+    one_owner_each = len(set(tables)) == len(set(map(id, weights)))
+    return len(tables) == len(weights) and len(kinds) == 1 and one_owner_each
 
 
 def pool(
@@ -114,17 +117,17 @@ def pool(
     ids: Tensor,
     offsets: Tensor,
     scales: Tensor | None = None,
-    mode: str = "sum",
+    mode: Any = "sum",
     *,
     padding: int | None = None,
     by_frequency: bool = False,
     coo: bool = False,
 ) -> Tensor:
-    """Look up features * batch bags, whose `offsets` come from `checked_offsets`.
+    """Look up features * batch bags. The caller has refused tracing, and owns and checks `offsets`.
 
     Ids past the last offset are ignored, as are those equal to `padding`.
     """
-    tables = [weight._window.table for weight in features]
+    tables = [weight._table for weight in features]
     dtype, device = tables[0].spec.dtype, ids.device
     if dtype not in DTYPES:
         raise Error(f"a lookup needs a table of floats, not of {dtype}")
@@ -138,14 +141,16 @@ def pool(
         if padding is not None:
             kept = (ids[: offsets[-1]] != padding).nonzero()[:, 0]
             offsets = torch.searchsorted(kept, offsets)
-        elif (end := offsets.numpy()[-1]) < ids.shape[0]:
+        elif (end := offsets.numpy()[-1]) < ids.numel():
             kept = slice(end)
         if kept is not None:
             ids, scales = ids[kept], None if scales is None else scales[kept]
-        bags = make_bags(features, ids, offsets, scales, mode)
-        lookup = _Lookup(tables, bags, device, by_frequency, coo)
-        out: Tensor = _Pool.apply(lookup, scales, *{id(w): w for w in features}.values())
-        return out
+        check_ids(tables, ids, offsets, mode)
+        own = None
+        if scales is not None:
+            own = scales.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        lookup = _Lookup(tables, Bags(ids, offsets, own, mode), device, by_frequency, coo)
+        return _apply(lookup, scales, *dict(zip(tables, features, strict=True)).values())
 
 
 def _plain(function: Any, weight: Tensor) -> Tensor:
@@ -167,14 +172,15 @@ def embedding(
         with without_overrides():
             options = padding_idx, scale_grad_by_freq, sparse
             return torch.embedding(_plain(function, weight), indices, *options)
+    refuse_tracing()
     ids = indices.reshape(-1)
     padding = None if padding_idx < 0 else padding_idx
     offsets = torch.arange(len(ids) + 1, device="cpu")
     out = pool([weight], ids, offsets, padding=padding, by_frequency=scale_grad_by_freq, coo=sparse)
     if padding is not None:  # its row is looked up like any other, but gets no gradient
-        row = weight._window.table.read(range(padding, padding + 1))
+        row = weight._table.read(range(padding, padding + 1))
         out = torch.where((ids == padding).to(out.device)[:, None], row.to(out.device), out)
-    return torch.ops.aten._unsafe_view(out, (*indices.shape, out.shape[1]))  # torch's is no view
+    return reshaped(out, (*indices.shape, out.shape[1]))
 
 
 @overrides(torch.embedding_bag)
@@ -197,15 +203,16 @@ def embedding_bag(
             return function(
                 _plain(function, weight), indices, offsets, scale_grad_by_freq, *options
             )
+    refuse_tracing()
+    offsets = own_integers("offsets", offsets)
     if not include_last_offset:
-        offsets = own_integers("offsets", offsets)
         offsets = F.pad(offsets, (0, 1), value=indices.numel() if len(offsets) else 0)
     if padding_idx is not None:
         rows = weight.shape[0]
         if not -rows <= padding_idx < rows:
             raise Error(f"padding_idx {padding_idx} is out of range for a table of {rows} rows")
         padding_idx %= rows
-    offsets = checked_offsets(offsets, indices.numel())
+    check_offsets(offsets, indices.numel())
     bags = indices, offsets, per_sample_weights, ("sum", "mean", "max")[mode]
     out = pool([weight], *bags, padding=padding_idx, by_frequency=scale_grad_by_freq, coo=sparse)
     return out, None, None, None

@@ -4,34 +4,33 @@ from __future__ import annotations
 
 import copy
 import weakref
-from typing import Any
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from pmt.errors import Error
-from pmt.store import blocks
+from pmt.store import blocks, host
 from pmt.store.base import Spec, Table
-from pmt.store.host import Host
 from pmt.store.init import Init
-from pmt.tensor.tensor import ManagedTensor, overrides, table_of, wrap
+from pmt.tensor.tensor import ManagedTensor, attributes, overrides, respec, table_of, wrap
 
-
-def _attributes(tensor: ManagedTensor) -> dict[str, Any]:
-    return {k: v for k, v in vars(tensor).items() if k not in ("_window", "_whole", "_sliced")}
+# The fields of a spec that a pickle holds, by the names of its attributes there.
+_PICKLED = {"_coo": "coo", "_saves_plain": "saves_plain", "_tied": "tied"}
 
 
 @overrides(Tensor.__deepcopy__)
 def deepcopy(function: Any, tensor: ManagedTensor, memo: dict[Any, Any]) -> Tensor:
     if not tensor.is_leaf:
         raise Error("only a leaf of the autograd graph can be deep-copied; detach it first")
-    if not tensor._whole:
+    if not tensor._spec.whole:
         return tensor.detach().clone().requires_grad_(tensor.requires_grad)
     table = table_of(tensor)
     if table not in memo:  # so that aliases, such as the ties in a state_dict, stay aliases
         memo[table] = table_of(tensor.detach().clone())
-    result = wrap(memo[table]).requires_grad_(tensor.requires_grad)
-    vars(result).update(copy.deepcopy(_attributes(tensor), memo))
+    result = ManagedTensor(memo[table], tensor._spec).requires_grad_(tensor.requires_grad)
+    vars(result).update(copy.deepcopy(attributes(tensor), memo))
     if not isinstance(tensor, torch.nn.Parameter):  # whose copies leave the gradient behind
         result.grad = copy.deepcopy(tensor.grad, memo)
     return result
@@ -59,12 +58,29 @@ def reduce(function: Any, tensor: ManagedTensor, protocol: int) -> Any:
 
     A dense table in a `state_dict` is saved as a plain tensor, so that file opens without pmt.
     """
-    table, parameter = tensor._window.table, isinstance(tensor, torch.nn.Parameter)
-    if not tensor._whole or (tensor._saves_plain and not parameter and not table.lazy):
+    table, parameter = tensor._table, isinstance(tensor, torch.nn.Parameter)
+    if not tensor._spec.whole or (tensor._spec.saves_plain and not parameter and not table.lazy):
         plain = tensor.full_tensor().detach().requires_grad_(tensor.requires_grad)
         return plain.__reduce_ex__(protocol)
     rows = _being_pickled.setdefault(id(table), _Rows(table))
-    return _unpickle, (rows, tensor.requires_grad, _attributes(tensor))
+    own = {name: getattr(tensor._spec, field) for name, field in _PICKLED.items()}
+    return _unpickle, (
+        rows,
+        tensor.requires_grad,
+        attributes(tensor) | own | {"_label": table.label},
+    )
+
+
+def _refuse_sending(tensor: ManagedTensor) -> NoReturn:
+    """Torch shares a tensor that it sends, so a worker that trained a copy would do so in vain."""
+    raise Error(
+        f"cannot send {tensor._table.title} to another process, which would get a copy and not "
+        "the same rows; make the model in that process, send pickle.dumps(model) for a copy, "
+        "or let several trainers share pmt.Sharded"
+    )
+
+
+ForkingPickler.register(ManagedTensor, _refuse_sending)
 
 
 # Users' files name these two functions and hold their arguments, so neither may change.
@@ -73,7 +89,9 @@ def reduce(function: Any, tensor: ManagedTensor, protocol: int) -> Any:
 def _unpickle_rows(count: int, init: tuple[Any, ...], ids: Tensor | None, rows: Tensor) -> Tensor:
     if rows.is_meta:
         return rows.new_empty(count, rows.shape[1])
-    table = Host(lazy=ids is not None).create(Spec(count, rows.shape[1], rows.dtype))
+    table = (host.DEFAULT if ids is None else host.DEFAULT_LAZY).create(
+        Spec(count, rows.shape[1], rows.dtype)
+    )
     tensor = wrap(table)
     if ids is None:
         return tensor.copy_(rows)
@@ -84,7 +102,12 @@ def _unpickle_rows(count: int, init: tuple[Any, ...], ids: Tensor | None, rows: 
 
 def _unpickle(rows: Tensor, requires_grad: bool, attributes: dict[str, Any]) -> Tensor:
     tensor = rows.detach().requires_grad_(requires_grad)
-    vars(tensor).update(attributes)
+    others = dict(attributes)
+    own = {field: others.pop(name, False) for name, field in _PICKLED.items()}
+    label = others.pop("_label", None)
+    if isinstance(tensor, ManagedTensor):
+        respec(tensor, **own)._table.rename(label)
+    vars(tensor).update(others)
     return tensor
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from pmt.errors import Error
+from pmt.internals import OpOverload, names_of, run_fallback, schema
 from pmt.store import blocks
 from pmt.store.base import Table
 from pmt.store.init import Init
@@ -22,6 +22,7 @@ from pmt.tensor.tensor import (
     implements_all,
     is_large,
     is_table,
+    respec,
     table_of,
     wrap,
     written_arguments,
@@ -39,7 +40,7 @@ _AFFINE = {aten.add_, aten.sub_, aten.mul_, aten.addcmul_, aten.addcdiv_}
 def _is_pointwise(op: OpOverload) -> bool:
     """Torch tags only some overloads of an op, and often not the in-place one."""
     name = op.overloadpacket.__name__.removesuffix("_")
-    if op.namespace != "aten" or len(op._schema.returns) != 1 or torch.Tag.reduction in op.tags:
+    if op.namespace != "aten" or len(schema(op).returns) != 1 or torch.Tag.reduction in op.tags:
         return False
     packet = getattr(aten, name, op.overloadpacket)
     siblings = (getattr(packet, overload) for overload in packet.overloads())
@@ -50,7 +51,7 @@ class _Call:
     """A call of an op with holes for its large operands, which pickles for the shards."""
 
     def __init__(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self._op = op.overloadpacket.__name__, op._overloadname
+        self._op = names_of(op)
         self._count = len(args)
         self._values: dict[Any, Any] = dict(enumerate(args)) | kwargs
         self._holes = [key for key, value in self._values.items() if isinstance(value, Tensor)]
@@ -88,16 +89,15 @@ def pointwise(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     dtype = call(*map(_trial, operands)).dtype
 
     operands = [x if x is target else _independent(x, target, model) for x in operands]
-    if model._whole and model.shape == shape and (target is None or is_table(target)):
+    if model._spec.whole and model.shape == shape and (target is None or is_table(target)):
         tables = [table_of(x) if is_table(x) and x.shape == shape else None for x in operands]
         scalars = [None if t else single_value(x) for t, x in zip(tables, operands, strict=True)]
         if all(t or s is not None for t, s in zip(tables, scalars, strict=True)):
             inputs = [table for table in tables if table]
             out = _over_tables(op, call.bound(scalars), inputs, target, dtype)
-            out._coo = all(x._coo for x in operands if is_table(x))
-            return out
+            return respec(out, coo=all(x._spec.coo for x in operands if is_table(x)))
     if target is None:
-        blocks.check_walk(op, shape.numel(), model._window.table)
+        blocks.check_walk(op, shape.numel(), model._table)
         sized = next((x for x in operands if is_large(x) and x.shape == shape), None)
         plain = functools.partial(torch.empty, shape, dtype=dtype, device=model.device)
         target = plain() if sized is None else blank(sized, dtype)
@@ -114,10 +114,9 @@ def _trial(operand: Tensor) -> Tensor:
 def _independent(operand: Tensor, target: Tensor | None, model: ManagedTensor) -> Tensor:
     """The operand in a form that can be read in blocks while the target is being written."""
     if operand.layout == torch.sparse_coo:
-        if not model._whole or operand.shape != model.shape:
+        if not model._spec.whole or operand.shape != model.shape:
             return operand.to_dense()
-        operand = wrap(table_beside(table_of(model), operand))
-        operand._coo = True
+        operand = wrap(table_beside(table_of(model), operand), coo=True)
     elif isinstance(operand, ManagedTensor) and not is_large(operand):
         return fetch(operand)
     elif isinstance(operand, ManagedTensor) and isinstance(target, ManagedTensor):
@@ -214,4 +213,4 @@ def _read(source: Window | Tensor, axis: int, run: range) -> Tensor:
 @implements_all(lambda op: op.overloadpacket.__name__.startswith("_foreach_"))
 def foreach(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     """Torch's fallback kernel loops over the lists, and each op in that loop comes back here."""
-    return op._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+    return run_fallback(op, *args, **kwargs)

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._ops import OpOverload
 
+from pmt.internals import OpOverload, eager, without_overrides
 from pmt.store import blocks
 from pmt.store.base import wide_dtype
-from pmt.tensor.eager import eager, without_overrides
 from pmt.tensor.tensor import ManagedTensor, implements, is_large, overrides, refuse
 
 aten = torch.ops.aten

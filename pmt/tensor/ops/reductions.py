@@ -14,12 +14,10 @@ from typing import Any, cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils import _pytree as pytree
 
+from pmt.internals import OpOverload, eager, pytree, schema, without_overrides
 from pmt.store import blocks
 from pmt.store.base import wide_dtype
-from pmt.tensor.eager import eager, without_overrides
 from pmt.tensor.sweep import background, sweep
 from pmt.tensor.tensor import (
     ManagedTensor,
@@ -37,7 +35,7 @@ aten = torch.ops.aten
 Prepare = Callable[[Tensor], Tensor]
 
 
-@implements_all(lambda op: torch.Tag.reduction in op.tags and not op._schema.is_mutable)
+@implements_all(lambda op: torch.Tag.reduction in op.tags and not schema(op).is_mutable)
 def reduce(op: OpOverload, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     if not is_large(tensor):
         return NotImplemented
@@ -121,7 +119,7 @@ def _fold_block(how: str, prepare: Prepare, dims: list[int], block: Tensor) -> T
 def _fold(op: object, tensor: ManagedTensor, dims: list[int], how: str, prepare: Prepare) -> Tensor:
     window = tensor._window
     fold = functools.partial(_fold_block, how, prepare, dims)
-    if not tensor._whole:
+    if not tensor._spec.whole:
         blocks.check_walk(op, window.numel, window.table)
         parts = [fold(window.narrow(window.lead, run).read()) for run in window.runs(window.lead)]
     else:

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
+from pmt.internals import OpOverload, count_entries, raw_indices, raw_values
 from pmt.store import blocks
 from pmt.store.base import Table
 from pmt.tensor.ops.pointwise import pointwise
+from pmt.tensor.spec import TensorSpec
 from pmt.tensor.tensor import (
     ManagedTensor,
     implements,
@@ -18,6 +19,7 @@ from pmt.tensor.tensor import (
     is_table,
     overrides,
     refuse,
+    respec,
     table_of,
 )
 from pmt.tensor.window import Window
@@ -39,8 +41,7 @@ def add(op: OpOverload, left: Tensor, right: Any, /, alpha: Any = 1) -> Any:
         return pointwise(op, left, right, alpha=alpha)
     out: Any = left if op is aten.add_.Tensor else left.clone()
     table_of(out).accumulate(table_of(right))
-    out._coo = out._coo and right._coo
-    return out
+    return respec(out, coo=False) if out._spec.coo and not right._spec.coo else out
 
 
 @implements(aten._amp_foreach_non_finite_check_and_unscale_.default)
@@ -72,20 +73,19 @@ def coalesce(function: Any, gradient: Tensor) -> Tensor:
     return _coo(ids, table_of(gradient).read(ids), gradient.shape)
 
 
-@overrides(Tensor.indices, Tensor._indices)
+@overrides(Tensor.indices, raw_indices)
 def indices(function: Any, gradient: Tensor) -> Tensor:
     return _held(function, gradient)[None].to(gradient.device)
 
 
-@overrides(Tensor.values, Tensor._values)
+@overrides(Tensor.values, raw_values)
 def values(function: Any, gradient: Tensor) -> Tensor:
     """A view, since GradScaler unscales a sparse gradient by writing to its values."""
-    view = ManagedTensor(Window.of(table_of(gradient), _held(function, gradient)))
-    view._sliced = True
-    return view
+    window = Window.of(table_of(gradient), _held(function, gradient))
+    return ManagedTensor(window.table, TensorSpec.of(window, sliced=True))
 
 
-@overrides(Tensor._nnz)
+@overrides(count_entries)
 def count(function: Any, gradient: Tensor) -> int:
     return len(_held(function, gradient))
 

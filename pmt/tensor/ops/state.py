@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pmt.errors import Error
+from pmt.internals import format_values, may_share_data, without_overrides_or_modes
 from pmt.tensor.tables import like
 from pmt.tensor.tensor import (
     ManagedTensor,
@@ -37,12 +38,9 @@ def assign_data(function: Any, tensor: ManagedTensor, value: Tensor) -> None:
         found = f"{value.dtype} of shape {tuple(value.shape)} on {value.device}"
         raise Error(f"a managed table's .data must be a matrix of floats, not {found}")
     rows, dim = value.shape
-    table = like(tensor._window.table, rows=rows, dim=dim, dtype=value.dtype)
+    table = like(tensor._table, rows=rows, dim=dim, dtype=value.dtype)
     wrap(table).copy_(value.detach())
     rebind(tensor, table)
-
-
-_may_share = torch.ops.aten._has_compatible_shallow_copy_type.default
 
 
 def _guard_plain_data(tensor: Tensor, source: Tensor) -> bool:
@@ -55,30 +53,27 @@ def _guard_plain_data(tensor: Tensor, source: Tensor) -> bool:
             "a plain tensor's .data cannot be a managed table; "
             "use plain.data.copy_(table) or table.full_tensor()"
         )
-    with torch._C.DisableTorchFunction():
-        return bool(_may_share.decompose(tensor, source))
+    with without_overrides_or_modes():
+        return bool(may_share_data.decompose(tensor, source))
 
 
 _library = torch.library.Library("aten", "IMPL")
-_library.impl(_may_share, _guard_plain_data, "PythonTLSSnapshot")  # a key of subclasses alone
+_library.impl(may_share_data, _guard_plain_data, "PythonTLSSnapshot")  # a key of subclasses alone
 
 
 @overrides(Tensor.__repr__)
 def describe(function: Any, tensor: ManagedTensor, **_: Any) -> str:
     """Read only the values at the edges, which are all that torch prints of a large tensor."""
-    table, corners = tensor._window.table, tensor.detach()
+    table, corners = tensor._table, tensor.detach()
     facts = [f"shape={tuple(tensor.shape)}", f"dtype={tensor.dtype}", f"storage={table.store!r}"]
     if tensor.requires_grad:
         facts.append("requires_grad=True")
-    prefix = "ManagedTensor("
-    with torch._tensor_str.printoptions(
-        threshold=0 if tensor.numel() > 100 else None, edgeitems=_EDGE
-    ):
-        try:
-            corners = _edges(corners, 0) if tensor.numel() > 100 else fetch(corners)
-            values = torch._tensor_str._tensor_str(corners, len(prefix))
-        except Error as error:  # a debugger should still be able to show a table with lost shards
-            values = f"<{error}>"
+    prefix, elided = "ManagedTensor(", tensor.numel() > 100
+    try:
+        corners = _edges(corners, 0) if elided else fetch(corners)
+        values = format_values(corners, len(prefix), _EDGE, elided)
+    except Error as error:  # a debugger should still be able to show a table with lost shards
+        values = f"<{error}>"
     return f"{prefix}{values}, {', '.join(facts)})"
 
 
@@ -105,6 +100,6 @@ def convert(function: Any, tensor: ManagedTensor, *args: Any, **kwargs: Any) -> 
 
 
 @overrides(Tensor.share_memory_, Tensor.data_ptr, Tensor.storage, Tensor.__dlpack__)
-@overrides(Tensor.apply_, Tensor.map_, Tensor.map2_, Tensor.const_data_ptr)  # type: ignore[attr-defined]
+@overrides(Tensor.apply_, Tensor.map_, Tensor.map2_, getattr(Tensor, "const_data_ptr", None))
 def needs_memory(function: Any, *args: Any, **kwargs: Any) -> Any:
     raise refuse(f"{function.__name__}(), which needs the rows in one buffer,")

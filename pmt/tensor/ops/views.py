@@ -7,33 +7,31 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils import _pytree as pytree
 
+from pmt.internals import PARAMETER_MARK, OpOverload, eager, pytree, schema, without_overrides
 from pmt.store import blocks
-from pmt.tensor.eager import eager, without_overrides
+from pmt.tensor.spec import TensorSpec
 from pmt.tensor.tensor import ManagedTensor, implements, implements_all, is_table, table_of
-from pmt.tensor.window import Window
 
 aten = torch.ops.aten
 
 _SLICING = {aten.slice, aten.select, aten.split, aten.split_with_sizes, aten.unbind}
 
 
-def _alias(base: ManagedTensor, window: Window, whole: bool | None = None) -> ManagedTensor:
+def _alias(base: ManagedTensor, spec: TensorSpec) -> ManagedTensor:
     # A view of a normal tensor shares its version counter, which an inference tensor cannot have.
     if torch.is_inference_mode_enabled() == base.is_inference():
-        return ManagedTensor(window, whole)
+        return ManagedTensor(base._table, spec)
     with torch.inference_mode(base.is_inference()):
-        return ManagedTensor(window, whole)
+        return ManagedTensor(base._table, spec)
 
 
 @implements(aten.detach.default, aten.alias.default)
 def detach(op: OpOverload, tensor: ManagedTensor) -> ManagedTensor:
-    alias = _alias(tensor, tensor._window, tensor._whole)
-    alias._sliced, alias._coo, alias._label = tensor._sliced, tensor._coo, tensor._label
-    alias._saves_plain = tensor._saves_plain or "_is_param" in tensor.__dict__
-    return alias
+    spec = tensor._spec
+    if PARAMETER_MARK in tensor.__dict__:
+        spec = spec._replace(saves_plain=True, tied=False)
+    return _alias(tensor, spec)
 
 
 @implements(aten.detach_.default)
@@ -48,20 +46,18 @@ def set_to_itself(op: OpOverload, tensor: Tensor, source: Tensor) -> Any:
 
 
 @implements(aten._unsafe_view.default)
-@implements_all(lambda op: op.is_view and not op._schema.is_mutable)
+@implements_all(lambda op: op.is_view and not schema(op).is_mutable)
 def view(op: OpOverload, base: ManagedTensor, /, *args: Any, **kwargs: Any) -> Any:
     if op.overloadpacket is aten.unbind:
-        blocks.check_walk(op, base.numel(), base._window.table)
+        blocks.check_walk(op, base.numel(), base._table)
     views = op(base._window.meta(), *args, **kwargs)
     if any(v.dtype != base.dtype or v.is_neg() for v in pytree.tree_leaves(views)):
         return NotImplemented
 
     def managed(meta: Tensor) -> ManagedTensor:
-        result = _alias(base, base._window.shaped_like(meta))
-        result._sliced = (
-            base._sliced or op.overloadpacket in _SLICING or meta.numel() < base.numel()
-        )
-        return result
+        picks = op.overloadpacket in _SLICING or meta.numel() < base.numel()
+        window = base._window.shaped_like(meta)
+        return _alias(base, TensorSpec.of(window, sliced=base._spec.sliced or picks))
 
     return pytree.tree_map(managed, views)
 

@@ -1,0 +1,101 @@
+"""Making a change whole or nothing.
+
+A change first reserves all that it needs, which may fail and harms nothing. It then runs in
+`commit`, where Ctrl-C waits. If it stops halfway all the same, what it was changing is *torn*, and
+refuses all use until `pmt.load` rewrites it.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]  # the wrappers in `signal` take ten times as long
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from pmt.errors import Error
+
+T = TypeVar("T")
+
+_torn: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()  # with the cause
+_running: dict[int, tuple[str, Sequence[object]]] = {}  # by thread
+
+
+def commit(what: str, things: Sequence[object], change: Callable[[], T]) -> T:
+    """Run a change of some tables and optimizers, which are torn if it does not finish."""
+    thread = threading.get_ident()
+
+    def guarded() -> T:
+        try:
+            _running[thread] = what, things
+            return change()
+        except BaseException as error:
+            _tear(things, f"{what} was stopped halfway by {error!r}")
+            raise
+        finally:
+            _running.pop(thread, None)
+
+    return uninterrupted(guarded)
+
+
+def check_whole(things: Iterable[object]) -> None:
+    if _torn:
+        for thing in things:
+            if cause := _torn.get(thing):
+                raise Error(
+                    f"{cause}, so the model is partly old and partly new; "
+                    "restore it and its optimizer from a checkpoint with pmt.load"
+                )
+
+
+def mend(things: Iterable[object]) -> None:
+    """Allow the use of things that are being rewritten."""
+    for thing in things:
+        _torn.pop(thing, None)
+
+
+def _tear(things: Iterable[object], cause: str) -> None:
+    _torn.update(dict.fromkeys(things, cause))
+
+
+def _after_fork() -> None:
+    """The child has no thread that would finish the other threads' changes."""
+    for thread in _running.keys() - {threading.get_ident()}:
+        what, things = _running.pop(thread)
+        _tear(things, f"this process was forked during {what}")
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def uninterrupted(action: Callable[[], T]) -> T:
+    """Hold Ctrl-C back until an action has ended, unless it is pressed again.
+
+    So too a handler of SIGTERM, which is likely to save the model.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        return action()
+    stops = _signal.SIGINT, _signal.SIGTERM
+    handlers = {stop: own for stop in stops if callable(own := _signal.getsignal(stop))}
+    held: dict[int, Any] = {}
+    holding = True
+
+    def hold(number: int, frame: Any) -> None:
+        if holding and (number not in held or number != _signal.SIGINT):
+            held[number] = frame
+        else:
+            held.pop(number, None)
+            handlers[number](number, frame)
+
+    try:
+        for number in handlers:
+            _signal.signal(number, hold)
+        return action()
+    finally:
+        holding = False
+        for number, handler in handlers.items():
+            _signal.signal(number, handler)
+        while held:
+            number, frame = held.popitem()
+            handlers[number](number, frame)

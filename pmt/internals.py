@@ -1,0 +1,275 @@
+"""Every private interface of torch that pmt uses, each with its reason.
+
+All of them exist in torch 2.11 to 2.14, unless a comment says otherwise. To support another
+version, start here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
+from types import FunctionType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._C._dynamo import eval_frame
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.nn.parallel.distributed import _find_tensors
+from torch.utils import _pytree as pytree
+
+# Torch's dispatcher hands out these types and containers, and exports none of them.
+__all__ = ["OpOverload", "OpOverloadPacket", "pytree"]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+# Tensor subclasses
+
+# The one way to make a tensor that has a shape and no memory.
+make_wrapper = Tensor._make_wrapper_subclass
+
+# Within this context, reading `.grad`, `.shape` and the like skips a detour through Python.
+without_overrides = torch._C.DisableTorchFunctionSubclass
+
+# Likewise, but it also hides the call from modes.
+without_overrides_or_modes = torch._C.DisableTorchFunction
+
+# `has_torch_function` cannot tell a mode, such as export's, from a subclass.
+function_mode_is_active = torch._C._is_torch_function_mode_enabled
+
+# `nn.Parameter(subclass)` marks the instance with this attribute, and keeps its class.
+PARAMETER_MARK = "_is_param"
+
+# Assigning to `.data` asks the dispatcher this question, and calls no hook of the subclass.
+may_share_data = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+# Reshapes a result without making it a view, as torch's own lookups do.
+reshaped = torch.ops.aten._unsafe_view.default
+
+# Torch's optimizers and GradScaler read a sparse gradient through these.
+raw_indices, raw_values, count_entries = Tensor._indices, Tensor._values, Tensor._nnz
+
+
+@functools.cache
+def _without_own_check(function: FunctionType) -> Callable[..., Any]:
+    checks = [name for name in function.__code__.co_names if name.startswith("has_torch_function")]
+    if not checks or any(name not in function.__globals__ for name in checks):
+
+        def unseen(*args: Any, **kwargs: Any) -> Any:
+            with without_overrides():
+                return function(*args, **kwargs)
+
+        return unseen
+    names = function.__globals__ | dict.fromkeys(checks, lambda *_: False)
+    copy = FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def _redispatch(function: FunctionType, types: Any, args: Any, kwargs: Any) -> Any:
+    return _without_own_check(function)(*args, **(kwargs or {}))
+
+
+# Runs the body of one of torch's Python functions, so that the subclass sees the calls that it
+# makes. Older versions lack it, and get a copy of the function that finds no subclass to defer to.
+redispatch = getattr(torch.overrides, "redispatch_function", _redispatch)
+
+
+def format_values(values: Tensor, indent: int, edge: int, elided: bool) -> str:
+    """The numbers in a tensor's repr, without the text around them."""
+    with torch._tensor_str.printoptions(threshold=0 if elided else None, edgeitems=edge):
+        return str(torch._tensor_str._tensor_str(values, indent))
+
+
+def root_of(tensor: Tensor) -> Tensor:
+    """The tensor that a view was made from. Traced tensors have no memory to tell that by."""
+    return tensor if tensor._base is None else tensor._base
+
+
+# Memory
+
+# Shares memory until either side writes, which saves copying an output's gradient.
+copy_on_write = torch._lazy_clone
+
+
+def _read_address(tensor: Tensor) -> int:
+    start: int = torch._C._data_address(tensor)  # type: ignore[attr-defined]
+    return start + int(tensor.storage_offset()) * tensor.itemsize
+
+
+# `data_ptr` counts as a write, and so ends that sharing. Older versions have no `const_data_ptr`.
+read_address: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", _read_address)
+
+
+def has_no_memory(tensor: Tensor) -> bool:
+    """Autograd may stand in for a gradient of zeros with a tensor whose address is null."""
+    return tensor._is_zerotensor()
+
+
+# Ops
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    """An op's arguments and which of them it writes, by which one handler serves many ops."""
+    return op._schema
+
+
+def names_of(op: OpOverload) -> tuple[str, str]:
+    """The names under which another process finds an op, which does not pickle."""
+    return op.overloadpacket.__name__, op._overloadname
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether `op.decompose` works."""
+    return op._can_decompose()
+
+
+def run_fallback(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Run the kernel that torch has for devices without one of their own."""
+    return op._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+
+
+# Autograd
+
+# The number of the backward pass that is running, or -1.
+backward_pass = torch._C._current_graph_task_id
+
+# Whether that pass was given `retain_graph=True`, so that a node must keep what it saved.
+graph_is_kept = torch._C._autograd._get_current_graph_task_keep_graph
+
+
+def applier(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+    """`function.apply`, without a pass over the arguments that only `torch.func` needs."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def after_backward(callback: Callable[[], Any]) -> None:
+    """Run a function when the backward pass ends, as torch's DistributedDataParallel does."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def reattach_hooks(tensor: Tensor) -> None:
+    """After `swap_tensors` the Python object has its hooks, but its new content knows of none."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(tensor, name)) is not None:
+            setattr(tensor, name, hooks)
+
+
+# Compiling and tracing
+
+
+def eager(function: Function, *, recursive: bool = True) -> Function:
+    """Make `torch.compile` break its graph at a function. Traced, a lookup loses its gradient.
+
+    `torch.compiler.disable` would spend a second importing the compiler, and wrap every call.
+    """
+    actions: Any = eval_frame._FrameAction
+    strategy: Any = eval_frame._FrameExecStrategy
+    callees = actions.SKIP if recursive else actions.DEFAULT
+    eval_frame.set_code_exec_strategy(function.__code__, strategy(actions.SKIP, callees))
+    vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=None)
+    return function
+
+
+def is_traced() -> bool:
+    """Whether `jit.trace`, `torch.export`, `make_fx` or `torch.func` is recording ops."""
+    return (
+        torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+        or torch._C._dispatch_tls_is_dispatch_key_included(torch.DispatchKey.PreDispatch)
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+# The attribute under which `torch.compile` keeps a module, and which so shows in its keys.
+COMPILED_MODULE = "_orig_mod"
+
+# How a traced program asserts something of its sizes, and of its values.
+assert_size, assert_value = torch._check, torch._assert_async
+
+
+def size_assertions(fakes: Sequence[Tensor]) -> Iterable[list[Any]]:
+    """A live view of the assertions that the trace has gathered, some of which export drops."""
+    mode: Any = torch._guards.detect_fake_mode(fakes)
+    groups: Iterable[list[Any]] = mode.shape_env.deferred_runtime_asserts.values()
+    return groups
+
+
+def sizes_may_be_zero_or_one() -> contextlib.AbstractContextManager[Any]:
+    """By default, tracing takes every dynamic size to be at least 2."""
+    from torch.fx.experimental import _config
+
+    return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+
+
+def keeping_signature(program: Any) -> contextlib.AbstractContextManager[Any]:
+    """Let an exported program's signature follow the replacement of its nodes."""
+    hook = program.graph_signature.get_replace_hook()
+    return program.graph_module._set_replace_hook(hook)
+
+
+def aoti() -> Any:
+    """AOTInductor's documented entry points have no public module."""
+    from torch import _inductor
+
+    return _inductor
+
+
+# Modules
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    """A module's own parameters. Unlike `getattr`, this runs no parametrization."""
+    return module._parameters
+
+
+def weights_of(modules: Iterable[Any]) -> list[Tensor]:
+    """Each module's `weight`. Reading that attribute takes a detour through `__getattr__`."""
+    return [m._parameters["weight"] if "weight" in m._parameters else m.weight for m in modules]  # noqa: SIM401
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """Unlike `add_module`, this takes names such as "type" and "items"."""
+    return module._modules
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Hooks can be registered and removed, but not listed."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def load_hooks_of(module: nn.Module) -> dict[int, Any]:
+    """The hooks that run before `load_state_dict`. Their handles do not survive pickling."""
+    return module._load_state_dict_pre_hooks
+
+
+# Distributed
+
+# The tensors in a model's output, also inside dataclasses, as DistributedDataParallel finds them.
+find_tensors = _find_tensors
+
+
+def hide_from_ddp(module: nn.Module, names: Iterable[str]) -> list[str]:
+    """Stop DistributedDataParallel from averaging some tensors, and give all that it leaves out."""
+    hidden = [*names, *getattr(module, "_ddp_params_and_buffers_to_ignore", [])]
+    module._ddp_params_and_buffers_to_ignore = hidden  # type: ignore[assignment]
+    return hidden
+
+
+def will_rebuild_buckets(ddp: nn.parallel.DistributedDataParallel) -> bool:
+    """Whether the next forward pass may run a collective, before which the ranks must meet."""
+    return not ddp._has_rebuilt_buckets
+
+
+def gloo_options(device: Any, timeout: timedelta) -> Any:
+    """Binds a gloo group to one address, which is otherwise chosen for the whole process."""
+    options = torch.distributed.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+    options._devices, options._threads, options._timeout = [device], 1, timeout
+    return options

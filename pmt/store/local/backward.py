@@ -1,0 +1,88 @@
+"""A gradient as it leaves autograd: one row for each bag, not yet summed by id."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from array import array
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from pmt.internals import copy_on_write, read_address
+from pmt.store.base import Bags
+from pmt_kernels import records
+
+MODES = {"sum": records.SUM, "mean": records.MEAN, "max": records.MAX}
+
+
+class Backward:
+    """A lookup and the gradient of its output, which all its tables share. It never changes.
+
+    `gradient` is [batch, sum of dims], with a last stride of 1, and each feature starts at its
+    entry of `columns`. With "max", `winners` has that shape too, and holds the position in its bag
+    of each value.
+    """
+
+    def __init__(
+        self, bags: Bags, columns: array[int], gradient: Tensor, winners: Tensor | None = None
+    ) -> None:
+        self.bags, self.columns, self.gradient, self.winners = bags, columns, gradient, winners
+        self.batch, width = gradient.shape
+        self.size = bags.ids.numel()
+        lookup = *map(address, bags[:3]), self.batch, MODES[bags.mode], columns.buffer_info()[0]
+        rows = address(gradient), gradient.stride(0) * gradient.itemsize, address(winners), width
+        self._record = array("q", lookup + rows)  # a BACKWARD record, for the kernels
+        self.record = self._record.buffer_info()[0]
+
+    @classmethod
+    def of_rows(cls, ids: Tensor, gradient: Tensor) -> Backward:
+        bags = Bags(ids.contiguous(), torch.arange(len(ids) + 1, device="cpu"))
+        return cls(bags, array("q", [0]), gradient.contiguous())
+
+    @functools.cached_property
+    def starts(self) -> list[int]:
+        return self.bags.starts(len(self.columns))
+
+    def offsets(self, feature: int) -> Tensor:
+        """A feature's own batch + 1 positions in the ids."""
+        return self.bags.offsets[feature * self.batch : (feature + 1) * self.batch + 1]
+
+    def ids(self, feature: int) -> Tensor:
+        return self.bags.ids[self.starts[feature] : self.starts[feature + 1]]
+
+
+Part = tuple[Backward, int]
+"""What one feature of one lookup adds to a table's gradient."""
+
+
+def count_ids(parts: Sequence[Part]) -> int:
+    return sum([each.starts[feature + 1] - each.starts[feature] for each, feature in parts])
+
+
+def ids_of(parts: Sequence[Part]) -> Tensor:
+    ids = [backward.ids(feature) for backward, feature in parts]
+    return ids[0] if len(ids) == 1 else torch.cat(ids)
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """A tensor that later writes to `tensor` do not reach. Its last stride is 1.
+
+    Where it can, torch shares the memory until either side writes, which hardly ever happens.
+    Read it by `address`: `data_ptr` and `numpy` count as writes, and so make the copy.
+    """
+    tensor = tensor.detach()
+    if type(tensor) is Tensor and tensor.is_cpu and tensor.stride(-1) == 1:
+        memory = tensor.untyped_storage()
+        # Memory that NumPy can see is not resizable, and could be written behind torch's back.
+        # And a write to a whole data set must not copy it for the sake of one batch.
+        if memory.resizable() and memory.nbytes() <= 2 * tensor.nbytes and not memory.is_shared():
+            with contextlib.suppress(RuntimeError):  # memory of an allocator that cannot share
+                return copy_on_write(tensor)
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def address(tensor: Tensor | None) -> int:
+    """Where a kernel may read a tensor, or 0 for none."""
+    return 0 if tensor is None else read_address(tensor)

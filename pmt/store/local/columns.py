@@ -1,0 +1,265 @@
+"""Where a local table's rows are: in the slots of a column, which an index may map ids to.
+
+A lazy weight and its optimizer state are columns of one index, so that a step finds a row once.
+Each column has memory of its own. Slots that no id has hold zeros in every column.
+
+Callers hold the lock of a table that has the column.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pmt.errors import Error
+from pmt.store.base import Ids, Spec, wide_dtype
+from pmt.store.blocks import as_tensor, split
+from pmt.store.init import ZEROS, Init
+from pmt.store.local.memory import Memory, Ram
+from pmt_kernels import index as hashed
+from pmt_kernels import random, records, rows, threads
+
+NO_ROOM = (Error, OSError, MemoryError, torch.OutOfMemoryError)
+
+_DISTRIBUTIONS = {
+    "constant": records.CONSTANT,
+    "uniform": records.UNIFORM,
+    "normal": records.NORMAL,
+}
+_MAX_INDEX_LOAD = 0.7
+_READ_AHEAD_SAMPLE = 32
+
+
+@functools.cache
+def row_format(dtype: torch.dtype, dim: int) -> rows.Format | None:
+    return rows.row_format(str(dtype).removeprefix("torch."), dim)
+
+
+def _describe(spec: Spec, init: Init, address: int = 0, index: int = 0) -> np.ndarray:
+    layout = address, spec.dim * spec.dtype.itemsize, spec.dim, index, spec.first, spec.step
+    values = _DISTRIBUTIONS[init.distribution], init.seed, init.shift, init.scale
+    return np.array([layout + values], records.TABLE)
+
+
+def initial_rows(spec: Spec, init: Init, ids: Ids) -> Tensor:
+    """Compute initial rows on the CPU, by the same code that the kernels use for unwritten rows."""
+    shape = (len(ids), spec.dim)
+    if init.distribution == "constant" or 0 in shape:
+        return torch.full(shape, init.shift, dtype=spec.dtype, device="cpu")
+    out = torch.empty(shape, dtype=wide_dtype(spec.dtype), device="cpu")
+    record, ids = _describe(spec, init), as_tensor(ids).contiguous()
+    arguments = record.ctypes.data, ids.data_ptr(), len(ids), out.data_ptr()
+    count = torch.get_num_threads() if out.numel() > 1 << 14 else 1
+    threads.run(random.generate, count, row_format(out.dtype, spec.dim), *arguments)
+    return out.to(spec.dtype)
+
+
+class Layout(NamedTuple):
+    """All that a plan needs to know of a column. It never changes."""
+
+    record: int  # the address of its TABLE record, which the column keeps up to date
+    format: rows.Format | None  # None if the kernels cannot handle its rows
+    dim: int
+
+
+class Column:
+    """A row in each slot. Without an index, an id is its own slot."""
+
+    def __init__(self, spec: Spec, memory: Memory | None, index: Index | None = None) -> None:
+        self.spec, self.memory, self.index, self.init = spec, memory, index, ZEROS
+        self.stride = spec.dim * spec.dtype.itemsize
+        self._record = _describe(spec, ZEROS)
+        self.layout = Layout(self._record.ctypes.data, row_format(spec.dtype, spec.dim), spec.dim)
+        self.publish()
+
+    def publish(self) -> None:
+        """Tell the kernels where the rows are now, and what unwritten ones read as."""
+        address = 0 if self.memory is None else self.memory.data().data_ptr()
+        index = 0 if self.index is None else self.index.address
+        self._record[:] = _describe(self.spec, self.init, address, index)
+
+    def matrix(self, slots: int) -> Tensor:
+        assert self.memory is not None
+        data = self.memory.data()[: slots * self.stride]
+        return data.view(self.spec.dtype).view(slots, self.spec.dim)
+
+    def slots(self, ids: Tensor) -> Tensor:
+        """The slot of each id, or -1."""
+        return ids if self.index is None else self.index.find(ids)
+
+    def read_ahead(self, ids: Tensor) -> None:
+        """Let the disk fetch a batch's rows together, unless a sample of them is in memory."""
+        if self.memory is not None and self.memory.on_disk:
+            sample = ids[:: len(ids) // _READ_AHEAD_SAMPLE + 1]
+            if self.memory.is_cold(self.slots(sample), self.stride):
+                self.memory.read_ahead(self.slots(ids), self.stride)
+
+    def before_write(self) -> None:
+        if self.memory is not None:
+            self.memory.before_write()
+
+    def after_read(self) -> None:
+        if self.memory is not None:
+            self.memory.after_read()
+
+
+class LazyColumn(Column):
+    """A column of an index. Ids without a slot read as `init` says."""
+
+    index: Index
+
+    def __init__(
+        self, spec: Spec, init: Init, allocate: Callable[[int], Memory], index: Index | None = None
+    ) -> None:
+        """The column is all zeros. If the index has ids already, the caller writes their rows."""
+        super().__init__(spec, None, index or Index(spec.rows))
+        self.allocate = allocate
+        if self.index.room:
+            self.grow(self.index.room)
+        self.set_init(init)
+        self.index.columns.add(self)
+
+    def set_init(self, init: Init) -> None:
+        _published(self, lambda: setattr(self, "init", init))
+
+    def grow(self, slots: int) -> int:
+        """Have at least that many slots, and say how many."""
+        size = slots * self.stride
+        if self.memory is None:
+            _published(self, lambda: setattr(self, "memory", self.allocate(size)))
+        elif size > len(self.memory.data()):
+            _published(self, functools.partial(self.memory.grow, size))
+        assert self.memory is not None
+        return len(self.memory.data()) // max(1, self.stride)
+
+    def read(self, ids: Ids) -> Tensor:
+        if not self.index.count:
+            return initial_rows(self.spec, self.init, ids)
+        ids = as_tensor(ids)
+        self.read_ahead(ids)
+        slots, held = self.index.find(ids), self.matrix(self.index.room)
+        out = held.index_select(0, slots.clamp(min=0).to(held.device))
+        self.after_read()
+        if (unwritten := slots < 0).any():
+            out[unwritten] = initial_rows(self.spec, self.init, ids[unwritten]).to(out.device)
+        return out
+
+    def put(self, slots: Tensor, rows: Tensor) -> None:
+        held = self.matrix(self.index.room)
+        held.index_copy_(0, slots.to(held.device), rows.detach().to(held.device))
+
+
+class Index:
+    """Gives ids their slots, in all its columns at once. Freed slots are used again."""
+
+    def __init__(self, rows: int) -> None:
+        self.columns: weakref.WeakSet[LazyColumn] = weakref.WeakSet()
+        self.room = 0  # the number of ids that the entries and every column can take
+        self._rows = rows
+        self._entries, self._vacant = np.zeros((2, 2), np.int64), np.empty(0, np.int64)
+        self._record = np.zeros(1, hashed.INDEX)
+        self._count, self.address = self._record["count"], self._record.ctypes.data
+        self.publish()
+
+    def publish(self) -> None:
+        record = self._record
+        record["entries"], record["mask"] = self._entries.ctypes.data, len(self._entries) - 1
+        record["vacant"] = self._vacant.ctypes.data
+
+    @property
+    def count(self) -> int:
+        return self._count.item()
+
+    @property
+    def nbytes(self) -> int:
+        return self._entries.nbytes + self._vacant.nbytes
+
+    def ids(self) -> Tensor:
+        """The ids that have a slot, in rising order."""
+        keys = self._entries[:, 0]
+        ids = keys[keys != 0] - 1
+        ids.sort()
+        return torch.from_numpy(ids)
+
+    def find(self, ids: Tensor) -> Tensor:
+        slots = np.empty(len(ids), np.int64)
+        hashed.find(self.address, ids.contiguous().numpy(), slots)
+        return torch.from_numpy(slots)
+
+    def fits(self, more: int) -> bool:
+        return min(self.count + more, self._rows) <= self.room
+
+    def reserve(self, more: int) -> None:
+        """Make room for that many more ids, or raise one of `NO_ROOM` and lose nothing."""
+        if self.fits(more):
+            return
+        needed = min(self.count + more, self._rows)
+        self.before_write()
+        if needed > _MAX_INDEX_LOAD * len(self._entries):
+            larger = _empty_entries(1 << int(needed / _MAX_INDEX_LOAD + 1).bit_length())
+            hashed.rehash(self._entries, larger)
+            _published(self, lambda: setattr(self, "_entries", larger))
+        indexed = int(_MAX_INDEX_LOAD * len(self._entries))
+        ample = min(needed + needed // 4, self._rows) if self.count else needed
+        try:
+            self.room = min(indexed, *(column.grow(ample) for column in self.columns))
+        except NO_ROOM:
+            self.room = min(indexed, *(column.grow(needed) for column in self.columns))
+
+    def before_write(self) -> None:
+        for column in self.columns:
+            column.before_write()
+
+    def add(self, ids: Tensor, given: LazyColumn | None = None, rows: Tensor | None = None) -> None:
+        """Give slots to distinct ids that have none and for which there is room.
+
+        They hold `rows` in the `given` column, and initial values in the others.
+        """
+        self.before_write()
+        slots = torch.full_like(ids, -1)
+        try:
+            hashed.insert_missing(self.address, ids.contiguous().numpy(), slots.numpy())
+            for column in self.columns:
+                if column is given and rows is not None:
+                    column.put(slots, rows)
+                elif column.init != ZEROS:
+                    for run in split(range(len(ids)), column.spec.dim):
+                        own = slice(run[0], run[-1] + 1)
+                        column.put(slots[own], initial_rows(column.spec, column.init, ids[own]))
+        except BaseException:
+            self.remove(ids)
+            raise
+
+    def remove(self, ids: Tensor) -> None:
+        """Free the slots of some ids, which then read as if they had never been written."""
+        slots = self.find(ids)
+        if not len(slots := slots[slots >= 0]):
+            return
+        self.before_write()
+        size = max(0, self._record["top"].item() - self.count) + len(slots)
+        if size > len(self._vacant):
+            _published(self, lambda: setattr(self, "_vacant", np.resize(self._vacant, 2 * size)))
+        hashed.remove(self.address, ids.contiguous().numpy())
+        for column in self.columns:
+            held = column.matrix(self.room)
+            held.index_fill_(0, slots.to(held.device), 0)
+
+
+def _published(owner: Column | Index, change: Callable[[], None]) -> None:
+    """Make a change and tell the kernels, wherever an interruption lands."""
+    try:
+        change()
+        owner.publish()
+    except BaseException:
+        owner.publish()
+        raise
+
+
+def _empty_entries(count: int) -> np.ndarray:
+    return Ram(count * 16).data()[: count * 16].view(torch.int64).view(count, 2).numpy()

@@ -1,0 +1,85 @@
+"""A sparse gradient, which keeps one row for each bag for as long as it can."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from pmt.store.base import Spec, Store, Table
+from pmt.store.init import ZEROS, Init
+from pmt.store.local.backward import Part, ids_of
+from pmt.store.local.columns import LazyColumn
+from pmt.store.local.memory import Memory
+from pmt.store.local.table import LazyTable
+from pmt.store.locks import locked, locking
+
+_MAX_PARTS = 256  # a gradient that is never cleared must not grow for ever
+
+
+class Gradient(LazyTable):
+    """Either `parts`, which a step applies in one pass, or their sum, which is a lazy table.
+
+    Asking for its column sums it, so no reader has to know which. The sum is made on the side, and
+    a failure leaves the parts as they were.
+    """
+
+    parts: tuple[Part, ...] | None  # None once they have been summed
+    _sum: LazyColumn | None = None
+
+    def __init__(
+        self, store: Store, spec: Spec, allocate: Callable[[int], Memory], label: str | None = None
+    ) -> None:
+        self.store, self.spec, self.label = store, spec, label
+        self._allocate, self.parts = allocate, ()
+
+    @property  # type: ignore[override]
+    def column(self) -> LazyColumn:
+        if self.parts is not None:
+            total = LazyTable(self.store, self.spec, self._allocate)
+            total.label = self.label
+            if self.parts:
+                total.accumulate(self)
+            self.column = total.column
+        assert self._sum is not None
+        return self._sum
+
+    @column.setter
+    def column(self, column: LazyColumn) -> None:
+        self._sum = column
+        self.parts = None
+
+    @property
+    def init(self) -> Init:  # type: ignore[override]
+        return self._sum.init if self._sum and self.parts is None else ZEROS
+
+    def shared(self) -> object:
+        return self._sum.index if self._sum else self
+
+    @locking
+    def count(self) -> int:
+        if (parts := self.parts) is None:
+            return super().count()
+        return len(ids_of(parts).unique()) if parts else 0
+
+    @locking
+    def nbytes(self) -> int:
+        return super().nbytes() if self.parts is None else 0
+
+    @locking
+    def fill(self, init: Init, *, keep_written: bool = False) -> None:
+        if keep_written:
+            self.column.set_init(init)
+        elif repr(init) == repr(ZEROS):  # -0.0 is not 0.0
+            self.parts, self._sum = (), None
+        else:
+            self.column = LazyColumn(self.spec, init, self._allocate)
+
+    def accumulate(self, other: Table) -> None:
+        assert isinstance(other, LazyTable)
+        locked((self, other), self._accumulate, other)
+
+    def _accumulate(self, other: LazyTable) -> None:
+        ours, theirs = self.parts, other.parts if isinstance(other, Gradient) else None
+        if ours is None or theirs is None or len(ours) + len(theirs) > _MAX_PARTS:
+            super().accumulate(other)
+        else:
+            self.parts = ours + theirs

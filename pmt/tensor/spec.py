@@ -1,0 +1,37 @@
+"""All that a managed tensor is besides its table."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from torch import Tensor
+
+from pmt.store.base import Table
+from pmt.tensor.window import Window
+
+
+class TensorSpec(NamedTuple):
+    """It never changes, so aliases share one. It starts with the fields of a `Window`."""
+
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    ids: Tensor | None
+    whole: bool  # the table as it stands, and not some other view of it
+    sliced: bool = False  # made by picking rows or columns, and not by rearranging all of them
+    coo: bool = False  # a gradient that plain torch would hold as a sparse tensor
+    saves_plain: bool = False  # came from a parameter by `detach`, as in a `state_dict`
+    tied: bool = False  # a weight that several modules of a model hold
+
+    @classmethod
+    def of(cls, window: Window, *, sliced: bool = False) -> TensorSpec:
+        return cls(*window[1:], window.whole, sliced)
+
+    def window(self, table: Table) -> Window:
+        return Window(table, self.size, self.stride, self.offset, self.ids)
+
+
+@functools.lru_cache(maxsize=4096)
+def whole_spec(rows: int, dim: int, coo: bool = False) -> TensorSpec:
+    return TensorSpec((rows, dim), (dim, 1), 0, None, whole=True, coo=coo)

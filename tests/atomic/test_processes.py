@@ -1,0 +1,91 @@
+"""Another process never changes this one's tables, nor trains a copy that it takes for them."""
+
+import os
+import threading
+from multiprocessing.connection import Pipe
+
+import pytest
+import torch
+from torch import nn
+
+import pmt
+from tests.helpers import dense
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
+
+
+def forked(action):
+    """Fork now. Give a function that lets the child act, and returns its result or its error."""
+    ours, theirs = Pipe()
+    if not (child := os.fork()):
+        try:
+            torch.set_num_threads(1)
+            theirs.recv()
+            theirs.send(action())
+        except pmt.Error as error:
+            theirs.send(str(error))
+        finally:
+            os._exit(0)
+    theirs.close()
+
+    def finish():
+        ours.send(None)
+        result = ours.recv()
+        os.waitpid(child, 0)
+        return result
+
+    return finish
+
+
+def step(w, row):
+    torch.embedding(w, torch.tensor([row])).sum().backward()
+    pmt.optim.SGD([w], lr=1).step()
+
+
+@pytest.mark.parametrize("write", [lambda w, row: w.data[row].fill_(9), step])
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_a_childs_write_never_reaches_the_parent(tmp_path, on_disk, lazy, write):
+    storage = pmt.Disk(tmp_path, lazy) if on_disk else pmt.Host(lazy)
+    w = pmt.table(1000, 4, storage=storage).requires_grad_()
+    write(w, 0)
+    child = forked(lambda: (write(w, 900), w[900].tolist())[1])
+    write(w, 7)
+    before, result = dense(w), child()
+    assert torch.equal(dense(w), before)
+    assert "forked" in result if on_disk else result == before[7].tolist()
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_child_reads_a_disk_table_until_the_parent_changes_it(tmp_path, lazy):
+    w = pmt.from_tensor(torch.ones(10, 1), pmt.Disk(tmp_path, lazy))
+    reads = [lambda: w[3].tolist(), lambda: torch.embedding(w, torch.tensor(3)).tolist()]
+    assert [forked(read)() for read in reads] == [[1], [1]]
+    children = [forked(read) for read in reads]
+    w[3] = 2.0
+    assert all("its parent has changed since" in child() for child in children)
+
+
+def test_a_child_forked_during_another_threads_step_is_refused():
+    model = nn.Sequential(pmt.Embedding(5, 2), nn.Linear(2, 1))
+    optimizer, halfway, go_on = (
+        pmt.optim.SGD(model.parameters(), lr=1),
+        *(threading.Event() for _ in range(2)),
+    )
+    optimizer._step_plain = lambda *_: (halfway.set(), go_on.wait())
+    model(torch.tensor(0)).backward()
+    (stepping := threading.Thread(target=optimizer.step)).start()
+    halfway.wait()
+    child = forked(lambda: model(torch.tensor(0)).item())
+    go_on.set()
+    stepping.join()
+    assert "forked during an optimizer step" in child()
+    assert model(torch.tensor(0)).isfinite()
+
+
+@pytest.mark.parametrize("what", [lambda model: model, nn.Module.state_dict])
+def test_a_table_is_refused_when_it_is_sent_to_a_worker(what):
+    model = pmt.manage(nn.ModuleDict({"user": nn.Embedding(5, 2)}))
+    worker = torch.multiprocessing.get_context("spawn").Process(target=id, args=[what(model)])
+    with pytest.raises(pmt.Error, match="cannot send table 'user' to another process"):
+        worker.start()

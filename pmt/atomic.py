@@ -74,7 +74,7 @@ def uninterrupted(action: Callable[[], T]) -> T:
 
     So too a handler of SIGTERM, which is likely to save the model.
     """
-    if threading.current_thread() is not threading.main_thread():
+    if threading.get_ident() != threading.main_thread().ident:
         return action()
     stops = _signal.SIGINT, _signal.SIGTERM
     handlers = {stop: own for stop in stops if callable(own := _signal.getsignal(stop))}

@@ -7,7 +7,6 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor
 from zlib_ng.zlib_ng import crc32  # zlib's checksum, at ten times its speed
 
+from pmt.checkpoint.parallel import in_parallel
 from pmt.errors import CheckpointError
 
 PathLike = str | os.PathLike[str]
@@ -106,8 +106,7 @@ def locate(folder: Path, name: str, size: int | None = None) -> Path:
 def verify(folder: Path, files: Mapping[str, Digest]) -> None:
     """Read every byte of the files, and compare them with their digests."""
     paths = [locate(folder, name, expected["bytes"]) for name, expected in files.items()]
-    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-        digests = list(threads.map(digest, paths))
+    digests = in_parallel(digest, zip(paths), torch.get_num_threads())
     for path, found, expected in zip(paths, digests, files.values(), strict=True):
         if found != expected:
             raise CheckpointError(f"{path} is damaged: its checksum does not match")

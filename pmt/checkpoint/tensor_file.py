@@ -14,6 +14,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from pmt.atomic import uninterrupted
 from pmt.checkpoint.files import Digest, write_file
 from pmt.errors import CheckpointError
 
@@ -65,6 +66,7 @@ def write(path: Path, streams: Mapping[str, Stream]) -> Digest:
 def read(path: Path) -> dict[str, Tensor]:
     """Map a file's tensors, which take no memory of the process's own."""
     try:
-        return safetensors.torch.load_file(path)
+        # Safetensors would turn Ctrl-C into an error about the file.
+        return uninterrupted(lambda: safetensors.torch.load_file(path))
     except (safetensors.SafetensorError, OSError) as error:
         raise CheckpointError(f"cannot read {path}: {error}") from error

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from pmt.checkpoint import tensor_file
+from pmt.checkpoint import parallel, tensor_file
 from pmt.checkpoint.chunks import Chunk, SavedTable
 from pmt.checkpoint.files import Digest
 from pmt.checkpoint.tensor_file import Stream
@@ -30,8 +29,7 @@ CHUNK_ROWS = 1 << 20  # bounds the memory that a chunk's ids take
 
 def in_parallel(function: Callable[..., T], calls: Iterable[tuple[Any, ...]]) -> list[T]:
     """Work on several tables at once, so that shards with different tables are all busy."""
-    with ThreadPoolExecutor(TABLES_AT_ONCE) as threads:
-        return list(threads.map(lambda arguments: function(*arguments), calls))
+    return parallel.in_parallel(function, calls, TABLES_AT_ONCE)
 
 
 def init_of(table: Table) -> Init | None:

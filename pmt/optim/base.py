@@ -60,82 +60,102 @@ class FusedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with torch.no_grad(), without_overrides():
+        with without_overrides():
             step = self._plan()
             atomic.check_whole(step.things)
-            launches = [store.prepare(rule, own) for (store, rule, _), own in step.fused.items()]
-
-            def apply() -> None:
-                for launch in launches:
-                    launch()
-                torch.autograd.graph.increment_version(step.weights)
-                for parameter, state, changes in step.changes:
-                    (state or self.state[parameter]).update(changes)
-                for rule, parameter, gradient in step.plain:
-                    self._step_plain(rule, parameter, gradient, self.state[parameter])
-
-            atomic.commit("an optimizer step", step.things, apply)
+            launches = [store.prepare(rule, updates) for store, rule, updates in step.fused]
+        atomic.commit("an optimizer step", step.things, lambda: self._apply(step, launches))
         return loss
+
+    def _apply(self, step: _Step, launches: list[Callable[[], None]]) -> None:
+        with without_overrides():
+            for launch in launches:
+                launch()
+            torch.autograd.graph.increment_version(step.weights)
+            for parameter, entries in step.new_state:
+                self.state[parameter].update(entries)
+            for state in step.states:
+                state["step"] += 1
+            if step.plain:
+                self._step_all_plain(step.plain)
+
+    @torch.no_grad()
+    def _step_all_plain(self, work: list[tuple[Rule, Tensor, Tensor]]) -> None:
+        for rule, parameter, gradient in work:
+            self._step_plain(rule, parameter, gradient, self.state[parameter])
 
     def _plan(self) -> _Step:
         """Work out a step, and make the state that it lacks, without changing anything."""
         step, number = _Step(self), -1
-        turns: dict[Table, int] = {}  # parameters that share rows must update them in turn
         for group in self.param_groups:
-            rule = self._rule(group)
+            rule, updates = self._rule(group), []
             for parameter in group["params"]:
                 number += 1
                 if (gradient := parameter.grad) is None:
                     continue
                 state = self.state.get(parameter, {})
-                changes: State = {"step": int(state.get("step", 0)) + 1}
-                step.changes.append((parameter, state, changes))
-                if isinstance(parameter, ManagedTensor) and parameter._spec.whole:
-                    update = self._update(parameter._table, gradient, state, changes, number)
-                    table = update.table
-                    turn = turns[table] = turns.get(table, 0) + 1
-                    step.fused[table.store, rule, turn].append(update)
-                    step.weights.append(parameter)
-                    step.things += (table, *update.state)
-                elif self._ROW_WISE and is_table(state.get("sum")):
-                    raise Error("row-wise state does not fit a plain weight; make a new optimizer")
-                else:
-                    missing = [name for name in self._STATE if name not in state]
-                    changes |= {name: torch.zeros_like(parameter) for name in missing}
+                if not isinstance(parameter, ManagedTensor) or not parameter._spec.whole:
+                    step.new_state.append((parameter, self._plain_state(parameter, state)))
                     step.plain.append((rule, parameter, gradient))
+                    continue
+                if update := self._usual_update(parameter._table, gradient, state):
+                    step.states.append(state)
+                else:
+                    update, state = self._fitted_update(parameter._table, gradient, state, number)
+                    step.new_state.append((parameter, state))
+                updates.append(update)
+                step.weights.append(parameter)
+            step.add(rule, updates)
         return step
 
-    def _update(
-        self, table: Table, gradient: Tensor, state: State, changes: State, number: int
-    ) -> Update:
-        rows, dim, dtype, _, _ = table.spec
-        own = _beside(table, gradient, dim, dtype) or _moved(
-            "gradient", gradient, table, dim, dtype
-        )
-        if table.lazy and not own.sparse:
-            blocks.check_walk("a step with a dense gradient", rows * dim, table, own)
-        seed = 0
-        if dtype.itemsize == 2:
-            # Derived, so that the program's random numbers stay the same.
-            changes["seed"] = state.get("seed") or _hash(torch.initial_seed(), number)
-            seed = _hash(changes["seed"], changes["step"])
-        tables = self._state_tables(state, changes, table) if self._STATE else ()
-        return Update(table, own, tables, changes["step"], seed)
+    def _plain_state(self, parameter: Tensor, state: State) -> State:
+        if self._ROW_WISE and is_table(state.get("sum")):
+            raise Error("row-wise state does not fit a plain weight; make a new optimizer")
+        zeros = {name: torch.zeros_like(parameter) for name in self._STATE if name not in state}
+        return {"step": int(state.get("step", 0)) + 1, **zeros}
 
-    def _state_tables(self, state: State, changes: State, table: Table) -> tuple[Table, ...]:
-        """A table's state. What is missing, or no longer suits the weight, is made in `changes`."""
-        dim, dtype = 1 if self._ROW_WISE else table.spec.dim, wide_dtype(table.spec.dtype)
+    def _usual_update(self, table: Table, gradient: Any, state: State) -> Update | None:
+        """A table's update, if its gradient and state can be used as they are."""
+        _, dim, dtype, _, _ = table.spec
+        own, step, seed = _beside(table, gradient, dim, dtype), state.get("step"), 0
+        if own is None or type(step) is not int:
+            return None
+        if table.lazy and not own.sparse:
+            blocks.check_walk("a step with a dense gradient", table.spec.rows * dim, table, own)
+        if dtype.itemsize == 2:
+            if "seed" not in state:
+                return None
+            dtype, seed = torch.float32, _hash(state["seed"], step + 1)
         tables: tuple[Table, ...] = ()
         for name in self._STATE:
-            own = _beside(table, state.get(name), dim, dtype)
-            if own is None or own.lazy != table.lazy:
-                if name in state:
-                    own = _moved(name, state[name], table, dim, dtype, table.lazy)
-                else:
-                    own = like(table, dim=dim, dtype=dtype)
-                changes[name] = wrap(own)
-            tables += (own,)
-        return tables
+            each = _beside(table, state.get(name), 1 if self._ROW_WISE else dim, dtype)
+            if each is None or each.lazy != table.lazy:
+                return None
+            tables += (each,)
+        return Update(table, own, tables, step + 1, seed)
+
+    def _fitted_update(
+        self, table: Table, gradient: Tensor, state: State, number: int
+    ) -> tuple[Update, State]:
+        """A table's update in any other case, and its state as it will be after the step."""
+        gradient = _fitted("gradient", gradient, table, table.spec.dim, table.spec.dtype)
+        state = self._fitted_state(table, state)
+        if table.spec.dtype.itemsize == 2:  # derived, so the program's random numbers stay the same
+            state.setdefault("seed", _hash(torch.initial_seed(), number))
+        update = self._usual_update(table, gradient, state)
+        assert update is not None
+        return update, state | {"step": update.step}
+
+    def _fitted_state(self, table: Table, state: State) -> State:
+        """A copy that has all that a table needs, and suits a weight that may have moved."""
+        dim, dtype = 1 if self._ROW_WISE else table.spec.dim, wide_dtype(table.spec.dtype)
+        fitted = {
+            name: _fitted(name, state[name], table, dim, dtype, table.lazy)
+            if name in state
+            else wrap(like(table, dim=dim, dtype=dtype))
+            for name in self._STATE
+        }
+        return state | fitted | {"step": int(state.get("step", 0))}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As torch's, but a table's state goes beside its rows and keeps its precision."""
@@ -152,9 +172,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                     f"which is not the state of {type(self).__name__}"
                 )
             if is_table(parameter):
-                loaded[parameter] = state = dict(rest.pop(number))
-                state["step"] = int(state["step"])
-                self._state_tables(state, state, table_of(parameter))
+                loaded[parameter] = self._fitted_state(table_of(parameter), rest.pop(number))
         super().load_state_dict(state_dict | {"state": rest})
         self.state.update(loaded)
 
@@ -163,11 +181,29 @@ class _Step:
     """What one step will do."""
 
     def __init__(self, optimizer: FusedOptimizer) -> None:
-        self.fused: dict[tuple[Store, Rule, int], list[Update]] = defaultdict(list)
+        self.fused: list[tuple[Store, Rule, list[Update]]] = []
+        self.plain: list[tuple[Rule, Tensor, Tensor]] = []
         self.weights: list[Tensor] = []
         self.things: list[object] = [optimizer]  # and the tables that it changes
-        self.plain: list[tuple[Rule, Tensor, Tensor]] = []
-        self.changes: list[tuple[Tensor, State, State]] = []  # each state, and its new entries
+        self.states: list[State] = []  # in which only the count of steps changes
+        self.new_state: list[tuple[Tensor, State]] = []
+
+    def add(self, rule: Rule, updates: list[Update]) -> None:
+        for update in updates:
+            self.things += (update.table, *update.state)
+        for store, own in by_store(updates):
+            self.fused.append((store, rule, own))
+
+
+def by_store(updates: list[Update]) -> list[tuple[Store, list[Update]]]:
+    """The calls that apply some updates. Parameters that share rows update them in turn."""
+    calls: dict[Store, dict[Table, Update]] = defaultdict(dict)
+    later = []
+    for update in updates:
+        if calls[update.table.store].setdefault(update.table, update) is not update:
+            later.append(update)
+    first = [(store, list(own.values())) for store, own in calls.items()]
+    return first + by_store(later) if later else first
 
 
 def _beside(table: Table, values: object, dim: int, dtype: torch.dtype) -> Table | None:
@@ -179,16 +215,17 @@ def _beside(table: Table, values: object, dim: int, dtype: torch.dtype) -> Table
     return None
 
 
-def _moved(
+def _fitted(
     what: str, values: Tensor, table: Table, dim: int, dtype: torch.dtype, lazy: bool | None = None
-) -> Table:
-    """A gradient or some state, copied beside `table`."""
+) -> Tensor:
+    """A gradient or some state, copied beside `table` if it is not there."""
     shape = table.spec.rows, dim
     if values.shape != shape:
         raise Error(
             f"the optimizer's {what!r} has shape {tuple(values.shape)}, but its table needs {shape}"
         )
-    return table_beside(table, values, dtype, lazy)
+    own = table_beside(table, values, dtype, lazy)
+    return values if is_table(values) and table_of(values) is own else wrap(own)
 
 
 def _hash(*numbers: int) -> int:

@@ -83,8 +83,12 @@ def interrupted(action, point, interrupt):
         action()
     except KeyboardInterrupt:
         assert reached
+    except pmt.CheckpointError:  # safetensors turns an exception into one of its own
+        assert reached and interrupt is exception
     finally:
         sys.setprofile(None)
+        assert torch.is_grad_enabled() or interrupt is exception
+        torch.set_grad_enabled(True)  # torch's own `no_grad` does not withstand an exception
     return next(places)
 
 
@@ -93,7 +97,7 @@ def ctrl_c():
 
 
 def exception():
-    """Like one from a signal handler of the user's, or a second Ctrl-C, which nothing holds back."""
+    """Like one from the user's own signal handler, which nothing holds back."""
     raise KeyboardInterrupt
 
 

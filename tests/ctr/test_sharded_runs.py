@@ -11,6 +11,8 @@ from pmt.cli import main
 from pmt.ctr.folder import RunFolder
 from tests.ctr.runs import before_step, metrics_of, train
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.usefixtures("without_export")
 def test_a_killed_shard_is_replaced(reference, log, tmp_path, monkeypatch, capsys):

@@ -277,7 +277,7 @@ def test_a_moving_average_of_a_model(storage):
     assert_same_models(*averages)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_a_compiled_model_trains_correctly(backend, quick_inductor):
     class Model(Tied):
         def __init__(self):

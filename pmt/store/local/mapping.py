@@ -51,6 +51,8 @@ class Mapping:
     They stay mapped for as long as `buffer` lives.
     """
 
+    size: int
+
     def __init__(self, folder: Path, size: int, earlier: Mapping | None = None) -> None:
         kept = earlier._files if earlier and earlier.size > _MAX_COPIED and _mremap else []
         start = kept[-1].stop if kept else 0

@@ -82,12 +82,12 @@ class LocalStore(Store):
     def _pool(self, tables: Sequence[LocalTable], bags: Bags) -> tuple[Plan, Tensor, Tensor | None]:
         layouts = tuple([table.column.layout for table in tables])
         plan, engine = plan_for(layouts), self._engine(layouts[0].format)
-        if not self.on_disk:
-            return plan, *engine.pool(tables, plan, bags)
-        for table, ends in zip(tables, itertools.pairwise(bags.starts(len(tables))), strict=True):
-            table.column.read_ahead(bags.ids[slice(*ends)])
+        if self.on_disk:
+            ends = itertools.pairwise(bags.starts(len(tables)))
+            for table, (start, stop) in zip(tables, ends, strict=True):
+                table.column.read_ahead(bags.ids[start:stop])
         out, winners = engine.pool(tables, plan, bags)
-        for table in tables:
+        for table in tables if self.on_disk else ():
             table.column.after_read()
         return plan, out, winners
 

@@ -1,0 +1,54 @@
+"""Working on several files or tables at once.
+
+Ctrl-C can leave `concurrent.futures` and `threading.Thread` with a lock held, and so hang the
+program. Only plain locks are used here.
+"""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def in_parallel(
+    function: Callable[..., T], calls: Iterable[tuple[Any, ...]], threads: int
+) -> list[T]:
+    """Give the result of each call. After an error, calls that have not begun are dropped."""
+    pending = deque(enumerate(calls))
+    results: dict[int, T] = {}
+    errors: list[BaseException] = []
+
+    def take() -> tuple[int, tuple[Any, ...]] | None:
+        with contextlib.suppress(IndexError):
+            return None if errors else pending.popleft()
+        return None
+
+    def work() -> None:
+        for number, arguments in iter(take, None):
+            results[number] = function(*arguments)
+
+    def assist(busy: _thread.LockType) -> None:
+        with busy:
+            try:
+                work()
+            except BaseException as error:
+                errors.append(error)
+
+    helpers = [_thread.allocate_lock() for _ in range(min(threads, len(pending)) - 1)]
+    try:
+        for busy in helpers:
+            _thread.start_new_thread(assist, (busy,))
+        work()
+    finally:
+        pending.clear()
+        for busy in helpers:
+            with busy:
+                pass
+    if errors:
+        raise errors[0]
+    return [results[number] for number in sorted(results)]

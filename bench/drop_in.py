@@ -26,12 +26,13 @@ LARGE = Workload(rows=50_000, dim=16, ids_per_bag=1, batch=4_096)
 class Case(NamedTuple):
     work: Workload
     optimizer: str
-    target: float
+    target: float | None
     sparse: bool = False
     l2: bool = False
+    clip: bool = False
 
     def __str__(self) -> str:
-        options = ", sparse=True" * self.sparse + ", L2 term" * self.l2
+        options = ", sparse=True" * self.sparse + ", L2 term" * self.l2 + ", clipping" * self.clip
         return f"{self.work.rows:,} rows, batch {self.work.batch:,}, {self.optimizer}{options}"
 
 
@@ -44,6 +45,8 @@ CASES = [
     Case(LARGE, "SparseAdam", 2.5, sparse=True),
     Case(LARGE, "SGD", 1.0, sparse=True),
     Case(LARGE, "Adam", 0.9, l2=True),
+    Case(SMALL, "Adam", None, clip=True),
+    Case(LARGE, "Adam", None, clip=True),
 ]
 
 
@@ -69,6 +72,8 @@ def trainer(model: Clicks, case: Case) -> Callable[[Tensor], None]:
         if case.l2:
             loss = loss + 1e-5 * sum(w.square().sum() for w in model.tables.parameters())
         loss.backward()
+        if case.clip:
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
@@ -76,7 +81,7 @@ def trainer(model: Clicks, case: Case) -> Callable[[Tensor], None]:
     return step
 
 
-def race(steps: Sequence[Callable[[Any], Any]], turns: Sequence[Sequence[Any]]) -> list[float]:
+def race(steps: Sequence[Callable[[Any], Any]], turns: Sequence[Any]) -> list[float]:
     """Median milliseconds of each function. They take turns, whose first call is not timed."""
     samples: list[list[float]] = [[] for _ in steps]
     for inputs in turns:
@@ -109,10 +114,10 @@ def compare(case: Case) -> tuple[float, ...]:
     return *times, gap_between(plain, managed)
 
 
-def report(name: object, target: float, plain: float, managed: float, gap: float) -> None:
+def report(name: object, target: float | None, plain: float, managed: float, gap: float) -> None:
     print(
         f"  {name!s:52} plain {plain:7.2f} ms, managed {managed:7.2f} ms = {plain / managed:5.2f}x"
-        f" (target {target}x); weights within {gap:.0e}",
+        f"{f' (target {target}x)' * bool(target)}; weights within {gap:.0e}",
         flush=True,
     )
 
@@ -123,5 +128,43 @@ def tables() -> None:
         report(case, case.target, *in_fresh_process(compare, case, **PEERS_BEST))
 
 
+def tied_model() -> Any:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    dropouts: Any = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+    return GPT2LMHeadModel(GPT2Config(n_embd=256, n_layer=4, n_head=4, **dropouts))
+
+
+def compare_language_models() -> tuple[list[float], list[float], float]:
+    torch.manual_seed(0)
+    models = [plain := tied_model(), pmt.manage(copy.deepcopy(plain))]
+    turns = list(torch.randint(50_000, (4, 4, 4, 64)))
+
+    def generator(model: Any) -> Callable[[Tensor], Any]:
+        options = {"max_new_tokens": 32, "min_new_tokens": 32, "pad_token_id": 0}
+        return lambda tokens: model.eval().generate(tokens[:1, :8], **options)
+
+    def tuner(model: Any) -> Callable[[Tensor], None]:
+        optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-5)
+
+        def step(tokens: Tensor) -> None:
+            model(tokens, labels=tokens).loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return step
+
+    times = [race(list(map(job, models)), turns) for job in (generator, tuner)]
+    return times[0], times[1], gap_between(*models)
+
+
+def language_model() -> None:
+    """A GPT-2 of four layers of width 256, whose output layer is tied to its 50,257 rows."""
+    generating, tuning, gap = in_fresh_process(compare_language_models, **PEERS_BEST)
+    report("generating 32 tokens", 0.9, generating[0], generating[1], gap)
+    report("a step of AdamW on 256 tokens, with clipping", 0.9, tuning[0], tuning[1], gap)
+
+
 if __name__ == "__main__":
-    run_parts(tables)
+    run_parts(tables, language_model)

@@ -40,7 +40,7 @@ def commit(what: str, things: Sequence[object], change: Callable[[], T]) -> T:
 
 
 def check_whole(things: Iterable[object]) -> None:
-    if _torn:
+    if _torn.data:  # type: ignore[attr-defined]  # its own `__len__` is slow
         for thing in things:
             if cause := _torn.get(thing):
                 raise Error(

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from types import FunctionType
@@ -30,6 +31,19 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # The one way to make a tensor that has a shape and no memory.
 make_wrapper = Tensor._make_wrapper_subclass
+
+# Gives such a tensor the storage of another, and leaves its shape and its version as they are.
+share_storage = torch._functionalize_unsafe_set
+
+# Makes DLPack and extensions raise for a tensor that has no memory, where they would crash.
+forbid_data_ptr = torch._C._set_throw_on_mutable_data_ptr
+
+
+def as_plain(tensor: Tensor) -> Tensor:
+    """A plain tensor with the same storage and the same version counter, outside autograd."""
+    with torch._C._DisableTorchDispatch():
+        return Tensor._make_subclass(Tensor, tensor)
+
 
 # Within this context, reading `.grad`, `.shape` and the like skips a detour through Python.
 without_overrides = torch._C.DisableTorchFunctionSubclass
@@ -115,6 +129,11 @@ def has_no_memory(tensor: Tensor) -> bool:
 def schema(op: OpOverload) -> torch.FunctionSchema:
     """An op's arguments and which of them it writes, by which one handler serves many ops."""
     return op._schema
+
+
+@functools.cache
+def is_mutable(op: OpOverload) -> bool:
+    return op._schema.is_mutable
 
 
 def names_of(op: OpOverload) -> tuple[str, str]:
@@ -250,7 +269,28 @@ def load_hooks_of(module: nn.Module) -> dict[int, Any]:
     return module._load_state_dict_pre_hooks
 
 
+# Optimizers
+
+
+def run_last_before_step(optimizer: torch.optim.Optimizer, hook: Callable[..., Any]) -> None:
+    """Register a pre-hook once, and keep it behind any that have been registered since."""
+    hooks: Any = optimizer._optimizer_step_pre_hooks
+    hooks[hook] = hook
+    hooks.move_to_end(hook)
+
+
 # Distributed
+
+# The DistributedDataParallel whose forward pass is running, if any.
+active_ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module
+
+
+def is_being_fully_sharded() -> bool:
+    """Whether `fully_shard` is checking a parameter that it will replace. It has no hook."""
+    if "torch.distributed.fsdp" not in sys.modules:
+        return False
+    return sys._getframe(3).f_code.co_name == "_verify_managed_param"
+
 
 # The tensors in a model's output, also inside dataclasses, as DistributedDataParallel finds them.
 find_tensors = _find_tensors

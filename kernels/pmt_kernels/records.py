@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 CONSTANT, UNIFORM, NORMAL = range(3)
@@ -44,6 +45,15 @@ def record_at(typing: Any, address: Any, dtype: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(dtype.dtype))
 
     return dtype.dtype(types.int64, dtype), emit
+
+
+@intrinsic
+def copy_bytes(typing: Any, target: Any, source: Any, size: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        ends = (builder.inttoptr(address, cgutils.voidptr_t) for address in args[:2])
+        cgutils.raw_memcpy(builder, *ends, args[2], 1)
+
+    return types.none(types.int64, types.int64, types.int64), emit
 
 
 @intrinsic

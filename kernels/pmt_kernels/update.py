@@ -35,8 +35,8 @@ from pmt_kernels.tiles import sqrt, where
 SGD, ADAGRAD, ROWWISE_ADAGRAD, ADAM = range(4)
 
 # A table is updated from `part_count` parts, from `first_part` on. `table`, `state` and `state2`
-# point to TABLE records with the same slots. `step` counts from 1. `seed` is 0 for rounding to
-# nearest.
+# point to TABLE records, of which the lazy ones have one index. `step` counts from 1. `seed` is 0
+# for rounding to nearest.
 UPDATE = record("table state state2 first_part part_count step seed")
 
 SETTINGS = record("", "lr eps weight_decay beta1 beta2")
@@ -99,7 +99,7 @@ def update(format: Any, job_address: int) -> None:
 
 
 @kernel
-def _claim(format: Any, table_address: int, ids: Any) -> Any:
+def _claim(format: Any, table_address: int, ids: Any, is_weight: bool) -> Any:
     """The slot of each id, with padding for prefetches. A lazy table adds new rows."""
     slots = np.zeros(len(ids) + _AHEAD + 2 * _BURST, np.int64)
     table = record_at(table_address, TABLE)
@@ -107,7 +107,8 @@ def _claim(format: Any, table_address: int, ids: Any) -> Any:
         for i in range(len(ids)):
             slots[i] = ids[i]
     elif find(table.index, ids, slots):
-        for i in insert_missing(table.index, ids, slots):
+        new = insert_missing(table.index, ids, slots)
+        for i in new[: len(new) if is_weight else 0]:
             initialise(format, table_address, ids[i], table.address + slots[i] * table.stride)
     return slots
 
@@ -134,8 +135,10 @@ def _update_rows(
     rate = rule.lr * math.sqrt(1 - rule.beta2**steps) / (1 - rule.beta1**steps)
     stride = width * item_bytes(wide)
     tag, last = pointer(tags.ctypes.data, np.uint32), len(tags) - 1
-    claimed = _claim(format, task.table, ids)
-    slots = pointer(claimed.ctypes.data, np.int64)
+    claimed = for_state = _claim(format, task.table, ids, np.bool_(True))
+    if task.state and record_at(task.state, TABLE).index != table.index:
+        for_state = _claim(format, task.state, ids, np.bool_(False))
+    slots, places = pointer(claimed.ctypes.data, np.int64), pointer(for_state.ctypes.data, np.int64)
     rows = _column(task.table)
     states, states2 = _column(task.state or task.table), _column(task.state2 or task.table)
     scratch = np.empty(width, np.float64)
@@ -146,7 +149,7 @@ def _update_rows(
         if r % _BURST == 0:
             for later in range(r + _AHEAD + _BURST if r else 0, r + _AHEAD + 2 * _BURST):
                 prefetch(_at(rows, slots[later]))
-                prefetch(_at(states, slots[later]))
+                prefetch(_at(states, places[later]))
         row = row_at(format, _at(rows, slots[r]), width)
         squares = 0.0
         for column in range(0, width, lanes(format)):
@@ -173,22 +176,22 @@ def _update_rows(
 
         step = rate
         if name == ROWWISE_ADAGRAD:
-            state = row_at(single(wide), _at(states, slots[r]), 1)
+            state = row_at(single(wide), _at(states, places[r]), 1)
             state[0] += squares / width
             step = rate / (math.sqrt(sum_columns(state, 0, state[0])) + eps)
 
         for column in range(0, width, lanes(format)):
             value, change = row[column], gradient[column]
             if name == ADAGRAD:
-                prefetch_tile(row_at(wide, _at(states, slots[r + _AHEAD]), width), column)
-                sums = row_at(wide, _at(states, slots[r]), width)
+                prefetch_tile(row_at(wide, _at(states, places[r + _AHEAD]), width), column)
+                sums = row_at(wide, _at(states, places[r]), width)
                 sums[column] += change * change
                 change /= sqrt(sums[column]) + eps
             elif name == ADAM:
-                prefetch_tile(row_at(wide, _at(states, slots[r + _AHEAD]), width), column)
-                prefetch_tile(row_at(wide, _at(states2, slots[r + _AHEAD]), width), column)
-                means = row_at(wide, _at(states, slots[r]), width)
-                powers = row_at(wide, _at(states2, slots[r]), width)
+                prefetch_tile(row_at(wide, _at(states, places[r + _AHEAD]), width), column)
+                prefetch_tile(row_at(wide, _at(states2, places[r + _AHEAD]), width), column)
+                means = row_at(wide, _at(states, places[r]), width)
+                powers = row_at(wide, _at(states2, places[r]), width)
                 means[column] += (change - means[column]) * (1 - rule.beta1)
                 powers[column] += (change * change - powers[column]) * (1 - rule.beta2)
                 change = means[column] / (sqrt(powers[column]) + eps)
@@ -197,4 +200,4 @@ def _update_rows(
             if seed:
                 value = round_randomly(row, column, value, row_key(table, ids[r], seed))
             row[column] = value
-    keep_alive((scratch, tags, claimed))
+    keep_alive((scratch, tags, claimed, for_state))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pmt import atomic
-from pmt.checkpoint import live, transfer
+from pmt.checkpoint import live, spread, transfer
 from pmt.checkpoint.chunks import SavedTable
 from pmt.checkpoint.files import PathLike
 from pmt.checkpoint.folder import open_checkpoint
@@ -112,7 +112,9 @@ class _Plan:
             first = first_names.setdefault(live.identity(target), name)
             if saved[first] is not source:
                 raise self.mismatch(f"'{first}' and '{name}' are tied in the model, but not in it")
-            if managed or isinstance(source, SavedTable):
+            if spread.is_spread(target):
+                state[key] = spread.like(target, _whole(source))
+            elif managed or isinstance(source, SavedTable):
                 if live.identity(target) in own:  # else it is a copy, made by a state_dict hook
                     del state[key]
                 if first == name:
@@ -151,6 +153,8 @@ class _Plan:
 
     def _state(self, optimizer: Optimizer, name: str, p: Tensor, key: str, saved: Any) -> Any:
         """One value of a parameter's state. What has a row for each of its rows goes beside it."""
+        if spread.is_spread(p):
+            return spread.like(p, _own(_whole(saved)))
         if not isinstance(saved, Saved) or len(saved.shape) != 2 or saved.shape[0] != p.shape[0]:
             return _own(saved)
         spec, managed = Spec(p.shape[0], saved.shape[1], saved.dtype), is_table(p)
@@ -184,6 +188,12 @@ class _Plan:
 def _suits(state: Any, spec: Spec, weight: Table) -> bool:
     """Whether existing state can be overwritten, which saves holding two copies."""
     return is_table(state) and table_of(state).spec == spec and table_of(state).beside(weight)
+
+
+def _whole(saved: Any) -> Any:
+    if not isinstance(saved, SavedTable):
+        return saved
+    return transfer.read_tensor(torch.empty(saved.shape, dtype=saved.dtype, device="cpu"), saved)
 
 
 def _own(value: Any) -> Any:

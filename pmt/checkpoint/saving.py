@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pmt.atomic import check_whole
-from pmt.checkpoint import live, tensor_file, transfer, tree
+from pmt.checkpoint import live, spread, tensor_file, transfer, tree
 from pmt.checkpoint.files import Digest, PathLike
 from pmt.checkpoint.folder import Checkpoint, commit, open_checkpoint, staging
 from pmt.checkpoint.tensor_file import Stream
 from pmt.errors import CheckpointError
 from pmt.store.base import Table
+from pmt.store.sharded import Sharded
 from pmt.tensor import ManagedTensor, table_of
 
 
@@ -38,11 +39,14 @@ def save(
     model = live.unwrap(model)
     state = {live.plain_name(name): v for name, v in model.state_dict(keep_vars=True).items()}
     folder = Path(os.path.realpath(path))
+    optimizers = [_optimizer_state(model, each) for each in live.as_list(optimizer)]
+    has_spread = any(map(spread.is_spread, state.values()))
+    if has_spread:
+        state, optimizers = spread.gathered((state, optimizers))
 
     def write() -> None:
         check_whole(live.as_list(optimizer))
         contents = _Contents()
-        optimizers = [_optimizer_state(model, each) for each in live.as_list(optimizer)]
         trees = {
             "model": tree.encode(state, "model", contents.add),
             "optimizers": tree.encode(optimizers, "optimizer", contents.add),
@@ -55,7 +59,10 @@ def save(
         except OSError as error:
             raise CheckpointError(f"cannot save to {folder}: {error}") from error
 
-    live.once(live.stores_of(state.values()), write)
+    stores = live.stores_of(state.values())
+    if has_spread and not any(isinstance(store, Sharded) for store in stores):
+        return spread.in_first_rank(write)
+    live.once(stores, write)
 
 
 def _optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from pmt.nn.embedding import EmbeddingBag
 from pmt.store.base import Store
 from pmt.tensor import table_of
 from pmt.tensor.bags import check_offsets, own_integers, refuse_tracing
-from pmt.tensor.ops.lookups import fuses, pool
+from pmt.tensor.ops.lookups import fuses, left_to_torch, pool
 
 
 class EmbeddingBagCollection(nn.Module):
@@ -114,7 +114,7 @@ def pool_features(
         )
     if end != count:
         raise Error(f"the last of the offsets is {end}, but there are {count} ids")
-    if fuses(weights):
+    if fuses(weights) and not left_to_torch(weights[0]):
         return pool(weights, ids, ends, scales, mode)
     pooled = []
     for feature, weight in enumerate(weights):

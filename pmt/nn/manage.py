@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,40 +14,43 @@ from pmt.internals import PARAMETER_MARK, load_hooks_of, parameters_of, reattach
 from pmt.nn.ties import Ties
 from pmt.store.base import Store
 from pmt.tensor import ManagedTensor, from_tensor, is_table, table, table_of
+from pmt.tensor.plain import in_ram, is_streamed
+from pmt.tensor.tables import blank
 from pmt.tensor.tensor import attributes, respec
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def manage(model: Model, storage: Store | None = None) -> Model:
+Chooser = Callable[[str, nn.Module], Store | None]
+
+
+def manage(model: Model, storage: Store | Chooser | None = None) -> Model:
     """Move the weight of each `nn.Embedding` and `nn.EmbeddingBag` to `storage`, in place.
+
+    `storage` may be a function of a module's name and the module, which gives its storage, or
+    `None` to leave it as it is. Weights that are managed already move only if a storage is given.
 
     Each parameter stays the same Python object, so ties and existing optimizers still hold. A
     weight on the meta device is initialised in the store, by its module's `reset_parameters`.
-    Weights that are managed already move only if `storage` is given.
     """
-    modules = {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag)
-    }
+    modules = _choose(model, storage)
     moves: dict[int, tuple[Tensor, Tensor]] = {}
-    blank, tied = [], []
+    unset, tied = [], []
     ties = Ties(model)
-    for name, module in modules.items():
+    for name, (module, store) in modules.items():
         weight = parameters_of(module).get("weight")
         if weight is None or type(weight) not in (nn.Parameter, ManagedTensor):
             raise Error(
                 f"cannot manage {name or 'the model'!r}: its weight is not a plain parameter, "
                 "as happens under a parametrization or another library's sharding"
             )
-        if id(weight) in moves or (is_table(weight) and storage in (None, table_of(weight).store)):
+        if id(weight) in moves or (is_table(weight) and store in (None, table_of(weight).store)):
             continue
         if weight.is_meta:
-            managed = table(weight.shape[0], weight.shape[1], weight.dtype, storage)
-            blank.append(module)
+            managed = table(weight.shape[0], weight.shape[1], weight.dtype, store)
+            unset.append(module)
         else:
-            managed = from_tensor(weight, storage)
+            managed = from_tensor(weight, store)
         table_of(managed).rename((is_table(weight) and table_of(weight).label) or name or None)
         sharers = ties.sharers(weight, name or "the model")
         moves.update({id(sharer): (sharer, managed) for sharer in sharers})
@@ -54,11 +59,34 @@ def manage(model: Model, storage: Store | None = None) -> Model:
     _swap(list(moves.values()))
     for weight in tied:
         respec(weight, tied=True)
-    for module in modules.values():
+    for module, _ in modules.values():
         keep_managed(module)
-    for module in blank:
+    for module in unset:
         module.reset_parameters()
     return model
+
+
+def _choose(
+    model: nn.Module, storage: Store | Chooser | None
+) -> dict[str, tuple[nn.Embedding | nn.EmbeddingBag, Store | None]]:
+    """The modules to manage, by name, each with its storage."""
+    kinds = nn.Embedding | nn.EmbeddingBag
+    found: dict[str, Any] = {n: m for n, m in model.named_modules() if isinstance(m, kinds)}
+    if not found:
+        message = f"this {type(model).__name__} has no nn.Embedding or nn.EmbeddingBag to manage"
+        warnings.warn(message, stacklevel=3)
+    if not callable(storage) or isinstance(storage, type):  # `table` names a wrong storage
+        return {name: (module, cast(Store, storage)) for name, module in found.items()}
+    choices = {name: storage(name, module) for name, module in found.items()}
+    owners: dict[int, str] = {}
+    for name, module in found.items():
+        first = owners.setdefault(id(parameters_of(module).get("weight", module)), name)
+        if repr(choices[first]) != repr(choices[name]):
+            raise Error(
+                f"{first!r} and {name!r} share one weight, which cannot be both in "
+                f"{choices[first]} and in {choices[name]}"
+            )
+    return {name: (found[name], store) for name, store in choices.items() if store is not None}
 
 
 def unmanage(model: Model) -> Model:
@@ -101,7 +129,8 @@ def _swap(moves: list[tuple[Tensor, Tensor]]) -> None:
 
 def _gradient_for(weight: Tensor, gradient: Tensor) -> Tensor:
     if isinstance(weight, ManagedTensor):
-        managed: Any = torch.zeros_like(weight, dtype=gradient.dtype).copy_(gradient)
+        lazy = gradient.is_sparse or not in_ram(weight) or is_streamed(gradient)
+        managed: Any = blank(weight, gradient.dtype, lazy).copy_(gradient)
         return respec(managed, coo=gradient.is_sparse)
     if isinstance(gradient, ManagedTensor):
         return gradient.coalesce() if gradient.is_sparse else gradient.full_tensor()

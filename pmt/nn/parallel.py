@@ -27,6 +27,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     All ranks use one copy of each table. After `backward`, its `.grad` is the mean over the ranks.
     """
 
+    shares_tables = True  # and so needs no gradient of a table in torch's own form
+
     def __init__(self, module: nn.Module, *args: Any, **ddp_options: Any) -> None:
         state = [
             *module.named_parameters(remove_duplicate=False),

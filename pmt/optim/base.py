@@ -18,6 +18,7 @@ from pmt.store import blocks
 from pmt.store.base import Rule, Store, Table, Update, wide_dtype
 from pmt.tensor import ManagedTensor, is_table, table_of, wrap
 from pmt.tensor.tables import like, table_beside
+from pmt.tensor.tensor import get_grad, set_grad
 
 State = dict[str, Any]
 
@@ -51,7 +52,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 return super().zero_grad(False)
             for group in self.param_groups:  # in a quarter of the time that torch's takes
                 for parameter in group["params"]:
-                    parameter.grad = None
+                    set_grad(parameter, None)
 
     @eager
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -91,7 +92,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             rule, updates = self._rule(group), []
             for parameter in group["params"]:
                 number += 1
-                if (gradient := parameter.grad) is None:
+                if (gradient := get_grad(parameter)) is None:
                     continue
                 state = self.state.get(parameter, {})
                 if not isinstance(parameter, ManagedTensor) or not parameter._spec.whole:
@@ -117,7 +118,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _usual_update(self, table: Table, gradient: Any, state: State) -> Update | None:
         """A table's update, if its gradient and state can be used as they are."""
         _, dim, dtype, _, _ = table.spec
-        own, step, seed = _beside(table, gradient, dim, dtype), state.get("step"), 0
+        own, step, seed = usable_table(table, gradient, dim, dtype), state.get("step"), 0
         if own is None or type(step) is not int:
             return None
         if table.lazy and not own.sparse:
@@ -128,7 +129,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             dtype, seed = torch.float32, _hash(state["seed"], step + 1)
         tables: tuple[Table, ...] = ()
         for name in self._STATE:
-            each = _beside(table, state.get(name), 1 if self._ROW_WISE else dim, dtype)
+            each = usable_table(table, state.get(name), 1 if self._ROW_WISE else dim, dtype)
             if each is None or each.lazy != table.lazy:
                 return None
             tables += (each,)
@@ -206,7 +207,7 @@ def by_store(updates: list[Update]) -> list[tuple[Store, list[Update]]]:
     return first + by_store(later) if later else first
 
 
-def _beside(table: Table, values: object, dim: int, dtype: torch.dtype) -> Table | None:
+def usable_table(table: Table, values: object, dim: int, dtype: torch.dtype) -> Table | None:
     """The table behind a gradient or some state, if a step can use it as it is."""
     if isinstance(values, ManagedTensor) and values._spec.whole:
         own = values._table

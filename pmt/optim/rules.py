@@ -88,11 +88,12 @@ class LazyAdam(FusedOptimizer):
         super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
 
     def _rule(self, group: dict[str, Any]) -> Rule:
-        betas = map(float, group["betas"])
-        return Rule("adam", float(group["lr"]), group["eps"], group["weight_decay"], *betas)
+        beta1, beta2 = map(float, group["betas"])
+        return Rule("adam", float(group["lr"]), group["eps"], group["weight_decay"], beta1, beta2)
 
     def _step_plain(self, rule: Rule, parameter: Tensor, gradient: Tensor, state: Any) -> None:
         moments = [state["exp_avg"]], [state["exp_avg_sq"]]
-        options: Any = {name: getattr(rule, name) for name in Rule._fields[1:]}
+        names = "lr", "eps", "weight_decay", "beta1", "beta2"
+        options: Any = {name: getattr(rule, name) for name in names}
         options |= {"decoupled_weight_decay": True, "amsgrad": False, "maximize": False}
         adam([parameter], [gradient.to_dense()], *moments, [], _steps_before(state), **options)

@@ -16,6 +16,8 @@ from pmt.store.init import ZEROS, Init
 
 T = TypeVar("T")
 
+CPU = torch.device("cpu")
+
 Ids = Tensor | range
 """Row numbers: a 1-D int64 tensor on the CPU, or a range with a positive step."""
 
@@ -64,6 +66,7 @@ class Rule(NamedTuple):
     weight_decay: float = 0.0
     beta1: float = 0.0
     beta2: float = 0.0
+    moves_held: bool = False  # rows that lazy state holds take a step too, with a gradient of zeros
 
 
 ADD = Rule("sgd", lr=-1.0)  # adds a gradient to its table
@@ -72,7 +75,7 @@ ADD = Rule("sgd", lr=-1.0)  # adds a gradient to its table
 class Update(NamedTuple):
     """One table's share of an optimizer step. All its tables are `beside` one another.
 
-    The state is lazy if the table is, and only then.
+    All of the state is lazy or none is, and it is if the table is.
     """
 
     table: Table
@@ -80,6 +83,11 @@ class Update(NamedTuple):
     state: tuple[Table, ...] = ()
     step: int = 1  # counted from 1, for Adam's bias correction
     seed: int = 0  # rounds 16-bit rows stochastically; 0 rounds to nearest
+
+    @property
+    def grows(self) -> bool:
+        """Whether the step may add rows, to the table or to its state."""
+        return (self.state[0] if self.state else self.table).lazy
 
 
 class Stats(NamedTuple):
@@ -112,6 +120,8 @@ class Table(ABC):
     lazy: bool
     init: Init  # has a meaning only if the table is lazy
     label: str | None = None  # its name in errors, which tables made beside it take over
+    buffer: Tensor | None = None  # all the rows, if they are one [rows, dim] tensor on the CPU
+    in_ram = False  # whether there is a buffer, and it is not mapped from a file
 
     @abstractmethod
     def read(self, ids: Ids) -> Tensor:
@@ -142,6 +152,15 @@ class Table(ABC):
         From then on the two hold the same rows, until either is reset by `fill`.
         """
 
+    def expose(self, *, writes: bool = False) -> Tensor:
+        """The buffer, once it is clear that it may be read, or written."""
+        raise NotImplementedError
+
+    @property
+    def averaged(self) -> bool:
+        """Whether a step may apply this gradient: it is not one of several trainers' own."""
+        return True
+
     def rename(self, label: str | None) -> None:
         self.label = label
 
@@ -162,11 +181,16 @@ class Table(ABC):
 class Store(ABC):
     """A place for tables. A lookup or a step covers many tables in one call."""
 
-    device = torch.device("cpu")
+    device = CPU
+    addressable = False  # its weights have buffers, so anything beside them could be made dense
 
     @abstractmethod
     def create(self, spec: Spec, *, lazy: bool | None = None, beside: Table | None = None) -> Table:
         """Make a table of zeros. `lazy=None` leaves the choice to the store."""
+
+    def borrow(self, rows: Tensor, beside: Table | None = None) -> Table:
+        """Make a dense table whose buffer is a contiguous matrix, at the start of its storage."""
+        raise NotImplementedError
 
     @abstractmethod
     def pool(self, tables: Sequence[Table], bags: Bags) -> tuple[Tensor, Pullback]:
@@ -174,6 +198,10 @@ class Store(ABC):
 
         `tables` has one entry for each feature, so a table may appear more than once.
         """
+
+    def gradient_of_rows(self, table: Table, ids: Tensor, rows: Tensor) -> Table:
+        """What a pullback would give for a lookup in a buffer that had a bag for each id."""
+        raise NotImplementedError
 
     @abstractmethod
     def prepare(self, rule: Rule, updates: Sequence[Update]) -> Callable[[], None]:

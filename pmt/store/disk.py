@@ -54,6 +54,9 @@ class _File(Memory):
     def data(self) -> Tensor:
         return as_bytes(self._mapping.buffer)
 
+    def first(self, size: int) -> Tensor:
+        return as_bytes(self._mapping.buffer, size or -1)[:size]
+
     def grow(self, size: int) -> None:
         self._mapping = Mapping(self._folder, whole_pages(size), self._mapping)
 

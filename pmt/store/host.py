@@ -14,7 +14,7 @@ from pmt.store.base import Spec
 from pmt.store.local.memory import Memory, Ram
 from pmt.store.local.store import LocalStore
 
-_ALWAYS_FITS = 16 << 20  # bytes; not worth a look at the system's figures
+ALWAYS_FITS = 16 << 20  # bytes; not worth a look at the system's figures
 
 # Dense tables count in full, although the system sees only the pages that they have touched.
 _promised: weakref.WeakKeyDictionary[Memory, int] = weakref.WeakKeyDictionary()
@@ -40,20 +40,38 @@ class Host(LocalStore):
 
     def _allocate_dense(self, spec: Spec) -> Memory:
         size = spec.rows * spec.dim * spec.dtype.itemsize
-        if size < _ALWAYS_FITS:
+        if size < ALWAYS_FITS:
             return Ram(size)
-        promised = sum(_promised.values())
-        room = min(min(total - promised, free) for total, free in memory_limits())
-        if size <= room:
-            with contextlib.suppress(OSError):  # a limit on the address space
-                memory = Ram(size)
-                _promised[memory] = size
-                return memory
-        raise Error(
-            f"a table of {spec.rows:,} x {spec.dim} needs {size / 2**30:,.1f} GiB "
-            f"({size:,} bytes), more memory than this process can get; store it in "
-            "pmt.Host(lazy=True), pmt.Disk(path) or pmt.Sharded(num_shards)"
-        )
+        what = f"a table of {spec.rows:,} x {spec.dim}"
+        check_room(what, size)
+        try:
+            memory = Ram(size)
+        except OSError:  # a limit on the address space
+            raise _too_large(what, size) from None
+        _promised[memory] = size
+        return memory
+
+
+def _room() -> int:
+    promised = sum(_promised.values())
+    return min(min(total - promised, free) for total, free in memory_limits())
+
+
+def check_room(what: str, size: int) -> None:
+    if size >= ALWAYS_FITS and size > _room():
+        raise _too_large(what, size)
+
+
+def has_ample_room(size: int) -> bool:
+    """Whether so many bytes may be spent on speed, with half of all memory left after them."""
+    return size < ALWAYS_FITS or 2 * (_room() - size) >= min(total for total, _ in memory_limits())
+
+
+def _too_large(what: str, size: int) -> Error:
+    return Error(
+        f"{what} needs {size / 2**30:,.1f} GiB ({size:,} bytes), more memory than this process "
+        "can get; pmt.Host(lazy=True), pmt.Disk(path) and pmt.Sharded(n) hold larger tables"
+    )
 
 
 class _Growing(Ram):
@@ -69,7 +87,7 @@ class _Growing(Ram):
 
 
 def _check_free(size: int) -> None:
-    if size >= _ALWAYS_FITS and size > (free := min(free for _, free in memory_limits())):
+    if size >= ALWAYS_FITS and size > (free := min(free for _, free in memory_limits())):
         raise Error(
             f"that takes {size:,} more bytes of memory, and only {free:,} are free; "
             "store it in pmt.Disk(path, lazy=True) or pmt.Sharded(num_shards)"

@@ -24,6 +24,8 @@ class Uvm(LocalStore):
     which wait for the GPU's earlier work.
     """
 
+    exposes_rows = False
+
     def __init__(self, device: str | torch.device = "cuda", host_mapped: bool = False) -> None:
         self.device, self.host_mapped = self._open(torch.device(device)), host_mapped
 

@@ -6,6 +6,7 @@ from pmt.tensor.ops import (  # noqa: F401
     factories,
     indexing,
     lookups,
+    penalties,
     pickling,
     pointwise,
     products,

@@ -74,10 +74,15 @@ def like(source: Table, *, lazy: bool | None = None, **changes: Any) -> Table:
     return source.store.create(spec, lazy=source.lazy if lazy is None else lazy, beside=beside)
 
 
-def blank(model: ManagedTensor, dtype: torch.dtype | None, lazy: bool | None = None) -> Tensor:
-    """Zeros of a large tensor's shape: managed, unless that shape is no matrix of rows."""
+def blank(
+    model: ManagedTensor, dtype: torch.dtype | None, lazy: bool | None = None, layout: Any = None
+) -> Tensor:
+    """Zeros of a large tensor's shape: managed, unless that shape is no matrix of rows.
+
+    They have its strides too, unless `layout` is `torch.contiguous_format`.
+    """
     window, dtype = model._window, dtype or model.dtype
-    if window.covers:
+    if window.covers and (layout != torch.contiguous_format or model.is_contiguous()):
         return ManagedTensor(like(window.table, lazy=lazy, dtype=dtype), TensorSpec.of(window))
     if model.dim() == 2 and window.lead == 0:
         rows, dim = window.size

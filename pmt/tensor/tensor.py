@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from types import FunctionType
@@ -15,11 +16,12 @@ from pmt.internals import (
     OpOverload,
     OpOverloadPacket,
     eager,
+    forbid_data_ptr,
     is_composite,
     make_wrapper,
-    pytree,
     redispatch,
     schema,
+    share_storage,
     without_overrides,
 )
 from pmt.store import blocks
@@ -34,8 +36,10 @@ Handler = TypeVar("Handler", bound=Callable[..., Any])
 SLICE_ELEMENTS = 1 << 24
 
 _STRIDED = torch.strided
+_GRAD: Any = Tensor.grad
 _OPS: dict[Any, Callable[..., Any]] = {}
 _FAMILIES: list[tuple[Callable[[OpOverload], bool], Callable[..., Any]]] = []
+_REST: list[Callable[..., Any]] = []
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 
 
@@ -51,6 +55,10 @@ class ManagedTensor(Checkpointable, Tensor):
         dtype, device = table.spec.dtype, table.store.device
         self = make_wrapper(cls, spec.size, spec.stride, spec.offset, None, dtype, _STRIDED, device)
         self._table, self._spec = table, spec
+        if table.buffer is None:
+            forbid_data_ptr(self)
+        else:
+            share_storage(self, table.buffer)
         return self
 
     @property
@@ -81,7 +89,7 @@ class ManagedTensor(Checkpointable, Tensor):
         handler = _OPS.get(func) or _OPS.setdefault(func, _find_handler(func))
         with without_overrides():
             result = handler(func, *args, **kwargs)
-            return _without_handler(func, *args, **kwargs) if result is NotImplemented else result
+            return _REST[0](func, *args, **kwargs) if result is NotImplemented else result
 
     def full_tensor(self) -> Tensor:
         """Copy all the values to a plain tensor. Gradients flow back through the copy."""
@@ -93,6 +101,23 @@ class ManagedTensor(Checkpointable, Tensor):
         alias = self.detach().requires_grad_(self.requires_grad)
         vars(alias).update(vars(self))
         return alias
+
+    # Optimizers ask for this several times a step, and so it skips `__torch_function__`.
+    @property
+    @eager
+    def grad(self) -> Tensor | None:
+        with without_overrides():
+            return _GRAD.__get__(self)
+
+    @grad.setter
+    @eager
+    def grad(self, value: Tensor | None) -> None:
+        with without_overrides():
+            _GRAD.__set__(self, value)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
 
     @property
     def is_sparse(self) -> bool:  # type: ignore[override]
@@ -108,6 +133,10 @@ def respec(tensor: ManagedTensor, **changes: Any) -> ManagedTensor:
     """Give a tensor a spec that differs from its own in some fields."""
     tensor._spec = tensor._spec._replace(**changes)
     return tensor
+
+
+# Reads and writes `.grad` at C's speed, but only within `without_overrides`.
+get_grad, set_grad = _GRAD.__get__, _GRAD.__set__
 
 
 def attributes(tensor: Tensor) -> dict[str, Any]:
@@ -127,15 +156,20 @@ def table_of(tensor: Tensor) -> Table:
     return tensor._table
 
 
-def rebind(tensor: ManagedTensor, table: Table) -> None:
-    """Point a tensor at another table, as assigning to `.data` does."""
+def become(tensor: ManagedTensor, table: Table, spec: TensorSpec) -> None:
+    """Give a tensor another table or another spec, as assigning to `.data` does."""
     with without_overrides():
-        Tensor.data.__set__(tensor, new := wrap(table))  # type: ignore[attr-defined]
-    if table.label is None:
-        table.rename(tensor._table.label)
+        Tensor.data.__set__(tensor, ManagedTensor(table, spec))  # type: ignore[attr-defined]
     old = tensor._spec
     tensor._table = table
-    tensor._spec = new._spec._replace(coo=old.coo, saves_plain=old.saves_plain, tied=old.tied)
+    tensor._spec = spec._replace(coo=old.coo, saves_plain=old.saves_plain, tied=old.tied)
+
+
+def rebind(tensor: ManagedTensor, table: Table) -> None:
+    """Make a tensor the whole of another table."""
+    if table.label is None:
+        table.rename(tensor._table.label)
+    become(tensor, table, whole_spec(table.spec.rows, table.spec.dim))
 
 
 def is_slice(tensor: object) -> bool:
@@ -193,6 +227,12 @@ def implements_all(belongs: Callable[[OpOverload], bool]) -> Callable[[Handler],
     return register
 
 
+def handles_the_rest(handler: Handler) -> Handler:
+    """Register the handler for ops that have none, or whose own returns `NotImplemented`."""
+    _REST[:] = [handler]
+    return handler
+
+
 def overrides(*functions: Any) -> Callable[[Handler], Handler]:
     """Register `handler(function, *args, **kwargs)` above autograd, for torch's Python API."""
 
@@ -206,7 +246,7 @@ def overrides(*functions: Any) -> Callable[[Handler], Handler]:
 def _find_handler(op: OpOverload) -> Callable[..., Any]:
     if is_composite(op):  # composite ops arrive whole under inference_mode
         return lambda op, /, *args, **kwargs: op.decompose(*args, **kwargs)
-    return next((handler for belongs, handler in _FAMILIES if belongs(op)), _without_handler)
+    return next((handler for belongs, handler in _FAMILIES if belongs(op)), _REST[0])
 
 
 def named_arguments(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -216,37 +256,25 @@ def named_arguments(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> dict[s
     return defaults | dict(zip(names, args, strict=False)) | kwargs
 
 
+@functools.cache
+def _written_places(op: OpOverload) -> list[tuple[int, str]]:
+    return [(at, each.name) for at, each in enumerate(schema(op).arguments) if each.is_write]
+
+
 def written_arguments(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    named = named_arguments(op, args, kwargs)
-    written = [named[argument.name] for argument in schema(op).arguments if argument.is_write]
-    return [leaf for leaf in pytree.tree_leaves(written) if isinstance(leaf, Tensor)]
+    written: list[Any] = []
+    for at, name in _written_places(op):
+        value = args[at] if at < len(args) else kwargs.get(name)
+        written += value if isinstance(value, list | tuple) else [value]
+    return [tensor for tensor in written if isinstance(tensor, Tensor)]
 
 
-def refuse(what: object) -> Error:
+def refuse(what: str, tensor: ManagedTensor) -> Error:
+    table = tensor._table
+    advice = "index the rows that you need, or call .full_tensor() for a plain copy of all of them"
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        advice += ". For several trainers, use pmt.DistributedDataParallel with pmt.Sharded"
     return Error(
-        f"{what} is not supported on a managed table; index the rows that you need, "
-        "or call .full_tensor() for a plain copy of all of them"
+        f"{what} is not supported on a managed table whose rows are not in one buffer, as those "
+        f"of {table.title} in {table.store!r} are not; {advice}"
     )
-
-
-def _without_handler(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
-    """Run any op on slices, through plain copies that are written back. Refuse it on tables."""
-    leaves = pytree.arg_tree_leaves(*args, **kwargs)
-    managed = {id(leaf): leaf for leaf in leaves if isinstance(leaf, ManagedTensor)}
-    if op.is_view or torch.Tag.inplace_view in op.tags or not all(map(is_slice, managed.values())):
-        raise refuse(op)
-    copies = {key: fetch(tensor) for key, tensor in managed.items()}
-    if not schema(op).is_mutable:  # some ops keep what their backward needs only if asked to
-        for key, copy in copies.items():
-            copy.requires_grad_(managed[key].requires_grad)
-    plain = pytree.tree_map_only(ManagedTensor, lambda t: copies[id(t)], (args, kwargs))
-    result = op(*plain[0], **plain[1])
-    originals = {}
-    for tensor in written_arguments(op, args, kwargs):
-        if isinstance(tensor, ManagedTensor):
-            values = copies[id(tensor)]
-            if values.shape != tensor._window.size:
-                raise Error(f"{op} cannot resize a slice of a managed table")
-            store_back(tensor, values)
-            originals[id(values)] = tensor
-    return pytree.tree_map_only(Tensor, lambda t: originals.get(id(t), t), result)

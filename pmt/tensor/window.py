@@ -82,13 +82,19 @@ class Window(NamedTuple):
             assert isinstance(run, range)
             yield run
 
+    @property
+    def runs_over_rows(self) -> bool:
+        """Whether each position along the first axis lies within a row of its own."""
+        step, misaligned = divmod(self.stride[0], self._dim)
+        last = self.offset % self._dim + reach(self.size[1:], self.stride[1:])
+        return step > 0 and not misaligned and last < self._dim
+
     def take(self, positions: Tensor) -> Window:
         """The view of some distinct positions along the first axis, which must run over rows."""
         first, column = divmod(self.offset, self._dim)
-        step, misaligned = divmod(self.stride[0], self._dim)
-        if misaligned or not step or column + reach(self.size[1:], self.stride[1:]) >= self._dim:
+        if not self.runs_over_rows:
             raise Error("only the rows of a managed table can be indexed by a tensor")
-        rows = first + positions * step
+        rows = first + positions * (self.stride[0] // self._dim)
         size, stride = (len(rows), *self.size[1:]), (self._dim, *self.stride[1:])
         return Window(
             self.table, size, stride, column, rows if self.ids is None else self.ids[rows]

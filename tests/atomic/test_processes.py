@@ -38,6 +38,7 @@ def forked(action):
 
 
 def step(w, row):
+    w.grad = None
     torch.embedding(w, torch.tensor([row])).sum().backward()
     pmt.optim.SGD([w], lr=1).step()
 
@@ -84,8 +85,21 @@ def test_a_child_forked_during_another_threads_step_is_refused():
 
 
 @pytest.mark.parametrize("what", [lambda model: model, nn.Module.state_dict])
-def test_a_table_is_refused_when_it_is_sent_to_a_worker(what):
-    model = pmt.manage(nn.ModuleDict({"user": nn.Embedding(5, 2)}))
+def test_a_table_that_cannot_be_shared_is_refused_when_it_is_sent(what):
+    model = pmt.manage(nn.ModuleDict({"user": nn.Embedding(5, 2)}), pmt.Host(lazy=True))
     worker = torch.multiprocessing.get_context("spawn").Process(target=id, args=[what(model)])
     with pytest.raises(pmt.Error, match="cannot send table 'user' to another process"):
         worker.start()
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_worker_trains_the_rows_of_a_dense_table_in_memory(method):
+    w = pmt.table(5, 2).requires_grad_()
+    step(w, 0)  # so that the kernels have seen where the rows were
+    if method == "fork":
+        w.share_memory_()
+    worker = torch.multiprocessing.get_context(method).Process(target=step, args=[w, 3])
+    worker.start()
+    worker.join()
+    step(w, 1)
+    assert dense(w)[:, 0].tolist() == [-1, -1, 0, -1, 0]

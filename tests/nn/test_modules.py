@@ -249,10 +249,10 @@ def test_conversions_change_wrapper_rows_and_gradient_together(storage):
     assert_same(managed.bags(IDS), plain.bags(IDS))
 
 
-def test_a_plain_tensor_cannot_be_made_to_point_at_a_table():
+def test_a_plain_tensor_cannot_be_made_to_point_at_a_lazy_table():
     plain = nn.Embedding(20, 4)
     with pytest.raises(pmt.Error, match=r"plain.data.copy_"):
-        plain.weight.data = pmt.table(20, 4)
+        plain.weight.data = pmt.table(20, 4, storage=pmt.Host(lazy=True))
     assert plain(IDS).any()
 
 

@@ -9,6 +9,7 @@ from torch import nn
 
 import pmt
 from tests.helpers import assert_same, dense, gradient_rows, rows_held, twin_tables
+from tests.ray_fixtures import in_process
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
 
@@ -26,6 +27,7 @@ NAMES = {
 }
 
 READS = """
+    w.T.reshape(-1) | w.T.contiguous().view(-1) | w ** 2
     w[3] | w[-1] | w[2:6] | w[1:] | w[::7] | w[:, 1] | w[:, 1:3] | w[4, 2] | w[None] | w[...]
     w[5:5] | w[ids] | w[-ids] | w[ids.int()] | w[ids.view(2, 2)] | w[[1, 2]] | w[mask] | w[ids[0]]
     w[ids[:0]] | w[ids, 1:] | w[ids, ids % 4] | w[2:][ids] | w[ids.numpy()] | w.T | w.T[1]
@@ -171,7 +173,7 @@ def test_comparisons(storage):
 
 
 def test_slices_convert_to_python():
-    w, plain = twin_tables()
+    w, plain = twin_tables(pmt.Host(lazy=True))
     assert w[1].tolist() == plain[1].tolist() and f"{w[1, 2]:.3f}" == f"{plain[1, 2]:.3f}"
     assert float(w[1, 2]) == float(plain[1, 2]) and len(w) == 20
     with pytest.raises(ValueError, match="read-only"):
@@ -210,8 +212,9 @@ def test_random_initialisers_give_the_same_values_everywhere(storage, initialise
         w.storage() | w.map2_(full, full, max) | p.to_sparse() @ w
     """),
 )
-def test_the_rest_is_refused_by_name(expression):
-    w, plain = twin_tables()
+@pytest.mark.parametrize("sharded", [False, True])
+def test_the_rest_is_refused_by_name_without_a_buffer(expression, sharded):
+    w, plain = twin_tables(in_process(2) if sharded else pmt.Host(lazy=True))
     with pytest.raises(pmt.Error, match=r"not supported on a managed table.*full_tensor\(\)"):
         eval(expression, NAMES | {"w": w})
     assert torch.equal(w, plain)

@@ -11,10 +11,21 @@ import torch
 from torch import Tensor
 
 from pmt.internals import copy_on_write, read_address
-from pmt.store.base import Bags
-from pmt_kernels import records
+from pmt.store.base import CPU, Bags
+from pmt_kernels import copying, records
 
 MODES = {"sum": records.SUM, "mean": records.MEAN, "max": records.MAX}
+
+_ONE_FEATURE = array("q", [0])
+_COPIED_AT_ONCE = 64 << 10  # bytes, which take less time to copy than to share
+_MAX_SHARED = 64 << 20  # bytes of storage that a small part of it may keep alive
+
+
+@functools.lru_cache(maxsize=8)
+def one_per_bag(count: int) -> Tensor:
+    """The offsets of so many bags of one id. They are shared, and must not be written."""
+    with torch.inference_mode(False):
+        return torch.arange(count + 1, device="cpu")
 
 
 class Backward:
@@ -29,17 +40,18 @@ class Backward:
         self, bags: Bags, columns: array[int], gradient: Tensor, winners: Tensor | None = None
     ) -> None:
         self.bags, self.columns, self.gradient, self.winners = bags, columns, gradient, winners
-        self.batch, width = gradient.shape
-        self.size = bags.ids.numel()
-        lookup = *map(address, bags[:3]), self.batch, MODES[bags.mode], columns.buffer_info()[0]
-        rows = address(gradient), gradient.stride(0) * gradient.itemsize, address(winners), width
+        ids, offsets, weights, mode = bags
+        batch, width = gradient.shape
+        self.batch, self.size, stride = batch, ids.numel(), gradient.stride(0) * gradient.itemsize
+        lookup = read_address(ids), read_address(offsets), address(weights), batch, MODES[mode]
+        rows = columns.buffer_info()[0], read_address(gradient), stride, address(winners), width
         self._record = array("q", lookup + rows)  # a BACKWARD record, for the kernels
         self.record = self._record.buffer_info()[0]
 
     @classmethod
     def of_rows(cls, ids: Tensor, gradient: Tensor) -> Backward:
-        bags = Bags(ids.contiguous(), torch.arange(len(ids) + 1, device="cpu"))
-        return cls(bags, array("q", [0]), gradient.contiguous())
+        """With a row for each of some contiguous ids, which nothing may write any more."""
+        return cls(Bags(ids, one_per_bag(ids.numel())), _ONE_FEATURE, gradient)
 
     @functools.cached_property
     def starts(self) -> list[int]:
@@ -67,20 +79,28 @@ def ids_of(parts: Sequence[Part]) -> Tensor:
 
 
 def snapshot(tensor: Tensor) -> Tensor:
-    """A tensor that later writes to `tensor` do not reach. Its last stride is 1.
+    """A matrix that later writes to `tensor` do not reach. Its last stride is 1.
 
     Where it can, torch shares the memory until either side writes, which hardly ever happens.
     Read it by `address`: `data_ptr` and `numpy` count as writes, and so make the copy.
     """
-    tensor = tensor.detach()
-    if type(tensor) is Tensor and tensor.is_cpu and tensor.stride(-1) == 1:
+    if type(tensor) is not Tensor or not tensor.is_cpu or tensor.stride(1) != 1:
+        return tensor.detach().clone(memory_format=torch.contiguous_format)
+    if (size := tensor.nbytes) > _COPIED_AT_ONCE:
         memory = tensor.untyped_storage()
         # Memory that NumPy can see is not resizable, and could be written behind torch's back.
         # And a write to a whole data set must not copy it for the sake of one batch.
-        if memory.resizable() and memory.nbytes() <= 2 * tensor.nbytes and not memory.is_shared():
+        small = memory.nbytes() <= max(2 * size, _MAX_SHARED)
+        if small and memory.resizable() and not memory.is_shared():
             with contextlib.suppress(RuntimeError):  # memory of an allocator that cannot share
-                return copy_on_write(tensor)
-    return tensor.clone(memory_format=torch.contiguous_format)
+                return copy_on_write(tensor.detach())
+        return tensor.detach().clone(memory_format=torch.contiguous_format)
+    (count, width), item = tensor.shape, tensor.itemsize
+    copy = torch.empty(count, width, dtype=tensor.dtype, device=CPU)
+    copying.pack(
+        read_address(tensor), tensor.stride(0) * item, count, width * item, copy.data_ptr()
+    )
+    return copy
 
 
 def address(tensor: Tensor | None) -> int:

@@ -9,7 +9,9 @@ Callers hold the lock of a table that has the column.
 from __future__ import annotations
 
 import functools
+import struct
 import weakref
+from array import array
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -41,10 +43,11 @@ def row_format(dtype: torch.dtype, dim: int) -> rows.Format | None:
     return rows.row_format(str(dtype).removeprefix("torch."), dim)
 
 
-def _describe(spec: Spec, init: Init, address: int = 0, index: int = 0) -> np.ndarray:
+def _describe(spec: Spec, init: Init, address: int = 0, index: int = 0) -> array[int]:
+    """A TABLE record."""
     layout = address, spec.dim * spec.dtype.itemsize, spec.dim, index, spec.first, spec.step
     values = _DISTRIBUTIONS[init.distribution], init.seed, init.shift, init.scale
-    return np.array([layout + values], records.TABLE)
+    return array("q", struct.pack("8q2d", *layout, *values))
 
 
 def initial_rows(spec: Spec, init: Init, ids: Ids) -> Tensor:
@@ -54,7 +57,7 @@ def initial_rows(spec: Spec, init: Init, ids: Ids) -> Tensor:
         return torch.full(shape, init.shift, dtype=spec.dtype, device="cpu")
     out = torch.empty(shape, dtype=wide_dtype(spec.dtype), device="cpu")
     record, ids = _describe(spec, init), as_tensor(ids).contiguous()
-    arguments = record.ctypes.data, ids.data_ptr(), len(ids), out.data_ptr()
+    arguments = record.buffer_info()[0], ids.data_ptr(), len(ids), out.data_ptr()
     count = torch.get_num_threads() if out.numel() > 1 << 14 else 1
     threads.run(random.generate, count, row_format(out.dtype, spec.dim), *arguments)
     return out.to(spec.dtype)
@@ -74,15 +77,18 @@ class Column:
     def __init__(self, spec: Spec, memory: Memory | None, index: Index | None = None) -> None:
         self.spec, self.memory, self.index, self.init = spec, memory, index, ZEROS
         self.stride = spec.dim * spec.dtype.itemsize
-        self._record = _describe(spec, ZEROS)
-        self.layout = Layout(self._record.ctypes.data, row_format(spec.dtype, spec.dim), spec.dim)
-        self.publish()
+        self._record = self._describe()
+        self.layout = Layout(
+            self._record.buffer_info()[0], row_format(spec.dtype, spec.dim), spec.dim
+        )
+
+    def _describe(self) -> array[int]:
+        address = 0 if self.memory is None else self.memory.address()
+        return _describe(self.spec, self.init, address, self.index.address if self.index else 0)
 
     def publish(self) -> None:
         """Tell the kernels where the rows are now, and what unwritten ones read as."""
-        address = 0 if self.memory is None else self.memory.data().data_ptr()
-        index = 0 if self.index is None else self.index.address
-        self._record[:] = _describe(self.spec, self.init, address, index)
+        memoryview(self._record)[:] = self._describe()
 
     def matrix(self, slots: int) -> Tensor:
         assert self.memory is not None

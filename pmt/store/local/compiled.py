@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pmt.store.base import Bags, Rule, wide_dtype
+from pmt.store.base import CPU, Bags, Rule, wide_dtype
 from pmt.store.local.backward import MODES, Part, address
 from pmt.store.local.plan import Plan
 from pmt.store.local.table import LocalTable
@@ -36,7 +36,7 @@ def pool(tables: Sequence[LocalTable], plan: Plan, bags: Bags) -> tuple[Tensor, 
     """Give the pooled rows, and the winners of "max"."""
     ids, offsets, weights, mode = bags
     dtype, batch = tables[0].spec.dtype, (offsets.numel() - 1) // len(tables)
-    out, winners = torch.empty(batch, plan.width, dtype=dtype, device="cpu"), None
+    out, winners = torch.empty(batch, plan.width, dtype=dtype, device=CPU), None
     if mode == "max":
         winners = torch.empty_like(out, dtype=wide_dtype(dtype))
     lookup = address(ids), address(offsets), address(weights), batch, MODES[mode]

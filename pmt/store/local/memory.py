@@ -22,6 +22,13 @@ class Memory(ABC):
     def data(self) -> Tensor:
         """All the bytes, as uint8. After `grow` they may be elsewhere."""
 
+    def address(self) -> int:
+        return self.data().data_ptr()
+
+    def first(self, size: int) -> Tensor:
+        """So many bytes, if possible with a storage of exactly that size."""
+        return self.data()[:size]
+
     @abstractmethod
     def grow(self, size: int) -> None:
         """Hold at least `size` bytes, or raise and stay as before."""
@@ -53,6 +60,9 @@ class Ram(Memory):
     def data(self) -> Tensor:
         return as_bytes(self._mapping)
 
+    def first(self, size: int) -> Tensor:
+        return as_bytes(self._mapping, size or -1)[:size]
+
     def grow(self, size: int) -> None:
         try:
             self._mapping.resize(whole_pages(size))
@@ -69,9 +79,25 @@ class Ram(Memory):
                 self._mapping.madvise(mmap.MADV_HUGEPAGE)
 
 
-def as_bytes(buffer: Any) -> Tensor:
+class Borrowed(Memory):
+    """A tensor's bytes."""
+
+    def __init__(self, rows: Tensor) -> None:
+        self._rows = rows
+
+    def data(self) -> Tensor:
+        return self._rows.view(-1).view(torch.uint8)
+
+    def address(self) -> int:
+        return self._rows.data_ptr()
+
+    def grow(self, size: int) -> None:
+        raise TypeError("a dense table does not grow")
+
+
+def as_bytes(buffer: Any, count: int = -1) -> Tensor:
     with torch.inference_mode(False):  # the bytes outlive the mode in which they were made
-        return torch.frombuffer(buffer, dtype=torch.uint8)
+        return torch.frombuffer(buffer, dtype=torch.uint8, count=count)
 
 
 def whole_pages(size: int) -> int:

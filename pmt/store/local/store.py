@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from pmt.errors import Error
@@ -36,6 +37,11 @@ _FEW_IDS = 4096  # room for that many rows costs less than finding out how many 
 class LocalStore(Store):
     lazy = False
     on_disk = False
+    exposes_rows = True  # whether a dense table's rows are its tensors' storage
+
+    @property
+    def addressable(self) -> bool:  # type: ignore[override]
+        return self.exposes_rows and not self.lazy
 
     @abstractmethod
     def _allocate(self, size: int) -> Memory:
@@ -54,10 +60,20 @@ class LocalStore(Store):
     def create(self, spec: Spec, *, lazy: bool | None = None, beside: Table | None = None) -> Table:
         table: Table
         if not (self.lazy if lazy is None else lazy):
-            table = DenseTable(self, spec, self._allocate_dense(spec))
+            memory = self._allocate_dense(spec)
+            with torch.inference_mode(False):
+                rows = memory.first(spec.rows * spec.dim * spec.dtype.itemsize).view(spec.dtype)
+                rows = rows.view(spec.rows, spec.dim)
+            table = DenseTable(self, spec, rows, memory, exposed=self.exposes_rows)
         else:
             kind = Gradient if isinstance(beside, Gradient) else LazyTable
             table = kind(self, spec, self._allocate)
+        table.label = beside.label if beside else None
+        return table
+
+    def borrow(self, rows: Tensor, beside: Table | None = None) -> Table:
+        count, dim = rows.shape
+        table = DenseTable(self, Spec(count, dim, rows.dtype), rows, None)
         table.label = beside.label if beside else None
         return table
 
@@ -79,6 +95,11 @@ class LocalStore(Store):
 
         return out, pullback
 
+    def gradient_of_rows(self, table: Table, ids: Tensor, rows: Tensor) -> Table:
+        gradient = Gradient(self, table.spec, self._allocate_gradient, table.label)
+        gradient.parts = ((Backward.of_rows(ids, snapshot(rows)), 0),)
+        return gradient
+
     def _pool(self, tables: Sequence[LocalTable], bags: Bags) -> tuple[Plan, Tensor, Tensor | None]:
         layouts = tuple([table.column.layout for table in tables])
         plan, engine = plan_for(layouts), self._engine(layouts[0].format)
@@ -95,7 +116,7 @@ class LocalStore(Store):
         weights, gradients, states, _, _ = zip(*updates, strict=True)
         tables = [*weights, *gradients, *itertools.chain(*states)]
         # A dense table in memory has all that it needs.
-        needy = updates if self.on_disk else [update for update in updates if update.table.lazy]
+        needy = updates if self.on_disk else [update for update in updates if update.grows]
         if needy:
             locked(tables, _reserve, needy)
         formats = {weight.column.layout.format for weight in weights}
@@ -113,11 +134,14 @@ class LocalStore(Store):
         for update in updates:
             table, gradient, _, _, _ = update
             engine = engines[table.column.layout.format]
-            if parts := getattr(gradient, "parts", None):
+            if parts := None if rule.moves_held else getattr(gradient, "parts", None):
                 fused[engine].append((update, parts))
             elif parts is None:
-                for ids in split(_rows_of(gradient), table.spec.dim):
-                    rows = Backward.of_rows(as_tensor(ids), gradient.read(ids))
+                moved = _rows_of(gradient)
+                if rule.moves_held:
+                    moved = torch.cat([as_tensor(moved), update.state[0].written()]).unique()
+                for ids in split(moved, table.spec.dim):
+                    rows = Backward.of_rows(as_tensor(ids).contiguous(), gradient.read(ids))
                     self._apply(engine, rule, [(update, [(rows, 0)])])
         for engine, work in fused.items():
             self._apply(engine, rule, work)
@@ -147,19 +171,19 @@ def _reserve(updates: Sequence[Any]) -> None:
     for table, gradient, state, _, _ in updates:
         for each in (table, *state):
             each.column.before_write()
-        if table.lazy:
-            _make_room(table, gradient, state)
+        if lazy := [each for each in (table, *state) if each.lazy]:
+            _make_room(table, gradient, *lazy)
     for table, _, state, _, _ in updates:
-        for each in state:
-            if each.column.index is not table.column.index:
-                raise Error(f"{table.title} shares its optimizer state with another table")
+        if len({each.column.index for each in (table, *state) if each.lazy}) > 1:
+            raise Error(f"{table.title} shares its optimizer state with another table")
 
 
-def _make_room(table: LazyTable, gradient: LocalTable, state: Sequence[LazyTable]) -> None:
-    """Ready a lazy table for the kernel, which adds rows and initialises only the weight's."""
-    column = table.column
-    index = column.index
-    for each in state:
+def _make_room(
+    weight: LocalTable, gradient: LocalTable, table: LazyTable, *others: LazyTable
+) -> None:
+    """Ready the lazy ones of a weight and its state. The kernel initialises only the weight."""
+    column, index = weight.column, table.column.index
+    for each in others:
         if each.column.index is not index:
             each.join(table)
     parts = gradient.parts if isinstance(gradient, Gradient) else None

@@ -8,20 +8,18 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from pmt.atomic import check_whole
 from pmt.errors import Error
 from pmt.store.base import ADD, Ids, Spec, Store, Table, Update
 from pmt.store.blocks import as_tensor, split
 from pmt.store.init import ZEROS, Init
 from pmt.store.local.columns import NO_ROOM, Column, LazyColumn, initial_rows
-from pmt.store.local.memory import Memory
+from pmt.store.local.memory import Borrowed, Memory
 from pmt.store.locks import Lockable, locked, locking
 
 
 class LocalTable(Table, Lockable):
     column: Column  # may be used only while the table is locked
-
-    def shared(self) -> object:
-        return self.column.index or self
 
     @abstractmethod
     def count(self) -> int:
@@ -35,11 +33,31 @@ class DenseTable(LocalTable):
     lazy = False
     init = ZEROS
 
-    def __init__(self, store: Store, spec: Spec, memory: Memory) -> None:
-        self.store, self.spec, self.column = store, spec, Column(spec, memory)
-        self._on_disk = memory.on_disk
-        with torch.inference_mode(False):
-            self._rows = self.column.matrix(spec.rows)
+    def __init__(
+        self, store: Store, spec: Spec, rows: Tensor, memory: Memory | None, *, exposed: bool = True
+    ) -> None:
+        """`rows` are in `memory`, or else in a storage of their own."""
+        self.store, self.spec, self._rows = store, spec, rows
+        self._on_disk = memory is not None and memory.on_disk
+        self._address = -1 if memory is None else rows.data_ptr()
+        if memory is not None:
+            self._column = Column(spec, memory)
+        if exposed:
+            self.buffer, self.in_ram = rows, not self._on_disk
+
+    @property
+    def column(self) -> Column:  # type: ignore[override]
+        # Torch can move a storage without telling anyone, as when it shares it between processes.
+        if self._rows.data_ptr() != self._address:
+            self._column = Column(self.spec, Borrowed(self._rows))
+            self._address = self._rows.data_ptr()
+        return self._column
+
+    def expose(self, *, writes: bool = False) -> Tensor:
+        check_whole([self])
+        if self._on_disk:
+            (self.column.before_write if writes else self.column.after_read)()
+        return self._rows
 
     def count(self) -> int:
         return self.spec.rows
@@ -91,6 +109,9 @@ class LazyTable(LocalTable):
     @property
     def init(self) -> Init:  # type: ignore[override]
         return self.column.init
+
+    def shared(self) -> object:
+        return self.column.index
 
     @locking
     def count(self) -> int:

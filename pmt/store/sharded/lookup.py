@@ -11,9 +11,7 @@ import torch
 from torch import Tensor
 
 from pmt.store import host
-from pmt.store.base import ADD, Bags, Spec, Table, Update
-from pmt.store.local.memory import Memory
-from pmt.store.local.table import DenseTable
+from pmt.store.base import ADD, Bags, Table, Update
 from pmt.store.sharded.batch import Batch, Columns, Features
 from pmt.store.sharded.session import Calls, Handle, Session
 from pmt.store.sharded.table import ShardedTable, sharded
@@ -186,32 +184,14 @@ class _Rows(_Route):
 
     def finish(self, replies: list[Tensor], output: Tensor) -> None:
         self._matrix = torch.cat(replies)
-        self._rows = _table_over(self._matrix)
+        self._rows = host.DEFAULT.borrow(self._matrix)
         pooled, self._pullback = host.DEFAULT.pool([self._rows] * len(self._features), self._bags)
         self._columns.put(pooled, output)
 
     def pull(self, grad: Tensor, gradients: Gradients) -> Calls:
         [gradient] = self._pullback(self._columns.take(grad), [self._rows])
         summed = torch.zeros_like(self._matrix)
-        host.DEFAULT.update(ADD, [Update(_table_over(summed), gradient)])
+        host.DEFAULT.update(ADD, [Update(host.DEFAULT.borrow(summed), gradient)])
         parts = summed.split(self._counts)
         keys = {key: gradients[t].handle.key for t, key in self.keys.items() if t in gradients}
         return [(s, ("push", self._handle.key, parts[s], keys)) for s in self._asked]
-
-
-class _Borrowed(Memory):
-    """A tensor's bytes. The fresh pages of a table made by a store would fault in every step."""
-
-    def __init__(self, matrix: Tensor) -> None:
-        self._data = matrix.view(-1).view(torch.uint8)
-
-    def data(self) -> Tensor:
-        return self._data
-
-    def grow(self, size: int) -> None:
-        raise TypeError("a dense table does not grow")
-
-
-def _table_over(matrix: Tensor) -> Table:
-    spec = Spec(matrix.shape[0], matrix.shape[1], matrix.dtype)
-    return DenseTable(host.DEFAULT, spec, _Borrowed(matrix))

@@ -184,7 +184,7 @@ class Sharded(sharing.SharedStore):
                 lambda: self.session.call([(s, (method, rule, own)) for s, own in by_shard.items()])
             )
 
-        if any(update.table.lazy for update in updates):  # dense ones have all their room
+        if any(update.grows for update in updates):  # dense ones have all their room
             everywhere("reserve")
         return functools.partial(everywhere, "update")
 

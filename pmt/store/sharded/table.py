@@ -40,6 +40,10 @@ class ShardedTable(SharedTable):
         """Why this table cannot go into a change of one that several trainers share."""
         return Error(NOT_AVERAGED) if self.role == "batch" else None
 
+    @property
+    def averaged(self) -> bool:
+        return self.store.trainers.size == 1 or self.role == "mean"
+
     def beside(self, other: Table) -> bool:
         return super().beside(other) and self.shards == sharded(other).shards
 

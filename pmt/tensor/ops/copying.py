@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from pmt.internals import OpOverload
-from pmt.store import blocks
+from pmt.store import blocks, host
 from pmt.store.base import Table
 from pmt.store.init import ZEROS
 from pmt.tensor.ops.pointwise import pointwise, single_value
 from pmt.tensor.ops.sparse import accumulates
+from pmt.tensor.plain import adopt, has_buffer, in_ram, is_streamed, run_plainly
 from pmt.tensor.tables import blank
 from pmt.tensor.tensor import ManagedTensor, implements, is_large, is_table, respec
 
@@ -21,7 +22,11 @@ aten = torch.ops.aten
 
 @implements(aten.copy_.default)
 def copy(op: OpOverload, target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
-    if not is_large(target) or not target._window.covers:
+    if (
+        not is_large(target)
+        or not target._window.covers
+        or (in_ram(target) and not is_streamed(source))
+    ):
         return pointwise(op, target, source)
     if (value := single_value(source)) is not None:
         source.expand(target.shape)  # checks that it fits
@@ -58,12 +63,16 @@ def clone(op: OpOverload, tensor: ManagedTensor, /, **options: Any) -> Any:
     device, dtype = options.get("device"), options.get("dtype") or tensor.dtype
     if str(device) == "meta":
         return op(tensor._window.meta(), **options)
-    if not is_large(tensor):
+    if not is_large(tensor) or (dtype.is_complex and has_buffer(tensor)):
         return NotImplemented
     in_module_to = isinstance(tensor, torch.nn.Parameter) and not torch.is_grad_enabled()
     if in_module_to and device and device.type != tensor.device.type and dtype == tensor.dtype:
         return ManagedTensor(tensor._table, tensor._spec)
-    out = blank(tensor, dtype).copy_(tensor)
+    # Torch's allocator has pages at hand, where a new table's would first have to be faulted in.
+    if in_ram(tensor) and tensor.nbytes < host.ALWAYS_FITS and str(device or "cpu") == "cpu":
+        out = adopt(run_plainly(op, tensor, **options), tensor._table, tensor._spec)
+    else:
+        out = blank(tensor, dtype, layout=options.get("memory_format")).copy_(tensor)
     if is_table(out):
         respec(out, coo=tensor._spec.coo, saves_plain=tensor._spec.saves_plain)
     return out

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from pmt.errors import Error
-from pmt.internals import OpOverload
+from pmt.internals import PARAMETER_MARK, OpOverload
+from pmt.store import host
 from pmt.store.init import Init
 from pmt.tensor.ops.pointwise import pointwise
+from pmt.tensor.plain import has_buffer, in_ram
 from pmt.tensor.tables import blank
 from pmt.tensor.tensor import (
     ManagedTensor,
@@ -36,17 +38,21 @@ aten = torch.ops.aten
 def filled_like(op: OpOverload, model: ManagedTensor, /, *value: Any, **options: Any) -> Any:
     if str(options.get("device")) == "meta":
         return op(model._window.meta(), *value, **options)
-    if not is_large(model):
+    dtype, layout = options.get("dtype") or model.dtype, options.get("memory_format")
+    if not is_large(model) or (dtype.is_complex and has_buffer(model)):
         return NotImplemented
     match op.overloadpacket:
         case aten.empty_like:
-            return blank(model, options.get("dtype"))
+            return blank(model, dtype, layout=layout)
         case aten.rand_like:
-            return blank(model, options.get("dtype")).uniform_()
+            return blank(model, dtype, layout=layout).uniform_()
         case aten.randn_like:
-            return blank(model, options.get("dtype")).normal_()
-    # Constants are lazy, so that a stock optimizer's state holds only the rows that were trained.
-    out = blank(model, options.get("dtype"), lazy=True)
+            return blank(model, dtype, layout=layout).normal_()
+    # Where memory is short, a stock optimizer's state holds only the rows that were trained.
+    dense = in_ram(model) and host.has_ample_room(model.numel() * dtype.itemsize)
+    out = blank(model, dtype, not dense, layout)
+    if dense and PARAMETER_MARK in vars(model) and isinstance(out, ManagedTensor):
+        respec(out, saves_plain=True)  # so that an optimizer's state_dict opens without pmt
     if op is aten.zeros_like.default:
         return out
     return out.fill_(value[0] if value else 1)
@@ -74,7 +80,7 @@ def _covers(tensor: Tensor) -> bool:
 
 @implements(aten.zero_.default, aten.fill_.Scalar, aten.fill_.Tensor)
 def fill(op: OpOverload, tensor: ManagedTensor, /, *value: Any) -> Any:
-    if not _covers(tensor):
+    if not _covers(tensor) or in_ram(tensor):
         return pointwise(op, tensor, *value)
     value = tuple(fetch(v) if isinstance(v, Tensor) else v for v in value)
     rounded = op(torch.empty((), dtype=tensor.dtype, device="cpu"), *value)

@@ -3,19 +3,30 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
 from pmt.errors import Error
-from pmt.internals import OpOverload, pytree, schema
+from pmt.internals import OpOverload, is_mutable, pytree, root_of, without_overrides
 from pmt.tensor.bags import out_of_range
 from pmt.tensor.ops.views import Slice
+from pmt.tensor.plain import can_be_plain, in_ram
 from pmt.tensor.tensor import ManagedTensor, fetch, implements, is_large, is_table, overrides
 
 aten = torch.ops.aten
+
+_MAX_DENSE_GRADIENT = 1 << 24  # values
+
+
+def _by_rows(tensor: Tensor) -> TypeGuard[ManagedTensor]:
+    """Rows go this way even where there is a buffer, so that a bad id is named."""
+    if not is_large(tensor) or not tensor.dim():
+        return False
+    return tensor._window.runs_over_rows or not can_be_plain(tensor)
 
 
 def _numbers(tensor: ManagedTensor, index: Tensor, wraps: bool = True) -> Tensor:
@@ -42,7 +53,7 @@ def _on_rows(op: OpOverload, tensor: ManagedTensor, ids: Tensor, arguments: Any)
     rows = window.read()
     args, kwargs = arguments(positions.to(rows.device))
     result: Tensor = op(rows, *pytree.tree_map_only(ManagedTensor, fetch, args), **kwargs)
-    if not schema(op).is_mutable:
+    if not is_mutable(op):
         return result
     window.write(rows)
     return tensor
@@ -51,10 +62,10 @@ def _on_rows(op: OpOverload, tensor: ManagedTensor, ids: Tensor, arguments: Any)
 @implements(aten.index.Tensor, aten.index_put_.default, aten._index_put_impl_.default)
 def index(op: OpOverload, tensor: Tensor, indices: list[Any], /, *args: Any) -> Any:
     first, *rest = indices
-    if not is_large(tensor) or first is None:
+    if not _by_rows(tensor) or first is None:
         return NotImplemented
     if first.dtype == torch.bool and first.dim() > 1:  # w[w > 1] = 1
-        if not args or args[0].dim() or any(args[1:2]):
+        if in_ram(tensor) or not args or args[0].dim() or any(args[1:2]):
             return NotImplemented
         return tensor.masked_fill_(first, args[0])
     return _on_rows(op, tensor, _numbers(tensor, first), lambda at: (([at, *rest], *args), {}))
@@ -64,7 +75,7 @@ def index(op: OpOverload, tensor: Tensor, indices: list[Any], /, *args: Any) -> 
     aten.index_select.default, aten.index_add_.default, aten.index_copy_.default, aten.index_fill_
 )
 def along(op: OpOverload, tensor: Tensor, dim: int, ids: Tensor, /, *args: Any, **kw: Any) -> Any:
-    if not is_large(tensor) or dim not in (0, -tensor.dim()):
+    if not _by_rows(tensor) or dim not in (0, -tensor.dim()):
         return NotImplemented
     ids = _numbers(tensor, ids, wraps=op.overloadpacket is aten.index_fill_)
     return _on_rows(op, tensor, ids, lambda at: ((0, at, *args), kw))
@@ -72,7 +83,7 @@ def along(op: OpOverload, tensor: Tensor, dim: int, ids: Tensor, /, *args: Any, 
 
 @implements(aten.embedding_renorm_.default)  # for max_norm
 def renorm(op: OpOverload, tensor: Tensor, ids: Tensor, /, *args: Any) -> Any:
-    if not is_large(tensor):
+    if not _by_rows(tensor):
         return NotImplemented
     return _on_rows(op, tensor, _numbers(tensor, ids, wraps=False), lambda at: ((at, *args), {}))
 
@@ -88,7 +99,7 @@ def getitem(function: Any, tensor: ManagedTensor, key: Any) -> Any:
     first, *rest = (key or [...]) if isinstance(key, tuple) else [key]
     if all(map(_gives_view, (first, *rest))):
         key = _fixed(key)
-        return Slice.apply(tensor, lambda base: base[key])
+        return _slice(tensor, lambda base: base[key])
     # Torch takes a list of lists for a tuple of indices.
     nested = isinstance(key, list) and not all(isinstance(item, Integral) for item in key)
     if not is_table(tensor) or _gives_view(first) or nested:
@@ -103,6 +114,14 @@ def getitem(function: Any, tensor: ManagedTensor, key: Any) -> Any:
         return torch.embedding(tensor, ids)
     distinct, positions = ids.unique(return_inverse=True)
     return torch.embedding(tensor, distinct)[positions, *rest]
+
+
+def _slice(tensor: Any, select: Callable[[Tensor], Tensor]) -> Any:
+    """Torch forbids writing to a custom function's view, which only a leaf can do without."""
+    with without_overrides():
+        if root_of(tensor).is_leaf or (tensor.numel() > _MAX_DENSE_GRADIENT and not in_ram(tensor)):
+            return Slice.apply(tensor, select)
+    return NotImplemented
 
 
 def _gives_view(item: object) -> bool:
@@ -127,7 +146,7 @@ def select(function: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not _needs_gradient(input):
         return NotImplemented
     args, kwargs = _fixed((args, kwargs))
-    return Slice.apply(input, lambda base: function(base, *args, **kwargs))
+    return _slice(input, lambda base: function(base, *args, **kwargs))
 
 
 @overrides(torch.index_select, Tensor.index_select)

@@ -5,15 +5,35 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from pmt.errors import Error
-from pmt.internals import applier, eager, graph_is_kept, has_no_memory, reshaped, without_overrides
+from pmt.internals import (
+    active_ddp,
+    applier,
+    eager,
+    graph_is_kept,
+    has_no_memory,
+    read_address,
+    reshaped,
+    without_overrides,
+)
 from pmt.store import blocks
-from pmt.store.base import Bags, Table, wide_dtype
-from pmt.tensor.bags import check_ids, check_offsets, check_weights, own_integers, refuse_tracing
+from pmt.store.base import CPU, Bags, Table, wide_dtype
+from pmt.store.local.backward import one_per_bag
+from pmt.tensor.bags import (
+    check_ids,
+    check_offsets,
+    check_weights,
+    out_of_range,
+    own_integers,
+    refuse_tracing,
+)
+from pmt.tensor.plain import has_buffer
 from pmt.tensor.tables import DTYPES
 from pmt.tensor.tensor import (
     ManagedTensor,
@@ -23,8 +43,9 @@ from pmt.tensor.tensor import (
     refuse,
     wrap,
 )
+from pmt_kernels import copying
 
-_CPU = torch.device("cpu")
+_MAX_GATHERED = 1 << 20  # bytes; more are worth the threads of `_Pool`
 
 
 class _Lookup(NamedTuple):
@@ -45,7 +66,7 @@ class _Pool(torch.autograd.Function):
         ctx.lookup, ctx.tables = lookup, [weight._table for weight in weights]
         if ctx.needs_input_grad[1]:  # that gradient reads the rows, so they must not change first
             ctx.save_for_backward(scales, *weights)
-        return out if lookup.device == _CPU else out.to(lookup.device)
+        return out if lookup.device == CPU else out.to(lookup.device)
 
     @staticmethod
     @eager
@@ -63,10 +84,7 @@ _apply = applier(_Pool)
 
 def _gradients(ctx: Any, gradient: Tensor, saved: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
     lookup, needed = ctx.lookup, ctx.needs_input_grad[2:]
-    if isinstance(gradient, ManagedTensor):
-        gradient = gradient.full_tensor()
-    elif has_no_memory(gradient) or gradient.is_neg():  # its memory does not hold its values
-        gradient = torch.empty_like(gradient).copy_(gradient)
+    gradient = _in_memory(gradient)
     wanted = [table for table, need in zip(ctx.tables, needed, strict=True) if need]
     tables = ctx.pullback(gradient, wanted) if wanted else []
     if tables and lookup.by_frequency:
@@ -79,7 +97,81 @@ def _gradients(ctx: Any, gradient: Tensor, saved: Sequence[Tensor]) -> tuple[Ten
     return None, for_scales, *[next(each) if need else None for need in needed]
 
 
-_refuse_second_order = torch.autograd.function.once_differentiable(_gradients)
+_refuse_second_order = once_differentiable(_gradients)
+
+
+def _in_memory(gradient: Tensor) -> Tensor:
+    """A gradient whose memory holds its values."""
+    if isinstance(gradient, ManagedTensor):
+        return gradient.full_tensor()
+    if has_no_memory(gradient) or gradient.is_neg():
+        return torch.empty_like(gradient).copy_(gradient)
+    return gradient
+
+
+class _Gather(torch.autograd.Function):
+    """A few rows from a buffer in memory, in a third of the time that `_Pool` needs to start."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: ManagedTensor, indices: Tensor, coo: bool) -> Tensor:
+        table, shape = weight._table, indices.shape
+        rows, dim, dtype, _, _ = table.spec
+        if indices.dtype is not torch.int64 or len(shape) != 1:
+            indices = indices.reshape(-1).long()
+        ids, out = (
+            np.empty(shape.numel(), np.int64),
+            torch.empty(*shape, dim, dtype=dtype, device=CPU),
+        )
+        source = table.expose().data_ptr(), rows, dim * dtype.itemsize
+        if not copying.gather(
+            *source, read_address(indices), indices.stride(0), ids, out.data_ptr()
+        ):
+            raise out_of_range(ids[(ids < 0) | (ids >= rows)][0], table, rows)
+        ctx.set_materialize_grads(False)
+        ctx.lookup = table, ids, coo
+        return out
+
+    @staticmethod
+    @eager
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:
+        ctx.saved_tensors  # noqa: B018  # raises torch's error if the graph has been freed
+        if gradient is None:
+            return None, None, None
+        if gradient.requires_grad and torch.is_grad_enabled():
+            return once_differentiable(_spread)(ctx, gradient)
+        return _spread(ctx, gradient)
+
+
+def _spread(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    (table, ids, coo), gradient = ctx.lookup, _in_memory(gradient)
+    if gradient.dim() != 2:
+        gradient = gradient.reshape(-1, table.spec.dim)
+    if not graph_is_kept():
+        del ctx.lookup
+    return (
+        wrap(table.store.gradient_of_rows(table, torch.from_numpy(ids), gradient), coo=coo),
+        None,
+        None,
+    )
+
+
+_apply_gather = applier(_Gather)
+
+
+def _gathers(weight: Any, ids: Any) -> bool:
+    """Whether `_gather` can serve a lookup that has no option but `sparse`."""
+    if type(ids) is not Tensor or not ids.is_cpu or ids.dtype not in (torch.int64, torch.int32):
+        return False
+    if left_to_torch(weight) or not weight._table.in_ram or ids.is_nested or ids.is_sparse:
+        return False
+    _, dim, dtype, _, _ = weight._table.spec
+    return dtype in DTYPES and ids.numel() * dim * dtype.itemsize <= _MAX_GATHERED
+
+
+def _gather(weight: Tensor, ids: Tensor, coo: bool) -> Tensor:
+    refuse_tracing()
+    with without_overrides():
+        return _apply_gather(weight, ids, coo)
 
 
 def _divide_by_frequency(gradient: Table, ids: Tensor) -> None:
@@ -153,10 +245,20 @@ def pool(
         return _apply(lookup, scales, *dict(zip(tables, features, strict=True)).values())
 
 
+def left_to_torch(weight: Tensor) -> bool:
+    """Whether to leave a lookup to torch, whose own DistributedDataParallel needs its gradients."""
+    if not is_table(weight):
+        return True
+    ddp = active_ddp()
+    return ddp is not None and has_buffer(weight) and not getattr(ddp, "shares_tables", False)
+
+
 def _plain(function: Any, weight: Tensor) -> Tensor:
-    if isinstance(weight, ManagedTensor) and not is_slice(weight):
-        raise refuse(f"{function.__name__} through a rearranged or very large view")
-    return weight.full_tensor() if isinstance(weight, ManagedTensor) else weight
+    if not isinstance(weight, ManagedTensor) or has_buffer(weight):
+        return weight
+    if not is_slice(weight):
+        raise refuse(f"{function.__name__} through a rearranged or very large view", weight)
+    return weight.full_tensor()
 
 
 @overrides(torch.embedding)
@@ -168,14 +270,17 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
-    if not is_table(weight):
+    if left_to_torch(weight):
         with without_overrides():
             options = padding_idx, scale_grad_by_freq, sparse
             return torch.embedding(_plain(function, weight), indices, *options)
+    assert isinstance(weight, ManagedTensor)
+    if padding_idx < 0 and not scale_grad_by_freq and _gathers(weight, indices):
+        return _gather(weight, indices, sparse)
     refuse_tracing()
     ids = indices.reshape(-1)
     padding = None if padding_idx < 0 else padding_idx
-    offsets = torch.arange(len(ids) + 1, device="cpu")
+    offsets = one_per_bag(ids.numel())
     out = pool([weight], ids, offsets, padding=padding, by_frequency=scale_grad_by_freq, coo=sparse)
     if padding is not None:  # its row is looked up like any other, but gets no gradient
         row = weight._table.read(range(padding, padding + 1))
@@ -197,12 +302,13 @@ def embedding_bag(
     padding_idx: int | None = None,
 ) -> Any:
     """The three results after the first serve only torch's own backward, and are `None` here."""
-    if not is_table(weight):
+    if left_to_torch(weight):
         options = mode, sparse, per_sample_weights, include_last_offset, padding_idx
         with without_overrides():
             return function(
                 _plain(function, weight), indices, offsets, scale_grad_by_freq, *options
             )
+    assert isinstance(weight, ManagedTensor)
     refuse_tracing()
     offsets = own_integers("offsets", offsets)
     if not include_last_offset:
@@ -218,7 +324,17 @@ def embedding_bag(
     return out, None, None, None
 
 
-@overrides(F.embedding, F.embedding_bag)
+@overrides(F.embedding)
+def functional_embedding(function: Any, input: Any, weight: Any, **options: Any) -> Any:
+    usual = (
+        options["padding_idx"] is options["max_norm"] is None and not options["scale_grad_by_freq"]
+    )
+    if usual and _gathers(weight, input):
+        return _gather(weight, input, options["sparse"])
+    return check_before_max_norm(function, input, weight, **options)
+
+
+@overrides(F.embedding_bag)
 def check_before_max_norm(function: Any, *args: Any, **kwargs: Any) -> Any:
     """Torch rescales rows before it has checked the whole call, so try the call without that."""
     if kwargs.get("max_norm") is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import weakref
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ from pmt.errors import Error
 from pmt.store import blocks, host
 from pmt.store.base import Spec, Table
 from pmt.store.init import Init
+from pmt.tensor.plain import alias, has_buffer
+from pmt.tensor.spec import TensorSpec
 from pmt.tensor.tensor import ManagedTensor, attributes, overrides, respec, table_of, wrap
 
 # The fields of a spec that a pickle holds, by the names of its attributes there.
@@ -60,8 +62,8 @@ def reduce(function: Any, tensor: ManagedTensor, protocol: int) -> Any:
     """
     table, parameter = tensor._table, isinstance(tensor, torch.nn.Parameter)
     if not tensor._spec.whole or (tensor._spec.saves_plain and not parameter and not table.lazy):
-        plain = tensor.full_tensor().detach().requires_grad_(tensor.requires_grad)
-        return plain.__reduce_ex__(protocol)
+        plain = alias(tensor) if tensor._spec.whole and has_buffer(tensor) else tensor.full_tensor()
+        return plain.detach().requires_grad_(tensor.requires_grad).__reduce_ex__(protocol)
     rows = _being_pickled.setdefault(id(table), _Rows(table))
     own = {name: getattr(tensor._spec, field) for name, field in _PICKLED.items()}
     return _unpickle, (
@@ -71,16 +73,28 @@ def reduce(function: Any, tensor: ManagedTensor, protocol: int) -> Any:
     )
 
 
-def _refuse_sending(tensor: ManagedTensor) -> NoReturn:
-    """Torch shares a tensor that it sends, so a worker that trained a copy would do so in vain."""
-    raise Error(
-        f"cannot send {tensor._table.title} to another process, which would get a copy and not "
-        "the same rows; make the model in that process, send pickle.dumps(model) for a copy, "
-        "or let several trainers share pmt.Sharded"
-    )
+def _send(tensor: ManagedTensor) -> Any:
+    """Torch shares a tensor that it sends to a worker, which must not train a copy in vain."""
+    table = tensor._table
+    if not table.in_ram:
+        raise Error(
+            f"cannot send {table.title} to another process, which would get a copy and not the "
+            "same rows; make the model in that process, send pickle.dumps(model) for a copy, "
+            "or let several trainers share pmt.Sharded"
+        )
+    rows = table.expose(writes=True).detach()
+    return _receive, (rows, table.label, tensor._spec, tensor.requires_grad, attributes(tensor))
 
 
-ForkingPickler.register(ManagedTensor, _refuse_sending)
+def _receive(
+    rows: Tensor, label: str | None, spec: TensorSpec, requires_grad: bool, others: dict[str, Any]
+) -> Tensor:
+    (table := host.DEFAULT.borrow(rows)).rename(label)
+    vars(tensor := ManagedTensor(table, spec)).update(others)
+    return tensor.requires_grad_(requires_grad)
+
+
+ForkingPickler.register(ManagedTensor, _send)
 
 
 # Users' files name these two functions and hold their arguments, so neither may change.

@@ -10,10 +10,18 @@ import torch
 from torch import Tensor
 
 from pmt.errors import Error
-from pmt.internals import OpOverload, names_of, run_fallback, schema
-from pmt.store import blocks
+from pmt.internals import OpOverload, is_mutable, names_of, run_fallback, schema
+from pmt.store import blocks, host
 from pmt.store.base import Table
 from pmt.store.init import Init
+from pmt.tensor.plain import (
+    adopt,
+    can_be_plain,
+    is_streamed,
+    prefers_plain,
+    run_on_small,
+    run_plainly,
+)
 from pmt.tensor.sweep import background, sweep
 from pmt.tensor.tables import blank, like, table_beside
 from pmt.tensor.tensor import (
@@ -56,9 +64,6 @@ class _Call:
         self._values: dict[Any, Any] = dict(enumerate(args)) | kwargs
         self._holes = [key for key, value in self._values.items() if isinstance(value, Tensor)]
 
-    def operands(self) -> list[Tensor]:
-        return [self._values[key] for key in self._holes]
-
     def bound(self, operands: Sequence[Tensor | None]) -> _Call:
         """A copy with these values in the holes. Each `None` stays a hole."""
         call = object.__new__(_Call)
@@ -76,17 +81,28 @@ class _Call:
 
 @implements_all(_is_pointwise)
 def pointwise(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
-    call = _Call(op, args, kwargs)
-    operands = call.operands()
+    if not is_mutable(op) and (result := run_on_small(op, args, kwargs)) is not NotImplemented:
+        return result
+    operands = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
     model = next(filter(is_large, operands), None)
     if model is None:
         return NotImplemented
     target = next(iter(written_arguments(op, args, kwargs)), None)
+    if prefers_plain(operands) and (target is None or not is_streamed(target)):
+        result = run_plainly(op, *args, **kwargs)
+        alike = [x for x in operands if is_large(x) and x._spec.size == result.shape]
+        return (
+            adopt(result, alike[0]._table, alike[0]._spec) if alike and target is None else result
+        )
+    call = _Call(op, args, kwargs)
     shape = torch.broadcast_shapes(*(operand.shape for operand in operands))
     if target is not None and target.shape != shape:
         raise Error(f"{op} cannot write a result of shape {tuple(shape)} to {tuple(target.shape)}")
     # A trial without values finds the result's dtype, and any bad argument before a row changes.
     dtype = call(*map(_trial, operands)).dtype
+
+    if dtype.is_complex and all(map(can_be_plain, operands)):
+        return NotImplemented
 
     operands = [x if x is target else _independent(x, target, model) for x in operands]
     if model._spec.whole and model.shape == shape and (target is None or is_table(target)):
@@ -99,8 +115,11 @@ def pointwise(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     if target is None:
         blocks.check_walk(op, shape.numel(), model._table)
         sized = next((x for x in operands if is_large(x) and x.shape == shape), None)
-        plain = functools.partial(torch.empty, shape, dtype=dtype, device=model.device)
-        target = plain() if sized is None else blank(sized, dtype)
+        if sized is None:
+            host.check_room(f"a result of shape {tuple(shape)}", shape.numel() * dtype.itemsize)
+            target = torch.empty(shape, dtype=dtype, device=model.device)
+        else:
+            target = blank(sized, dtype)
     _over_blocks(op, call, operands, target, model)
     return target
 

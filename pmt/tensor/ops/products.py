@@ -11,17 +11,22 @@ from torch import Tensor
 from pmt.internals import OpOverload, eager, without_overrides
 from pmt.store import blocks
 from pmt.store.base import wide_dtype
-from pmt.tensor.tensor import ManagedTensor, implements, is_large, overrides, refuse
+from pmt.tensor.plain import call_plainly, in_ram, is_streamed
+from pmt.tensor.tensor import ManagedTensor, implements, is_large, overrides
 
 aten = torch.ops.aten
 
 
+def _in_blocks(*operands: Tensor) -> bool:
+    return any(map(is_streamed, operands)) and all(x.layout == torch.strided for x in operands)
+
+
 @implements(aten.mm.default)
 def mm(op: OpOverload, left: Tensor, right: Tensor) -> Any:
-    if not is_large(left) and not is_large(right):
+    if not _in_blocks(left, right):
         return NotImplemented
     op(*(torch.empty(x.shape, dtype=x.dtype, device="meta") for x in (left, right)))
-    if is_large(right):
+    if is_streamed(right):
         return _by_blocks(left, right)
     return _by_blocks(right.t(), left.t()).t().contiguous()
 
@@ -45,14 +50,15 @@ def _by_blocks(left: Tensor, right: Any) -> Tensor:
 
 @implements(aten.mv.default)
 def mv(op: OpOverload, matrix: Tensor, vector: Tensor) -> Any:
-    return torch.mm(matrix, vector[:, None])[:, 0] if is_large(matrix) else NotImplemented
+    return torch.mm(matrix, vector[:, None])[:, 0] if _in_blocks(matrix, vector) else NotImplemented
 
 
 @implements(aten.addmm.default)
 def addmm(
     op: OpOverload, bias: Tensor, left: Tensor, right: Tensor, beta: Any = 1, alpha: Any = 1
 ) -> Any:
-    if is_large(bias):  # the product would be a plain tensor of a table's size
+    # With a large bias, the product would be a plain tensor of a table's size.
+    if is_large(bias) or not _in_blocks(bias, left, right):
         return NotImplemented
     product = torch.mm(left, right).mul_(alpha)
     return product.add_(bias, alpha=beta) if beta else product
@@ -60,7 +66,7 @@ def addmm(
 
 @implements(aten.bmm.default)  # for einsum
 def bmm(op: OpOverload, left: Tensor, right: Tensor) -> Any:
-    if len(left) != len(right) or not len(left):
+    if len(left) != len(right) or not len(left) or not _in_blocks(left, right):
         return NotImplemented
     return torch.stack([torch.mm(a, b) for a, b in zip(left, right, strict=True)])
 
@@ -109,7 +115,9 @@ def matmul(function: Any, *args: Any, **kwargs: Any) -> Any:
     if not any(is_large(x) and x.dim() == 2 for x in args):
         return NotImplemented
     if any(x.layout != torch.strided for x in args):
-        raise refuse("a product with a sparse matrix")
+        return NotImplemented
+    if not any(map(is_streamed, args)):
+        return call_plainly(function, *args)
     name, dims = function.__name__, (left.dim(), right.dim())
     if dims != {"mm": (2, 2), "mv": (2, 1)}.get(name, dims):
         return NotImplemented
@@ -131,5 +139,7 @@ def matmul(function: Any, *args: Any, **kwargs: Any) -> Any:
 def linear(function: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if not is_large(weight) or weight.dim() != 2:
         return NotImplemented
+    if in_ram(weight):
+        return call_plainly(function, input, weight, bias)
     scores = input @ weight.t()
     return scores if bias is None else scores + bias.to(scores.dtype)

@@ -15,9 +15,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pmt.internals import OpOverload, eager, pytree, schema, without_overrides
+from pmt.internals import OpOverload, eager, is_mutable, pytree, without_overrides
 from pmt.store import blocks
 from pmt.store.base import wide_dtype
+from pmt.tensor.plain import call_plainly, in_ram, is_streamed, prefers_plain
 from pmt.tensor.sweep import background, sweep
 from pmt.tensor.tensor import (
     ManagedTensor,
@@ -35,9 +36,9 @@ aten = torch.ops.aten
 Prepare = Callable[[Tensor], Tensor]
 
 
-@implements_all(lambda op: torch.Tag.reduction in op.tags and not schema(op).is_mutable)
+@implements_all(lambda op: torch.Tag.reduction in op.tags and not is_mutable(op))
 def reduce(op: OpOverload, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    if not is_large(tensor):
+    if not is_streamed(tensor):
         return NotImplemented
     window = tensor._window
     if not window.numel:
@@ -135,7 +136,7 @@ def _fold(op: object, tensor: ManagedTensor, dims: list[int], how: str, prepare:
 
 @implements(aten.equal.default, aten.allclose.default)
 def compare(op: OpOverload, left: Tensor, right: Tensor, /, *args: Any) -> Any:
-    if not is_large(left) and not is_large(right):
+    if (not is_large(left) and not is_large(right)) or prefers_plain([left, right]):
         return NotImplemented
     same = functools.partial(_all_close, args) if op is aten.allclose.default else _all_equal
     if left.shape != right.shape:
@@ -189,6 +190,8 @@ def sum_with_managed_gradient(function: Any, input: Tensor, *args: Any, **kwargs
     """Torch spreads a sum's gradient over a plain tensor of the table's size. Manage it instead."""
     if not (is_large(input) and input.requires_grad and torch.is_grad_enabled()):
         return NotImplemented
+    if in_ram(input):
+        return call_plainly(function, input, *args, **kwargs)
     with without_overrides():
         template, alias = input.detach(), input.view_as(input)
         alias.register_hook(functools.partial(_managed_like, template))

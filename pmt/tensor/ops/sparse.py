@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pmt.errors import Error
 from pmt.internals import OpOverload, count_entries, raw_indices, raw_values
 from pmt.store import blocks
-from pmt.store.base import Table
+from pmt.store.base import Rule, Table, Update
+from pmt.store.host import ALWAYS_FITS, Host
 from pmt.tensor.ops.pointwise import pointwise
+from pmt.tensor.plain import has_buffer
 from pmt.tensor.spec import TensorSpec
 from pmt.tensor.tensor import (
     ManagedTensor,
@@ -21,6 +25,7 @@ from pmt.tensor.tensor import (
     refuse,
     respec,
     table_of,
+    wrap,
 )
 from pmt.tensor.window import Window
 
@@ -38,10 +43,43 @@ def add(op: OpOverload, left: Tensor, right: Any, /, alpha: Any = 1) -> Any:
     """Autograd adds gradients here. Their bags stay unsummed for the optimizer's fused pass."""
     both = is_table(left) and is_table(right)
     if not (both and alpha == 1 and accumulates(table_of(left), table_of(right))):
-        return pointwise(op, left, right, alpha=alpha)
+        in_place = op is aten.add_.Tensor
+        if (total := _add_to_dense(left, right, alpha, in_place)) is None and alpha == 1:
+            total = None if in_place else _add_to_dense(right, left, 1, False)
+        return pointwise(op, left, right, alpha=alpha) if total is None else total
     out: Any = left if op is aten.add_.Tensor else left.clone()
     table_of(out).accumulate(table_of(right))
     return respec(out, coo=False) if out._spec.coo and not right._spec.coo else out
+
+
+def _add_to_dense(dense: Any, sparse: Any, alpha: Any, in_place: bool) -> Tensor | None:
+    """Add a gradient's rows to a matrix in one buffer, by the kernel of a step."""
+    if not is_table(sparse) or not (rows := sparse._table).sparse or not math.isfinite(alpha):
+        return None
+    store, (count, dim, dtype, _, _) = rows.store, rows.spec
+    if dtype not in (torch.float32, torch.float64):  # whose sums would be rounded once less
+        return None
+    if is_table(dense) and has_buffer(dense) and dense._table.beside(rows):
+        if dense._table.spec != rows.spec:
+            return None
+        total = dense if in_place else _copy(dense)
+    elif isinstance(store, Host) and store.addressable and not in_place:
+        if type(dense) is not Tensor or dense.layout != torch.strided:
+            return None
+        if (dense.shape, dense.dtype, dense.device) != ((count, dim), dtype, store.device):
+            return None
+        total = wrap(store.borrow(dense.clone(memory_format=torch.contiguous_format), rows))
+    else:
+        return None
+    store.update(Rule("sgd", -float(alpha)), [Update(table_of(total), rows)])
+    return total
+
+
+def _copy(dense: ManagedTensor) -> Tensor:
+    table = dense._table
+    if table.in_ram and dense.nbytes < ALWAYS_FITS:
+        return wrap(table.store.borrow(table.expose().clone(), table))
+    return dense.clone()
 
 
 @implements(aten._amp_foreach_non_finite_check_and_unscale_.default)
@@ -58,7 +96,7 @@ def unscale(op: OpOverload, gradients: list[Tensor], found: Tensor, inverse: Ten
 
 def _held(function: Any, gradient: Tensor) -> Tensor:
     if not is_table(gradient) or not table_of(gradient).sparse:
-        raise refuse(f"{function.__name__}() of something other than a row-sparse gradient")
+        raise Error(f"{function.__name__}() needs a sparse gradient, and not some other table")
     return blocks.as_tensor(table_of(gradient).written())
 
 
@@ -106,6 +144,8 @@ def sparse_mask(function: Any, state: Tensor, mask: Tensor) -> Any:
     if not is_large(state):
         return state.sparse_mask(mask) if not isinstance(state, ManagedTensor) else NotImplemented
     if mask.sparse_dim() != 1 or mask.shape != state.shape:
-        raise refuse("a mask that does not pick whole rows")
+        if has_buffer(state):
+            return NotImplemented
+        raise refuse("a mask that does not pick whole rows", state)
     ids = mask.indices()[0]
     return _coo(ids, state[ids], state.shape)

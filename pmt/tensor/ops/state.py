@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from pmt.errors import Error
-from pmt.internals import format_values, may_share_data, without_overrides_or_modes
+from pmt.internals import (
+    OpOverload,
+    format_values,
+    is_being_fully_sharded,
+    may_share_data,
+    without_overrides_or_modes,
+)
+from pmt.tensor.plain import alias, can_be_plain, can_borrow, has_buffer, values_of
 from pmt.tensor.tables import like
 from pmt.tensor.tensor import (
     ManagedTensor,
     fetch,
-    is_large,
+    implements,
     is_table,
     overrides,
     rebind,
@@ -27,7 +34,7 @@ _EDGE = 3  # rows or columns that a repr shows at each end
 
 @overrides(Tensor.data.__set__)  # type: ignore[attr-defined]
 def assign_data(function: Any, tensor: ManagedTensor, value: Tensor) -> None:
-    """Share another table's rows, or move a plain tensor's into the store."""
+    """Share another table's rows, or in memory a plain tensor's. Others move into the store."""
     if not isinstance(value, Tensor):
         raise TypeError(f".data must be a tensor, not {type(value).__name__}")
     if value is tensor:
@@ -38,9 +45,26 @@ def assign_data(function: Any, tensor: ManagedTensor, value: Tensor) -> None:
         found = f"{value.dtype} of shape {tuple(value.shape)} on {value.device}"
         raise Error(f"a managed table's .data must be a matrix of floats, not {found}")
     rows, dim = value.shape
+    if tensor._table.in_ram and can_borrow(value, value.dtype):
+        return rebind(tensor, tensor._table.store.borrow(value.data, tensor._table))
     table = like(tensor._table, rows=rows, dim=dim, dtype=value.dtype)
     wrap(table).copy_(value.detach())
     rebind(tensor, table)
+
+
+@implements(torch.ops.aten.set_.source_Tensor)  # for parametrizations
+def set_to(op: OpOverload, tensor: Tensor, source: Tensor) -> Any:
+    if not isinstance(tensor, ManagedTensor):
+        return op(tensor, alias(source)) if has_buffer(source) else _refuse_sharing()
+    assign_data(op, tensor, source)
+    return tensor
+
+
+def _refuse_sharing() -> NoReturn:
+    raise Error(
+        "a plain tensor's .data cannot be a managed table that is lazy or sharded; "
+        "use plain.data.copy_(table) or table.full_tensor()"
+    )
 
 
 def _guard_plain_data(tensor: Tensor, source: Tensor) -> bool:
@@ -48,11 +72,9 @@ def _guard_plain_data(tensor: Tensor, source: Tensor) -> bool:
 
     It reaches no hook of the subclass, only this question to the dispatcher.
     """
-    if isinstance(source, ManagedTensor) and not isinstance(tensor, ManagedTensor):
-        raise Error(
-            "a plain tensor's .data cannot be a managed table; "
-            "use plain.data.copy_(table) or table.full_tensor()"
-        )
+    to_plain = isinstance(source, ManagedTensor) and not isinstance(tensor, ManagedTensor)
+    if to_plain and not has_buffer(source):
+        _refuse_sharing()
     with without_overrides_or_modes():
         return bool(may_share_data.decompose(tensor, source))
 
@@ -91,15 +113,39 @@ def _edges(view: Tensor, axis: int) -> Tensor:
 def convert(function: Any, tensor: ManagedTensor, *args: Any, **kwargs: Any) -> Any:
     if function is Tensor.__format__ and tensor.dim():
         return NotImplemented
-    if is_large(tensor):
-        raise refuse(f"{function.__name__}()")
-    result = function(fetch(tensor).requires_grad_(tensor.requires_grad), *args, **kwargs)
-    if hasattr(result, "setflags"):
+    if not can_be_plain(tensor):
+        raise refuse(f"{function.__name__}()", tensor)
+    shares = function in (Tensor.numpy, Tensor.__array__)
+    values = values_of(tensor, writes=shares).requires_grad_(tensor.requires_grad)
+    result = function(values, *args, **kwargs)
+    if shares and not has_buffer(tensor):
         result.setflags(write=False)  # it is a copy, so a write would be lost
     return result
 
 
-@overrides(Tensor.share_memory_, Tensor.data_ptr, Tensor.storage, Tensor.__dlpack__)
-@overrides(Tensor.apply_, Tensor.map_, Tensor.map2_, getattr(Tensor, "const_data_ptr", None))
+@overrides(
+    Tensor.data_ptr, Tensor.storage, Tensor.__dlpack__, getattr(Tensor, "const_data_ptr", None)
+)
+@overrides(Tensor.apply_, Tensor.map_, Tensor.map2_, Tensor.share_memory_)
 def needs_memory(function: Any, *args: Any, **kwargs: Any) -> Any:
-    raise refuse(f"{function.__name__}(), which needs the rows in one buffer,")
+    def plain(tensor: Any) -> Any:
+        if not isinstance(tensor, ManagedTensor):
+            return tensor
+        if not has_buffer(tensor):
+            raise refuse(f"{function.__name__}()", tensor)
+        if function is Tensor.share_memory_ and not tensor._table.in_ram:
+            raise Error(f"share_memory_() would move {tensor._table.title} from Disk to memory")
+        return alias(tensor, writes=True).requires_grad_(tensor.requires_grad)
+
+    result = function(first := plain(args[0]), *map(plain, args[1:]), **kwargs)
+    return args[0] if result is first else result
+
+
+@overrides(Tensor.shape.__get__)  # type: ignore[attr-defined]
+def guard_against_fully_shard(function: Any, tensor: ManagedTensor) -> Any:
+    if is_being_fully_sharded():
+        raise Error(
+            f"fully_shard would replace {tensor._table.title} with a plain tensor; pass the "
+            "managed tables as ignored_params, or shard only the dense layers"
+        )
+    return NotImplemented

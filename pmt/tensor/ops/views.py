@@ -8,10 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pmt.internals import PARAMETER_MARK, OpOverload, eager, pytree, schema, without_overrides
+from pmt.internals import (
+    PARAMETER_MARK,
+    OpOverload,
+    eager,
+    is_mutable,
+    pytree,
+    without_overrides,
+)
 from pmt.store import blocks
 from pmt.tensor.spec import TensorSpec
-from pmt.tensor.tensor import ManagedTensor, implements, implements_all, is_table, table_of
+from pmt.tensor.tables import blank
+from pmt.tensor.tensor import ManagedTensor, implements, implements_all
 
 aten = torch.ops.aten
 
@@ -39,14 +47,8 @@ def detach_in_place(op: OpOverload, tensor: ManagedTensor) -> ManagedTensor:
     return tensor  # autograd has done the work, unless inference_mode left none to do
 
 
-@implements(aten.set_.source_Tensor)  # for parametrizations, which set a weight to itself
-def set_to_itself(op: OpOverload, tensor: Tensor, source: Tensor) -> Any:
-    same = is_table(tensor) and is_table(source) and table_of(tensor) is table_of(source)
-    return tensor if same else NotImplemented
-
-
 @implements(aten._unsafe_view.default)
-@implements_all(lambda op: op.is_view and not schema(op).is_mutable)
+@implements_all(lambda op: op.is_view and not is_mutable(op))
 def view(op: OpOverload, base: ManagedTensor, /, *args: Any, **kwargs: Any) -> Any:
     if op.overloadpacket is aten.unbind:
         blocks.check_walk(op, base.numel(), base._table)
@@ -77,7 +79,7 @@ class Slice(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None]:
         if gradient is None:
             return None, None
-        total = torch.zeros_like(ctx.template)
         with without_overrides():
+            total = blank(ctx.template, None, lazy=True)
             ctx.select(total).copy_(gradient)
         return total, None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor
 from pmt.errors import Error
 from pmt.store.fbgemm import import_fbgemm
 from pmt.store.local import reference
-from pmt.store.local.memory import Memory
+from pmt.store.local.memory import Heap, Memory
 from pmt.store.local.store import LocalStore
 from pmt_kernels.rows import Format
 
@@ -58,28 +57,7 @@ class Uvm(LocalStore):
         return data
 
     def _allocate(self, size: int) -> Memory:
-        return _Buffer(self._unified, size)
-
-    def _allocate_gradient(self, size: int) -> Memory:
-        return _Buffer(lambda size: torch.empty(size, dtype=torch.uint8, device=self.device), size)
+        return Heap(self._unified, size)
 
     def _engine(self, format: Format | None) -> ModuleType:
         return reference
-
-
-class _Buffer(Memory):
-    def __init__(self, allocate: Callable[[int], Tensor], size: int) -> None:
-        self._allocate = allocate
-        self._data = self._zeros(size)
-
-    def data(self) -> Tensor:
-        return self._data
-
-    def _zeros(self, size: int) -> Tensor:
-        with torch.inference_mode(False):
-            return self._allocate(max(size, 8)).zero_()
-
-    def grow(self, size: int) -> None:
-        larger = self._zeros(size)
-        larger[: len(self._data)] = self._data
-        self._data = larger

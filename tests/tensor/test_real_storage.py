@@ -1,4 +1,4 @@
-"""A dense table on `Host` or `Disk` is a real tensor, with which ordinary programs can do anything."""
+"""A dense table on `Host` or `Disk` is a real tensor, on which any op works."""
 
 import copy
 import io

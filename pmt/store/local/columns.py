@@ -23,7 +23,7 @@ from pmt.errors import Error
 from pmt.store.base import Ids, Spec, wide_dtype
 from pmt.store.blocks import as_tensor, split
 from pmt.store.init import ZEROS, Init
-from pmt.store.local.memory import Memory, Ram
+from pmt.store.local.memory import SMALL, Memory, Ram
 from pmt_kernels import index as hashed
 from pmt_kernels import random, records, rows, threads
 
@@ -139,10 +139,10 @@ class LazyColumn(Column):
         size = slots * self.stride
         if self.memory is None:
             _published(self, lambda: setattr(self, "memory", self.allocate(size)))
-        elif size > len(self.memory.data()):
+        elif size > self.memory.size():
             _published(self, functools.partial(self.memory.grow, size))
         assert self.memory is not None
-        return len(self.memory.data()) // max(1, self.stride)
+        return self.memory.size() // max(1, self.stride)
 
     def read(self, ids: Ids) -> Tensor:
         if not self.index.count:
@@ -181,6 +181,11 @@ class Index:
     @property
     def count(self) -> int:
         return self._count.item()
+
+    @property
+    def extent(self) -> int:
+        """The number of slots that have ever been used."""
+        return max(self.count, self._record["top"].item())
 
     @property
     def nbytes(self) -> int:
@@ -248,7 +253,7 @@ class Index:
         if not len(slots := slots[slots >= 0]):
             return
         self.before_write()
-        size = max(0, self._record["top"].item() - self.count) + len(slots)
+        size = self.extent - self.count + len(slots)
         if size > len(self._vacant):
             _published(self, lambda: setattr(self, "_vacant", np.resize(self._vacant, 2 * size)))
         hashed.remove(self.address, ids.contiguous().numpy())
@@ -268,4 +273,6 @@ def _published(owner: Column | Index, change: Callable[[], None]) -> None:
 
 
 def _empty_entries(count: int) -> np.ndarray:
+    if count * 16 <= SMALL:
+        return np.zeros((count, 2), np.int64)
     return Ram(count * 16).data()[: count * 16].view(torch.int64).view(count, 2).numpy()

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TypeVar
+
+from torch import Tensor
 
 from pmt.store.base import Spec, Store, Table
 from pmt.store.init import ZEROS, Init
@@ -11,6 +14,8 @@ from pmt.store.local.columns import LazyColumn
 from pmt.store.local.memory import Memory
 from pmt.store.local.table import LazyTable
 from pmt.store.locks import locked, locking
+
+T = TypeVar("T")
 
 _MAX_PARTS = 256  # a gradient that is never cleared must not grow for ever
 
@@ -72,6 +77,14 @@ class Gradient(LazyTable):
             self.parts, self._sum = (), None
         else:
             self.column = LazyColumn(self.spec, init, self._allocate)
+
+    @locking
+    def with_rows(self, action: Callable[[Tensor], T]) -> T | None:
+        """Run an action on a matrix of the rows that it holds, in no order, if they are in RAM."""
+        column = self.column
+        if column.memory is None or column.memory.on_disk or len(column.index.columns) > 1:
+            return None
+        return action(column.matrix(column.index.extent))
 
     def accumulate(self, other: Table) -> None:
         assert isinstance(other, LazyTable)

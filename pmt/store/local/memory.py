@@ -5,12 +5,14 @@ from __future__ import annotations
 import contextlib
 import mmap
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
+SMALL = 256 << 10  # bytes, which the heap gives sooner than fresh pages would be faulted in
 
 
 class Memory(ABC):
@@ -24,6 +26,9 @@ class Memory(ABC):
 
     def address(self) -> int:
         return self.data().data_ptr()
+
+    def size(self) -> int:
+        return self.data().numel()
 
     def first(self, size: int) -> Tensor:
         """So many bytes, if possible with a storage of exactly that size."""
@@ -77,6 +82,26 @@ class Ram(Memory):
         if len(self._mapping) >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
             with contextlib.suppress(OSError):
                 self._mapping.madvise(mmap.MADV_HUGEPAGE)
+
+
+class Heap(Memory):
+    """Bytes from one of torch's allocators, which grow by being copied."""
+
+    def __init__(self, allocate: Callable[[int], Tensor], size: int) -> None:
+        self._allocate = allocate
+        self._data = self._zeros(size)
+
+    def data(self) -> Tensor:
+        return self._data
+
+    def _zeros(self, size: int) -> Tensor:
+        with torch.inference_mode(False):
+            return self._allocate(max(size, 8)).zero_()
+
+    def grow(self, size: int) -> None:
+        larger = self._zeros(size)
+        larger[: len(self._data)] = self._data
+        self._data = larger
 
 
 class Borrowed(Memory):

@@ -16,13 +16,13 @@ import torch
 from torch import Tensor
 
 from pmt.errors import Error
-from pmt.store.base import Bags, Pullback, Rule, Spec, Stats, Store, Table
+from pmt.store.base import CPU, Bags, Pullback, Rule, Spec, Stats, Store, Table
 from pmt.store.blocks import as_tensor, split
 from pmt.store.init import ZEROS
 from pmt.store.local import compiled, reference
 from pmt.store.local.backward import Backward, count_ids, ids_of, snapshot
 from pmt.store.local.gradient import Gradient
-from pmt.store.local.memory import Memory, Ram
+from pmt.store.local.memory import SMALL, Heap, Memory, Ram
 from pmt.store.local.plan import Plan, plan_for
 from pmt.store.local.table import DenseTable, LazyTable, LocalTable
 from pmt.store.locks import locked
@@ -51,7 +51,9 @@ class LocalStore(Store):
         return self._allocate(spec.rows * spec.dim * spec.dtype.itemsize)
 
     def _allocate_gradient(self, size: int) -> Memory:
-        return Ram(size)
+        if size > SMALL and self.device == CPU:
+            return Ram(size)
+        return Heap(functools.partial(torch.empty, dtype=torch.uint8, device=self.device), size)
 
     def _engine(self, format: Format | None) -> ModuleType:
         """The module whose `pool` and `update` serve rows of a format."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -13,7 +13,9 @@ from pmt.internals import OpOverload, count_entries, raw_indices, raw_values
 from pmt.store import blocks
 from pmt.store.base import Rule, Table, Update
 from pmt.store.host import ALWAYS_FITS, Host
+from pmt.store.local.gradient import Gradient
 from pmt.tensor.ops.pointwise import pointwise
+from pmt.tensor.ops.reductions import reduce
 from pmt.tensor.plain import has_buffer
 from pmt.tensor.spec import TensorSpec
 from pmt.tensor.tensor import (
@@ -80,6 +82,32 @@ def _copy(dense: ManagedTensor) -> Tensor:
     if table.in_ram and dense.nbytes < ALWAYS_FITS:
         return wrap(table.store.borrow(table.expose().clone(), table))
     return dense.clone()
+
+
+def _in_memory(tensor: Tensor) -> Gradient | None:
+    """The gradient behind a tensor, if clipping can work straight on the rows that it holds."""
+    table = tensor._table if is_table(tensor) else None
+    local = isinstance(table, Gradient) and table.sparse and table.spec.dtype.is_floating_point
+    return cast(Gradient, table) if local and tensor.numel() else None
+
+
+@implements(aten.linalg_vector_norm.default)
+def norm(op: OpOverload, tensor: Tensor, /, order: Any = 2, *args: Any, **kwargs: Any) -> Any:
+    gradient, result = _in_memory(tensor), None
+    if gradient and order > 0 and not any(args) and not any(kwargs.values()):
+        result = gradient.with_rows(lambda rows: op(rows.double(), order) if len(rows) else None)
+    return reduce(op, tensor, order, *args, **kwargs) if result is None else result.to(tensor.dtype)
+
+
+@implements(aten.mul_.Tensor)
+def scale(op: OpOverload, tensor: Tensor, factor: Any) -> Any:
+    plain = type(factor) is float or (
+        type(factor) is Tensor and not factor.dim() and factor.is_floating_point()
+    )
+    gradient = _in_memory(tensor) if plain and 0 < factor < math.inf else None
+    if gradient and gradient.with_rows(lambda rows: op(rows, factor)) is not None:
+        return tensor
+    return pointwise(op, tensor, factor)
 
 
 @implements(aten._amp_foreach_non_finite_check_and_unscale_.default)

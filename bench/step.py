@@ -8,43 +8,30 @@ Only a run of all the workloads redraws the chart.
 from __future__ import annotations
 
 import sys
-import time
 from pathlib import Path
 
 import torch
 
 import pmt
+from bench.floor import floor
 from bench.processes import PEERS_BEST, in_fresh_process
-from bench.workloads import WORKLOADS, Timing, Workload, collection, fbgemm, modules, race
+from bench.workloads import WORKLOADS, Timing, Workload, collection, fbgemm, modules, race, turns_of
 
 CHART = Path(__file__).parents[1] / "docs" / "step.svg"
 COLOURS = {"nn.EmbeddingBag": "#b8bcc4", "FBGEMM": "#6b7280", "pmt": "#e4572e"}
 
 
-def bandwidth() -> float:
-    """Bytes per second of a read that streams through memory on all threads, at its best."""
-    data, best = torch.ones(1 << 28), float("inf")
-    for _ in range(10):
-        start = time.perf_counter()
-        data.sum()
-        best = min(best, time.perf_counter() - start)
-    return data.nbytes / best
-
-
-def floor_bytes(work: Workload) -> int:
-    """What any forward must read from memory: its ids, and each distinct row once."""
-    [ids] = work.batches(1)
-    return ids.nbytes + sum(len(own.unique()) for own in ids) * work.dim * 4
-
-
 def compare(work: Workload, sgd: bool) -> tuple[dict[str, Timing], float]:
-    """Race the three. Also give how far apart pmt's and FBGEMM's weights are after all steps."""
+    """Race the three and the floor. Also give how far apart pmt's and FBGEMM's weights end."""
     ours, theirs = collection(work, sgd), fbgemm(work, sgd)
     pairs = list(zip(ours.weights, theirs.weights, strict=True))
     with torch.no_grad():
         for weight, peer in pairs:
             peer.copy_(weight)
-    timings = race({"nn.EmbeddingBag": modules(work, sgd), "FBGEMM": theirs, "pmt": ours}, work)
+    turns = turns_of(work)
+    least = floor(work, [ids for turn in turns for ids in turn])
+    libraries = {"nn.EmbeddingBag": modules(work, sgd), "FBGEMM": theirs, "pmt": ours}
+    timings = race(libraries | {"floor": least}, work, turns=turns)
     with torch.no_grad():
         gap = max(float(((w - peer).abs() / (1 + peer.abs())).max()) for w, peer in pairs)
     if not gap < 1e-4:
@@ -52,14 +39,16 @@ def compare(work: Workload, sgd: bool) -> tuple[dict[str, Timing], float]:
     return timings, gap
 
 
-def report(name: str, sgd: bool, floor: float) -> dict[str, Timing]:
+def report(name: str, sgd: bool) -> dict[str, Timing]:
     timings, gap = in_fresh_process(compare, WORKLOADS[name], sgd, **PEERS_BEST)
     print(f"\n{name}, {'SGD' if sgd else 'Adagrad'}; weights agree within {gap:.0e}")
+    least, ours = timings.pop("floor"), timings["pmt"]
+    print(f"  {'the floor':16} step {least.step:7.2f} ms{'':44}forward {least.forward:6.2f} ms")
     for library, own in timings.items():
         print(
             f"  {library:16} step {own.step:7.2f} ± {own.spread / 2:5.2f} ms"
-            f" = {own.step / timings['pmt'].step:5.2f}x pmt's"
-            f"    forward {own.forward:6.2f} ms = {own.forward / floor:5.2f}x the floor",
+            f" = {own.step / ours.step:5.2f}x pmt's, {own.step / least.step:5.1f}x the floor"
+            f"   forward {own.forward:6.2f} ms = {own.forward / ours.forward:5.2f}x pmt's",
             flush=True,
         )
     return timings
@@ -69,7 +58,7 @@ def draw(results: dict[str, dict[str, Timing]]) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 2), layout="constrained")
+    figure = Figure(figsize=(10, 2), layout="constrained")
     panels = figure.subplots(1, len(results), sharey=True)
     for axes, (name, timings) in zip(panels, results.items(), strict=True):
         steps = [timings[library].step for library in COLOURS]
@@ -84,13 +73,11 @@ def draw(results: dict[str, dict[str, Timing]]) -> None:
 
 
 def main() -> None:
-    speed, results = in_fresh_process(bandwidth, **PEERS_BEST), {}
-    print(f"{torch.get_num_threads()} threads; memory streams at {speed / 1e9:.1f} GB/s")
-    print("Medians, and half the range between the quartiles.")
+    results = {}
+    print(f"{torch.get_num_threads()} threads. Medians, and half the range between the quartiles.")
     for name in sys.argv[1:] or WORKLOADS:
-        floor = 1000 * floor_bytes(WORKLOADS[name]) / speed
-        results[name] = report(name, False, floor)
-        report(name, True, floor)
+        results[name] = report(name, False)
+        report(name, True)
     if not sys.argv[1:]:
         draw(results)
 

@@ -43,6 +43,7 @@ WORKLOADS = {
     "multi-hot": Workload(),
     "cold": Workload(tables=8, rows=500_000, dim=128, skew=0),
     "small": Workload(dim=16, ids_per_bag=1, batch=256),
+    "one-table": Workload(tables=1, rows=5_000_000, dim=48, ids_per_bag=30, batch=8192),
 }
 
 
@@ -123,13 +124,20 @@ class Timing(NamedTuple):
     spread: float
 
 
+def turns_of(work: Workload, rounds: int = 5, steps: int = 8) -> list[list[Tensor]]:
+    return [work.batches(2 + steps, seed=turn) for turn in range(rounds)]
+
+
 def race(
-    contenders: Mapping[str, Contender], work: Workload, rounds: int = 5, steps: int = 8
+    contenders: Mapping[str, Contender],
+    work: Workload,
+    rounds: int = 5,
+    steps: int = 8,
+    turns: Sequence[Sequence[Tensor]] | None = None,
 ) -> dict[str, Timing]:
     """Take turns of some steps each, on the same ids. A turn's first two steps are not timed."""
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in contenders}
-    for turn in range(rounds):
-        batches = work.batches(2 + steps, seed=turn)
+    for batches in turns or turns_of(work, rounds, steps):
         for name, contender in contenders.items():
             samples[name] += [_time_step(contender, ids) for ids in batches][2:]
     timings = {}

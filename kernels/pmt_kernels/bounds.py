@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from pmt_kernels.compiler import kernel
+from pmt_kernels.records import pointer
 
 
 @kernel
@@ -21,14 +22,19 @@ def first_bad_offset(offsets: Any, count: int) -> int:
 
 
 @kernel
-def first_bad_feature(ids: Any, offsets: Any, rows: Any) -> int:
-    """The first feature f with an id outside [0, rows[f]), or -1."""
-    batch = (len(offsets) - 1) // len(rows)
-    for f in range(len(rows)):
-        last, signs = rows[f] - 1, np.int64(0)
-        own = ids[offsets[f * batch] : offsets[(f + 1) * batch]]
-        for i in range(len(own)):
-            signs |= own[i] | (last - own[i])
+def copy_ids(source: int, target: int, offsets: int, batch: int, rows: int, features: int) -> int:
+    """Copy the ids of `features` * `batch` bags, and check them while they are at hand.
+
+    The first three and `rows` are addresses. Gives the first feature f with an id outside
+    [0, rows[f]), or -1.
+    """
+    ends = pointer(offsets, np.int64)
+    for f in range(features):
+        start, last, signs = ends[f * batch], pointer(rows, np.int64)[f] - 1, np.int64(0)
+        ids, copy = pointer(source + 8 * start, np.int64), pointer(target + 8 * start, np.int64)
+        for i in range(ends[(f + 1) * batch] - start):
+            id = copy[i] = ids[i]
+            signs |= id | (last - id)
         if signs < 0:
             return f
     return -1

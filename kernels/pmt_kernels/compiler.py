@@ -21,6 +21,12 @@ _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.g
 _VERSION = hashlib.sha256(_SOURCES + f"{numba.__version__} {sys.version}".encode()).hexdigest()[:12]
 
 
+@functools.cache
+def _announce() -> None:
+    if sys.stderr is not None and sys.stderr.isatty():
+        print("pmt: compiling kernels, which takes a few seconds and is done once", file=sys.stderr)
+
+
 class _Entries:
     """Cache files named after all that decides their content.
 
@@ -39,6 +45,7 @@ class _Entries:
         try:
             return pickle.loads(self._path(key).read_bytes())
         except (OSError, EOFError, pickle.UnpicklingError):
+            _announce()
             return None
 
     def save(self, key: object, code: object) -> None:
@@ -79,6 +86,12 @@ def entry_points(kernel: Any, format: Any) -> tuple[Callable[[Any, int], None], 
     call = kernel.compile(types)
     code = kernel.overloads[types]
     return call, code.library.get_pointer_to_function(code.fndesc.llvm_cfunc_wrapper_name)
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """Compile a function that only kernels call. Its code is cached as a part of theirs."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return numba.njit(error_model="numpy", **options)(function)
 
 
 def inline(function: Callable[..., Any]) -> Any:

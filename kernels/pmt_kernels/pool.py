@@ -33,7 +33,7 @@ FEATURE = record("table number column")
 LOOKUP = job_record("features count ids offsets weights batch mode out winners width")
 
 _FEATURE_BYTES = FEATURE.itemsize
-_AHEAD = 40
+_AHEAD = 24
 _IDS_PER_TASK = 4096
 
 

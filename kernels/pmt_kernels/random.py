@@ -12,7 +12,7 @@ import numpy as np
 from numba.extending import overload
 
 from pmt_kernels import constants
-from pmt_kernels.compiler import inline, kernel, parallel
+from pmt_kernels.compiler import helper, inline, parallel
 from pmt_kernels.records import CONSTANT, NORMAL, TABLE, pointer, record_at
 from pmt_kernels.rows import column_numbers, item_bytes, lanes, promote, row_at, zeros
 from pmt_kernels.threads import begin, draw, finish, job_record
@@ -62,7 +62,7 @@ def _normal(uniform: Any, half_turns: Any) -> Any:
     return sqrt(log * -2.0) * x * (1.0 + q * (-1 / 6 + q * series))
 
 
-@kernel
+@helper
 def initialise(format: Any, table_address: int, id: int, address: int) -> None:
     """Write the initial values of row `id` at `address`."""
     table = record_at(table_address, TABLE)

@@ -258,7 +258,8 @@ def sum_columns(typing: Any, row: Any, column: Any, tile: Any) -> Any:
 
 def _prefetch(builder: Any, address: Any) -> None:
     pointer = builder.inttoptr(address, _I8.as_pointer())
-    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(2), _I32(1))
+    read, nearest_cache, data = _I32(0), _I32(3), _I32(1)
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, read, nearest_cache, data)
 
 
 @intrinsic

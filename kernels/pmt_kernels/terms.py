@@ -1,4 +1,4 @@
-"""Gathering what each id of a batch adds to its row's gradient."""
+"""What each id of a batch adds to its row's gradient: gathering those terms, and summing them."""
 
 from __future__ import annotations
 
@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from pmt_kernels.compiler import inline, kernel
+from pmt_kernels.compiler import helper, inline
 from pmt_kernels.constants import GOLDEN_64
+from pmt_kernels.grouping import PADDING
 from pmt_kernels.pool import weight_of
 from pmt_kernels.records import MEAN, pointer, record, record_at
-from pmt_kernels.rows import item_bytes, lanes, prefetch_tile, row_at, widened
+from pmt_kernels.rows import item_bytes, lanes, prefetch_tile, row_at, widened, zeros
+from pmt_kernels.rules import AHEAD, at
+from pmt_kernels.tiles import where
 
 # The gradient of a lookup's output: [batch, width], with rows `stride` bytes apart. `columns`
 # points to the column at which each feature starts. The other fields are those of its pool.LOOKUP.
@@ -22,7 +25,9 @@ PART = record("backward feature")
 # An id adds `scale` times a packed row; with `winners`, only in the columns that hold `position`.
 TERM = record("packed winners position", "scale")
 
-_AHEAD = 8
+_TERM_BYTES = TERM.itemsize
+_BAGS_AHEAD = 8
+_TERMS_AHEAD = 6  # packed rows, which come from a cache
 _SPREAD = np.uint64(GOLDEN_64)
 
 
@@ -54,7 +59,7 @@ def count_ids(parts: Any) -> Any:
     return count
 
 
-@kernel
+@helper
 def gather(format: Any, width: int, parts: Any, share: int, shares: int) -> Any:
     """Collect one of `shares` disjoint sets of the ids in `parts` [PART], which is not empty.
 
@@ -70,7 +75,7 @@ def gather(format: Any, width: int, parts: Any, share: int, shares: int) -> Any:
         lookup = record_at(parts[p].backward, BACKWARD)
         bag_count += lookup.batch
         detailed |= lookup.weights != 0 or lookup.winners != 0
-    ids, tags = np.empty(id_count, np.int64), np.empty(id_count, np.uint32)
+    ids, tags = np.empty(id_count, np.int64), np.empty(id_count + PADDING, np.uint32)
     terms = np.empty(id_count if detailed else 0, TERM)
     # The gradient of a lookup in one table is often packed as it is.
     lookup = record_at(parts[0].backward, BACKWARD)
@@ -106,8 +111,65 @@ def gather(format: Any, width: int, parts: Any, share: int, shares: int) -> Any:
                 scale = 1 / (stop - start) if lookup.mode == MEAN else 1.0
                 gradient = gradients + bag * spacing
                 for column in range(0, width, lanes(format)):
-                    prefetch_tile(row_at(format, gradient + _AHEAD * spacing, width), column)
+                    prefetch_tile(row_at(format, gradient + _BAGS_AHEAD * spacing, width), column)
                     tile = row_at(format, gradient, width)[column]
                     row_at(wide, address, width)[column] = tile * scale
                 row += 1
     return ids[:n], tags[:n], terms, packed, memory
+
+
+@helper
+def sum_packed(
+    format: Any,
+    width: int,
+    count: int,
+    sums: Any,
+    starts: Any,
+    tags: Any,
+    packed: int,
+    rows: Any,
+    slots: Any,
+) -> None:
+    """Sum the packed rows of `count` ids into the column `sums`, while later ids' `rows` arrive."""
+    wide, stride = widened(format), sums[1]
+    for k in range(count):
+        start, stop, later = (
+            np.int64(starts[k]),
+            np.int64(starts[k + 1]),
+            at(rows, slots[k + AHEAD]),
+        )
+        for column in range(0, width, lanes(format)):
+            prefetch_tile(row_at(format, later, width), column)
+            total = zeros(format)
+            for i in range(start, stop):
+                prefetch_tile(row_at(wide, packed + tags[i + _TERMS_AHEAD] * stride, width), column)
+                total += row_at(wide, packed + tags[i] * stride, width)[column]
+            row_at(wide, at(sums, k), width)[column] = total
+
+
+@helper
+def sum_terms(
+    format: Any,
+    width: int,
+    count: int,
+    sums: Any,
+    starts: Any,
+    tags: Any,
+    terms: int,
+    rows: Any,
+    slots: Any,
+) -> None:
+    """The same, where tags are the numbers of TERM records."""
+    wide = widened(format)
+    for k in range(count):
+        for column in range(0, width, lanes(format)):
+            prefetch_tile(row_at(format, at(rows, slots[k + AHEAD]), width), column)
+            total = zeros(format)
+            for i in range(starts[k], starts[k + 1]):
+                term = record_at(terms + tags[i] * _TERM_BYTES, TERM)
+                tile = row_at(wide, term.packed, width)[column] * term.scale
+                if term.winners:
+                    won = row_at(wide, term.winners, width)[column] == term.position
+                    tile = where(won, tile, 0.0)
+                total += tile
+            row_at(wide, at(sums, k), width)[column] = total

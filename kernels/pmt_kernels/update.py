@@ -1,4 +1,4 @@
-"""The optimizer step: sort a gradient's ids, sum each row's terms and update it, in one pass.
+"""The optimizer step: group a gradient's ids, sum each row's terms and update it, in one pass.
 
 A gradient arrives as it left autograd, with one row per bag. Terms are added in the order of the
 batch, however the work is divided, so the result does not depend on the number of threads.
@@ -12,41 +12,28 @@ from typing import Any
 import numpy as np
 from numba import carray
 
-from pmt_kernels.compiler import inline, kernel, parallel
+from pmt_kernels import rules
+from pmt_kernels.compiler import helper, inline, parallel
+from pmt_kernels.grouping import group
 from pmt_kernels.index import find, insert_missing
-from pmt_kernels.random import initialise, round_randomly, row_key
+from pmt_kernels.random import initialise
 from pmt_kernels.records import TABLE, keep_alive, pointer, record, record_at
-from pmt_kernels.rows import (
-    item_bytes,
-    lanes,
-    prefetch,
-    prefetch_tile,
-    row_at,
-    single,
-    sum_columns,
-    widened,
-    zeros,
-)
-from pmt_kernels.sort import group
-from pmt_kernels.terms import PART, count_ids, gather
+from pmt_kernels.rows import item_bytes, prefetch, widened
+from pmt_kernels.rules import ADAGRAD, ADAM, ROWWISE_ADAGRAD, SETTINGS, at
+from pmt_kernels.terms import PART, count_ids, gather, sum_packed, sum_terms
 from pmt_kernels.threads import begin, draw, finish, job_record
-from pmt_kernels.tiles import sqrt, where
-
-SGD, ADAGRAD, ROWWISE_ADAGRAD, ADAM = range(4)
 
 # A table is updated from `part_count` parts, from `first_part` on. `table`, `state` and `state2`
 # point to TABLE records, of which the lazy ones have one index. `step` counts from 1. `seed` is 0
 # for rounding to nearest.
 UPDATE = record("table state state2 first_part part_count step seed")
 
-SETTINGS = record("", "lr eps weight_decay beta1 beta2")
-
 # `updates` points to `count` UPDATE records, `parts` to PART records and `settings` to SETTINGS.
 STEP = job_record("rule settings updates count parts threads")
 
-_AHEAD = 16  # rows, which come from memory
+_BLOCK = 4  # rows that go through each stage together
 _BURST = 64  # rows whose pages are looked up together
-_TERMS_AHEAD = 6  # packed rows, which come from a cache
+_PADDING = rules.AHEAD + 3 * _BURST
 
 
 @inline
@@ -54,7 +41,7 @@ def _parts_of(update: Any, parts: int) -> Any:
     return carray(pointer(parts, PART), update.first_part + update.part_count)[update.first_part :]
 
 
-@kernel
+@helper
 def _share_out(updates: Any, parts: int, threads: int) -> Any:
     """Cut updates into tasks of half a thread's load, heavy ones first: (update, share, shares).
 
@@ -67,7 +54,7 @@ def _share_out(updates: Any, parts: int, threads: int) -> Any:
     tasks = np.empty((len(updates) + 2 * threads, 3), np.int64)
     count = 0
     for heavy in (True, False):
-        for u in range(len(updates)):
+        for u in range(len(updates) - 1, -1, -1):  # the last lookup's rows may still be cached
             if (loads[u] * len(updates) >= total) == heavy:
                 shares = min(threads, loads[u] * 2 * threads // total + 1)
                 for share in range(shares):
@@ -98,10 +85,12 @@ def update(format: Any, job_address: int) -> None:
     finish(job_address)
 
 
-@kernel
+@helper
 def _claim(format: Any, table_address: int, ids: Any, is_weight: bool) -> Any:
     """The slot of each id, with padding for prefetches. A lazy table adds new rows."""
-    slots = np.zeros(len(ids) + _AHEAD + 2 * _BURST, np.int64)
+    slots = np.empty(len(ids) + _PADDING, np.int64)
+    for i in range(_PADDING):
+        slots[len(ids) + i] = 0
     table = record_at(table_address, TABLE)
     if not table.index:
         for i in range(len(ids)):
@@ -120,84 +109,56 @@ def _column(table_address: int) -> Any:
 
 
 @inline
-def _at(column: Any, slot: int) -> Any:
-    return column[0] + slot * column[1]
+def _from(values: Any, first: int, dtype: Any) -> Any:
+    return pointer(np.int64(values.ctypes.data) + first * values.itemsize, dtype)
 
 
 @inline
 def _update_rows(
     format: Any, job: Any, task: Any, ids: Any, starts: Any, tags: Any, terms: Any, packed: int
 ) -> None:
-    table, rule = record_at(task.table, TABLE), record_at(job.settings, SETTINGS)
-    wide, width = widened(format), table.width
-    name, eps, decay, seed = job.rule, rule.eps, rule.weight_decay, task.seed
-    steps = np.float64(task.step)
-    rate = rule.lr * math.sqrt(1 - rule.beta2**steps) / (1 - rule.beta1**steps)
-    stride = width * item_bytes(wide)
-    tag, last = pointer(tags.ctypes.data, np.uint32), len(tags) - 1
+    table, settings = record_at(task.table, TABLE), record_at(job.settings, SETTINGS)
+    wide, width, rule = widened(format), table.width, job.rule
+    eps, decay, steps = settings.eps, settings.weight_decay, np.float64(task.step)
+    rate = settings.lr * math.sqrt(1 - settings.beta2**steps) / (1 - settings.beta1**steps)
+    kept = 1 - settings.lr * decay if rule == ADAM else 1.0
     claimed = for_state = _claim(format, task.table, ids, np.bool_(True))
     if task.state and record_at(task.state, TABLE).index != table.index:
         for_state = _claim(format, task.state, ids, np.bool_(False))
-    slots, places = pointer(claimed.ctypes.data, np.int64), pointer(for_state.ctypes.data, np.int64)
-    rows = _column(task.table)
-    states, states2 = _column(task.state or task.table), _column(task.state2 or task.table)
-    scratch = np.empty(width, np.float64)
-    gradient = row_at(wide, scratch.ctypes.data, width)
+    rows, state = _column(task.table), _column(task.state or task.table)
+    stride = width * item_bytes(wide)
+    scratch = np.empty(_BLOCK + _BLOCK * width + 8, np.float64)
+    rates, tag = _from(scratch, 0, np.float64), _from(tags, 0, np.uint32)
+    sums = np.int64(scratch.ctypes.data) + 8 * _BLOCK + 63 & -64, stride
 
-    for r in range(len(ids)):
+    # Each stage runs over a block of rows. The sums' branches cannot be predicted, and would stop
+    # the CPU from overlapping the arithmetic of one row with the next one's.
+    touched = 0
+    for first in range(0, len(ids), _BLOCK):
+        count, own = min(_BLOCK, len(ids) - first), _from(starts, first, np.uint32)
+        slots, places = _from(claimed, first, np.int64), _from(for_state, first, np.int64)
         # A TLB miss holds up all that follows it. Back to back, many of them share one wait.
-        if r % _BURST == 0:
-            for later in range(r + _AHEAD + _BURST if r else 0, r + _AHEAD + 2 * _BURST):
-                prefetch(_at(rows, slots[later]))
-                prefetch(_at(states, places[later]))
-        row = row_at(format, _at(rows, slots[r]), width)
-        squares = 0.0
-        for column in range(0, width, lanes(format)):
-            prefetch_tile(row_at(format, _at(rows, slots[r + _AHEAD]), width), column)
-            total = zeros(format)
-            if len(terms):
-                for i in range(starts[r], starts[r + 1]):
-                    term = terms[tag[i]]
-                    tile = row_at(wide, term.packed, width)[column] * term.scale
-                    if term.winners:
-                        won = row_at(wide, term.winners, width)[column] == term.position
-                        tile = where(won, tile, 0.0)
-                    total += tile
-            else:
-                for i in range(starts[r], starts[r + 1]):
-                    ahead = tag[min(i + _TERMS_AHEAD, last)]
-                    prefetch_tile(row_at(wide, packed + ahead * stride, width), column)
-                    total += row_at(wide, packed + tag[i] * stride, width)[column]
-            if decay and name != ADAM:
-                total += row[column] * decay
-            if name == ROWWISE_ADAGRAD:
-                squares += sum_columns(row, column, total * total)
-            gradient[column] = total
-
-        step = rate
-        if name == ROWWISE_ADAGRAD:
-            state = row_at(single(wide), _at(states, places[r]), 1)
-            state[0] += squares / width
-            step = rate / (math.sqrt(sum_columns(state, 0, state[0])) + eps)
-
-        for column in range(0, width, lanes(format)):
-            value, change = row[column], gradient[column]
-            if name == ADAGRAD:
-                prefetch_tile(row_at(wide, _at(states, places[r + _AHEAD]), width), column)
-                sums = row_at(wide, _at(states, places[r]), width)
-                sums[column] += change * change
-                change /= sqrt(sums[column]) + eps
-            elif name == ADAM:
-                prefetch_tile(row_at(wide, _at(states, places[r + _AHEAD]), width), column)
-                prefetch_tile(row_at(wide, _at(states2, places[r + _AHEAD]), width), column)
-                means = row_at(wide, _at(states, places[r]), width)
-                powers = row_at(wide, _at(states2, places[r]), width)
-                means[column] += (change - means[column]) * (1 - rule.beta1)
-                powers[column] += (change * change - powers[column]) * (1 - rule.beta2)
-                change = means[column] / (sqrt(powers[column]) + eps)
-                value *= 1 - rule.lr * decay
-            value -= change * step
-            if seed:
-                value = round_randomly(row, column, value, row_key(table, ids[r], seed))
-            row[column] = value
-    keep_alive((scratch, tags, claimed, for_state))
+        if touched < first + rules.AHEAD + _BURST:
+            for later in range(touched - first, touched - first + _BURST):
+                prefetch(at(rows, slots[later]))
+                prefetch(at(state, places[later]))
+            touched += _BURST
+        if len(terms):
+            sum_terms(
+                format, width, count, sums, own, tag, np.int64(terms.ctypes.data), rows, slots
+            )
+        else:
+            sum_packed(format, width, count, sums, own, tag, packed, rows, slots)
+        if decay and rule != ADAM:
+            rules.add_decay(format, width, count, sums, rows, slots, decay)
+        for k in range(count):
+            rates[k] = rate
+        if rule == ROWWISE_ADAGRAD:
+            rules.rowwise_adagrad(wide, width, count, sums, state, places, eps, rates)
+        elif rule == ADAGRAD:
+            rules.adagrad(wide, width, count, sums, state, places, eps)
+        elif rule == ADAM:
+            rules.adam(wide, width, count, sums, state, _column(task.state2), places, settings)
+        own_ids = _from(ids, first, np.int64)
+        rules.move(format, task.table, count, sums, slots, own_ids, rates, kept, task.seed)
+    keep_alive((scratch, tags, terms, claimed, for_state, starts, ids))

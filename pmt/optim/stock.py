@@ -69,6 +69,9 @@ def _step_tables(optimizer: Optimizer) -> list[dict[str, Any]]:
     with without_overrides(), torch.no_grad():
         for group in optimizer.param_groups:
             work, rest = Pass(kind, group), []
+            if len(set(map(id, group["params"]))) < len(group["params"]):  # which torch allows
+                remaining.append(group)
+                continue
             for parameter in group["params"]:
                 if (gradient := parameter.grad) is None:
                     continue

@@ -21,8 +21,9 @@ from torch.optim.sgd import sgd
 from pmt.optim.base import State, by_store, usable_table
 from pmt.store import host
 from pmt.store.base import ADD, Rule, Table, Update
-from pmt.tensor import ManagedTensor, is_table, wrap
+from pmt.tensor import ManagedTensor, is_table, rebind
 from pmt.tensor.plain import can_borrow, in_ram, values_of
+from pmt.tensor.tensor import respec
 
 Group = dict[str, Any]
 Tensors = list[Tensor]
@@ -137,7 +138,7 @@ class Pass:
         self._kind, self._group, self._names = kind, group, kind.state_names(group)
         self._updates: dict[Rule, list[Update]] = defaultdict(list)
         self._counted: list[State] = []
-        self._weights: list[Tensor] = []
+        self._changed: list[Any] = []
         self._batch: list[Tensors] = []  # for `Kind.whole`: rows, a dense gradient and the state
         self._sums: list[Update] = []  # which fill those gradients
         self._bytes = 0
@@ -150,12 +151,12 @@ class Pass:
         if table.spec.dtype not in (torch.float32, torch.float64):  # where each op rounds
             return False
         values = [state.get(name) for name in self._names]
-        if not all(isinstance(value, Tensor) and value.shape == weight.shape for value in values):
+        if not all(isinstance(x, Tensor) and x.shape == weight.shape for x in (gradient, *values)):
             return False
         if self._kind.counts_steps and "step" not in state:
             return False
         if self._by_rows(table, gradient, state) or self._whole(weight, gradient, state):
-            self._weights.append(weight)
+            self._changed += weight, *values
             return True
         return False
 
@@ -166,7 +167,7 @@ class Pass:
                 store.update(rule, own)
         for state in self._counted:
             state["step"] += 1
-        torch.autograd.graph.increment_version(self._weights)
+        torch.autograd.graph.increment_version(self._changed)
 
     def _by_rows(self, table: Table, gradient: Any, state: State) -> bool:
         _, dim, dtype, _, _ = table.spec
@@ -208,7 +209,8 @@ class Pass:
             self._sums.append(Update(table.store.borrow(gradient), sparse))
         for name in self._names:
             if is_table(state[name]) and not in_ram(state[name]):  # a copy of a sparse gradient
-                state[name] = wrap(table.store.borrow(values_of(state[name]), table))
+                rebind(state[name], table.store.borrow(values_of(state[name]), table))
+                respec(state[name], saves_plain=True)
         self._batch.append([rows, *map(_plain, (gradient, *map(state.get, self._names))), *steps])
         self._bytes += rows.nbytes
         return True

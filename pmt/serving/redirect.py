@@ -61,6 +61,10 @@ class Redirect(TorchFunctionMode):
             return None
         if func == Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0]  # torch.export loses track of a tensor here
+        if name == "__repr__" and self._find(
+            args[0]
+        ):  # torch 2.11 prints the modules that it traces
+            return "a table"
         if name in _METADATA:
             return func(*args, **kwargs)
         if self.unwritten.awaited(pytree.tree_leaves((args, kwargs))):

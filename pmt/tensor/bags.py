@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from pmt.errors import Error
-from pmt.internals import is_traced
-from pmt.store.base import Table
+from pmt.internals import is_traced, read_address
+from pmt.store.base import CPU, Table
+from pmt.tensor.tensor import ManagedTensor, fetch
 from pmt_kernels import bounds
 
 # Kernels number the ids of a call in 32 bits, and note positions within a bag for "max" as floats.
@@ -31,32 +32,45 @@ def refuse_tracing() -> None:
         )
 
 
-def own_integers(name: str, values: Tensor) -> Tensor:
-    """A private int64 copy on the CPU. The caller may refill its buffer before the step."""
+def as_integers(name: str, values: Tensor) -> Tensor:
+    """Contiguous int64 on the CPU, which may still be the caller's own."""
     if not isinstance(values, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(values).__name__}")
     if values.dtype not in (torch.int64, torch.int32):
         raise Error(f"{name} must be int32 or int64, not {values.dtype}")
     if values.dim() != 1:
         raise ValueError(f"{name} must have one dimension, not shape {tuple(values.shape)}")
-    if values.dtype is torch.int64 and values.is_cpu and values.is_contiguous():
-        return values.clone()
-    return values.to("cpu", torch.int64, copy=True, memory_format=torch.contiguous_format)
+    if isinstance(values, ManagedTensor):
+        values = fetch(values)
+    if (
+        values.dtype is torch.int64
+        and values.is_cpu
+        and values.is_contiguous()
+        and not values.is_neg()
+    ):
+        return values
+    return values.to(CPU, torch.int64, copy=True, memory_format=torch.contiguous_format)
+
+
+def own_integers(name: str, values: Tensor) -> Tensor:
+    """A private copy. The caller may refill its buffer before the step."""
+    integers = as_integers(name, values)
+    return integers.clone() if integers is values else integers
 
 
 def check_offsets(offsets: Tensor, count: int) -> int:
     """Check private offsets into `count` ids, and give the last: the end of the last bag."""
-    array = offsets.numpy()
-    if not len(array):
+    ends = offsets.numpy()
+    if not len(ends):
         raise Error("offsets is empty, but must hold at least the end of the last bag")
-    if array[0] != 0:
-        raise Error(f"offsets must start at 0, not at {array[0]}")
-    if (at := bounds.first_bad_offset(array, count)) >= 0:
+    if ends[0] != 0:
+        raise Error(f"offsets must start at 0, not at {ends[0]}")
+    if (at := bounds.first_bad_offset(ends, count)) >= 0:
         problem = f"there are only {count} ids"
-        if array[at] <= count:
-            problem = f"offsets must not decrease, and offsets[{at - 1}] is {array[at - 1]}"
-        raise Error(f"offsets[{at}] is {array[at]}, but {problem}")
-    return int(array[-1])
+        if ends[at] <= count:
+            problem = f"offsets must not decrease, and offsets[{at - 1}] is {ends[at - 1]}"
+        raise Error(f"offsets[{at}] is {ends[at]}, but {problem}")
+    return int(ends[-1])
 
 
 def check_weights(weights: Tensor, ids: Tensor, dtype: torch.dtype, mode: str) -> None:
@@ -71,13 +85,17 @@ def check_weights(weights: Tensor, ids: Tensor, dtype: torch.dtype, mode: str) -
         raise Error(f"per_sample_weights is {weights.dtype}, but the table is {dtype}")
 
 
-def check_ids(tables: Sequence[Table], ids: Tensor, offsets: Tensor, mode: str) -> None:
-    """Check private `ids` against each feature's table. The offsets have been checked."""
+def checked_ids(tables: Sequence[Table], ids: Tensor, offsets: Tensor, mode: str) -> Tensor:
+    """A private copy of `as_integers`, each within its feature's table. They end with `offsets`."""
     if (count := ids.numel()) > _MAX_IDS:
         raise Error(f"one lookup takes at most {_MAX_IDS:,} ids, not {count:,}")
     if mode == "max" and count > _MAX_BAG_FOR_MAX and offsets.diff().max() > _MAX_BAG_FOR_MAX:
         raise Error(f"with mode='max' a bag holds at most {_MAX_BAG_FOR_MAX:,} ids")
-    rows = np.array([table.spec.rows for table in tables])
-    if (feature := bounds.first_bad_feature(ids.numpy(), offsets.numpy(), rows)) >= 0:
-        own, size = ids[offsets[feature * (len(offsets) - 1) // len(tables)] :], int(rows[feature])
-        raise out_of_range(int(own[(own < 0) | (own >= size)][0]), tables[feature], size)
+    own, rows = torch.empty_like(ids), array("q", [table.spec.rows for table in tables])
+    batch = (offsets.numel() - 1) // len(tables)
+    addresses = read_address(ids), own.data_ptr(), read_address(offsets)
+    if (feature := bounds.copy_ids(*addresses, batch, rows.buffer_info()[0], len(rows))) >= 0:
+        rest = own[offsets[feature * batch] :]
+        bad = rest[(rest < 0) | (rest >= rows[feature])]
+        raise out_of_range(int(bad[0]), tables[feature], rows[feature])
+    return own

@@ -17,6 +17,7 @@ from torch import Tensor
 from pmt.errors import Error
 from pmt.internals import (
     OpOverload,
+    applier,
     as_plain,
     eager,
     has_no_memory,
@@ -142,6 +143,9 @@ class _AsPlain(torch.autograd.Function):
         return tangent
 
 
+_apply_as_plain = applier(_AsPlain)
+
+
 def call_plainly(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call one of torch's functions on buffers in memory, at its own speed and with its own
     rounding. The gradients that it makes come back managed."""
@@ -152,7 +156,7 @@ def call_plainly(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
         if not in_ram(value):
             return value
         value._table.expose()
-        return _AsPlain.apply(value) if torch.is_grad_enabled() else as_plain(value)
+        return _apply_as_plain(value)
 
     with without_overrides():
         return function(*map(plain, args), **kwargs)
@@ -179,12 +183,17 @@ def run_plainly(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     managed: dict[int, ManagedTensor] = {}
     _replace((args, kwargs), lambda tensor: managed.setdefault(id(tensor), tensor))
     in_place = op.is_view or torch.Tag.inplace_view in op.tags
+    # State that was unpickled is in a lazy store of its own, but no larger than its weight.
+    largest = max([_bytes(tensor) for tensor in managed.values() if has_buffer(tensor)], default=-1)
     for tensor in managed.values():
-        if not (has_buffer(tensor) if in_place else can_be_plain(tensor)):
+        copies = can_be_plain(tensor) or (tensor._table.lazy and _bytes(tensor) <= largest)
+        if not (has_buffer(tensor) if in_place else copies):
             raise refuse(op.overloadpacket.__name__, tensor)
     written = {id(tensor) for tensor in written_arguments(op, args, kwargs)}
     _check_room(op, args, kwargs, managed.values())
-    plain = {key: values_of(tensor, writes=key in written) for key, tensor in managed.items()}
+    plain = {
+        key: values_of(tensor, writes=in_place or key in written) for key, tensor in managed.items()
+    }
     if not written:  # some ops keep what their backward needs only if asked to
         for key, values in plain.items():
             values.requires_grad_(managed[key].requires_grad)
@@ -216,9 +225,15 @@ def _follow(op: OpOverload, tensor: ManagedTensor, values: Tensor) -> None:
         if values.shape != spec.size:
             raise Error(f"{op.overloadpacket.__name__} cannot resize {table.title}")
         store_back(tensor, values)
+    elif _start(values) != _start(table.buffer):
+        raise Error(f"{table.title} cannot take another storage; assign a tensor to its .data")
     elif (values.shape, values.stride(), values.storage_offset()) != spec[:3]:
         window = tensor._window.shaped_like(values)
         become(tensor, table, TensorSpec.of(window, sliced=spec.sliced))
+
+
+def _start(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 def _bytes(tensor: ManagedTensor) -> int:

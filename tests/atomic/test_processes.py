@@ -43,7 +43,15 @@ def step(w, row):
     pmt.optim.SGD([w], lr=1).step()
 
 
-@pytest.mark.parametrize("write", [lambda w, row: w.data[row].fill_(9), step])
+WRITES = [lambda w, row: w.data[row].fill_(9), step]
+
+
+def test_a_child_gets_no_plain_view_of_a_disk_table(tmp_path):
+    w = pmt.table(4, 4, storage=pmt.Disk(tmp_path))
+    assert "forked" in forked(lambda: w.view(torch.int32).fill_(1).tolist())()
+
+
+@pytest.mark.parametrize("write", WRITES)
 @pytest.mark.parametrize("lazy", [False, True])
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_a_childs_write_never_reaches_the_parent(tmp_path, on_disk, lazy, write):

@@ -162,6 +162,38 @@ def test_grad_scaler_with_a_fused_optimizer_unscales_and_skips():
     assert_same_models(managed, plain)
 
 
+def test_a_fused_optimizer_resumes_on_disk(tmp_path):
+    managed, plain = twins(nn.Embedding(30, 4), pmt.Disk(tmp_path))
+    for model in (managed, plain):
+        optimizer = train(model, optim.AdamW(model.parameters(), fused=True))
+        optimizer.load_state_dict(pickle.loads(pickle.dumps(optimizer.state_dict())))
+        train(model, optimizer)
+    assert_same_models(managed, plain)
+
+
+def test_a_momentum_buffer_stays_the_same_object():
+    model = pmt.manage(nn.Embedding(30, 4))
+    optimizer = train(model, optim.SGD(model.parameters(), momentum=0.9), [0])
+    buffer = optimizer.state[model.weight]["momentum_buffer"]
+    assert train(model, optimizer).state[model.weight]["momentum_buffer"] is buffer
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_parameter_may_be_listed_twice():
+    managed, plain = twins(nn.Embedding(30, 4))
+    for model in (managed, plain):
+        train(model, optim.Adam([model.weight] * 2, lr=0.1))
+    assert_same_models(managed, plain)
+
+
+def test_a_gradient_from_before_the_table_grew_is_refused():
+    w = pmt.table(3, 4).requires_grad_()
+    w.grad = torch.ones(3, 4)
+    w.data = torch.zeros(999, 4)
+    with pytest.raises(RuntimeError, match=r"size|shape"):
+        optim.SGD([w]).step()
+
+
 def test_torchs_own_errors_stay():
     model = pmt.manage(nn.Embedding(30, 4))
     optimizer = train(model, optim.Adam(model.parameters()))

@@ -210,6 +210,23 @@ def test_a_second_derivative_through_a_table_raises():
         (gradient.square().sum() + loss_of(w)).backward()
 
 
+def test_so_does_one_that_autograd_grad_could_take_around_the_lookup():
+    w, _ = twin_tables(requires_grad=True)
+    for lookup in (loss_of(w), F.embedding(IDS, w).sin().sum()):
+        (gradient,) = torch.autograd.grad(lookup + w.pow(3).sum(), w, create_graph=True)
+        with pytest.raises(pmt.Error, match="second derivative"):
+            torch.autograd.grad(gradient.sum(), w)
+
+
+def test_a_foreach_op_counts_as_a_change(storage):
+    w, _ = twin_tables(storage, requires_grad=True)
+    loss = w.pow(3).sum()
+    with torch.no_grad():
+        torch._foreach_mul_([w], 2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_rows_that_change_before_backward_are_noticed():
     w, _ = twin_tables(requires_grad=True)
     loss_of(w).backward()

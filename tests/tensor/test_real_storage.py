@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn.utils import parametrize, prune
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
@@ -101,6 +102,24 @@ def test_assigning_data_ties_a_table_in_memory():
     other.data = w
     plain[3] = 7
     assert torch.embedding(w, torch.tensor(3)).eq(7).all() and other[3].eq(7).all()
+
+
+def test_tables_can_be_parts_of_a_flat_buffer():
+    tables, flat = [pmt.table(3, 2) for _ in range(2)], torch.zeros(12)
+    nn.utils.vector_to_parameters(flat, tables)
+    flat += 1
+    assert all(torch.embedding(w, torch.arange(3)).eq(1).all() for w in tables)
+
+
+def test_another_storage_is_refused(real):
+    with pytest.raises(pmt.Error, match="cannot take another storage"):
+        pmt.table(3, 2, storage=real).set_(torch.ones(6).untyped_storage(), 0, (3, 2), (2, 1))
+
+
+def test_a_tangent_passes_through_a_product_without_grad_mode():
+    with forward_ad.dual_level(), torch.no_grad():
+        dual = forward_ad.make_dual(pmt.table(3, 4), torch.ones(3, 4))
+        assert forward_ad.unpack_dual(F.linear(torch.ones(2, 4), dual)).tangent.eq(4).all()
 
 
 def test_safetensors_load_both_ways(real, tmp_path):

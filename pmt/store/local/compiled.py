@@ -14,15 +14,15 @@ from pmt.store.base import CPU, Bags, Rule, wide_dtype
 from pmt.store.local.backward import MODES, Part, address
 from pmt.store.local.plan import Plan
 from pmt.store.local.table import LocalTable
-from pmt_kernels import compiler, threads
+from pmt_kernels import compiler, rules, threads
 from pmt_kernels import pool as pooling
 from pmt_kernels import update as updating
 
 _RULES = {
-    "sgd": updating.SGD,
-    "adagrad": updating.ADAGRAD,
-    "rowwise_adagrad": updating.ROWWISE_ADAGRAD,
-    "adam": updating.ADAM,
+    "sgd": rules.SGD,
+    "adagrad": rules.ADAGRAD,
+    "rowwise_adagrad": rules.ROWWISE_ADAGRAD,
+    "adam": rules.ADAM,
 }
 _IDS_PER_THREAD = 1024  # with fewer, waking a thread costs more than it saves
 _UPDATE_FIELDS = updating.UPDATE.itemsize // 8

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from pmt.errors import Error
 from pmt.internals import (
@@ -26,9 +26,10 @@ from pmt.store import blocks
 from pmt.store.base import CPU, Bags, Table, wide_dtype
 from pmt.store.local.backward import one_per_bag
 from pmt.tensor.bags import (
-    check_ids,
+    as_integers,
     check_offsets,
     check_weights,
+    checked_ids,
     out_of_range,
     own_integers,
     refuse_tracing,
@@ -74,15 +75,13 @@ class _Pool(torch.autograd.Function):
         saved = ctx.saved_tensors  # raises torch's error if the graph has been freed
         if gradient is None:
             return (None,) * len(ctx.needs_input_grad)
-        if torch.is_grad_enabled() and gradient.requires_grad and any(ctx.needs_input_grad):
-            return _refuse_second_order(ctx, gradient, saved)
-        return _gradients(ctx, gradient, saved)
+        return _first_order(_gradients, ctx, gradient, *saved)
 
 
 _apply = applier(_Pool)
 
 
-def _gradients(ctx: Any, gradient: Tensor, saved: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+def _gradients(ctx: Any, gradient: Tensor, *saved: Tensor) -> tuple[Tensor | None, ...]:
     lookup, needed = ctx.lookup, ctx.needs_input_grad[2:]
     gradient = _in_memory(gradient)
     wanted = [table for table, need in zip(ctx.tables, needed, strict=True) if need]
@@ -97,7 +96,23 @@ def _gradients(ctx: Any, gradient: Tensor, saved: Sequence[Tensor]) -> tuple[Ten
     return None, for_scales, *[next(each) if need else None for need in needed]
 
 
-_refuse_second_order = once_differentiable(_gradients)
+def _first_order(backward: Callable[..., Any], ctx: Any, *inputs: Tensor) -> Any:
+    """Run a backward. If its results should be differentiable, an attempt at that will raise."""
+    if not torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in inputs):
+        return backward(ctx, *inputs)
+    return _NoSecondDerivative.apply(functools.partial(backward, ctx), *inputs)
+
+
+class _NoSecondDerivative(torch.autograd.Function):
+    """Unlike `once_differentiable`, it is in the graph, where `autograd.grad` cannot miss it."""
+
+    @staticmethod
+    def forward(ctx: Any, backward: Callable[..., Any], *inputs: Tensor) -> Any:
+        return backward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
+        raise Error("a lookup in a managed table has no second derivative; pmt.unmanage the model")
 
 
 def _in_memory(gradient: Tensor) -> Tensor:
@@ -137,9 +152,7 @@ class _Gather(torch.autograd.Function):
         ctx.saved_tensors  # noqa: B018  # raises torch's error if the graph has been freed
         if gradient is None:
             return None, None, None
-        if gradient.requires_grad and torch.is_grad_enabled():
-            return once_differentiable(_spread)(ctx, gradient)
-        return _spread(ctx, gradient)
+        return _first_order(_spread, ctx, gradient)
 
 
 def _spread(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -162,7 +175,13 @@ def _gathers(weight: Any, ids: Any) -> bool:
     """Whether `_gather` can serve a lookup that has no option but `sparse`."""
     if type(ids) is not Tensor or not ids.is_cpu or ids.dtype not in (torch.int64, torch.int32):
         return False
-    if left_to_torch(weight) or not weight._table.in_ram or ids.is_nested or ids.is_sparse:
+    if (
+        left_to_torch(weight)
+        or not weight._table.in_ram
+        or ids.is_nested
+        or ids.is_sparse
+        or ids.is_neg()
+    ):
         return False
     _, dim, dtype, _, _ = weight._table.spec
     return dtype in DTYPES and ids.numel() * dim * dtype.itemsize <= _MAX_GATHERED
@@ -211,13 +230,15 @@ def pool(
     scales: Tensor | None = None,
     mode: Any = "sum",
     *,
+    end: int | None = None,
     padding: int | None = None,
     by_frequency: bool = False,
     coo: bool = False,
 ) -> Tensor:
     """Look up features * batch bags. The caller has refused tracing, and owns and checks `offsets`.
 
-    Ids past the last offset are ignored, as are those equal to `padding`.
+    If the last offset is not the number of ids, `end` gives it. Later ids are ignored,
+    as are those equal to `padding`.
     """
     tables = [weight._table for weight in features]
     dtype, device = tables[0].spec.dtype, ids.device
@@ -226,18 +247,18 @@ def pool(
     if isinstance(scales, ManagedTensor):
         scales = scales.full_tensor()
     with without_overrides():
-        ids = own_integers("ids", ids)
+        ids = as_integers("ids", ids)
         if scales is not None:
             check_weights(scales, ids, dtype, mode)
         kept: Any = None
         if padding is not None:
             kept = (ids[: offsets[-1]] != padding).nonzero()[:, 0]
             offsets = torch.searchsorted(kept, offsets)
-        elif (end := offsets.numpy()[-1]) < ids.numel():
+        elif end is not None and end < ids.numel():
             kept = slice(end)
         if kept is not None:
             ids, scales = ids[kept], None if scales is None else scales[kept]
-        check_ids(tables, ids, offsets, mode)
+        ids = checked_ids(tables, ids, offsets, mode)
         own = None
         if scales is not None:
             own = scales.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
@@ -318,9 +339,11 @@ def embedding_bag(
         if not -rows <= padding_idx < rows:
             raise Error(f"padding_idx {padding_idx} is out of range for a table of {rows} rows")
         padding_idx %= rows
-    check_offsets(offsets, indices.numel())
+    end = check_offsets(offsets, indices.numel())
     bags = indices, offsets, per_sample_weights, ("sum", "mean", "max")[mode]
-    out = pool([weight], *bags, padding=padding_idx, by_frequency=scale_grad_by_freq, coo=sparse)
+    out = pool(
+        [weight], *bags, end=end, padding=padding_idx, by_frequency=scale_grad_by_freq, coo=sparse
+    )
     return out, None, None, None
 
 

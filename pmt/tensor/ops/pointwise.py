@@ -232,4 +232,6 @@ def _read(source: Window | Tensor, axis: int, run: range) -> Tensor:
 @implements_all(lambda op: op.overloadpacket.__name__.startswith("_foreach_"))
 def foreach(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     """Torch's fallback kernel loops over the lists, and each op in that loop comes back here."""
-    return run_fallback(op, *args, **kwargs)
+    result = run_fallback(op, *args, **kwargs)
+    torch.autograd.graph.increment_version(written_arguments(op, args, kwargs))  # as they would
+    return result

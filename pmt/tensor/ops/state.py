@@ -15,7 +15,7 @@ from pmt.internals import (
     may_share_data,
     without_overrides_or_modes,
 )
-from pmt.tensor.plain import alias, can_be_plain, can_borrow, has_buffer, values_of
+from pmt.tensor.plain import alias, can_be_plain, can_borrow, has_buffer, in_ram, values_of
 from pmt.tensor.tables import like
 from pmt.tensor.tensor import (
     ManagedTensor,
@@ -45,8 +45,12 @@ def assign_data(function: Any, tensor: ManagedTensor, value: Tensor) -> None:
         found = f"{value.dtype} of shape {tuple(value.shape)} on {value.device}"
         raise Error(f"a managed table's .data must be a matrix of floats, not {found}")
     rows, dim = value.shape
-    if tensor._table.in_ram and can_borrow(value, value.dtype):
-        return rebind(tensor, tensor._table.store.borrow(value.data, tensor._table))
+    if (own := tensor._table).in_ram:
+        shared = alias(value) if in_ram(value) else value.data
+        if type(shared) is Tensor and shared.layout == torch.strided and shared.storage_offset():
+            shared = torch.from_dlpack(shared)  # the same memory, as a storage that starts there
+        if can_borrow(shared, value.dtype):
+            return rebind(tensor, own.store.borrow(shared, own))
     table = like(tensor._table, rows=rows, dim=dim, dtype=value.dtype)
     wrap(table).copy_(value.detach())
     rebind(tensor, table)
@@ -55,7 +59,7 @@ def assign_data(function: Any, tensor: ManagedTensor, value: Tensor) -> None:
 @implements(torch.ops.aten.set_.source_Tensor)  # for parametrizations
 def set_to(op: OpOverload, tensor: Tensor, source: Tensor) -> Any:
     if not isinstance(tensor, ManagedTensor):
-        return op(tensor, alias(source)) if has_buffer(source) else _refuse_sharing()
+        return op(tensor, alias(source, writes=True)) if has_buffer(source) else _refuse_sharing()
     assign_data(op, tensor, source)
     return tensor
 
@@ -72,9 +76,10 @@ def _guard_plain_data(tensor: Tensor, source: Tensor) -> bool:
 
     It reaches no hook of the subclass, only this question to the dispatcher.
     """
-    to_plain = isinstance(source, ManagedTensor) and not isinstance(tensor, ManagedTensor)
-    if to_plain and not has_buffer(source):
-        _refuse_sharing()
+    if isinstance(source, ManagedTensor) and not isinstance(tensor, ManagedTensor):
+        if not has_buffer(source):
+            _refuse_sharing()
+        source._table.expose(writes=True)
     with without_overrides_or_modes():
         return bool(may_share_data.decompose(tensor, source))
 
@@ -137,6 +142,14 @@ def needs_memory(function: Any, *args: Any, **kwargs: Any) -> Any:
             raise Error(f"share_memory_() would move {tensor._table.title} from Disk to memory")
         return alias(tensor, writes=True).requires_grad_(tensor.requires_grad)
 
+    if (
+        function is Tensor.share_memory_
+        and args[0]._table.sparse
+        and args[0]._table.store.addressable
+    ):
+        return args[
+            0
+        ]  # a gradient, which `Module.share_memory` passes along, stays each process's own
     result = function(first := plain(args[0]), *map(plain, args[1:]), **kwargs)
     return args[0] if result is first else result
 

@@ -27,7 +27,7 @@ class Reference(pmt.Host):
         return reference
 
 
-def run(store, seed, dtype, dims, rows, batch, longest, skew, mode, name):
+def run(store, seed, dtype, dims, rows, batch, longest, skew, mode, name, lazy_state=False):
     """Pool, then update twice from two accumulated gradients."""
     torch.manual_seed(seed)
     tables = [store.create(Spec(rows, dim, dtype)) for dim in dims]
@@ -35,7 +35,7 @@ def run(store, seed, dtype, dims, rows, batch, longest, skew, mode, name):
     for number, table in enumerate(tables):
         table.fill(Init("normal", 0.0, 1.0, seed + number))
         specs = [Spec(rows, width or table.spec.dim, wide_dtype(dtype)) for width in STATE[name]]
-        state[table] = tuple(map(store.create, specs))
+        state[table] = tuple(store.create(spec, lazy=table.lazy or lazy_state) for spec in specs)
     features, results = [*tables, tables[0]], []
     lengths = torch.randint(0, longest + 1, (len(features) * batch,))
     offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
@@ -64,10 +64,11 @@ def test_kernels_match_the_reference(dtype, data):
         "seed": data.draw(st.integers(0, 2**31)),
         "dims": data.draw(st.lists(st.sampled_from(WIDTHS[dtype]), min_size=1, max_size=3)),
         "rows": data.draw(st.sampled_from([1, 50, 3000, 2**48] if lazy else [1, 50, 3000])),
-        "batch": data.draw(st.sampled_from([0, 1, 7, 100])),
+        "batch": data.draw(st.sampled_from([0, 1, 7, 100, 300])),
         "longest": data.draw(st.sampled_from([0, 1, 3, 40])),
         "skew": data.draw(st.sampled_from([1, 4, 50])),
         "mode": data.draw(st.sampled_from(["sum", "mean", "max", "weighted"])),
+        "lazy_state": data.draw(st.booleans()),
         "name": data.draw(st.sampled_from(list(STATE))),
     }
     ours, theirs = (run(kind(lazy), dtype=dtype, **case) for kind in (pmt.Host, Reference))

@@ -1,6 +1,6 @@
-"""The least that a step can take: touching its distinct rows, its output and its gradient.
+"""The floor of a step: touching its distinct rows, its output and its gradient.
 
-It computes nothing, and is given the distinct rows already sorted. No real step can be faster.
+It computes nothing, and is given the distinct rows already sorted, so it times the memory alone.
 """
 
 from __future__ import annotations

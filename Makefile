@@ -33,10 +33,13 @@ NUMBA ?= 0.68.1
 OTHER ?= $(or $(TMPDIR),/tmp)/pmt-torch-$(TORCH)
 FBGEMM = 1.$(shell expr $(word 2,$(subst ., ,$(TORCH))) - 5)
 
-test-torch: $(OTHER)/numba-$(NUMBA)
+# The stamp names the checkout, since the environment points to the one that installed it.
+STAMP = $(OTHER)/numba-$(NUMBA)$(subst /,-,$(CURDIR))
+
+test-torch: $(STAMP)
 	$(OTHER)/bin/python $(IN_TWO) -m 'not alone and not slow'
 
-$(OTHER)/numba-$(NUMBA): pyproject.toml
+$(STAMP): pyproject.toml
 	$(PYTHON) -m venv $(OTHER)
 	rm -f $(OTHER)/numba-*
 	$(OTHER)/bin/pip install --quiet torch==$(TORCH) numba==$(NUMBA) 'fbgemm-gpu-cpu==$(FBGEMM).*' \

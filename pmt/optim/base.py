@@ -198,10 +198,12 @@ class _Step:
 
 def by_store(updates: list[Update]) -> list[tuple[Store, list[Update]]]:
     """The calls that apply some updates. Parameters that share rows update them in turn."""
-    calls: dict[Store, dict[Table, Update]] = defaultdict(dict)
+    calls: dict[Store, dict[object, Update]] = defaultdict(dict)
     later = []
     for update in updates:
-        if calls[update.table.store].setdefault(update.table, update) is not update:
+        table = update.table
+        rows = table if table.buffer is None else table.buffer.data_ptr()  # which tables can share
+        if calls[table.store].setdefault(rows, update) is not update:
             later.append(update)
     first = [(store, list(own.values())) for store, own in calls.items()]
     return first + by_store(later) if later else first

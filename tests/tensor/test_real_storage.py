@@ -104,6 +104,17 @@ def test_assigning_data_ties_a_table_in_memory():
     assert torch.embedding(w, torch.tensor(3)).eq(7).all() and other[3].eq(7).all()
 
 
+def test_tables_that_borrow_the_same_rows_update_them_in_turn():
+    tables, rows = [pmt.table(9999, 4).requires_grad_() for _ in range(2)], torch.zeros(9999, 4)
+    for w in tables:
+        w.data = rows
+        torch.embedding(w, torch.arange(9999)).sum().backward()
+    optimizer = pmt.optim.SGD(tables, lr=1)
+    for _ in range(50):
+        optimizer.step()
+    assert rows.eq(-100).all()
+
+
 def test_tables_can_be_parts_of_a_flat_buffer():
     tables, flat = [pmt.table(3, 2) for _ in range(2)], torch.zeros(12)
     nn.utils.vector_to_parameters(flat, tables)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -17,8 +15,6 @@ from pmt.internals import (
     applier,
     eager,
     graph_is_kept,
-    has_no_memory,
-    read_address,
     reshaped,
     without_overrides,
 )
@@ -30,11 +26,12 @@ from pmt.tensor.bags import (
     check_offsets,
     check_weights,
     checked_ids,
-    out_of_range,
     own_integers,
     refuse_tracing,
 )
+from pmt.tensor.gather import can_gather, gather
 from pmt.tensor.plain import has_buffer
+from pmt.tensor.pullbacks import first_order, in_memory
 from pmt.tensor.tables import DTYPES
 from pmt.tensor.tensor import (
     ManagedTensor,
@@ -44,9 +41,6 @@ from pmt.tensor.tensor import (
     refuse,
     wrap,
 )
-from pmt_kernels import copying
-
-_MAX_GATHERED = 1 << 20  # bytes; more are worth the threads of `_Pool`
 
 
 class _Lookup(NamedTuple):
@@ -75,7 +69,7 @@ class _Pool(torch.autograd.Function):
         saved = ctx.saved_tensors  # raises torch's error if the graph has been freed
         if gradient is None:
             return (None,) * len(ctx.needs_input_grad)
-        return _first_order(_gradients, ctx, gradient, *saved)
+        return first_order(_gradients, ctx, gradient, *saved)
 
 
 _apply = applier(_Pool)
@@ -83,7 +77,7 @@ _apply = applier(_Pool)
 
 def _gradients(ctx: Any, gradient: Tensor, *saved: Tensor) -> tuple[Tensor | None, ...]:
     lookup, needed = ctx.lookup, ctx.needs_input_grad[2:]
-    gradient = _in_memory(gradient)
+    gradient = in_memory(gradient)
     wanted = [table for table, need in zip(ctx.tables, needed, strict=True) if need]
     tables = ctx.pullback(gradient, wanted) if wanted else []
     if tables and lookup.by_frequency:
@@ -94,103 +88,6 @@ def _gradients(ctx: Any, gradient: Tensor, *saved: Tensor) -> tuple[Tensor | Non
         del ctx.lookup, ctx.pullback  # as torch frees saved tensors, although the loss may be kept
     each = iter(results)
     return None, for_scales, *[next(each) if need else None for need in needed]
-
-
-def _first_order(backward: Callable[..., Any], ctx: Any, *inputs: Tensor) -> Any:
-    """Run a backward. If its results should be differentiable, an attempt at that will raise."""
-    if not torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in inputs):
-        return backward(ctx, *inputs)
-    return _NoSecondDerivative.apply(functools.partial(backward, ctx), *inputs)
-
-
-class _NoSecondDerivative(torch.autograd.Function):
-    """Unlike `once_differentiable`, it is in the graph, where `autograd.grad` cannot miss it."""
-
-    @staticmethod
-    def forward(ctx: Any, backward: Callable[..., Any], *inputs: Tensor) -> Any:
-        return backward(*inputs)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
-        raise Error("a lookup in a managed table has no second derivative; pmt.unmanage the model")
-
-
-def _in_memory(gradient: Tensor) -> Tensor:
-    """A gradient whose memory holds its values."""
-    if isinstance(gradient, ManagedTensor):
-        return gradient.full_tensor()
-    if has_no_memory(gradient) or gradient.is_neg():
-        return torch.empty_like(gradient).copy_(gradient)
-    return gradient
-
-
-class _Gather(torch.autograd.Function):
-    """A few rows from a buffer in memory, in a third of the time that `_Pool` needs to start."""
-
-    @staticmethod
-    def forward(ctx: Any, weight: ManagedTensor, indices: Tensor, coo: bool) -> Tensor:
-        table, shape = weight._table, indices.shape
-        rows, dim, dtype, _, _ = table.spec
-        if indices.dtype is not torch.int64 or len(shape) != 1:
-            indices = indices.reshape(-1).long()
-        ids, out = (
-            np.empty(shape.numel(), np.int64),
-            torch.empty(*shape, dim, dtype=dtype, device=CPU),
-        )
-        source = table.expose().data_ptr(), rows, dim * dtype.itemsize
-        if not copying.gather(
-            *source, read_address(indices), indices.stride(0), ids, out.data_ptr()
-        ):
-            raise out_of_range(ids[(ids < 0) | (ids >= rows)][0], table, rows)
-        ctx.set_materialize_grads(False)
-        ctx.lookup = table, ids, coo
-        return out
-
-    @staticmethod
-    @eager
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, None, None]:
-        ctx.saved_tensors  # noqa: B018  # raises torch's error if the graph has been freed
-        if gradient is None:
-            return None, None, None
-        return _first_order(_spread, ctx, gradient)
-
-
-def _spread(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-    (table, ids, coo), gradient = ctx.lookup, _in_memory(gradient)
-    if gradient.dim() != 2:
-        gradient = gradient.reshape(-1, table.spec.dim)
-    if not graph_is_kept():
-        del ctx.lookup
-    return (
-        wrap(table.store.gradient_of_rows(table, torch.from_numpy(ids), gradient), coo=coo),
-        None,
-        None,
-    )
-
-
-_apply_gather = applier(_Gather)
-
-
-def _gathers(weight: Any, ids: Any) -> bool:
-    """Whether `_gather` can serve a lookup that has no option but `sparse`."""
-    if type(ids) is not Tensor or not ids.is_cpu or ids.dtype not in (torch.int64, torch.int32):
-        return False
-    if (
-        left_to_torch(weight)
-        or not weight._table.in_ram
-        or ids.is_nested
-        or ids.is_sparse
-        or ids.is_neg()
-    ):
-        return False
-    _, dim, dtype, _, _ = weight._table.spec
-    return dtype in DTYPES and ids.numel() * dim * dtype.itemsize <= _MAX_GATHERED
-
-
-def _gather(weight: Tensor, ids: Tensor, coo: bool) -> Tensor:
-    refuse_tracing()
-    with without_overrides():
-        return _apply_gather(weight, ids, coo)
 
 
 def _divide_by_frequency(gradient: Table, ids: Tensor) -> None:
@@ -296,8 +193,8 @@ def embedding(
             options = padding_idx, scale_grad_by_freq, sparse
             return torch.embedding(_plain(function, weight), indices, *options)
     assert isinstance(weight, ManagedTensor)
-    if padding_idx < 0 and not scale_grad_by_freq and _gathers(weight, indices):
-        return _gather(weight, indices, sparse)
+    if padding_idx < 0 and not scale_grad_by_freq and can_gather(weight, indices):
+        return gather(weight, indices, sparse)
     refuse_tracing()
     ids = indices.reshape(-1)
     padding = None if padding_idx < 0 else padding_idx
@@ -349,11 +246,10 @@ def embedding_bag(
 
 @overrides(F.embedding)
 def functional_embedding(function: Any, input: Any, weight: Any, **options: Any) -> Any:
-    usual = (
-        options["padding_idx"] is options["max_norm"] is None and not options["scale_grad_by_freq"]
-    )
-    if usual and _gathers(weight, input):
-        return _gather(weight, input, options["sparse"])
+    usual = options["padding_idx"] is None and options["max_norm"] is None
+    usual = usual and not options["scale_grad_by_freq"] and not left_to_torch(weight)
+    if usual and can_gather(weight, input):
+        return gather(weight, input, options["sparse"])
     return check_before_max_norm(function, input, weight, **options)
 
 

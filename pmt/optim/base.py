@@ -73,17 +73,19 @@ class FusedOptimizer(torch.optim.Optimizer):
             for launch in launches:
                 launch()
             torch.autograd.graph.increment_version(step.weights)
-            for parameter, entries in step.new_state:
-                self.state[parameter].update(entries)
             for state in step.states:
                 state["step"] += 1
+            for parameter, entries in step.new_state.items():
+                self.state[parameter].update(entries)
             if step.plain:
                 self._step_all_plain(step.plain)
 
     @torch.no_grad()
     def _step_all_plain(self, work: list[tuple[Rule, Tensor, Tensor]]) -> None:
         for rule, parameter, gradient in work:
-            self._step_plain(rule, parameter, gradient, self.state[parameter])
+            state = self.state[parameter]
+            state["step"] += 1
+            self._step_plain(rule, parameter, gradient, state)
 
     def _plan(self) -> _Step:
         """Work out a step, and make the state that it lacks, without changing anything."""
@@ -95,15 +97,17 @@ class FusedOptimizer(torch.optim.Optimizer):
                 if (gradient := get_grad(parameter)) is None:
                     continue
                 state = self.state.get(parameter, {})
+                if step.new_state:  # torch allows a parameter to be listed twice
+                    state = step.new_state.get(parameter, state)
                 if not isinstance(parameter, ManagedTensor) or not parameter._spec.whole:
-                    step.new_state.append((parameter, self._plain_state(parameter, state)))
+                    step.new_state[parameter] = self._plain_state(parameter, state)
                     step.plain.append((rule, parameter, gradient))
                     continue
                 if update := self._usual_update(parameter._table, gradient, state):
                     step.states.append(state)
                 else:
                     update, state = self._fitted_update(parameter._table, gradient, state, number)
-                    step.new_state.append((parameter, state))
+                    step.new_state[parameter] = state
                 updates.append(update)
                 step.weights.append(parameter)
             step.add(rule, updates)
@@ -113,7 +117,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         if self._ROW_WISE and is_table(state.get("sum")):
             raise Error("row-wise state does not fit a plain weight; make a new optimizer")
         zeros = {name: torch.zeros_like(parameter) for name in self._STATE if name not in state}
-        return {"step": int(state.get("step", 0)) + 1, **zeros}
+        return state | zeros | {"step": int(state.get("step", 0))}
 
     def _usual_update(self, table: Table, gradient: Any, state: State) -> Update | None:
         """A table's update, if its gradient and state can be used as they are."""
@@ -187,7 +191,7 @@ class _Step:
         self.weights: list[Tensor] = []
         self.things: list[object] = [optimizer]  # and the tables that it changes
         self.states: list[State] = []  # in which only the count of steps changes
-        self.new_state: list[tuple[Tensor, State]] = []
+        self.new_state: dict[Tensor, State] = {}
 
     def add(self, rule: Rule, updates: list[Update]) -> None:
         for update in updates:

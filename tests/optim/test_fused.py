@@ -174,6 +174,16 @@ def test_state_follows_a_weight_that_changes_dtype_but_not_shape():
         train(managed, [optimizer], range(1))
 
 
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_parameters_that_are_listed_twice_are_stepped_twice():
+    managed, plain = twins(network())
+    for model, module in ((managed, pmt.optim), (plain, torch.optim)):
+        optimizer = module.Adagrad([*model.parameters()] * 2, lr=0.05)
+        train(model, [optimizer], range(2))
+        assert [int(state["step"]) for state in optimizer.state.values()] == [4] * 3
+    assert_same_models(managed, plain)
+
+
 def test_lazy_state_holds_only_the_trained_rows():
     bag = pmt.EmbeddingBag(2**40, 4, storage=pmt.Host(lazy=True))
     optimizer = pmt.optim.LazyAdam(bag.parameters())

@@ -150,8 +150,9 @@ class LocalStore(Store):
 
     def _apply(self, engine: ModuleType, rule: Rule, work: Sequence[Any]) -> None:
         for update, parts in work if self.on_disk else ():
+            ids = ids_of(parts)
             for table in (update.table, *update.state):
-                table.column.read_ahead(ids_of(parts))
+                table.column.read_ahead(ids)
         engine.update(rule, work)
 
     def visit(

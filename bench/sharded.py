@@ -2,7 +2,8 @@
 
     python -m bench.sharded [speed] [creep]
 
-Both libraries get the same tables, the same global batches and row-wise Adagrad.
+Both libraries get the same tables, the same global batches, one linear layer on top and row-wise
+Adagrad. They take turns in the same two processes.
 """
 
 from __future__ import annotations
@@ -22,110 +23,137 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 import pmt
-from bench.processes import PEERS_BEST, in_fresh_process, in_fresh_processes, memory, run_parts
-from bench.workloads import LR, WORKLOADS, Workload, collection
+from bench.processes import PEERS_BEST, in_fresh_process, memory, run_parts
+from bench.workloads import LR, WORKLOADS, Workload
 
-COMPARED = {name: WORKLOADS[name] for name in ("one-hot", "multi-hot")}
-WARM_UP, STEPS = 10, 60
+COMPARED = {name: WORKLOADS[name] for name in ("one-hot", "multi-hot", "small")}
+ROUNDS, WARM_UP, STEPS = 5, 3, 15
+PEER = "TorchRec"
 
+Step = Callable[[Tensor], None]  # takes a trainer's [tables, batch, ids per bag] ids
 Times = dict[str, list[float]]
 
 
-def timed(step: Callable[[Any], object], inputs: list[Any]) -> list[float]:
-    marks = [time.perf_counter()]
-    for item in inputs:
-        step(item)
-        marks.append(time.perf_counter())
-    return [1000 * (marks[i + 1] - marks[i]) for i in range(WARM_UP, len(inputs))]
+class Model(nn.Module):
+    def __init__(self, work: Workload, tables: nn.Module) -> None:
+        super().__init__()
+        self.tables, self.top = tables, nn.Linear(work.tables * work.dim, 1)
+
+    def forward(self, *inputs: Any) -> Tensor:
+        pooled = self.tables(*inputs)
+        return self.top(pooled if isinstance(pooled, Tensor) else pooled.values()).square().mean()
 
 
-def time_torchrec(rank: int, rendezvous: str) -> Times:
-    logging.disable(logging.WARNING)
-    warnings.simplefilter("ignore")
+def torchrec_step(work: Workload) -> Step:
     import torchrec
     from torch.distributed.optim import _apply_optimizer_in_backward
     from torchrec.optim import RowWiseAdagrad
 
-    torch.set_num_threads(max(1, torch.get_num_threads() // 2))
-    dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=2)
-    times = {}
-    for name, work in COMPARED.items():
-        keys, batch = [f"t{number}" for number in range(work.tables)], work.batch // 2
-        configs = [
-            torchrec.EmbeddingBagConfig(work.rows, work.dim, k, feature_names=[k]) for k in keys
-        ]
-        tables = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
-        _apply_optimizer_in_backward(RowWiseAdagrad, tables.parameters(), {"lr": LR})
-        model = torchrec.distributed.DistributedModelParallel(tables, device=torch.device("cpu"))
-        lengths = torch.full((work.tables * batch,), work.ids_per_bag)
-        own = [ids.chunk(2, 1)[rank].flatten() for ids in work.batches(WARM_UP + STEPS)]
-        inputs = [torchrec.KeyedJaggedTensor(keys, ids, lengths=lengths) for ids in own]
-        upstream = torch.randn(batch, work.tables * work.dim)
-        times[name] = timed(functools.partial(torchrec_step, model, upstream), inputs)
-    dist.destroy_process_group()
+    keys = [f"t{number}" for number in range(work.tables)]
+    configs = [torchrec.EmbeddingBagConfig(work.rows, work.dim, k, feature_names=[k]) for k in keys]
+    tables = torchrec.EmbeddingBagCollection(configs, device=torch.device("meta"))
+    _apply_optimizer_in_backward(RowWiseAdagrad, tables.parameters(), {"lr": LR})
+    model = Model(work, tables)
+    parallel = torchrec.distributed.DistributedModelParallel(model, device=torch.device("cpu"))
+    optimizer = torch.optim.Adagrad(model.top.parameters(), LR)
+    lengths = torch.full((work.tables * work.batch // 2,), work.ids_per_bag)
+
+    def step(ids: Tensor) -> None:
+        parallel(torchrec.KeyedJaggedTensor(keys, ids.view(-1), lengths=lengths)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def pmt_step(work: Workload, storage: pmt.Sharded, trainers: int) -> Step:
+    shapes = {f"t{number}": (work.rows, work.dim) for number in range(work.tables)}
+    model: nn.Module = Model(work, pmt.EmbeddingBagCollection(shapes, storage=storage))
+    model = pmt.DistributedDataParallel(model) if trainers > 1 else model
+    optimizer = pmt.optim.RowWiseAdagrad(model.parameters(), LR)
+    offsets = work.offsets()[: work.tables * work.batch // trainers + 1]
+
+    def step(ids: Tensor) -> None:
+        model(ids.view(-1), offsets).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def race(steps: dict[str, Step], work: Workload, rank: int, trainers: int) -> Times:
+    """Time steps from one's start to the next one's, so that work left to the shards counts too."""
+    times: Times = {name: [] for name in steps}
+    for turn in range(ROUNDS):
+        batches = work.batches(WARM_UP + STEPS, seed=turn)
+        own = [ids.chunk(trainers, 1)[rank].contiguous() for ids in batches]
+        for name, step in steps.items():
+            marks = [time.perf_counter()]
+            for ids in own:
+                step(ids)
+                marks.append(time.perf_counter())
+            times[name] += [1000 * (b - a) for a, b in itertools.pairwise(marks[WARM_UP:])]
     return times
 
 
-def torchrec_step(model: Any, upstream: Tensor, jagged: Any) -> None:
-    model(jagged).wait().values().backward(upstream)
+def in_each_trainer(resources: dict[str, float]) -> dict[str, Times]:
+    logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore")
+    rank, trainers = (dist.get_rank(), 2) if dist.is_initialized() else (0, 1)
+    times = {}
+    with pmt.Sharded(2, resources=resources) as storage:
+        for name, work in COMPARED.items():
+            steps = {PEER: torchrec_step(work)} if trainers > 1 else {}
+            for storage.by in ("auto", "row"):
+                steps[f"by={storage.by!r}"] = pmt_step(work, storage, trainers)
+            times[name] = race(steps, work, rank, trainers)
+            del steps
+    return times
 
 
-def time_steps(storage: pmt.Sharded, work: Workload) -> list[float]:
-    ours = collection(work, storage=storage)
-    return timed(lambda ids: ours.finish(ours.forward(ids)), work.batches(WARM_UP + STEPS))
-
-
-def time_pmt(across_nodes: bool) -> dict[str, Times]:
+def time_both(apart: bool) -> tuple[dict[str, Times], dict[str, Times]]:
+    """With two trainers, and with one."""
     with ExitStack() as stack:
-        if across_nodes:
-            join_three_nodes(stack)
-        storage = stack.enter_context(pmt.Sharded(2))
-        times: dict[str, Times] = {}
-        for storage.by in ("auto", "row"):
-            times[storage.by] = {name: time_steps(storage, work) for name, work in COMPARED.items()}
-        return times
+        if apart:
+            join_two_nodes(stack)
+        run = functools.partial(in_each_trainer, {"shards": 1} if apart else {})
+        return pmt.launch(run, 2), run()
 
 
-def join_three_nodes(stack: ExitStack) -> None:
-    """One Ray node for the trainer and one for each shard, so that no memory is shared."""
+def join_two_nodes(stack: ExitStack) -> None:
+    """One Ray node for the trainers and one for the shards, so that no memory is shared."""
     import ray
     from ray.cluster_utils import Cluster
 
     from pmt.store.sharded import embedded
 
     folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="pmt-", dir="/tmp"))
-    head = {"num_cpus": 0, "include_dashboard": False, "temp_dir": folder}
+    head = {"num_cpus": torch.get_num_threads(), "include_dashboard": False, "temp_dir": folder}
     with embedded.quiet(), mock.patch("ray._private.utils.write_ray_address"):
         cluster = Cluster(True, head_node_args=head)
         stack.callback(cluster.shutdown)
-        for _ in range(2):
-            cluster.add_node(num_cpus=max(1, torch.get_num_threads() // 2))
+        cluster.add_node(num_cpus=0, resources={"shards": 2})
     ray.init(cluster.address, logging_level=logging.ERROR)
     stack.callback(ray.shutdown)
 
 
 def speed() -> None:
-    """A step beside TorchRec's"""
-    with tempfile.TemporaryDirectory() as folder:
-        ranks = [functools.partial(time_torchrec, rank, f"{folder}/store") for rank in range(2)]
-        peer, _ = in_fresh_processes(*ranks, **PEERS_BEST, GLOO_SOCKET_IFNAME="lo")
-    print(f"{'median ms (quartiles)':34}" + "".join(f"{name:>28}" for name in COMPARED))
-    report("TorchRec, two gloo ranks", peer, peer)
-    for place, across_nodes in ("one node", False), ("three nodes", True):
-        for by, times in in_fresh_process(time_pmt, across_nodes, **PEERS_BEST).items():
-            report(f"pmt, {place}, by={by!r}", times, peer)
+    """A step beside TorchRec's: median ms (quartiles), and speed relative to TorchRec"""
+    for place, apart in ("One node", False), ("Shards on another node", True):
+        two, one = in_fresh_process(time_both, apart, **PEERS_BEST)
+        print(f"{place:32}" + "".join(f"{name:>28}" for name in COMPARED))
+        for label, times in ("two trainers", two), ("one trainer", one):
+            for contender in times["small"]:
+                cells = [cell(times[name][contender], two[name][PEER]) for name in COMPARED]
+                print(f"  {f'{label}, {contender}':30}{''.join(cells)}", flush=True)
 
 
-def report(label: str, times: Times, peer: Times) -> None:
-    cells = []
-    for workload, own in times.items():
-        low, median, high = statistics.quantiles(own)
-        ratio = statistics.median(peer[workload]) / median
-        cells.append(f"{median:.1f} ({low:.1f}-{high:.1f}) {ratio:5.2f}x".rjust(28))
-    print(f"{label:34}{''.join(cells)}", flush=True)
+def cell(own: list[float], peer: list[float]) -> str:
+    low, median, high = statistics.quantiles(own)
+    return f"{median:.1f} ({low:.1f}-{high:.1f}) {statistics.median(peer) / median:5.2f}x".rjust(28)
 
 
 def creep(steps: int = 2000) -> None:

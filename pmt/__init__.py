@@ -10,9 +10,10 @@ from pmt.nn.parallel import DistributedDataParallel
 from pmt.serving import export, load_exported
 from pmt.store.disk import Disk
 from pmt.store.host import Host
-from pmt.store.sharded import Sharded, launch
+from pmt.store.sharded import Sharded
 from pmt.store.uvm import Uvm
 from pmt.tensor import ManagedTensor, from_tensor, stats, table
+from pmt.trainers import launch
 
 __all__ = [
     "CheckpointError",

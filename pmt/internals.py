@@ -10,7 +10,6 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from datetime import timedelta
 from types import FunctionType
 from typing import Any, TypeVar
 
@@ -306,10 +305,3 @@ def hide_from_ddp(module: nn.Module, names: Iterable[str]) -> list[str]:
 def will_rebuild_buckets(ddp: nn.parallel.DistributedDataParallel) -> bool:
     """Whether the next forward pass may run a collective, before which the ranks must meet."""
     return not ddp._has_rebuilt_buckets
-
-
-def gloo_options(device: Any, timeout: timedelta) -> Any:
-    """Binds a gloo group to one address, which is otherwise chosen for the whole process."""
-    options = torch.distributed.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-    options._devices, options._threads, options._timeout = [device], 1, timeout
-    return options

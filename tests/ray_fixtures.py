@@ -4,58 +4,71 @@ import pickle
 import tempfile
 
 import pytest
+import torch
 
 from pmt.store.sharded import Sharded
 from pmt.store.sharded.session import Links
-from pmt.store.sharded.wire import new_buffer
+from pmt.store.sharded.wire import Shared, Unpacker
 from pmt.store.sharded.worker import Worker
 
 
 class InProcessLinks(Links):
     """Workers that run at once, here, on messages that are packed as they would be for Ray."""
 
-    def __init__(self, num_shards, on):
-        self.nodes = ["here"] * num_shards
-        self.workers = [Worker(pickle.loads(pickle.dumps(on))) for _ in range(num_shards)]
+    def __init__(self, near, on):
+        self.nodes, self.near = ["here"] * len(near), near
+        self.workers = [Worker(pickle.loads(pickle.dumps(on))) for _ in near]
         self.messages = self.bytes = 0
-        self._replies = [None] * num_shards
+        self._replies = [None] * len(near)
 
-    def _deliver(self, parcel):
-        buffer = new_buffer(parcel.size)
-        parcel.write(buffer)
+    def empty(self, shape, dtype):
+        return Shared(0, torch.full(shape, 77, dtype=dtype))
+
+    def _deliver(self, shard, parcel):
         self.bytes += parcel.size
-        return parcel.header, buffer
+        buffer = torch.empty(parcel.size, dtype=torch.uint8)
+        if self.near[shard]:
+            parcel.write(buffer)
+        else:
+            assert not parcel.shared
+            buffer.numpy().data[:] = b"".join(parcel.pieces())
+        shared = [each.tensor.detach().view(-1).view(torch.uint8) for each in parcel.shared]
+        return Unpacker(parcel.header, [buffer, *shared])
 
     def send(self, shard, parcel):
         self.messages += 1
-        header, buffer = self._deliver(parcel)
-        stale, self._replies[shard] = (
-            self._replies[shard],
-            self._deliver(self.workers[shard].serve(header, buffer)),
-        )
-        # A real channel reuses its buffers, so whoever keeps a view of one must be found out.
-        buffer.fill_(255)
-        if stale is not None:
-            stale[1].fill_(255)
+        reply = self.workers[shard].serve(self._deliver(shard, parcel))
+        self._replies[shard] = self._deliver(shard, reply)
 
     def wait(self, shards):
         pass
 
     def receive(self, shard):
-        return self._replies[shard]
+        reply, self._replies[shard] = self._replies[shard], None
+        return reply
+
+    def tell(self, call):
+        pass
 
     def close(self):
         self.workers = []
 
 
 class InProcess(Sharded):
+    near = None  # for each shard; by default, every other one counts as on another node
+
     def _start(self):
-        return InProcessLinks(self.num_shards, self.on)
+        return self.near or [shard % 2 == 0 for shard in range(self.num_shards)]
+
+    def _reach(self, near, rank):
+        return InProcessLinks(near, self.on)
 
 
-def in_process(num_shards, on=None, by="row"):
+def in_process(num_shards, on=None, by="row", near=None):
     """A `Sharded` that needs no Ray. It splits by row, or tests' small tables would stay whole."""
-    return InProcess(num_shards, on, by)
+    store = InProcess(num_shards, on, by)
+    store.near = near
+    return store
 
 
 @pytest.fixture(scope="session")

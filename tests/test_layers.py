@@ -12,7 +12,7 @@ LAYERS = [
     ["pmt.errors"],
     ["pmt.atomic", "pmt.internals"],
     ["pmt.store"],
-    ["pmt.tensor"],
+    ["pmt.tensor", "pmt.trainers"],
     ["pmt.nn", "pmt.optim"],
     ["pmt.checkpoint", "pmt.serving", "pmt.interop"],
     ["pmt", "pmt.__init__"],

@@ -16,8 +16,9 @@ from pmt_kernels.rules import AHEAD, at
 from pmt_kernels.tiles import where
 
 # The gradient of a lookup's output: [batch, width], with rows `stride` bytes apart. `columns`
-# points to the column at which each feature starts. The other fields are those of its pool.LOOKUP.
-BACKWARD = record("ids offsets weights batch mode columns gradient stride winners width")
+# points to the column at which each feature starts. Every value is to be divided by `divisor`.
+# The other fields are those of its pool.LOOKUP.
+BACKWARD = record("ids offsets weights batch mode columns gradient stride winners width divisor")
 
 # What one feature of a lookup adds to its table's gradient. `backward` points to a BACKWARD record.
 PART = record("backward feature")
@@ -81,6 +82,7 @@ def gather(format: Any, width: int, parts: Any, share: int, shares: int) -> Any:
     lookup = record_at(parts[0].backward, BACKWARD)
     ready = len(parts) == 1 and lookup.stride == stride and lookup.mode != MEAN
     ready &= item_bytes(format) == item_bytes(wide) and _column(parts[0]) == 0
+    ready &= lookup.divisor == 1
     memory = np.empty(0 if ready else min(id_count, bag_count) * stride + 64, np.uint8)
     packed = lookup.gradient if ready else np.int64(memory.ctypes.data) + 63 & -64
 
@@ -108,7 +110,7 @@ def gather(format: Any, width: int, parts: Any, share: int, shares: int) -> Any:
             if ready:
                 row += 1
             elif n > before:
-                scale = 1 / (stop - start) if lookup.mode == MEAN else 1.0
+                scale = 1 / (lookup.divisor * (stop - start if lookup.mode == MEAN else 1))
                 gradient = gradients + bag * spacing
                 for column in range(0, width, lanes(format)):
                     prefetch_tile(row_at(format, gradient + _BAGS_AHEAD * spacing, width), column)

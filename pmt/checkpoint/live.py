@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -12,8 +11,6 @@ from torch.optim import Optimizer
 from pmt.internals import COMPILED_MODULE, children_of
 from pmt.store.base import Store
 from pmt.tensor import ManagedTensor, table_of
-
-T = TypeVar("T")
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
@@ -68,10 +65,3 @@ def stores_of(values: Iterable[Any]) -> list[Store]:
     """The stores of the managed tensors among values, in an order that all trainers share."""
     stores = (table_of(value).store for value in values if isinstance(value, ManagedTensor))
     return list({id(store): store for store in stores}.values())
-
-
-def once(stores: Sequence[Store], action: Callable[[], T]) -> T:
-    """Run an action in just one of the trainers that share any of the stores."""
-    for store in stores:
-        action = partial(store.once, action)
-    return action()

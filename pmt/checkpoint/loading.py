@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from pmt import atomic
+from pmt import atomic, trainers
 from pmt.checkpoint import live, spread, transfer
 from pmt.checkpoint.chunks import SavedTable
 from pmt.checkpoint.files import PathLike
@@ -40,8 +40,8 @@ def load(path: PathLike, model: nn.Module, optimizer: live.Optimizers = None) ->
     state = model.state_dict(keep_vars=True)
     stores = live.stores_of(state.values())
     for store in stores:
-        store.restore([], lambda: None)  # lost shards come back, so that state can be made on them
-    checkpoint = live.once(stores, partial(open_checkpoint, folder))
+        trainers.restore(store, [], lambda: None)  # so that state can be made on new shards
+    checkpoint = trainers.once(stores, partial(open_checkpoint, folder))
 
     plan = _Plan(folder)
     plan.match_model(model, state, checkpoint.model)
@@ -82,7 +82,7 @@ class _Plan:
         for store in stores:
             rows = [(table, saved) for table, saved in self.tables() if table.store is store]
             read = partial(transfer.read_tables, rows, self.weights)
-            store.restore([table for table, _ in rows], read)
+            trainers.restore(store, [table for table, _ in rows], read)
         for target, saved in self.rows:
             if isinstance(target, ManagedTensor):
                 torch.autograd.graph.increment_version(target)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from pmt import trainers
 from pmt.atomic import check_whole
 from pmt.checkpoint import live, spread, tensor_file, transfer, tree
 from pmt.checkpoint.files import Digest, PathLike
@@ -62,7 +63,7 @@ def save(
     stores = live.stores_of(state.values())
     if has_spread and not any(isinstance(store, Sharded) for store in stores):
         return spread.in_first_rank(write)
-    live.once(stores, write)
+    trainers.once(stores, write)
 
 
 def _optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pmt.internals import pytree
-from pmt.store.sharded.trainers import attempt
 from pmt.store.sharded.worker import portable
+from pmt.trainers.meetings import attempt
 
 
 def is_spread(value: object) -> bool:

@@ -11,12 +11,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from pmt import internals
-from pmt.errors import Error, ShardError
+from pmt.errors import Error
 from pmt.internals import pytree
 from pmt.store.sharded import Sharded
-from pmt.store.sharded.table import ShardedTable
+from pmt.store.sharded.table import ShardedTable, sharded
 from pmt.tensor import ManagedTensor, is_table, rebind, table_of, wrap
 from pmt.tensor.tables import table_beside
+from pmt.tensor.tensor import get_grad
+from pmt.trainers import coordinator_of
 
 _ANCHOR = "_pmt_anchor"
 
@@ -38,7 +40,10 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         several = dist.get_world_size() > 1
         by_store = _by_store(module, managed) if several else {}
         for store, tensors in by_store.items():
-            store.adopt([table_of(tensor) for tensor in tensors])
+            tables = [sharded(table_of(tensor)) for tensor in tensors]
+            coordinator_of(store).share(store.session, "share a model", tables)
+            for table in tables:
+                table.trained = True
 
         # Torch asks for a parameter of the root module by two names.
         ignored = internals.hide_from_ddp(module, [*managed, *(f".{name}" for name in managed)])
@@ -78,7 +83,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         try:
             output = super().forward(*inputs, **kwargs)
         except Exception as error:
-            if meets or (learns and isinstance(error, ShardError)):
+            if learns:  # under no_sync(), the others come when they next synchronise
                 self._meet("end a forward pass", error)
             raise
         if meets:
@@ -101,7 +106,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def _meet(self, purpose: str, error: Exception | None = None) -> None:
         for store in self._tables:
-            store.trainers.meet(store.session, purpose, error)
+            coordinator_of(store).meet(store.session, purpose, error)
 
     def _average_at_end(self, _: Tensor) -> None:
         if self._averaging != (current := internals.backward_pass()):
@@ -111,20 +116,26 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def _average(self) -> None:
         self._owes_mean = False
-        for store, tensors in self._tables.items():
-            weights = [tensor for tensor in tensors if tensor.requires_grad]
-            tables = [table_of(weight) for weight in weights]
-            own = [
-                None if weight.grad is None else table_beside(table, weight.grad)
-                for weight, table in zip(weights, tables, strict=True)
-            ]
-            for weight, mean in zip(weights, store.average(tables, own), strict=True):
-                if mean is None:
-                    continue
-                if is_table(weight.grad):
-                    rebind(weight.grad, mean)
-                else:
-                    weight.grad = wrap(mean, coo=id(weight) in self._coo)
+        with internals.without_overrides():
+            for store, tensors in self._tables.items():
+                if weights := [tensor for tensor in tensors if tensor.requires_grad]:
+                    self._average_on(store, weights)
+
+    def _average_on(self, store: Sharded, weights: list[ManagedTensor]) -> None:
+        tables: list[Any] = [weight._table for weight in weights]
+        gradients = [get_grad(weight) for weight in weights]
+        own: list[Any] = [
+            None if gradient is None else table_beside(table, gradient)
+            for table, gradient in zip(tables, gradients, strict=True)
+        ]
+        means = coordinator_of(store).average(tables, own)
+        for weight, gradient, mean in zip(weights, gradients, means, strict=True):
+            if mean is None:
+                continue
+            if not is_table(gradient):
+                weight.grad = wrap(mean, coo=id(weight) in self._coo)
+            elif gradient._table is not mean:
+                rebind(gradient, mean)
 
 
 def _before_adding(
@@ -155,7 +166,7 @@ def _by_store(
                 f"table {name!r} is in {store!r}, so each trainer would change a copy of its own; "
                 "give it storage=pmt.Sharded(num_shards)"
             )
-        if store.trainers.size != dist.get_world_size():
+        if coordinator_of(store).size != dist.get_world_size():
             raise Error(
                 f"table {name!r} was made before torch.distributed was initialised, so its shards "
                 "belong to one trainer; make the storage and the model in the training function"

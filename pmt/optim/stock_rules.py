@@ -172,7 +172,7 @@ class Pass:
     def _by_rows(self, table: Table, gradient: Any, state: State) -> bool:
         _, dim, dtype, _, _ = table.spec
         own = usable_table(table, gradient, dim, dtype)
-        if own is None or not own.sparse or not own.averaged:
+        if own is None or not own.sparse:
             return False
         step = int(state["step"]) + 1 if self._kind.counts_steps else 1
         if (rule := self._kind.by_rows(self._group, gradient._spec.coo, step)) is None:

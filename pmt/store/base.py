@@ -122,6 +122,7 @@ class Table(ABC):
     label: str | None = None  # its name in errors, which tables made beside it take over
     buffer: Tensor | None = None  # all the rows, if they are one [rows, dim] tensor on the CPU
     in_ram = False  # whether there is a buffer, and it is not mapped from a file
+    trained = False  # whether it has had a gradient, after which all trainers must treat it alike
 
     @abstractmethod
     def read(self, ids: Ids) -> Tensor:
@@ -155,11 +156,6 @@ class Table(ABC):
     def expose(self, *, writes: bool = False) -> Tensor:
         """The buffer, once it is clear that it may be read, or written."""
         raise NotImplementedError
-
-    @property
-    def averaged(self) -> bool:
-        """Whether a step may apply this gradient: it is not one of several trainers' own."""
-        return True
 
     def rename(self, label: str | None) -> None:
         self.label = label
@@ -229,11 +225,3 @@ class Store(ABC):
     @abstractmethod
     def stats(self, table: Table, gradient: Table | None) -> list[Stats]:
         """Describe a table and the gradient beside it, with one record for each shard."""
-
-    def once(self, action: Callable[[], T]) -> T:
-        """Run `action` in one of the trainers that share this store; all get its outcome."""
-        return action()
-
-    def restore(self, tables: Sequence[Table], action: Callable[[], None]) -> None:
-        """Replace any lost shards, then run `once` an action that rewrites all of `tables`."""
-        self.once(action)

@@ -107,7 +107,10 @@ class ManagedTensor(Checkpointable, Tensor):
     @eager
     def grad(self) -> Tensor | None:
         with without_overrides():
-            return _GRAD.__get__(self)
+            gradient: Tensor | None = _GRAD.__get__(self)
+        if gradient is not None:
+            self._table.trained = True
+        return gradient
 
     @grad.setter
     @eager

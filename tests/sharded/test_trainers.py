@@ -15,6 +15,7 @@ from torch import nn
 
 import pmt
 from pmt.store.sharded import connect
+from pmt.trainers import once
 
 
 class Trainer:
@@ -245,8 +246,8 @@ def test_what_cannot_be_right_is_refused(both):
 def test_once_runs_in_one_trainer_and_tells_all(both):
     def check(rank, storage):
         with pytest.raises(ZeroDivisionError):
-            storage.once(lambda: 1 / rank)
-        return storage.once(lambda: storage.once(os.getpid))
+            once([storage], lambda: 1 / rank)
+        return once([storage], lambda: once([storage], os.getpid))
 
     first, second = both(check)
     assert first == second

@@ -33,25 +33,34 @@ class Backward:
 
     `gradient` is [batch, sum of dims], with a last stride of 1, and each feature starts at its
     entry of `columns`. With "max", `winners` has that shape too, and holds the position in its bag
-    of each value.
+    of each value. In a mean over several trainers, `divisor` is their number.
     """
 
     def __init__(
-        self, bags: Bags, columns: array[int], gradient: Tensor, winners: Tensor | None = None
+        self,
+        bags: Bags,
+        columns: array[int],
+        gradient: Tensor,
+        winners: Tensor | None = None,
+        divisor: int = 1,
     ) -> None:
         self.bags, self.columns, self.gradient, self.winners = bags, columns, gradient, winners
+        self.divisor = divisor
         ids, offsets, weights, mode = bags
         batch, width = gradient.shape
         self.batch, self.size, stride = batch, ids.numel(), gradient.stride(0) * gradient.itemsize
         lookup = read_address(ids), read_address(offsets), address(weights), batch, MODES[mode]
         rows = columns.buffer_info()[0], read_address(gradient), stride, address(winners), width
-        self._record = array("q", lookup + rows)  # a BACKWARD record, for the kernels
+        self._record = array("q", (*lookup, *rows, divisor))  # a BACKWARD record, for the kernels
         self.record = self._record.buffer_info()[0]
 
     @classmethod
     def of_rows(cls, ids: Tensor, gradient: Tensor) -> Backward:
         """With a row for each of some contiguous ids, which nothing may write any more."""
         return cls(Bags(ids, one_per_bag(ids.numel())), _ONE_FEATURE, gradient)
+
+    def divided(self, by: int) -> Backward:
+        return Backward(self.bags, self.columns, self.gradient, self.winners, self.divisor * by)
 
     @functools.cached_property
     def starts(self) -> list[int]:

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pmt.store.base import CPU, Bags, Rule, wide_dtype
+from pmt.store.base import Bags, Rule, wide_dtype
 from pmt.store.local.backward import MODES, Part, address
 from pmt.store.local.plan import Plan
-from pmt.store.local.table import LocalTable
 from pmt_kernels import compiler, rules, threads
 from pmt_kernels import pool as pooling
 from pmt_kernels import update as updating
@@ -32,19 +31,17 @@ def _threads(ids: int) -> int:
     return max(1, min(torch.get_num_threads(), ids // _IDS_PER_THREAD))
 
 
-def pool(tables: Sequence[LocalTable], plan: Plan, bags: Bags) -> tuple[Tensor, Tensor | None]:
-    """Give the pooled rows, and the winners of "max"."""
+def pool(tables: Sequence[Any], plan: Plan, bags: Bags, out: Tensor) -> Tensor | None:
+    """Write the pooled rows to a contiguous matrix, and give the winners of "max"."""
     ids, offsets, weights, mode = bags
-    dtype, batch = tables[0].spec.dtype, (offsets.numel() - 1) // len(tables)
-    out, winners = torch.empty(batch, plan.width, dtype=dtype, device=CPU), None
-    if mode == "max":
-        winners = torch.empty_like(out, dtype=wide_dtype(dtype))
+    batch = (offsets.numel() - 1) // len(tables)
+    winners = torch.empty_like(out, dtype=wide_dtype(out.dtype)) if mode == "max" else None
     lookup = address(ids), address(offsets), address(weights), batch, MODES[mode]
     results = out.data_ptr(), address(winners), plan.width
     count = _threads(ids.numel() + offsets.numel())
     for launch in plan.launches:
         threads.run(pooling.pool, count, *launch, *lookup, *results)
-    return out, winners
+    return winners
 
 
 def prepare(formats: Iterable[Any]) -> None:

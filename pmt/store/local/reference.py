@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from math import sqrt
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,11 +43,13 @@ def _sizes(offsets: Tensor, like: Tensor) -> Tensor:
     return offsets.diff().clamp(min=1).to(like)[:, None]
 
 
-def pool(tables: Sequence[Table], plan: Plan, bags: Bags) -> tuple[Tensor, Tensor | None]:
-    """Give the pooled rows, and the winners of "max"."""
+def pool(tables: Sequence[Any], plan: Plan, bags: Bags, pooled: Tensor) -> Tensor | None:
+    """Write the pooled rows to a matrix, and give the winners of "max"."""
     batch = (len(bags.offsets) - 1) // len(tables)
-    outs, winners = [], []
+    winners = None
     for feature, table in enumerate(tables):
+        if isinstance(table, int):
+            continue
         offsets = bags.offsets[feature * batch : (feature + 1) * batch + 1]
         wide = wide_dtype(table.spec.dtype)
         out = torch.zeros(batch, table.spec.dim, dtype=wide, device=table.store.device)
@@ -60,10 +62,12 @@ def pool(tables: Sequence[Table], plan: Plan, bags: Bags) -> tuple[Tensor, Tenso
                 _keep_largest(out, won, rows, entries)
         if bags.mode == "mean":
             out /= _sizes(offsets, out)
-        outs.append(out.to(table.spec.dtype))
+        columns = slice(start := plan.columns[feature], start + table.spec.dim)
+        pooled[:, columns] = out
         if won is not None:
-            winners.append(won)
-    return torch.cat(outs, 1), torch.cat(winners, 1) if winners else None
+            winners = won.new_empty(pooled.shape) if winners is None else winners
+            winners[:, columns] = won
+    return winners
 
 
 def _keep_largest(out: Tensor, won: Tensor, rows: Tensor, entries: _Entries) -> None:
@@ -87,7 +91,7 @@ def _coalesce(table: Table, parts: Sequence[Part]) -> tuple[Tensor, Tensor]:
     for backward, feature in parts:
         bags, winners, offsets = backward.bags, backward.winners, backward.offsets(feature)
         columns = slice(start := backward.columns[feature], start + table.spec.dim)
-        gradient = backward.gradient[:, columns].to(wide)
+        gradient = backward.gradient[:, columns].to(wide) / backward.divisor
         if bags.mode == "mean":
             gradient = gradient * (1 / _sizes(offsets, gradient))
         for entries in _entries(bags, offsets, table):

@@ -8,7 +8,7 @@ import os
 import socket
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -20,10 +20,10 @@ from pmt.store.base import CPU, Bags, Pullback, Rule, Spec, Stats, Store, Table
 from pmt.store.blocks import as_tensor, split
 from pmt.store.init import ZEROS
 from pmt.store.local import compiled, reference
-from pmt.store.local.backward import Backward, count_ids, ids_of, snapshot
+from pmt.store.local.backward import Backward, Part, count_ids, ids_of, snapshot
 from pmt.store.local.gradient import Gradient
 from pmt.store.local.memory import SMALL, Heap, Memory, Ram
-from pmt.store.local.plan import Plan, plan_for
+from pmt.store.local.plan import Plan, gap, plan_for
 from pmt.store.local.table import DenseTable, LazyTable, LocalTable
 from pmt.store.locks import locked
 from pmt_kernels.index import distinct_at_most
@@ -80,39 +80,62 @@ class LocalStore(Store):
         return table
 
     def pool(self, tables: Sequence[Any], bags: Bags) -> tuple[Tensor, Pullback]:
-        plan, out, winners = locked(tables, self._pool, tables, bags)
+        shape = (bags.offsets.numel() - 1) // len(tables), sum([t.spec.dim for t in tables])
+        out = torch.empty(shape, dtype=tables[0].spec.dtype, device=self.device)
+        return out, self.pool_into(out, tables, bags, copies=True)
+
+    def pool_into(
+        self, out: Tensor, features: Sequence[Any], bags: Bags, *, copies: bool = False
+    ) -> Pullback:
+        """Like `pool`, but write to a contiguous matrix, which several stores may fill together.
+
+        A number in place of a table leaves out a feature of that width. Unless the pullback
+        `copies` the gradient that it is given, nothing may write to that any more.
+        """
+        tables = [table for table in features if type(table) is not int]
+        plan, winners = locked(tables, self._pool, features, bags, out)
 
         def pullback(gradient: Tensor, wanted: Sequence[Table]) -> list[Table]:
             if gradient.device != self.device:
                 gradient = gradient.to(self.device)
-            backward = Backward(bags, plan.columns, snapshot(gradient), winners)
-            allocate = self._allocate_gradient
+            kept = snapshot(gradient) if copies else gradient
+            backward, allocate = (
+                Backward(bags, plan.columns, kept, winners),
+                self._allocate_gradient,
+            )
             results: dict[Table, Any] = {
                 t: Gradient(self, t.spec, allocate, t.label) for t in wanted
             }
-            for feature, table in enumerate(tables):
+            for feature, table in enumerate(features):
                 if table in results:
                     results[table].parts += ((backward, feature),)
             return list(results.values())
 
-        return out, pullback
+        return pullback
 
     def gradient_of_rows(self, table: Table, ids: Tensor, rows: Tensor) -> Table:
+        return self.gradient_of(table, [(Backward.of_rows(ids, snapshot(rows)), 0)])
+
+    def gradient_of(self, table: Table, parts: Iterable[Part]) -> Gradient:
         gradient = Gradient(self, table.spec, self._allocate_gradient, table.label)
-        gradient.parts = ((Backward.of_rows(ids, snapshot(rows)), 0),)
+        gradient.parts = tuple(parts)
         return gradient
 
-    def _pool(self, tables: Sequence[LocalTable], bags: Bags) -> tuple[Plan, Tensor, Tensor | None]:
-        layouts = tuple([table.column.layout for table in tables])
-        plan, engine = plan_for(layouts), self._engine(layouts[0].format)
+    def _pool(self, features: Sequence[Any], bags: Bags, out: Tensor) -> tuple[Plan, Tensor | None]:
+        plan = plan_for(
+            tuple([f.column.layout if type(f) is not int else gap(f) for f in features])
+        )
+        read = []
         if self.on_disk:
-            ends = itertools.pairwise(bags.starts(len(tables)))
-            for table, (start, stop) in zip(tables, ends, strict=True):
-                table.column.read_ahead(bags.ids[start:stop])
-        out, winners = engine.pool(tables, plan, bags)
-        for table in tables if self.on_disk else ():
-            table.column.after_read()
-        return plan, out, winners
+            ends = itertools.pairwise(bags.starts(len(features)))
+            for table, (start, stop) in zip(features, ends, strict=True):
+                if type(table) is not int:
+                    table.column.read_ahead(bags.ids[start:stop])
+                    read.append(table.column)
+        winners = self._engine(plan.launches[0][0]).pool(features, plan, bags, out)
+        for column in read:
+            column.after_read()
+        return plan, winners
 
     def prepare(self, rule: Rule, updates: Sequence[Any]) -> Callable[[], None]:
         weights, gradients, states, _, _ = zip(*updates, strict=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+import socket
 import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -13,54 +14,46 @@ import ray
 import torch
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-from torch import Tensor
 
 from pmt.errors import ShardError
 from pmt.store.base import Store
-from pmt.store.sharded.channels import Gloo, SharedMemory, Ticket
-from pmt.store.sharded.wire import Parcel
-from pmt.store.sharded.worker import Worker
+from pmt.store.sharded import channel
+from pmt.store.sharded.worker import Call, Worker
 
 # A new process must import torch before it can answer, which `timeout` need not allow for.
 START_SECONDS = 120.0
+_SOME_CPU = 0.01  # enough to make an autoscaler add a node
 
 
 class Shard:
     """The actor. It is never restarted, and no call to it is retried."""
-
-    def __init__(self) -> None:
-        self._gloo: dict[int, Gloo] = {}
-        self._turn = threading.Lock()
 
     def open(self, store: bytes, threads: int) -> str:
         torch.set_num_threads(threads)
         self._worker = Worker(pickle.loads(store))
         return ray.util.get_node_ip_address()
 
-    def share_memory(self, invitation: list[tuple[str, int]]) -> bool:
-        """Serve a trainer on this node from now on, without the millisecond of a Ray call."""
+    def invite(self, rank: int, secret: bytes, near: bool) -> channel.Address:
+        """Serve a trainer at an address, since a Ray call would cost a millisecond and a copy."""
+        listener = channel.listen(None if near else ray.util.get_node_ip_address())
+        address = listener.getsockname()
+        threading.Thread(target=self._attend, args=[rank, listener, secret], daemon=True).start()
+        return address.decode() if near else address[:2]
+
+    def _attend(self, rank: int, listener: socket.socket, secret: bytes) -> None:
         try:
-            channel = SharedMemory.join(invitation)
-        except OSError:
-            return False
-        threading.Thread(target=self._attend, args=[channel], daemon=True).start()
-        return True
+            trainer = channel.accept(listener, secret, START_SECONDS)
+        except TimeoutError:
+            return
+        try:
+            with contextlib.suppress(OSError), contextlib.closing(trainer):
+                while True:
+                    trainer.send(self._worker.serve(trainer.receive()))
+        finally:
+            self.hear(("abandon", f"trainer {rank} is lost, or has closed its storage"))
 
-    def _attend(self, channel: SharedMemory) -> None:
-        with contextlib.suppress(ConnectionError), contextlib.closing(channel):
-            while True:
-                channel.send(self._work(*channel.receive()))
-
-    def join_gloo(self, rank: int, name: str, timeout: float) -> None:
-        self._gloo[rank] = Gloo(name, 1, timeout, START_SECONDS)
-
-    def serve(self, rank: int, header: bytes, ticket: Ticket) -> tuple[bytes, Ticket]:
-        reply = self._work(header, self._gloo[rank].receive(ticket))
-        return reply.header, self._gloo[rank].send(reply)
-
-    def _work(self, header: bytes, buffer: Tensor) -> Parcel:
-        with self._turn:
-            return self._worker.serve(header, buffer)
+    def hear(self, call: Call) -> None:
+        self._worker.hear(call)
 
     @ray.method(concurrency_group="ping")
     def ping(self) -> None:
@@ -77,7 +70,9 @@ class Fleet(NamedTuple):
 
 def start(num_shards: int, on: Store, resources: Mapping[str, float], timeout: float) -> Fleet:
     while True:
-        nodes = _reserve(num_shards, resources, timeout) if resources else _spread(num_shards)
+        nodes = (
+            _reserve(num_shards, resources, timeout) if resources else _spread(num_shards, timeout)
+        )
         cores = cores_by_node()
         try:
             return _start_on(nodes, cores, on, resources, timeout)
@@ -125,11 +120,18 @@ def cores_by_node() -> dict[str, float]:
     return {node["NodeID"]: node["Resources"].get("CPU", 0) for node in alive}
 
 
-def _spread(num_shards: int) -> list[str]:
+def _spread(num_shards: int, timeout: float) -> list[str]:
     """Take the nodes in turn, except those without CPUs: that is how a head is kept free."""
     cores = cores_by_node()
-    nodes = sorted(filter(cores.get, cores)) or sorted(cores)
-    return [nodes[shard % len(nodes)] for shard in range(num_shards)]
+    if nodes := sorted(filter(cores.get, cores)):
+        return [nodes[shard % len(nodes)] for shard in range(num_shards)]
+    try:
+        return _reserve(num_shards, {"CPU": _SOME_CPU}, timeout)
+    except ShardError:
+        raise ShardError(
+            f"no node with CPUs joined the Ray cluster within {timeout:g} s, and shards keep off "
+            "nodes without any; add a worker, or give Sharded a longer timeout"
+        ) from None
 
 
 def _reserve(num_shards: int, resources: Mapping[str, float], timeout: float) -> list[str]:

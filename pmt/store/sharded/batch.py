@@ -26,6 +26,7 @@ class Batch:
         self.size = (len(self.offsets) - 1) // len(tables)
         self.starts = bags.starts(len(tables))
         self.columns = [0, *itertools.accumulate(table.spec.dim for table in tables)]
+        self._distinct: tuple[Features, tuple[np.ndarray, ...]] | None = None
 
     def count(self, features: list[int]) -> int:
         return sum(self.starts[feature + 1] - self.starts[feature] for feature in features)
@@ -44,9 +45,13 @@ class Batch:
         return torch.from_numpy(offsets)
 
     def distinct_rows(self, features: Features, num_shards: int) -> tuple[np.ndarray, ...]:
-        order = np.array([feature for own in features.values() for feature in own])
-        tables = np.array([(len(own), t.shards[0], len(t.shards)) for t, own in features.items()])
-        return routing.distinct_rows(self.ids, self.offsets, order, self.size, tables, num_shards)
+        """The last answer is kept, since the plan and then its route often ask the same."""
+        if self._distinct is None or list(self._distinct[0]) != list(features):
+            order = np.array([feature for own in features.values() for feature in own])
+            tables = np.array([(len(o), t.shards[0], len(t.shards)) for t, o in features.items()])
+            lookup = self.ids, self.offsets, order, self.size
+            self._distinct = features, routing.distinct_rows(*lookup, tables, num_shards)
+        return self._distinct[1]
 
 
 def _runs(features: list[int]) -> list[tuple[int, int]]:

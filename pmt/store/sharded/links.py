@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
-import os
+import secrets
 import time
-import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import ray
+import torch
 from ray.exceptions import ActorUnavailableError, RayError
-from torch import Tensor
 
 from pmt.errors import ShardError
+from pmt.store.sharded import arena, channel
 from pmt.store.sharded.actors import START_SECONDS, Fleet, kill
-from pmt.store.sharded.channels import Gloo, Network, SharedMemory
 from pmt.store.sharded.session import Links
-from pmt.store.sharded.wire import Parcel
+from pmt.store.sharded.wire import Parcel, Shared, Unpacker
+from pmt.store.sharded.worker import Call
 
 _pause_openmp = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
 _SOFTLY = 1
@@ -30,23 +29,25 @@ class RayLinks(Links):
         self._actors, self.nodes, self._addresses = fleet
         self._rank, self._timeout = rank, timeout
         self._here = ray.get_runtime_context().get_node_id()
+        self._arena = arena.Arena() if arena.AVAILABLE and self._here in self.nodes else None
         self._channels = [self._connect(shard) for shard in range(len(self.nodes))]
+        self.near = [each.shares_memory for each in self._channels]
 
     def describe(self, shard: int) -> str:
         return f"{super().describe(shard)} ({self._addresses[shard]})"
 
-    def _connect(self, shard: int) -> SharedMemory | Network:
-        actor, get = self._actors[shard], functools.partial(ray.get, timeout=START_SECONDS)
+    def _connect(self, shard: int) -> channel.Channel:
+        def dial(near: bool) -> channel.Channel:
+            secret = secrets.token_bytes(32)
+            invited = self._actors[shard].invite.remote(self._rank, secret, near)
+            address = ray.get(invited, timeout=START_SECONDS)
+            return channel.dial(address, secret, self._arena, self._timeout)
+
         with self._reaching(shard):
-            if self.nodes[shard] == self._here and hasattr(os, "memfd_create"):
-                memory = SharedMemory.offer(lambda files: get(actor.share_memory.remote(files)))
-                if memory is not None:
-                    return memory
-            name = uuid.uuid4().hex
-            joined = actor.join_gloo.remote(self._rank, name, self._timeout)
-            gloo = Gloo(name, 0, self._timeout, START_SECONDS)
-            get(joined)
-            return Network(functools.partial(actor.serve.remote, self._rank), gloo)
+            if self._arena is not None and self.nodes[shard] == self._here:
+                with contextlib.suppress(ConnectionRefusedError):  # it is in another container
+                    return dial(near=True)
+            return dial(near=False)
 
     @contextlib.contextmanager
     def _reaching(self, shard: int) -> Iterator[None]:
@@ -54,12 +55,21 @@ class RayLinks(Links):
             if not ray.is_initialized():  # any other call would start a Ray with its defaults
                 raise ConnectionError("Ray has been shut down")
             yield
-        except BrokenPipeError as error:
-            raise ShardError(f"{self.describe(shard)} is lost: its process has ended") from error
-        except (RayError, RuntimeError, ValueError, ConnectionError, TimeoutError) as error:
-            cause = str(error).strip().partition("\n")[0].rstrip(".")
-            cause = "Ray cannot reach it" if isinstance(error, ActorUnavailableError) else cause
-            raise ShardError(f"{self.describe(shard)} is lost: {cause}") from error
+        except (RayError, RuntimeError, ValueError, OSError) as error:
+            raise ShardError(f"{self.describe(shard)} is lost: {self._cause(error)}") from error
+
+    def _cause(self, error: Exception) -> str:
+        if isinstance(error, BrokenPipeError | ConnectionResetError):
+            return channel.ENDED
+        if isinstance(error, TimeoutError):
+            return f"it gave no sign of life in {self._timeout:g} s"
+        if isinstance(error, ActorUnavailableError):
+            return "Ray cannot reach it"
+        return str(error).strip().partition("\n")[0].rstrip(".")
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Shared:
+        assert self._arena is not None
+        return self._arena.empty(shape, dtype)
 
     def send(self, shard: int, parcel: Parcel) -> None:
         with self._reaching(shard):
@@ -79,7 +89,7 @@ class RayLinks(Links):
                             ray.get(pings[shard][0])  # a failed ping is ready too
                         pings[shard] = self._actors[shard].ping.remote(), time.monotonic()
                     elif time.monotonic() - pings[shard][1] > self._timeout - 3 * interval:
-                        raise TimeoutError(f"it gave no sign of life in {self._timeout:g} s")
+                        raise TimeoutError
 
     def _still_busy(self, shards: Sequence[int], deadline: float) -> list[int]:
         busy = []
@@ -89,11 +99,18 @@ class RayLinks(Links):
                     busy.append(shard)
         return busy
 
-    def receive(self, shard: int) -> tuple[bytes, Tensor]:
+    def receive(self, shard: int) -> Unpacker:
         with self._reaching(shard):
             return self._channels[shard].receive()
 
+    def tell(self, call: Call) -> None:
+        for shard, actor in enumerate(self._actors):
+            with contextlib.suppress(ShardError), self._reaching(shard):
+                actor.hear.remote(call)
+
     def close(self) -> None:
+        for each in self._channels:
+            each.close()
         if self._rank == 0:
             kill(self._actors)
         self._actors, self._channels = [], []

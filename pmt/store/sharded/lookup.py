@@ -1,10 +1,15 @@
-"""A lookup over shards. Each table's part travels as sums of bags or as distinct rows."""
+"""A lookup over shards, in stages: plan the routes, request, assemble, and pull back.
+
+Each table's part travels as sums of bags or as distinct rows. Shards that share this trainer's
+memory write their sums straight into its output.
+"""
 
 from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,106 +20,134 @@ from pmt.store.base import ADD, Bags, Table, Update
 from pmt.store.sharded.batch import Batch, Columns, Features
 from pmt.store.sharded.session import Calls, Handle, Session
 from pmt.store.sharded.table import ShardedTable, sharded
-from pmt.store.sharded.wire import Joined
+from pmt.store.sharded.wire import Joined, Shared
 from pmt_kernels import routing
 
-Gradients = dict[ShardedTable, ShardedTable]
+Gradients = dict[ShardedTable, int]  # the key of each one that is wanted
 
 # With this many times more ids than sums, the distinct rows are not worth counting.
 _MAX_REPEATS = 4
+# A whole table's rows cost the trainer work that its sums do not, so they must save this much.
+_MIN_SAVED_BYTES, _MIN_SAVED_SHARE = 32 << 10, 0.25
 
 
 class Lookup:
-    """Pools bags with one message to each shard. Calling it is the pullback, with one more."""
+    """One message to each shard pools all the bags, and one more carries their gradient."""
 
-    def __init__(self, session: Session, tables: Sequence[ShardedTable], bags: Bags) -> None:
-        self._session = session
-        batch = Batch(tables, bags)
-        self._routes = list(_plan(session, batch))
-        requests = [route.request(batch) for route in self._routes]
-        shape, dtype = (batch.size, batch.columns[-1]), tables[0].spec.dtype
-        output = torch.empty(shape, dtype=dtype, device="cpu")
+    def __init__(
+        self, session: Session, tables: Sequence[ShardedTable], bags: Bags, near: bool
+    ) -> None:
+        self._session, self._batch = session, Batch(tables, bags)
+        self._routes = list(_plan(session, self._batch, near))
 
-        def finish(replies: list[Tensor]) -> None:
-            remaining = iter(replies)
-            for route, calls in zip(self._routes, requests, strict=True):
-                route.finish(list(itertools.islice(remaining, len(calls))), output)
+    def pool(self) -> Tensor:
+        """Autograd keeps the lookup from its output, so the lookup must not keep the output."""
+        batch, routes = self._batch, self._routes
+        shape, dtype = (batch.size, batch.columns[-1]), batch.tables[0].spec.dtype
+        shared = self._session.links.empty(shape, dtype) if type(routes[0]) is _InPlace else None
+        output = shared.tensor if shared else torch.empty(shape, dtype=dtype, device="cpu")
+        requests = [route.request(batch, shared) for route in routes]
+        replies = iter(self._session.call([call for calls in requests for call in calls]))
+        for route, calls in zip(routes, requests, strict=True):
+            route.assemble(list(itertools.islice(replies, len(calls))), output)
+        del self._batch
+        return output
 
-        session.exchange([call for calls in requests for call in calls], finish)
-        self._output = [output]
-
-    def take_output(self) -> Tensor:
-        """Autograd keeps the pullback from the output, so the pullback must not keep the output."""
-        return self._output.pop()
-
-    def __call__(self, grad: Tensor, tables: Sequence[Table]) -> list[Table]:
+    def pull_back(self, grad: Tensor, tables: Sequence[Table]) -> list[Table]:
+        results = [sharded(table).new_gradient() for table in tables]
+        keys: Any = {t: result.handle.key for t, result in zip(tables, results, strict=True)}
         grad = grad.cpu()
-        gradients: Gradients = {}
-        for table in map(sharded, tables):
-            handle = Handle(self._session, table.shards)
-            gradients[table] = ShardedTable(table.store, handle, table.spec, True, "batch")
-            table.trained = True
-        needed = [route for route in self._routes if not gradients.keys().isdisjoint(route.keys)]
-        self._session.post([call for route in needed for call in route.pull(grad, gradients)])
-        return [gradients[sharded(table)] for table in tables]
+        needed = [route for route in self._routes if not keys.keys().isdisjoint(route.keys)]
+        self._session.deliver([call for route in needed for call in route.pull_back(grad, keys)])
+        return [*results]
 
 
-def _plan(session: Session, batch: Batch) -> Iterator[_Route]:
+def _plan(session: Session, batch: Batch, near: bool) -> Iterator[_Route]:
     features: Features = {}
     for feature, table in enumerate(batch.tables):
         features.setdefault(table, []).append(feature)
-    as_rows = _better_as_rows(batch, features, len(session.shards))
+    as_rows = _better_as_rows(batch, features, len(session.shards), near)
+    in_place: Features = {}
     by_width: dict[int, Features] = {}
     by_place: dict[range, Features] = {}
     for table, own in features.items():
+        shards = table.handle.shards
         if table in as_rows:
             by_width.setdefault(table.spec.dim, {})[table] = own
+        elif len(shards) == 1 and session.links.near[shards[0]] and batch.ids.size:
+            in_place[table] = own
         else:
-            by_place.setdefault(table.shards, {})[table] = own
+            by_place.setdefault(shards, {})[table] = own
+    if in_place:
+        yield _InPlace(Handle(session, session.shards), in_place)
     for group in by_width.values():
-        yield _Rows(Handle(session, session.shards), batch, group)
+        yield _Rows(Handle(session, session.shards), group)
     for shards, group in by_place.items():
-        yield _Sums(Handle(session, shards), batch, group)
+        yield _Sums(Handle(session, shards), group)
 
 
-def _better_as_rows(batch: Batch, features: Features, num_shards: int) -> set[ShardedTable]:
-    """The choice depends on the batch and the placement alone, so a rerun rounds the same way."""
-    chosen = set()
-    sums = {table: len(own) * batch.size * len(table.shards) for table, own in features.items()}
-    doubtful: Features = {}
+def _better_as_rows(batch: Batch, features: Features, shards: int, near: bool) -> set[ShardedTable]:
+    """The two ways round differently, so the choice must not depend on which node has a shard."""
+    chosen, doubtful, worth = set(), {}, []
     for table, own in features.items():
-        if len(table.shards) == 1:
+        spread = len(table.handle.shards)
+        if spread == 1 and near:
             continue
+        rows, dim, dtype, _, _ = table.spec
         # A maximum's gradient must know which row won, and 16-bit sums must be rounded only once.
-        inexact = batch.bags.mode == "max" or table.spec.dtype.itemsize < 4
-        if inexact or min(batch.count(own), table.spec.rows) < sums[table]:
+        inexact = batch.bags.mode == "max" or dtype.itemsize < 4
+        limit: float = len(own) * batch.size * spread  # fewer rows than this beat the sums
+        if spread == 1:
+            saving = max(_MIN_SAVED_BYTES / (dim * dtype.itemsize), _MIN_SAVED_SHARE * limit)
+            limit, inexact = 0 if inexact else limit - saving, False
+        if inexact or min(batch.count(own), rows) < limit:
             chosen.add(table)
-        elif batch.count(own) < _MAX_REPEATS * sums[table]:
+        elif batch.count(own) < _MAX_REPEATS * limit:
             doubtful[table] = own
+            worth.append(limit)
     if doubtful:
-        counts = batch.distinct_rows(doubtful, num_shards)[1].sum(axis=0)
-        chosen.update(t for t, rows in zip(doubtful, counts, strict=True) if rows < sums[t])
+        counts = batch.distinct_rows(doubtful, shards)[1].sum(axis=0)
+        chosen.update(itertools.compress(doubtful, counts < worth))
     return chosen
 
 
 class _Route(ABC):
     """The way of some tables' features to the shards and back."""
 
-    def __init__(self, handle: Handle, batch: Batch, features: Features) -> None:
-        self.keys = {table: table.key for table in features}
-        self._handle = handle
-        self._features = [feature for own in features.values() for feature in own]
-        self._columns = Columns(batch.columns, self._features)
-        self._group = features
+    def __init__(self, handle: Handle, features: Features) -> None:
+        self.keys = handle.session.keys_of(features)
+        self._handle, self._links, self._group = handle, handle.session.links, features
 
     @abstractmethod
-    def request(self, batch: Batch) -> Calls: ...
+    def request(self, batch: Batch, output: Shared | None) -> Calls: ...
+
+    def assemble(self, replies: list[Any], output: Tensor) -> None:  # noqa: B027
+        """Write this route's columns of the output, unless the shards have."""
 
     @abstractmethod
-    def finish(self, replies: list[Tensor], output: Tensor) -> None: ...
+    def pull_back(self, grad: Tensor, gradients: Gradients) -> Calls: ...
 
-    @abstractmethod
-    def pull(self, grad: Tensor, gradients: Gradients) -> Calls: ...
+    def _wanted(self, tables: Any, gradients: Gradients) -> dict[int, int]:
+        return {self.keys[table]: gradients[table] for table in tables if table in gradients}
+
+
+class _InPlace(_Route):
+    """Whole tables on this node. Their shards read one copy of the input and of the gradient."""
+
+    def request(self, batch: Batch, output: Shared | None) -> Calls:
+        self._tables: dict[int, list[ShardedTable]] = {}
+        keys: dict[int, dict[int, int]] = {}
+        for table, own in self._group.items():
+            self._tables.setdefault(shard := table.handle.shards[0], []).append(table)
+            keys.setdefault(shard, {}).update(dict.fromkeys(own, self.keys[table]))
+        *tensors, mode = batch.bags
+        bags = [None if each is None else self._links.share(Joined([each])) for each in tensors]
+        dims = [table.spec.dim for table in batch.tables]
+        return [(s, ("pool", self._handle.key, keys[s], dims, output, *bags, mode)) for s in keys]
+
+    def pull_back(self, grad: Tensor, gradients: Gradients) -> Calls:
+        head = "pull_back", self._handle.key, self._links.share(Joined([grad]))
+        return [(s, (*head, self._wanted(own, gradients))) for s, own in self._tables.items()]
 
 
 class _Sums(_Route):
@@ -122,39 +155,42 @@ class _Sums(_Route):
 
     _lengths: Tensor | None = None  # [batch, features], where the trainer has to take the mean
 
-    def request(self, batch: Batch) -> Calls:
-        shards, features = self._handle.shards, self._features
+    def request(self, batch: Batch, output: Shared | None) -> Calls:
+        features = [feature for own in self._group.values() for feature in own]
+        shards, tables = self._handle.shards, [batch.tables[feature] for feature in features]
+        self._columns = Columns(batch.columns, features)
+        dims = [table.spec.dim for table in tables]
+        head = "pool", self._handle.key, dict(enumerate([self.keys[t] for t in tables])), dims
         ids, _, weights, mode = batch.bags
-        head = ("pool", self._handle.key, [self.keys[batch.tables[f]] for f in features])
         if len(shards) == 1:
             own = Joined(batch.slices(ids, features)), batch.offsets_of(features)
             scales = None if weights is None else Joined(batch.slices(weights, features))
-            return [(shards[0], (*head, *own, scales, mode))]
+            return [(shards[0], (*head, None, *own, scales, mode))]
         if mode == "mean":
             lengths = batch.offsets_of(features).diff().view(len(features), batch.size)
-            self._lengths = lengths.clamp_(min=1).T
-            self._dims = torch.tensor([batch.tables[f].spec.dim for f in features], device="cpu")
+            self._lengths, self._dims = lengths.clamp_(min=1).T, torch.tensor(dims, device="cpu")
         order, trace = np.array(features), weights is not None
         split = routing.split_bags(batch.ids, batch.offsets, order, batch.size, len(shards), trace)
         rows, offsets, sources = map(torch.from_numpy, split)
         counts = offsets[:, -1].tolist()
         shares = [None] * len(shards) if weights is None else weights[sources].split(counts)
         parts = zip(shards, rows.split(counts), offsets, shares, strict=True)
-        return [(shard, (*head, *bags, "sum")) for shard, *bags in parts]
+        return [(shard, (*head, None, *bags, "sum")) for shard, *bags in parts]
 
-    def finish(self, replies: list[Tensor], output: Tensor) -> None:
+    def assemble(self, replies: list[Tensor], output: Tensor) -> None:
         total = replies[0]
         for reply in replies[1:]:
             total += reply
         self._columns.put(self._divided(total), output)
 
-    def pull(self, grad: Tensor, gradients: Gradients) -> Calls:
+    def pull_back(self, grad: Tensor, gradients: Gradients) -> Calls:
         own = self._columns.pack(grad)
         if self._lengths is not None:
             own = Joined([self._divided(self._columns.take(grad))])
-        tables = [table for table in self.keys if table in gradients]
-        keys = [self.keys[t] for t in tables], [gradients[t].handle.key for t in tables]
-        return [(s, ("pull_back", self._handle.key, own, *keys)) for s in self._handle.shards]
+        shards, near, key = self._handle.shards, self._links.near, self._handle.key
+        shared = self._links.share(own) if any(near[shard] for shard in shards) else own
+        wanted = self._wanted(self.keys, gradients)
+        return [(s, ("pull_back", key, shared if near[s] else own, wanted)) for s in shards]
 
     def _divided(self, sums: Tensor) -> Tensor:
         if self._lengths is None:
@@ -165,8 +201,10 @@ class _Sums(_Route):
 class _Rows(_Route):
     """The trainer fetches each row once, and pools. For tables of the same width."""
 
-    def request(self, batch: Batch) -> Calls:
-        shards, features = self._handle.shards, self._features
+    def request(self, batch: Batch, output: Shared | None) -> Calls:
+        self._features = features = [feature for own in self._group.values() for feature in own]
+        self._columns, shards = Columns(batch.columns, features), self._handle.shards
+        self._all = features == list(range(len(batch.tables)))
         rows, counts, positions = batch.distinct_rows(self._group, len(shards))
         _, _, weights, mode = batch.bags
         scales = None if weights is None else torch.cat(batch.slices(weights, features))
@@ -174,24 +212,24 @@ class _Rows(_Route):
         self._counts = counts.sum(axis=1).tolist()
         calls = []
         for shard, own in zip(shards, torch.from_numpy(rows).split(self._counts), strict=True):
-            held = [t for t, table in enumerate(self.keys) if shard in table.shards]
-            if held:
-                keys = [key for table, key in self.keys.items() if shard in table.shards]
-                sizes = counts[shard, held].tolist()
+            if held := {t: table for t, table in enumerate(self.keys) if shard in table.shards}:
+                keys, sizes = [self.keys[t] for t in held.values()], counts[shard, [*held]].tolist()
                 calls.append((shard, ("fetch", self._handle.key, keys, own, sizes)))
         self._asked = [shard for shard, _ in calls]
         return calls
 
-    def finish(self, replies: list[Tensor], output: Tensor) -> None:
-        self._matrix = torch.cat(replies)
-        self._rows = host.DEFAULT.borrow(self._matrix)
-        pooled, self._pullback = host.DEFAULT.pool([self._rows] * len(self._features), self._bags)
-        self._columns.put(pooled, output)
+    def assemble(self, replies: list[Tensor], output: Tensor) -> None:
+        self._rows = host.DEFAULT.borrow(torch.cat(replies))
+        tables = [self._rows] * len(self._features)
+        width = len(tables) * self._rows.spec.dim
+        pooled = output if self._all else output.new_empty(len(output), width)
+        self._pullback = host.DEFAULT.pool_into(pooled, tables, self._bags)
+        if not self._all:
+            self._columns.put(pooled, output)
 
-    def pull(self, grad: Tensor, gradients: Gradients) -> Calls:
-        [gradient] = self._pullback(self._columns.take(grad), [self._rows])
-        summed = torch.zeros_like(self._matrix)
+    def pull_back(self, grad: Tensor, gradients: Gradients) -> Calls:
+        [gradient] = self._pullback(self._columns.take(grad).contiguous(), [self._rows])
+        summed = torch.zeros_like(self._rows.expose())
         host.DEFAULT.update(ADD, [Update(host.DEFAULT.borrow(summed), gradient)])
-        parts = summed.split(self._counts)
-        keys = {key: gradients[t].handle.key for t, key in self.keys.items() if t in gradients}
-        return [(s, ("push", self._handle.key, parts[s], keys)) for s in self._asked]
+        parts, wanted = summed.split(self._counts), self._wanted(self.keys, gradients)
+        return [(s, ("push", self._handle.key, parts[s], wanted)) for s in self._asked]

@@ -6,21 +6,23 @@ import contextlib
 import itertools
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from torch import Tensor
+import torch
 
-from pmt.atomic import uninterrupted
+from pmt.atomic import check_whole, uninterrupted
 from pmt.errors import Error, ShardError
 from pmt.store.locks import Lockable, locked
-from pmt.store.sharded.wire import Parcel, Unpacker
+from pmt.store.sharded.wire import Joined, Parcel, Shared, Unpacker
 from pmt.store.sharded.worker import Call, Failure
 
 T = TypeVar("T")
 
 Calls = Sequence[tuple[int, Call]]
 """Calls, each with the number of the shard that is to run it."""
+
+_LOST = "The tables cannot be used until pmt.load restores them from a checkpoint"
 
 
 class Links(ABC):
@@ -30,6 +32,19 @@ class Links(ABC):
     """
 
     nodes: Sequence[str]
+    near: Sequence[bool]  # whether a shard shares memory with this trainer
+
+    @abstractmethod
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Shared:
+        """A tensor with at least one value, which near shards can read and write."""
+
+    def share(self, values: Joined) -> Shared | Joined:
+        """Copy values once, for any number of near shards."""
+        if 0 in (shape := values.shape):
+            return values
+        shared = self.empty(shape, values.parts[0].dtype)
+        values.write(shared.tensor)
+        return shared
 
     def describe(self, shard: int) -> str:
         return f"shard {shard} on node {self.nodes[shard]}"
@@ -43,8 +58,11 @@ class Links(ABC):
         """Return once these shards have replied. This may be interrupted, and called again."""
 
     @abstractmethod
-    def receive(self, shard: int) -> tuple[bytes, Tensor]:
-        """The header and the bytes of the reply, valid until the next `send`."""
+    def receive(self, shard: int) -> Unpacker: ...
+
+    @abstractmethod
+    def tell(self, call: Call) -> None:
+        """Get a call to all the shards that are left, past any message that they have in hand."""
 
     @abstractmethod
     def close(self) -> None:
@@ -58,7 +76,9 @@ class Session:
         self.links = links
         self.shards = range(len(links.nodes))
         self.keys = itertools.count(rank, trainers)  # no two trainers draw the same key
+        self.turns = itertools.count()
         self.loss: str | None = None
+        self.freed: list[list[int]] = [[] for _ in self.shards]  # keys, for the next message
         self._deferred: list[list[Call]] = [[] for _ in self.shards]
         self._locks = [Lockable() for _ in self.shards]
         self._unanswered: set[int] = set()
@@ -70,10 +90,16 @@ class Session:
         if self._pid != os.getpid():
             raise Error("sharded tables cannot be used in a forked process")
 
+    def keys_of(self, tables: Collection[Any]) -> dict[Any, int]:
+        """Each table's `key`, with fewer checks for each."""
+        self.check()
+        check_whole(tables)
+        return {t: t.handle.key if t.handle.session is self else t.key for t in tables}
+
     def lose(self, cause: object) -> None:
-        self.loss = self.loss or (
-            f"{cause}. The tables cannot be used until pmt.load restores them from a checkpoint"
-        )
+        if self.loss is None:
+            self.loss = f"{cause}. {_LOST}"
+            self.links.tell(("abandon", self.loss))  # other trainers may be waiting for this one
 
     def close(self, reason: str) -> None:
         self.loss = reason
@@ -81,40 +107,41 @@ class Session:
             self.links.close()
 
     def defer(self, shards: Iterable[int], call: Call) -> None:
-        """Let a call ride with each shard's next message. This is safe in `__del__`."""
+        """Let a call ride with each shard's next message."""
         for shard in shards:
             self._deferred[shard].append(call)
 
+    def deliver(self, calls: Calls) -> None:
+        """`post` calls, but `defer` those for near shards that carry only shared memory."""
+        far = []
+        for shard, call in calls:
+            if any(type(argument) is Shared for argument in call):
+                self._deferred[shard].append(call)
+            else:
+                far.append((shard, call))
+        if far:
+            self.post(far)
+
     def post(self, calls: Calls) -> None:
         """Send calls whose results nobody needs. A loss is raised by the next call that waits."""
-        grouped = _by_shard(calls)
+        grouped = by_shard(calls)
         messages = {shard: (own, list[Call]()) for shard, own in grouped.items()}
         with contextlib.suppress(ShardError):
             self._holding(grouped, lambda: self._send(messages))
 
     def call(self, calls: Calls, *, flush: bool = False) -> list[Any]:
         """Run calls on all their shards at once. `flush` also brings the others up to date."""
-        return self.exchange(calls, list, flush=flush, borrow=False)
-
-    def exchange(
-        self,
-        calls: Calls,
-        use: Callable[[list[Any]], T],
-        *,
-        flush: bool = False,
-        borrow: bool = True,
-    ) -> T:
-        """Like `call`, but the tensors in the results are valid only while `use` has them."""
-        grouped = _by_shard(calls)
+        grouped = by_shard(calls)
         if flush:
-            grouped = {s: [] for s in self.shards if self._deferred[s]} | grouped
+            grouped = {s: [] for s in self.shards if self._deferred[s] or self.freed[s]} | grouped
+        shards = self.shards if flush else grouped
 
-        def converse() -> T:
+        def converse() -> list[Any]:
             self._send({shard: ([], own) for shard, own in grouped.items()})
-            replies = self._collect(self.shards if flush else grouped, borrow)
-            return use([next(replies[shard]) for shard, _ in calls])
+            replies = self._collect(shards)
+            return [next(replies[shard]) for shard, _ in calls]
 
-        return self._holding(self.shards if flush else grouped, converse)
+        return self._holding(shards, converse)
 
     def flush(self) -> None:
         """Wait until the shards have run all that was deferred or posted."""
@@ -123,27 +150,31 @@ class Session:
     def ping(self) -> None:
         """Find out whether a shard has been lost since it last answered."""
         with contextlib.suppress(ShardError):
-            self.call([(shard, ("free", -1)) for shard in self.shards])
+            self.call([(shard, ("free", ())) for shard in self.shards])
 
     def _holding(self, shards: Iterable[int], action: Callable[[], T]) -> T:
         self.check()
         return locked([self._locks[shard] for shard in shards], action)
 
     def _send(self, messages: dict[int, tuple[list[Call], list[Call]]]) -> None:
-        self._collect(messages, borrow=True)
+        self._collect(messages)
         # All is pickled before anything is sent, so that a bad task leaves no shard ahead.
-        taken = {shard: self._deferred[shard][:] for shard in messages}
-        parcels = {s: Parcel(taken[s] + posted, asked) for s, (posted, asked) in messages.items()}
+        parcels = {}
+        for shard, (posted, asked) in messages.items():
+            freed = self.freed[shard][:]  # before the calls, any of which may use those keys
+            taken = self._deferred[shard][:]
+            parcel = Parcel([*taken, ("free", freed), *posted], asked)
+            parcels[shard] = parcel, len(taken), len(freed)
 
         def send() -> None:
-            for shard, parcel in parcels.items():
+            for shard, (parcel, taken, freed) in parcels.items():
                 self.links.send(shard, parcel)
                 self._unanswered.add(shard)
-                del self._deferred[shard][: len(taken[shard])]
+                del self._deferred[shard][:taken], self.freed[shard][:freed]
 
         self._indivisibly(send)
 
-    def _collect(self, shards: Iterable[int], borrow: bool) -> dict[int, Iterator[Any]]:
+    def _collect(self, shards: Iterable[int]) -> dict[int, Iterator[Any]]:
         self.check()
         expected = [shard for shard in shards if shard in self._unanswered]
         if not expected:
@@ -153,21 +184,22 @@ class Session:
         except ShardError as error:
             self.lose(error)
             raise ShardError(self.loss) from error.__cause__
-        replies = self._indivisibly(lambda: self._receive(expected, borrow))
+        replies = self._indivisibly(lambda: self._receive(expected))
         for reply in replies.values():
             if isinstance(reply, Failure):
                 raise reply.error
         return {shard: iter(reply) for shard, reply in replies.items()}
 
-    def _receive(self, shards: list[int], borrow: bool) -> dict[int, Any]:
-        arrived = {shard: self.links.receive(shard) for shard in shards}
+    def _receive(self, shards: list[int]) -> dict[int, Any]:
+        replies = {shard: self.links.receive(shard).load() for shard in shards}
         self._unanswered.difference_update(shards)
-        replies = {s: Unpacker(*reply, borrow=borrow).load() for s, reply in arrived.items()}
         for shard, reply in replies.items():
             if isinstance(reply, Failure):
                 where = self.links.describe(shard)
                 reply.error.add_note(f"That process is {where}.")
-                if reply.deferred:
+                if isinstance(reply.error, ShardError):  # from another trainer
+                    self.loss = self.loss or str(reply.error)
+                elif reply.deferred:
                     self.lose(f"{where} fell out of step through {reply.error!r}")
         return replies
 
@@ -194,10 +226,11 @@ class Handle:
         self.session, self.shards, self.key = session, shards, next(session.keys)
 
     def __del__(self) -> None:
-        self.session.defer(self.shards, ("free", self.key))
+        for shard in self.shards:
+            self.session.freed[shard].append(self.key)
 
 
-def _by_shard(calls: Calls) -> dict[int, list[Call]]:
+def by_shard(calls: Calls) -> dict[int, list[Call]]:
     grouped: dict[int, list[Call]] = {}
     for shard, call in calls:
         grouped.setdefault(shard, []).append(call)

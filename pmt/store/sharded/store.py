@@ -4,36 +4,34 @@ from __future__ import annotations
 
 import functools
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 from torch import Tensor
 
 from pmt.errors import Error
-from pmt.store.base import Bags, Pullback, Rule, Spec, Stats, Store, Table, Update
+from pmt.store.base import Bags, Pullback, Rule, Spec, Stats, Store, Table
 from pmt.store.host import Host
-from pmt.store.init import ZEROS
-from pmt.store.sharded import placement, sharing
-from pmt.store.sharded.launch import connect
+from pmt.store.local.store import LocalStore
+from pmt.store.sharded import placement
+from pmt.store.sharded.cluster import connect
 from pmt.store.sharded.lookup import Lookup
 from pmt.store.sharded.session import Handle, Links, Session
-from pmt.store.sharded.table import NOT_AVERAGED, ShardedTable, sharded
-from pmt.store.sharded.trainers import Trainers, attempt
+from pmt.store.sharded.table import ShardedTable, sharded
+from pmt.store.sharded.team import Change, Team
 from pmt.store.sharded.worker import Call
 
 T = TypeVar("T")
 
 _CLOSED = "this Sharded storage has been closed, and its tables ended with it"
-_WAITING = "still waiting for the other trainers; all of them must call pmt.save and pmt.load"
 _REPLACED = (
     "this table was lost with its shards, and pmt.load did not restore it; "
     "if it is a gradient, call zero_grad()"
 )
 
 
-class Sharded(sharing.SharedStore):
+class Sharded(Store):
     """Tables on `num_shards` Ray actors, each of which keeps its rows in a store like `on`.
 
     `by` splits every table by "row", keeps each "table" whole, or with "auto" splits the large
@@ -43,6 +41,8 @@ class Sharded(sharing.SharedStore):
     The shards start on first use, and end with `close()` or the program. If torch.distributed is
     initialised by then, its ranks share them.
     """
+
+    find_team: ClassVar[Callable[[], Team]]  # set by `pmt.trainers`, which is a layer above
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class Sharded(sharing.SharedStore):
     ) -> None:
         if not isinstance(num_shards, int) or num_shards < 1:
             raise ValueError(f"num_shards must be a positive integer, not {num_shards!r}")
-        if on is not None and (not isinstance(on, Store) or isinstance(on, Sharded)):
+        if on is not None and not isinstance(on, LocalStore):
             raise TypeError(f"on must be a local storage such as pmt.Host(), not {on!r}")
         if by not in ("row", "table", "auto"):
             raise ValueError(f"by must be 'row', 'table' or 'auto', not {by!r}")
@@ -91,13 +91,13 @@ class Sharded(sharing.SharedStore):
         if session is None:
             return
         try:
-            self.trainers.part(session)
+            self.team.part(session)
         finally:
             session.close(_CLOSED)
 
     @functools.cached_property
-    def trainers(self) -> Trainers:
-        return Trainers()
+    def team(self) -> Team:
+        return Sharded.find_team()
 
     @property
     def session(self) -> Session:
@@ -108,50 +108,44 @@ class Sharded(sharing.SharedStore):
                 self._session = self._open()
             return self._session
 
-    def _open(self) -> Session:
-        return Session(self._start(), self.trainers.rank, self.trainers.size)
+    def replace_shards(self) -> None:
+        """Start again with empty shards. All trainers call this together."""
+        self.session.close(_REPLACED)
+        self._session = self._open()
 
-    def _start(self) -> Links:
+    def _open(self) -> Session:
+        on = f"{type(self.on).__name__}({'lazy=True' * getattr(self.on, 'lazy', False)})"
+        return self.team.open(f"{self.num_shards} shards on {on}", self._start, self._reach)
+
+    def _start(self) -> Any:
         from pmt.store.sharded import actors
+
+        connect()
+        return actors.start(self.num_shards, self.on, self.resources, self.timeout)
+
+    def _reach(self, fleet: Any, rank: int) -> Links:
         from pmt.store.sharded.links import RayLinks
 
-        def start() -> actors.Fleet:
-            return actors.start(self.num_shards, self.on, self.resources, self.timeout)
-
-        def find_nodes() -> set[str]:
-            connect()
-            return set(actors.cores_by_node())
-
-        nodes = self.trainers.meet(None, f"start {self.num_shards} shards", attempt(find_nodes))
-        if not set.intersection(*nodes):
-            raise Error(
-                "the trainers are not on one Ray cluster; start them with pmt.launch or "
-                "Ray Train's TorchTrainer, or set RAY_ADDRESS for all of them"
-            )
-        fleet = self.trainers.first(None, start)
-        links = attempt(lambda: RayLinks(fleet, self.trainers.rank, self.timeout))
-        self.trainers.meet(None, "reach the shards", links if isinstance(links, Exception) else 0)
-        assert isinstance(links, Links)
-        return links
+        return RayLinks(fleet, rank, self.timeout)
 
     def create(self, spec: Spec, *, lazy: bool | None = None, beside: Table | None = None) -> Table:
         session = self.session
         if isinstance(beside, ShardedTable) and beside.store is self:
-            table = ShardedTable(self, Handle(session, beside.shards), spec, False)
+            table = ShardedTable(self, self.team, Handle(session, beside.shards), spec, False)
             alive = beside.handle.session is session and beside.spec.rows == spec.rows
-            table.lazy = self._allocate(table, lazy, beside.handle.key if alive else None)
+            self.allocate(table, lazy, beside.handle.key if alive else None)
             table.label = beside.label
             return table
-        purpose = f"make a table of {spec.rows} x {spec.dim}"
         placed = [(table.spec, table.shards) for table in self._placed]
-        choice = placement.choose(spec, self.by, self.num_shards, placed)
-        shards = self.trainers.meet(session, purpose, choice)[0]
-        table = ShardedTable(self, Handle(session, shards), spec, False)
-        table.lazy = sharing.agree(self, purpose, [table])(lambda: self._allocate(table, lazy))
+        shards = placement.choose(spec, self.by, self.num_shards, placed)
+        table = ShardedTable(self, self.team, Handle(session, shards), spec, False)
+        settings = f"{spec.rows} x {spec.dim} in {spec.dtype}, by={self.by!r}"
+        self.team.create(settings, table, lambda: self.allocate(table, lazy))
         self._placed.add(table)
         return table
 
-    def _allocate(self, table: ShardedTable, lazy: bool | None, beside: int | None = None) -> bool:
+    def allocate(self, table: ShardedTable, lazy: bool | None, beside: int | None = None) -> None:
+        """Put a table of zeros on its shards."""
         session, n = self.session, len(table.shards)
         pieces = {shard: placement.piece(table.spec, i, n) for i, shard in enumerate(table.shards)}
         calls: list[tuple[int, Call]] = []
@@ -162,48 +156,35 @@ class Sharded(sharing.SharedStore):
                 together = table.spec._replace(rows=sum(pieces[shard].rows for shard in crowd))
                 calls += [(crowd[0], ("check_room", together, lazy))] * (len(crowd) > 1)
         calls += [(s, ("create", table.key, piece, lazy, beside)) for s, piece in pieces.items()]
-        return session.call(calls, flush=True)[-1]  # what was freed makes room first
+        table.lazy = session.call(calls, flush=True)[-1]  # what was freed makes room first
 
-    def pool(self, tables: Sequence[Table], bags: Bags) -> tuple[Tensor, Pullback]:
-        lookup = Lookup(self.session, [sharded(table) for table in tables], bags)
-        return lookup.take_output(), lookup
+    def pool(self, tables: Sequence[Any], bags: Bags) -> tuple[Tensor, Pullback]:
+        lookup = Lookup(self.session, tables, bags, self.team.near)
+        return lookup.pool(), lookup.pull_back
 
-    def prepare(self, rule: Rule, updates: Sequence[Update]) -> Callable[[], None]:
-        changed = [sharded(table) for update in updates for table in (update.table, *update.state)]
-        averaged = all(sharded(update.gradient).role == "mean" for update in updates)
-        terms = rule if averaged else Error(NOT_AVERAGED)
-        act = sharing.agree_to_change("step the optimizer", changed, terms)
+    def prepare(self, rule: Rule, updates: Sequence[Any]) -> Callable[[], None]:
+        writes = [table for update in updates for table in (update.table, *update.state)]
+        reads = [update.gradient for update in updates]
+        keys = self.session.keys_of(writes + reads)
         by_shard: dict[int, list[Any]] = {}
         for table, gradient, state, step, seed in updates:
-            keys = [sharded(each).key for each in (table, gradient, *state)]
-            for shard in sharded(table).shards:
-                by_shard.setdefault(shard, []).append((keys, step, seed))
-
-        def everywhere(method: str) -> None:
-            act(
-                lambda: self.session.call([(s, (method, rule, own)) for s, own in by_shard.items()])
-            )
-
-        if any(update.grows for update in updates):  # dense ones have all their room
-            everywhere("reserve")
-        return functools.partial(everywhere, "update")
+            table.trained = True
+            work = [keys[each] for each in (table, gradient, *state)], step, seed
+            for shard in table.handle.shards:
+                by_shard.setdefault(shard, []).append(work)
+        calls = [(shard, ("update", tuple(rule), own)) for shard, own in by_shard.items()]
+        grows = any(update.grows for update in updates)  # dense ones have all their room
+        checks = [(shard, ("reserve", *call[1:])) for shard, call in calls if grows]
+        steps = [update.step for update in updates]
+        return self.team.prepare(Change(f"step by {rule}", calls, writes, reads, steps, checks))
 
     def visit(
         self, task: Callable[..., T], tables: Sequence[Table], *, writes: Sequence[Table] = ()
     ) -> list[T]:
         visited, changed = [sharded(t) for t in tables], [sharded(t) for t in writes]
-
-        def run() -> list[Any]:
-            keys = [table.key for table in visited], [table.key for table in changed]
-            return visited[0].everywhere(("visit", task, *keys))
-
-        objection = next(filter(None, (table.objection for table in visited)), None)
-        results = sharing.change("change a table", changed, run, objection)
-        for table in changed:
-            table.note_change()
-            if objection:
-                table.role = "batch"
-        return results
+        keys = [table.key for table in visited], [table.key for table in changed]
+        calls = visited[0].to_all(("visit", task, *keys))
+        return self.team.apply(Change("change a table", calls, changed, visited, task))
 
     def stats(self, table: Table, gradient: Table | None) -> list[Stats]:
         shards, session = sharded(table).shards, self.session
@@ -211,58 +192,3 @@ class Sharded(sharing.SharedStore):
         records = session.call([(shard, call) for shard in shards], flush=True)
         nodes = [session.links.nodes[shard] for shard in shards]
         return [record._replace(node=node) for record, node in zip(records, nodes, strict=True)]
-
-    def once(self, action: Callable[[], T]) -> T:
-        if self.trainers.alone:
-            return action()
-        reminder = threading.Timer(self.timeout, warnings.warn, [_WAITING])
-        reminder.start()
-        try:
-            sharing.arrive(self, "act once for all", lambda: None, despite_loss=True)
-        finally:
-            reminder.cancel()
-        return self.trainers.first(self.session, action)
-
-    def restore(self, tables: Sequence[Table], action: Callable[[], None]) -> None:
-        if self.trainers.alone and self.trainers.size > 1:
-            raise Error("with several trainers, a restore cannot run inside another, or in `once`")
-        session = self.session
-        session.ping()
-        self.trainers.meet(session, "load a checkpoint", despite_loss=True)
-        if session.loss is not None:
-            # The survivors may have applied half a step, so they hold nothing worth keeping.
-            session.close(_REPLACED)
-            session = self._session = self._open()
-        restored = [sharded(table) for table in tables]
-        lost = {table: table.handle for table in restored if table.handle.session is not session}
-
-        def rewrite() -> None:
-            for table in lost:
-                self._allocate(table, table.lazy)
-                table.rename(table.label)
-            action()
-
-        try:
-            for table in lost:
-                table.handle, table.init = Handle(session, table.shards), ZEROS
-                table.role, table.name = "own", None
-            sharing.agree(self, "load a checkpoint", restored)(rewrite)
-        except BaseException:
-            for table, handle in lost.items():
-                table.handle = handle
-            raise
-
-    def adopt(self, tables: Sequence[Table]) -> None:
-        """Make sure that all trainers mean the same tables, taking the first one's of any copy."""
-        adopted = [sharded(table) for table in tables]
-        sharing.agree(self, "share a model", adopted)(lambda: None)
-        for table in adopted:
-            table.trained = True
-
-    def average(
-        self, tables: Sequence[Table], gradients: Sequence[Table | None]
-    ) -> Sequence[Table | None]:
-        """The mean over all trainers of each table's gradient, or None where none has one."""
-        handles = [Handle(self.session, sharded(table).shards) for table in tables]
-        means = [ShardedTable(self, h, t.spec, True) for h, t in zip(handles, tables, strict=True)]
-        return sharing.average(self, means, [None if g is None else sharded(g) for g in gradients])

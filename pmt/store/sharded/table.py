@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zlib
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,87 +11,65 @@ from torch import Tensor
 
 from pmt.atomic import uninterrupted
 from pmt.errors import Error
-from pmt.internals import backward_pass
 from pmt.store import blocks
-from pmt.store.base import Ids, Spec, Table
+from pmt.store.base import Ids, Spec, Store, Table
 from pmt.store.init import ZEROS, Init
-from pmt.store.sharded import placement, sharing
-from pmt.store.sharded.session import Handle
-from pmt.store.sharded.sharing import Role, SharedStore, SharedTable
+from pmt.store.sharded import placement
+from pmt.store.sharded.session import Calls, Handle
+from pmt.store.sharded.team import Change, SharedTable, Team
 from pmt.store.sharded.worker import Call
-
-NOT_AVERAGED = (
-    "this gradient is one trainer's, but its table is shared by all; wrap the model in "
-    "pmt.DistributedDataParallel, run the last backward before a step outside no_sync(), "
-    "and change .grad only in place"
-)
 
 
 class ShardedTable(SharedTable):
-    def __init__(
-        self, store: SharedStore, handle: Handle, spec: Spec, lazy: bool, role: Role = "own"
-    ) -> None:
-        self.store, self.handle, self.spec, self.lazy, self.init = store, handle, spec, lazy, ZEROS
-        self.shards = handle.shards
-        self.role = role
-        self.trained = False  # from then on, trainers that write to it must write the same
+    init = ZEROS
 
-    @property
-    def objection(self) -> Error | None:
-        """Why this table cannot go into a change of one that several trainers share."""
-        return Error(NOT_AVERAGED) if self.role == "batch" else None
+    def __init__(self, store: Store, team: Team, handle: Handle, spec: Spec, lazy: bool) -> None:
+        self.store, self.team, self.handle, self.spec, self.lazy = store, team, handle, spec, lazy
 
-    @property
-    def averaged(self) -> bool:
-        return self.store.trainers.size == 1 or self.role == "mean"
+    def new_gradient(self) -> ShardedTable:
+        """A sparse table beside this one, which some call is yet to put on the shards."""
+        self.trained, own = True, self.handle
+        return ShardedTable(self.store, self.team, Handle(own.session, own.shards), self.spec, True)
 
     def beside(self, other: Table) -> bool:
-        return super().beside(other) and self.shards == sharded(other).shards
+        return super().beside(other) and self.handle.shards == sharded(other).handle.shards
 
     def read(self, ids: Ids) -> Tensor:
         key, routes = self.key, list(placement.route(ids, self.shards))
         rows = torch.empty(len(ids), self.spec.dim, dtype=self.spec.dtype, device="cpu")
-        calls = [(shard, ("read", key, own)) for shard, _, own in routes]
-
-        def gather(replies: list[Tensor]) -> Tensor:
-            for (_, positions, _), reply in zip(routes, replies, strict=True):
-                # Not by torch, whose threads would be woken and stopped again for every block.
-                _bytes(rows)[positions] = _bytes(reply)
-            return rows
-
-        return self.handle.session.exchange(calls, gather)
+        replies = self.handle.session.call([(s, ("read", key, own)) for s, _, own in routes])
+        for (_, positions, _), reply in zip(routes, replies, strict=True):
+            # Not by torch, whose threads would be woken and stopped again for every block.
+            _bytes(rows)[positions] = _bytes(reply)
+        return rows
 
     def write(self, ids: Ids, rows: Tensor) -> None:
-        def scatter() -> None:
-            key, routes = self.key, placement.route(ids, self.shards)
-            self.handle.session.call([(s, ("write", key, own, rows[at])) for s, at, own in routes])
-
-        self.note_change()
-        if self.store.trainers.alone or not self.shared:
-            return scatter()
-        # As in DistributedDataParallel, a model starts from the first trainer's values.
+        key, routes = self.key, placement.route(ids, self.shards)
+        calls = [(shard, ("write", key, own, rows[at])) for shard, at, own in routes]
+        if self.role == "own":
+            self.handle.session.call(calls)
+            return
         purpose = f"write rows (checksum {_checksum(ids)})"
-        sharing.change(purpose, [self], scatter, _checksum(rows) if self.trained else None)
+        self.team.apply(Change(purpose, calls, [self], terms=self.trained and _checksum(rows)))
 
     def fill(self, init: Init, *, keep_written: bool = False) -> None:
         if not keep_written:
             self.leave_mean(keep_rows=False)
+        call = ("fill", self.key, init, keep_written)
 
-        def reset() -> None:
-            call = ("fill", self.key, init, keep_written)
+        def note() -> None:
+            self.handle.session.defer(self.shards if self.lazy else (), call)
+            self.init = init
 
-            def note() -> None:
-                self.handle.session.defer(self.shards if self.lazy else (), call)
-                self.init = init
-
-            uninterrupted(note)
-            if not self.lazy:  # this takes memory or disk space, and so it can fail
-                self.everywhere(call)
-
-        sharing.change("fill a table", [self], reset)
-        if self.role == "batch" and not keep_written:
-            self.role = "own"
-        self.note_change()
+        if self.role != "own":
+            # Trainers draw different seeds, and the first one's holds.
+            terms = tuple(init._replace(seed=0)), keep_written
+            change = Change("fill a table", self.to_all(call), [self], terms=terms)
+            self.init = self.team.apply(change)[0]
+            return
+        uninterrupted(note)
+        if not self.lazy:  # this takes memory or disk space, and so it can fail
+            self.everywhere(call)
 
     def written(self) -> Ids:
         key, n = self.key, len(self.shards)
@@ -98,7 +77,7 @@ class ShardedTable(SharedTable):
             return range(self.spec.rows)
         pieces = self.everywhere(("written", key))
         if n == 1:
-            return pieces[0]
+            return pieces[0].clone()
         ids = torch.cat([blocks.as_tensor(own) * n + i for i, own in enumerate(pieces)])
         ids.numpy().sort(kind="stable")  # which merges sorted runs in linear time
         return ids
@@ -111,9 +90,10 @@ class ShardedTable(SharedTable):
             addend.handle.session.check()
         self.leave_mean()
         call = ("accumulate", self.handle.key, addend.handle.key)
-        sharing.change("add to a table", [self], lambda: self._defer(call), addend.objection)
-        if addend.role == "batch":
-            self.role = "batch"
+        if self.role == "own":
+            self._defer(call)
+        else:
+            self.team.apply(Change("add to a table", self.to_all(call), [self], [addend]))
 
     def join(self, weight: Table) -> None:
         self.everywhere(("join", self.key, sharded(weight).key))
@@ -122,19 +102,17 @@ class ShardedTable(SharedTable):
         self.label = label
         self._defer(("rename", self.handle.key, label))
 
-    def note_change(self) -> None:
-        """Whatever a backward pass writes comes from this trainer's batch."""
-        if self.role == "own" and backward_pass() != -1:
-            self.role = "batch"
-
     def leave_mean(self, *, keep_rows: bool = True) -> None:
         """Become this trainer's own gradient, if this is the one that all trainers share."""
         if self.role == "mean":
             self._defer(("unshare", self.handle.key, keep_rows))
             self.role, self.name = "own", None
 
-    def everywhere(self, call: Call) -> list[Ids]:
-        return self.handle.session.call([(shard, call) for shard in self.shards])
+    def to_all(self, call: Call) -> Calls:
+        return [(shard, call) for shard in self.shards]
+
+    def everywhere(self, call: Call) -> list[Any]:
+        return self.handle.session.call(self.to_all(call))
 
     def _defer(self, call: Call) -> None:
         uninterrupted(lambda: self.handle.session.defer(self.shards, call))

@@ -1,12 +1,14 @@
-"""A message between trainer and shard: a small pickle, and its tensors' bytes beside it."""
+"""A message between trainer and shard: a small pickle, and its tensors' bytes beside it.
+
+Whoever receives a message owns its tensors, and may keep them without a copy.
+"""
 
 from __future__ import annotations
 
-import functools
 import io
 import math
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,61 +26,88 @@ class Joined:
     parts: Sequence[Tensor]
     dim: int = 0
 
+    @property
+    def shape(self) -> list[int]:
+        shape = list(self.parts[0].shape)
+        if len(self.parts) > 1:
+            shape[self.dim] = sum([part.shape[self.dim] for part in self.parts])
+        return shape
+
+    @torch.no_grad()
+    def write(self, target: Tensor) -> Tensor:
+        if len(self.parts) == 1:
+            return target.copy_(self.parts[0])
+        return torch.cat([part.cpu() for part in self.parts], self.dim, out=target)
+
+
+@dataclass
+class Shared:
+    """A tensor in memory that the other end has mapped too. It arrives as that same memory."""
+
+    offset: int
+    tensor: Tensor
+
 
 class Parcel(cloudpickle.Pickler):
-    """Objects ready to be sent: `header`, and `size` bytes that `write` produces."""
+    """Objects ready to be sent: a `header`, `size` bytes of tensors, and the `shared` ones."""
 
     def __init__(self, *objects: object) -> None:
         stream = io.BytesIO()
         super().__init__(stream)
         self.size = 0
-        self._contents: list[tuple[Joined, tuple[int, list[int], torch.dtype]]] = []
+        self.shared: list[Shared] = []
+        self._contents: list[tuple[Joined, int, list[int]]] = []
         for item in objects:
             self.dump(item)
         self.header = stream.getvalue()
 
     def reducer_override(self, item: Any) -> Any:
+        if type(item) is Shared:
+            self.shared.append(item)
+            return _view, (len(self.shared), 0, list(item.tensor.shape), item.tensor.dtype)
         if type(item) is Tensor and item.layout == torch.strided:
-            joined, shape = Joined([item]), list(item.shape)
-        elif type(item) is Joined:
-            joined, shape = item, list(item.parts[0].shape)
-            shape[item.dim] = sum(part.shape[item.dim] for part in item.parts)
-        else:
+            item = Joined([item])
+        elif type(item) is not Joined:
             return super().reducer_override(item)
-        dtype = joined.parts[0].dtype
-        place = (self.size, shape, dtype)
-        self._contents.append((joined, place))
+        start, shape, dtype = self.size, item.shape, item.parts[0].dtype
+        self._contents.append((item, start, shape))
         self.size += -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-        return _view, place
+        return _view, (0, start, shape, dtype)
 
-    @torch.no_grad()
     def write(self, buffer: Tensor) -> None:
-        for joined, place in self._contents:
-            target = _view(*place, buffer)
-            if len(joined.parts) == 1:
-                target.copy_(joined.parts[0])
-            else:
-                torch.cat([part.cpu() for part in joined.parts], joined.dim, out=target)
+        """Copy the tensors to a buffer of `size` bytes."""
+        for joined, start, shape in self._contents:
+            joined.write(_view(start, shape, joined.parts[0].dtype, buffer))
+
+    def pieces(self) -> Iterator[Any]:
+        """The same bytes in pieces, for which contiguous tensors need no copy."""
+        for joined, _, shape in self._contents:
+            parts: Sequence[Tensor] = joined.parts
+            if joined.dim or not all(part.is_cpu and part.is_contiguous() for part in parts):
+                parts = [joined.write(torch.empty(shape, dtype=parts[0].dtype, device="cpu"))]
+            for part in parts:
+                if count := part.numel():
+                    flat = part.detach().resolve_neg().as_strided([count], [1])
+                    yield flat.view(torch.uint8).numpy()
+            yield bytes(-math.prod(shape) * parts[0].itemsize % _ALIGNMENT)
 
 
 class Unpacker(pickle.Unpickler):
-    """Gives a parcel's objects, one for each `load`. Borrowed tensors are views of `buffer`."""
+    """Gives a parcel's objects, one for each `load`.
 
-    def __init__(self, header: bytes, buffer: Tensor, *, borrow: bool) -> None:
+    `blocks` are the bytes of its tensors, followed by those of each shared one.
+    """
+
+    def __init__(self, header: bytes | memoryview, blocks: Sequence[Tensor]) -> None:
         super().__init__(io.BytesIO(header))
-        self._buffer, self._borrow = buffer, borrow
+        self._blocks = blocks
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) != (__name__, _view.__name__):
             return super().find_class(module, name)
-        view = functools.partial(_view, buffer=self._buffer)
-        return view if self._borrow else lambda *place: view(*place).clone()
+        blocks = self._blocks  # not `self`, which would make a cycle and keep them alive
+        return lambda block, start, shape, dtype: _view(start, shape, dtype, blocks[block])
 
 
 def _view(start: int, shape: list[int], dtype: torch.dtype, buffer: Tensor) -> Tensor:
     return buffer[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
-
-
-def new_buffer(size: int) -> Tensor:
-    with torch.inference_mode(False):  # it outlives the mode in which it was made
-        return torch.empty(size, dtype=torch.uint8, device="cpu")

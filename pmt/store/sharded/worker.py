@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import pickle
+import threading
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,13 +13,19 @@ import torch
 from torch import Tensor
 
 from pmt.errors import Error
-from pmt.store import blocks
-from pmt.store.base import Bags, Ids, Pullback, Rule, Spec, Stats, Store, Table, Update
+from pmt.store.base import Bags, Ids, Rule, Spec, Stats, Update
 from pmt.store.init import Init
-from pmt.store.sharded.wire import Joined, Parcel, Unpacker
+from pmt.store.local.backward import Backward
+from pmt.store.local.store import LocalStore
+from pmt.store.sharded.means import means, own_copy
+from pmt.store.sharded.polls import Ballot, Once, Polls, Seat, check_agreement
+from pmt.store.sharded.wire import Parcel, Unpacker
 
 Call = tuple[Any, ...]
 """The name of a method of `Worker`, followed by its arguments."""
+
+Work = tuple[Sequence[int], int, int]
+"""An `Update`: the keys of its table, gradient and state; its step; its seed."""
 
 
 class Failure(NamedTuple):
@@ -29,22 +36,29 @@ class Failure(NamedTuple):
 
 
 class Worker:
-    """Tensors in arguments are views of a channel's buffer, so what is kept must be copied."""
+    """Serves one message at a time, except that trainers who wait in a poll let others pass."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: LocalStore) -> None:
         self._store = store
         self._held: dict[int, Any] = {}
+        self._lock = threading.Lock()
+        self._polls = Polls(self._lock)
 
-    def serve(self, header: bytes, buffer: Tensor) -> Parcel:
+    def serve(self, message: Unpacker) -> Parcel:
         """Run a message's deferred calls and then the others, whose results make the reply."""
-        message = Unpacker(header, buffer, borrow=True)
         deferred = True
         try:
-            self._run(message.load())
-            deferred = False
-            return Parcel(self._run(message.load()))
+            with self._lock:
+                self._run(message.load())
+                deferred = False
+                return Parcel(self._run(message.load()))
         except Exception as error:
             return Parcel(Failure(portable(error), deferred))
+
+    def hear(self, call: Call) -> None:
+        """Run a call that has come from outside the order of the messages."""
+        with self._lock:
+            self._run([call])
 
     def _run(self, calls: list[Call]) -> list[Any]:
         return [getattr(self, method)(*arguments) for method, *arguments in calls]
@@ -63,8 +77,9 @@ class Worker:
     def alias(self, keys: Sequence[int], original: int) -> None:
         self._held.update(dict.fromkeys(keys, self._held[original]))
 
-    def free(self, key: int) -> None:
-        self._held.pop(key, None)  # the call that was to make it may have failed
+    def free(self, keys: Sequence[int]) -> None:
+        for key in keys:
+            self._held.pop(key, None)  # the call that was to make it may have failed
 
     def read(self, key: int, ids: Ids) -> Tensor:
         return self._held[key].read(ids)
@@ -72,8 +87,9 @@ class Worker:
     def write(self, key: int, ids: Ids, rows: Tensor) -> None:
         self._held[key].write(ids, rows.to(self._store.device))
 
-    def fill(self, key: int, init: Init, keep_written: bool) -> None:
+    def fill(self, key: int, init: Init, keep_written: bool) -> Init:
         self._held[key].fill(init, keep_written=keep_written)
+        return init
 
     def written(self, key: int) -> Ids:
         return self._held[key].written()
@@ -87,43 +103,48 @@ class Worker:
     def rename(self, key: int, label: str | None) -> None:
         self._held[key].rename(label)
 
-    def pool(self, key: int, tables: Sequence[int], *bags: Any) -> Tensor:
-        kept: Any = [part.clone() if isinstance(part, Tensor) else part for part in bags]
-        output, self._held[key] = self._store.pool(self._all(tables), Bags(*kept))
-        return output
+    def pool(
+        self, key: int, tables: dict[int, int], dims: list[int], out: Tensor | None, *input: Any
+    ) -> Tensor | None:
+        """Pool the features that `tables` has a key for: into `out`, or else into the reply."""
+        bags, reply = Bags(*input), None
+        features = [self._held[tables[f]] if f in tables else dim for f, dim in enumerate(dims)]
+        if out is None:
+            shape = (len(bags.offsets) - 1) // len(dims), sum(dims)
+            out = reply = torch.empty(shape, dtype=self._held[tables[0]].spec.dtype)
+        self._held[key] = self._store.pool_into(out, features, bags)
+        return reply
 
-    def pull_back(
-        self, key: int, grad: Tensor, tables: Sequence[int], gradients: Sequence[int]
-    ) -> None:
-        results = self._held[key](grad.flatten(1).to(self._store.device), self._all(tables))
-        self._held.update(zip(gradients, results, strict=True))
+    def pull_back(self, key: int, grad: Tensor, gradients: dict[int, int]) -> None:
+        """Make a gradient for some of a lookup's tables. Both are given by their keys."""
+        results = self._held[key](grad.flatten(1), self._all(list(gradients)))
+        self._held.update(zip(gradients.values(), results, strict=True))
 
-    def fetch(self, key: int, tables: Sequence[int], ids: Tensor, counts: list[int]) -> Joined:
+    def fetch(self, key: int, tables: Sequence[int], ids: Tensor, counts: list[int]) -> Tensor:
         """Give the next `counts[t]` rows from each table in turn."""
-        found = map(self._gather, self._all(tables), ids.clone().split(counts))
-        rows, pullbacks = zip(*found, strict=True)
-        self._held[key] = (tables, counts, pullbacks)
-        return Joined(rows)
+        _, dim, dtype, _, _ = self._held[tables[0]].spec
+        rows, offsets = torch.empty(len(ids), dim, dtype=dtype), torch.arange(max(counts) + 1)
+        self._held[key] = fetched = dict(zip(tables, ids.split(counts), strict=True))
+        for (table, own), out in zip(fetched.items(), rows.split(counts), strict=True):
+            self._store.pool_into(out, [self._held[table]], Bags(own, offsets[: len(own) + 1]))
+        return rows
 
     def push(self, key: int, grad: Tensor, gradients: dict[int, int]) -> None:
         """Turn a gradient for each fetched row into gradients for some of the tables."""
-        tables, counts, pullbacks = self._held[key]
-        parts = grad.to(self._store.device).split(counts)
-        for table, part, pullback in zip(tables, parts, pullbacks, strict=True):
+        fetched = self._held[key]
+        parts = grad.to(self._store.device).split([len(ids) for ids in fetched.values()])
+        for (table, ids), rows in zip(fetched.items(), parts, strict=True):
             if table in gradients:
-                [self._held[gradients[table]]] = pullback(part, [self._held[table]])
+                part = Backward.of_rows(ids, rows), 0
+                self._held[gradients[table]] = self._store.gradient_of(self._held[table], [part])
 
-    def _gather(self, table: Table, ids: Tensor) -> tuple[Tensor, Pullback]:
-        """Look up one row per bag, as that is how a store makes a gradient from rows."""
-        return self._store.pool([table], Bags(ids, torch.arange(len(ids) + 1)))
+    def reserve(self, rule: tuple[Any, ...], updates: Sequence[Work]) -> None:
+        self._store.prepare(Rule(*rule), self._updates(updates))
 
-    def reserve(self, rule: Rule, updates: Sequence[tuple[Sequence[int], int, int]]) -> None:
-        self._store.prepare(rule, self._updates(updates))
+    def update(self, rule: tuple[Any, ...], updates: Sequence[Work]) -> None:
+        self._store.update(Rule(*rule), self._updates(updates))
 
-    def update(self, rule: Rule, updates: Sequence[tuple[Sequence[int], int, int]]) -> None:
-        self._store.update(rule, self._updates(updates))
-
-    def _updates(self, updates: Sequence[tuple[Sequence[int], int, int]]) -> list[Update]:
+    def _updates(self, updates: Sequence[Work]) -> list[Update]:
         resolved = []
         for keys, step, seed in updates:
             table, gradient, *state = self._all(keys)
@@ -139,37 +160,51 @@ class Worker:
         [record] = self._store.stats(self._held[key], beside)
         return record
 
-    def average(self, keys: Sequence[int], gradients: Sequence[int]) -> bool:
-        """Hold the mean under each trainer's key, adding in rank order, and say if it is sparse."""
-        parts, trainers = self._all(gradients), len(keys)
-        if all(part.sparse for part in parts):
-            total, *others = (self._divided(part, trainers) for part in parts)
-            for other in others:
-                total.accumulate(other)
-        else:
-            rows, dim = parts[0].spec[:2]
-            blocks.check_walk("averaging this gradient", rows * dim, *parts)
-            total = self._store.create(parts[0].spec, lazy=False, beside=parts[0])
-            for ids in blocks.split(range(rows), dim):
-                shares = (part.read(ids) / trainers for part in parts)
-                total.write(ids, functools.reduce(Tensor.add_, shares))
-        self._held.update(dict.fromkeys(keys, total))
-        return total.sparse
+    def average(self, seat: Seat, keys: list[int], given: list[bool]) -> list[bool | None]:
+        """Put the mean of each table's gradients under every trainer's key, and say if it is lazy.
 
-    def _divided(self, gradient: Table, divisor: int) -> Table:
-        rows, pullback = self._gather(gradient, blocks.as_tensor(gradient.written()))
-        return pullback(rows.div_(divisor), [gradient])[0]
+        A trainer has `given` some of its keys a gradient. Where none has, the answer is None.
+        """
+
+        def decide(votes: list[Any]) -> list[bool | None]:
+            by_table = list(zip(*[zip(*vote, strict=True) for vote in votes], strict=True))
+            gradients = [[self._held[key] for key, has in own if has] for own in by_table]
+            results = list(means(self._store, gradients, len(votes)))
+            for own, mean in zip(by_table, results, strict=True):
+                for key, _ in own if mean else ():
+                    self._held[key] = mean
+            return [None if mean is None else mean.lazy for mean in results]
+
+        return self._polls.vote(seat, (keys, given), decide)
 
     def unshare(self, key: int, keep_rows: bool) -> None:
-        """Give a trainer its own gradient in place of the mean, which other keys may still hold."""
-        mean = self._held[key]
-        rows, pullback = self._gather(mean, torch.arange(0))
-        own = pullback(rows, [mean])[0] if mean.lazy else self._store.create(mean.spec, lazy=False)
-        if keep_rows and mean.sparse:
-            own.accumulate(mean)
-        elif keep_rows:
-            blocks.copy(own, mean)
-        self._held[key] = own
+        self._held[key] = own_copy(self._store, self._held[key], keep_rows)
+
+    def propose(self, seat: Seat, ballot: Ballot, checks: list[Call], calls: list[Call]) -> None:
+        """Agree on a change, which is the first trainer's, and hold it ready for `commit`."""
+        self._polls.vote(seat, (ballot, checks, calls), self._agree)
+
+    def _agree(self, votes: list[Any]) -> None:
+        ballots, (_, checks, calls) = [ballot for ballot, _, _ in votes], votes[0]
+        check_agreement(ballots, self._held)
+        self._run(checks)
+        sharing = [
+            ("alias", keys, keys[0]) for keys in zip(*[b.writes for b in ballots], strict=True)
+        ]
+        change = Once(functools.partial(self._run, calls + sharing))
+        self._held.update((ballot.key, change) for ballot in ballots)
+
+    def commit(self, key: int) -> list[Any]:
+        """Make an agreed change, unless another trainer's message has made it already."""
+        results: list[Any] = self._held[key]()
+        return results
+
+    def absent(self, seat: Seat) -> None:
+        """A trainer spends this turn in a meeting."""
+        self._polls.enter(seat)
+
+    def abandon(self, cause: str) -> None:
+        self._polls.abandon(cause)
 
 
 def portable(error: BaseException) -> BaseException:

@@ -19,6 +19,7 @@ import cloudpickle
 import ray
 import torch
 import torch.distributed as dist
+from ray._private import services
 from ray.exceptions import RayError
 from ray.train import LoggingConfig, RunConfig, ScalingConfig, TrainingFailedError, WorkerGroupError
 from ray.train.torch import TorchConfig, TorchTrainer
@@ -52,19 +53,21 @@ def fit(function: Callable[[], T], trainers: int) -> T:
             raise _Failed(time.time(), portable(error)) from None
 
     # A trainer asks for less than one CPU only where there are too few, as on a laptop.
-    cpus = cores_by_node().values()
-    share = 1 / math.ceil(trainers / max(1, sum(map(int, cpus))))
+    cpus = sum(map(int, cores_by_node().values())) or trainers  # an autoscaler may yet add some
+    share = math.floor(1000 / math.ceil(trainers / cpus)) / 1000
     # That watcher is one more actor to start, and nothing here would act on its warnings.
     unwatched = mock.patch.dict(os.environ, RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0")
     quiet: Any = {"logging_config": LoggingConfig("CRITICAL")}  # errors are raised, not logged too
+    places: Any = {"label_selector": [_this_node(share)] + [{}] * (trainers - 1)}
     with unwatched, tempfile.TemporaryDirectory(prefix="pmt-") as storage:
         trainer = _Trainer(
             train,
             torch_config=_Config(),
             scaling_config=ScalingConfig(
                 num_workers=trainers,
-                resources_per_worker={"CPU": math.floor(share * 1000) / 1000},
+                resources_per_worker={"CPU": share},
                 placement_strategy="SPREAD",
+                **places,
             ),
             run_config=RunConfig(name="pmt", storage_path=storage, **quiet),
         )
@@ -77,6 +80,13 @@ def fit(function: Callable[[], T], trainers: int) -> T:
         except KeyboardInterrupt:
             trainer.abort()
             raise
+
+
+def _this_node(cpus: float) -> dict[str, str]:
+    """Keep the first trainer, which writes checkpoints, where its caller will look for them."""
+    node = ray.get_runtime_context().get_node_id()
+    free = ray._private.state.available_resources_per_node().get(node, {}).get("CPU", 0)
+    return {"ray.io/node-id": node} if free >= cpus else {}
 
 
 def _cause(failures: dict[int, Exception]) -> BaseException:
@@ -137,12 +147,29 @@ def _join(place: str | tuple[str, int], rank: int, nodes: list[str], seconds: fl
     # Ray would give a trainer one thread, for the one CPU that it asked for.
     cpus = cores_by_node()[nodes[rank]]
     torch.set_num_threads(max(1, int(cpus) // nodes.count(nodes[rank])))
-    size, timeout = len(nodes), timedelta(seconds=seconds)
+    size, timeout, node = len(nodes), timedelta(seconds=seconds), nodes[rank]
+    numbers = {
+        "RANK": rank,
+        "WORLD_SIZE": size,
+        "LOCAL_RANK": nodes[:rank].count(node),
+        "LOCAL_WORLD_SIZE": nodes.count(node),
+        "GROUP_RANK": list(dict.fromkeys(nodes)).index(node),
+    }
+    os.environ.update({name: str(number) for name, number in numbers.items()})
+    # Gloo would listen where the host's name leads, which on Debian is 127.0.1.1.
+    if interface := _interface_of(ray.util.get_node_ip_address()):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     store: dist.Store
     if isinstance(place, str):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
         store = dist.FileStore(place, size)
     else:
+        os.environ.update(MASTER_ADDR=place[0], MASTER_PORT=str(place[1]))
         listener = None if _listener is None else _listener.detach()
         store = dist.TCPStore(*place, size, rank == 0, timeout, master_listen_fd=listener)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
+
+
+def _interface_of(host: str) -> str | None:
+    interfaces = services.psutil.net_if_addrs().items()  # Ray brings its own copy of psutil
+    return next((name for name, own in interfaces if any(a.address == host for a in own)), None)

@@ -1,16 +1,18 @@
-"""The trainers that share a store: the ranks of torch.distributed, or just this process.
+"""Where the trainers wait for one another: the ranks of torch.distributed, or just this process.
 
-All of them run the same program. Where it would change what they share, they meet, check that they
-agree, and let the first one do it while the others wait.
+A meeting is one small all-reduce, which shows whether all is well. Objects travel only if it is
+not, or if the trainers have notes to swap.
 """
 
 from __future__ import annotations
 
-import sys
+import contextlib
+import zlib
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from pmt.errors import Error, ShardError
@@ -21,9 +23,10 @@ T = TypeVar("T")
 
 # The others wait while one saves or evaluates. A trainer that dies ends the wait at once.
 _PATIENCE = timedelta(days=1)
+_SUSPICION = timedelta(seconds=1)  # after which the others may be waiting in a poll instead
 
 
-class Trainers:
+class Meetings:
     # While the first trainer acts for all, it must not try to meet them, for any store.
     _acting = False
 
@@ -35,7 +38,7 @@ class Trainers:
 
     @property
     def alone(self) -> bool:
-        return self.size == 1 or Trainers._acting
+        return self.size == 1 or Meetings._acting
 
     def meet(
         self,
@@ -44,6 +47,7 @@ class Trainers:
         note: Any = None,
         *,
         despite_loss: bool = False,
+        turn: int | None = None,
     ) -> list[Any]:
         """Wait for all trainers, and return their notes. An exception as a note is raised by all.
 
@@ -52,11 +56,12 @@ class Trainers:
         """
         if self.alone:
             return [_raise_or_return(note)]
-        shown = portable(note) if isinstance(note, BaseException) else note
+        if turn is None and session is not None:
+            turn = next(session.turns)
         while True:
-            records: list[Any] = [None] * self.size
-            own = (purpose, shown, session and session.loss, despite_loss)
-            dist.all_gather_object(records, own, self._group)
+            records = self._gather(session, turn, purpose, note, despite_loss)
+            if records is None:
+                return [None] * self.size
             purposes, notes, losses, persistent = zip(*records, strict=True)
             if session is not None and any(losses):
                 session.loss = next(filter(None, losses))
@@ -65,13 +70,37 @@ class Trainers:
                 if not all(persistent):
                     continue
             _raise_or_return(note)
+            for other in notes:
+                _raise_or_return(other)
             for rank, other in enumerate(purposes):
                 if other != purposes[0]:
                     raise Error(
                         f"trainer 0 wants to {purposes[0]}, but trainer {rank} wants to {other}; "
                         "all trainers must make and change sharded tables in the same way and order"
                     )
-            return [_raise_or_return(other) for other in notes]
+            return list(notes)
+
+    def _gather(
+        self, session: Session | None, turn: int | None, purpose: str, note: Any, persistent: bool
+    ) -> list[Any] | None:
+        """Every trainer's record, or None if they all have the same purpose and no news."""
+        loss, digest = session and session.loss, zlib.crc32(purpose.encode())
+        signs = torch.tensor([digest, -digest, bool(loss) or note is not None], device="cpu")
+        records: list[Any] = [None] * self.size
+        try:
+            work = dist.all_reduce(signs, dist.ReduceOp.MAX, self._group, async_op=True)
+            with contextlib.suppress(RuntimeError):  # a real failure is raised again below
+                work.wait(_SUSPICION)
+            if session is not None and not work.is_completed():
+                session.links.tell(("absent", (turn, self.rank, self.size, None)))
+            work.wait()
+            if signs.tolist() == [digest, -digest, 0]:
+                return None
+            shown = portable(note) if isinstance(note, BaseException) else note
+            dist.all_gather_object(records, (purpose, shown, loss, persistent), self._group)
+        except RuntimeError as error:
+            raise ShardError(f"another trainer is lost, as this one came to {purpose}") from error
+        return records
 
     def first(self, session: Session | None, action: Callable[[], T]) -> T:
         """Run `action` in the first trainer, and give its result or its exception to all."""
@@ -79,16 +108,16 @@ class Trainers:
             return action()
         outcome: Any = None
         if self.rank == 0:
-            Trainers._acting = True
+            Meetings._acting = True
             try:
                 outcome = attempt(action)
             finally:
-                Trainers._acting = False
-        return self.meet(session, "share a result", outcome, despite_loss=True)[0]
+                Meetings._acting = False
+        result: T = self.meet(session, "share a result", outcome, despite_loss=True)[0]
+        return result
 
-    def part(self, session: Session) -> None:
-        """Wait until no trainer needs the shards. One that is failing cannot count on the rest."""
-        if self._group is not None and dist.is_initialized() and sys.exception() is None:
+    def end(self, session: Session) -> None:
+        if self._group is not None and dist.is_initialized():
             self.meet(session, "close the storage", despite_loss=True)
             dist.destroy_process_group(self._group)
 

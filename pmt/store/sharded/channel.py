@@ -1,0 +1,159 @@
+"""How messages travel between one trainer and one shard: over a socket, and taking turns.
+
+Between nodes it is TCP. Within a node it is a Unix socket, and tensors stay in shared memory.
+A shard listens only until its trainer has shown a secret, which both were given through Ray.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hmac
+import secrets
+import select
+import socket
+import struct
+import time
+from array import array
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pmt.store.sharded.arena import Arena, Mirror
+from pmt.store.sharded.wire import Parcel, Unpacker
+
+Address = str | tuple[str, int]  # a Unix socket's name, or a host and a port
+
+ENDED = "its process has ended"
+
+# The bytes of a header and of the tensors that follow it; the number of blocks lent and returned.
+_FRAME = struct.Struct("4q")
+_MAX_INLINE = 16 << 10
+_MAX_PIECES = 512  # for one system call
+_GREETING_SECONDS = 5
+
+
+class Channel:
+    """One end. With an `arena` it lends tensors, and keeps each until the other end drops it."""
+
+    def __init__(
+        self, connection: socket.socket, arena: Arena | None = None, mirror: Mirror | None = None
+    ) -> None:
+        self._socket, self._arena, self._mirror = connection, arena, mirror
+        self._lent: dict[int, list[Tensor]] = defaultdict(list)
+        self._poll = select.poll()
+        self._poll.register(connection, select.POLLIN)
+        if connection.family != socket.AF_UNIX:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
+
+    @property
+    def shares_memory(self) -> bool:
+        return self._arena is not None
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # a forked child has the socket too
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+
+    def send(self, parcel: Parcel) -> None:
+        shared, inline = parcel.shared, parcel.size
+        if self._arena is not None and inline > _MAX_INLINE:
+            shared, inline = [self._arena.empty([inline], torch.uint8), *shared], -1
+            parcel.write(shared[0].tensor)
+        numbers = array("q")
+        for each in shared:
+            self._lent[each.offset].append(each.tensor)
+            numbers.extend((each.offset, each.tensor.nbytes))
+        if self._mirror is not None:
+            numbers.extend([offset for offset, _ in self._mirror.dropped()])
+        returned = len(numbers) - 2 * len(shared)
+        frame = _FRAME.pack(len(parcel.header), inline, len(shared), returned)
+        head = b"".join([frame, numbers, parcel.header])
+        self._write([head, *parcel.pieces()] if inline > 0 else [head])
+
+    def arrived(self, seconds: float) -> bool:
+        return bool(self._poll.poll(1000 * seconds))
+
+    def receive(self) -> Unpacker:
+        header, inline, lent, returned = _FRAME.unpack(self._read(bytearray(_FRAME.size)))
+        end = 8 * (2 * lent + returned)
+        head = self._read(bytearray(end + header))
+        numbers, blocks = head[:end].cast("q").tolist(), []
+        if inline >= 0:
+            blocks.append(torch.empty(inline, dtype=torch.uint8, device="cpu"))
+            if inline:
+                self._read(blocks[0].numpy())
+        for at in range(0, 2 * lent, 2):
+            assert self._mirror is not None
+            blocks.append(self._mirror.block(numbers[at], numbers[at + 1]))
+        for offset in numbers[2 * lent :]:
+            self._lent[offset].pop()
+        return Unpacker(head[end:], blocks)
+
+    def _write(self, pieces: list[Any]) -> None:
+        first = 0
+        while first < len(pieces):
+            sent = self._socket.sendmsg(pieces[first : first + _MAX_PIECES])
+            while first < len(pieces) and sent >= len(pieces[first]):
+                sent, first = sent - len(pieces[first]), first + 1
+            if sent:
+                pieces[first] = memoryview(pieces[first])[sent:]
+
+    def _read(self, buffer: Any) -> memoryview:
+        rest = whole = memoryview(buffer)
+        while rest:
+            if not (count := self._socket.recv_into(rest, 0, socket.MSG_WAITALL)):
+                raise ConnectionError(ENDED)
+            rest = rest[count:]
+        return whole
+
+
+def listen(host: str | None) -> socket.socket:
+    """On a free port of an address, or else on a Unix socket that leaves no file behind."""
+    if host is None:
+        return socket.create_server(f"\0pmt-{secrets.token_hex(16)}", family=socket.AF_UNIX)
+    return socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0])
+
+
+def accept(listener: socket.socket, secret: bytes, seconds: float) -> Channel:
+    """Wait for the caller that knows the secret, and then stop listening."""
+    deadline = time.monotonic() + seconds
+    with listener:
+        while (left := deadline - time.monotonic()) > 0:
+            listener.settimeout(left)
+            connection, _ = listener.accept()
+            with contextlib.suppress(OSError):
+                connection.settimeout(_GREETING_SECONDS)
+                if hmac.compare_digest(connection.recv(len(secret)), secret):
+                    connection.settimeout(None)
+                    near = connection.family == socket.AF_UNIX
+                    return _share(connection, Arena()) if near else Channel(connection)
+            connection.close()
+    raise TimeoutError("no trainer came")
+
+
+def dial(address: Address, secret: bytes, arena: Arena | None, timeout: float) -> Channel:
+    """Reach a shard, which from then on may stall a transfer for `timeout` seconds at most."""
+    if isinstance(address, tuple):
+        connection = socket.create_connection(address, timeout)
+        connection.sendall(secret)
+        return Channel(connection)
+    assert arena is not None
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.settimeout(timeout)
+        connection.connect(address)
+        connection.sendall(secret)
+        return _share(connection, arena)
+    except BaseException:
+        connection.close()
+        raise
+
+
+def _share(connection: socket.socket, arena: Arena) -> Channel:
+    socket.send_fds(connection, [b"."], [arena.file])
+    if not (files := socket.recv_fds(connection, 1, 1)[1]):
+        raise ConnectionError(ENDED)
+    return Channel(connection, arena, Mirror(files[0]))

@@ -1,0 +1,62 @@
+"""The mean of the trainers' gradients, as a shard holds it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
+
+from pmt.store import blocks
+from pmt.store.base import Table
+from pmt.store.local.backward import Backward, Part
+from pmt.store.local.gradient import Gradient
+from pmt.store.local.store import LocalStore
+
+
+def means(
+    store: LocalStore, gradients: Sequence[Sequence[Table]], trainers: int
+) -> Iterator[Table | None]:
+    """For each table, the mean of the gradients that some of the trainers have, in rank order.
+
+    A sparse mean only lists their parts, which a step then sums and applies in one pass.
+    """
+    divided = functools.cache(lambda backward: backward.divided(trainers))
+    for own in gradients:
+        if not own:
+            yield None
+        elif own.count(own[0]) == trainers:  # an earlier mean, to which nobody has added
+            yield own[0]
+        elif all(gradient.sparse for gradient in own):
+            parts = [(divided(b), feature) for each in own for b, feature in _parts_of(each)]
+            yield store.gradient_of(own[0], parts)
+        else:
+            yield _dense_mean(store, own, trainers)
+
+
+def _parts_of(gradient: Table) -> Sequence[Part]:
+    if isinstance(gradient, Gradient) and gradient.parts is not None:
+        return gradient.parts
+    ids = blocks.as_tensor(gradient.written())
+    return [(Backward.of_rows(ids, gradient.read(ids)), 0)]
+
+
+def _dense_mean(store: LocalStore, gradients: Sequence[Table], trainers: int) -> Table:
+    rows, dim = gradients[0].spec[:2]
+    blocks.check_walk("averaging this gradient", rows * dim, *gradients)
+    total = store.create(gradients[0].spec, lazy=False, beside=gradients[0])
+    for ids in blocks.split(range(rows), dim):
+        shares = (gradient.read(ids) / trainers for gradient in gradients)
+        total.write(ids, functools.reduce(Tensor.add_, shares))
+    return total
+
+
+def own_copy(store: LocalStore, mean: Table, keep_rows: bool) -> Table:
+    """A gradient that one trainer may change, while the others still hold the mean."""
+    own = store.gradient_of(mean, []) if mean.lazy else store.create(mean.spec, lazy=False)
+    if keep_rows and mean.sparse:
+        mean.written()  # sums it, or the rounding would depend on whether another has read it yet
+        own.accumulate(mean)
+    elif keep_rows:
+        blocks.copy(own, mean)
+    return own

@@ -179,4 +179,6 @@ def creep(steps: int = 2000) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(speed, creep)
+    from bench import sharded  # under the name by which Ray's workers can import it too
+
+    run_parts(sharded.speed, sharded.creep)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from pmt import internals
 from pmt.errors import Error
 from pmt.internals import pytree
+from pmt.store.base import Table
 from pmt.store.sharded import Sharded
 from pmt.store.sharded.table import ShardedTable, sharded
 from pmt.tensor import ManagedTensor, is_table, rebind, table_of, wrap
@@ -124,10 +125,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def _average_on(self, store: Sharded, weights: list[ManagedTensor]) -> None:
         tables: list[Any] = [weight._table for weight in weights]
         gradients = [get_grad(weight) for weight in weights]
-        own: list[Any] = [
-            None if gradient is None else table_beside(table, gradient)
-            for table, gradient in zip(tables, gradients, strict=True)
-        ]
+        own: list[Any] = list(map(_table_of_gradient, tables, gradients))
         means = coordinator_of(store).average(tables, own)
         for weight, gradient, mean in zip(weights, gradients, means, strict=True):
             if mean is None:
@@ -136,6 +134,12 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                 weight.grad = wrap(mean, coo=id(weight) in self._coo)
             elif gradient._table is not mean:
                 rebind(gradient, mean)
+
+
+def _table_of_gradient(table: Table, gradient: Tensor | None) -> Table | None:
+    if is_table(gradient) and gradient._table.beside(table):
+        return gradient._table
+    return None if gradient is None else table_beside(table, gradient)
 
 
 def _before_adding(

@@ -1,5 +1,6 @@
 """Shards as processes: busy, interrupted, lost and ended."""
 
+import copy
 import json
 import os
 import signal
@@ -38,6 +39,30 @@ def test_messages_of_growing_and_shrinking_size_arrive_whole(ray_shards):
     for count in (1, 300, 40_000, 2000):
         ids = torch.randint(len(values), (count,))
         assert torch.equal(table_of(w).read(ids), values[ids])
+
+
+def test_outputs_and_gradients_in_shared_memory_stay_as_they_were(ray_shards):
+    plain = torch.nn.EmbeddingBag(500, 64, mode="sum")
+    managed = pmt.manage(copy.deepcopy(plain), ray_shards(2, by="table"))
+    batches, upstream, outputs = torch.randint(500, (8, 100, 3)), torch.empty(100, 64), []
+    for model in (plain, managed):
+        outputs.append([model(ids).mul_(2) for ids in batches])
+        for number, output in enumerate(outputs[-1]):
+            output.backward(upstream.fill_(number))
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(managed.weight.grad.full_tensor(), plain.weight.grad)
+
+
+def test_shared_memory_is_used_again(ray_shards):
+    storage = ray_shards(2, by="table")
+    model = pmt.EmbeddingBag(500, 64, storage=storage)
+    optimizer, ends = pmt.optim.SGD(model.parameters(), 0.1), []
+    for _ in range(30):
+        model(torch.randint(500, (100, 3))).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        ends.append(storage.session.links._arena._end)
+    assert ends[-1] == ends[5]
 
 
 @pytest.mark.alone

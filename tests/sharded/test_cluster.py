@@ -4,6 +4,9 @@ A process can be part of only one Ray, so the cluster and its driver live in a c
 """
 
 import multiprocessing
+import os
+import signal
+import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -20,6 +23,8 @@ from tests.sharded.test_actors import survivors
 pytestmark = pytest.mark.alone
 
 TIMEOUT = 4
+VARIABLES = "RANK", "LOCAL_RANK", "WORLD_SIZE"
+KILL_FIRST = training.signal_shard(0, signal.SIGKILL)
 _cluster = None
 
 
@@ -64,13 +69,35 @@ def on_cluster(short_folder):
 def train_thrice(folder):
     with pmt.Sharded(3, by="row", timeout=TIMEOUT) as storage:
         nodes = {record.node for record in pmt.stats(pmt.table(3, 1, storage=storage))}
-        channels = {type(channel).__name__ for channel in storage.session.links._channels}
+        channels = set(storage.session.links.near)
         runs = [training.train(storage)[0] for _ in range(2)]
         faults = {1: training.KILL, 5: training.STOP}
         recovered, losses = training.train(storage, folder=folder, faults=faults)
+        storage.by = "table"
+        whole = (
+            training.train(storage)[0],
+            training.train(storage, 6, f"{folder}2", {2: KILL_FIRST})[0],
+        )
+    return {
+        "nodes": nodes,
+        "channels": channels,
+        "runs": [*runs, recovered],
+        "whole": whole,
+        "losses": from_all(losses),
+        "places": from_all((this_node(), {name: os.environ[name] for name in VARIABLES})),
+    }
+
+
+def from_all(value):
     gathered = [None, None]
-    torch.distributed.all_gather_object(gathered, losses)
-    return {"nodes": nodes, "channels": channels, "runs": [*runs, recovered], "losses": gathered}
+    torch.distributed.all_gather_object(gathered, value)
+    return gathered
+
+
+def this_node():
+    import ray
+
+    return ray.get_runtime_context().get_node_id()
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +108,7 @@ def two_trainers(on_cluster, tmp_path_factory):
 
 def test_shards_spread_over_the_nodes_and_use_both_transports(two_trainers):
     assert len(two_trainers["nodes"]) == 3
-    assert two_trainers["channels"] == {"SharedMemory", "Network"}
+    assert two_trainers["channels"] == {True, False}
 
 
 def test_two_trainers_match_one_process_with_clipping_and_accumulation(two_trainers):
@@ -101,6 +128,33 @@ def test_two_trainers_recover_from_a_killed_and_a_stopped_shard(two_trainers):
     torch.testing.assert_close(*two_trainers["runs"][1:], rtol=0, atol=0)
 
 
+def test_so_do_whole_tables(two_trainers):
+    torch.testing.assert_close(*two_trainers["whole"], rtol=0, atol=0)
+    torch.testing.assert_close(two_trainers["whole"][0], two_trainers["runs"][0], rtol=0, atol=1e-5)
+
+
+def test_the_first_trainer_runs_here_and_each_has_torchruns_variables(on_cluster, two_trainers):
+    (first, ours), (second, theirs) = two_trainers["places"]
+    assert first == on_cluster(this_node) != second
+    assert [[*ours.values()], [*theirs.values()]] == [["0", "0", "2"], ["1", "0", "2"]]
+
+
+def train_from(folder, faults):
+    with pmt.Sharded(3, by="row", timeout=TIMEOUT) as storage:
+        return training.train(storage, folder=folder, faults=faults)[0]
+
+
+def test_a_run_goes_on_from_its_checkpoint_after_a_lost_trainer(on_cluster, two_trainers, tmp_path):
+    def die(model):
+        if torch.distributed.get_rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    with pytest.raises(pmt.ShardError, match="trainer 1 is lost"):
+        on_cluster(pmt.launch, partial(train_from, tmp_path, {3: die}), 2)
+    resumed = on_cluster(pmt.launch, partial(train_from, tmp_path, {}), 2)
+    torch.testing.assert_close(resumed, two_trainers["runs"][0], rtol=0, atol=0)
+
+
 def test_a_cluster_without_room_is_an_error_within_the_timeout(on_cluster):
     def ask_too_much():
         started = time.monotonic()
@@ -111,8 +165,47 @@ def test_a_cluster_without_room_is_an_error_within_the_timeout(on_cluster):
     assert on_cluster(ask_too_much) < 5
 
 
+def lose_a_node_under_two_trainers(folder):
+    """The node has a shard and no trainer. A thread here removes it when a file asks for that."""
+    from pmt.store.sharded import embedded
+
+    with embedded.quiet():
+        nodes = [_cluster.add_node(num_cpus=0, resources={"shard": 3}) for _ in range(2)]
+    victim, asked, done = nodes[0], folder / "asked", folder / "done"
+
+    def remove():
+        wait_for(asked)
+        _cluster.remove_node(victim, allow_graceful=False)
+        done.touch()
+
+    def fault(model, node=victim.node_id):
+        shards = pmt.stats(model.tables.embedding_bags.user.weight)
+        torch.distributed.barrier()
+        asked.touch()
+        wait_for(done)
+        assert not survivors([shard.pid for shard in shards if shard.node == node])
+
+    def train():
+        with pmt.Sharded(3, by="row", timeout=30, resources={"shard": 1}) as storage:
+            return training.train(storage, folder=folder / "checkpoint", faults={3: fault})
+
+    threading.Thread(target=remove, daemon=True).start()
+    return victim.node_id, *pmt.launch(train, 2)
+
+
+def wait_for(path):
+    while not path.exists():
+        time.sleep(0.05)
+
+
+def test_two_trainers_go_on_without_a_removed_node(on_cluster, two_trainers, tmp_path):
+    node, recovered, [(error, _)] = on_cluster(lose_a_node_under_two_trainers, tmp_path)
+    assert node in error
+    torch.testing.assert_close(recovered, two_trainers["runs"][0], rtol=0, atol=0)
+
+
 def lose_a_node(folder):
-    victim = next(iter(_cluster.worker_nodes))
+    victim = next(n for n in _cluster.worker_nodes if n.get_resource_and_label_spec().num_cpus)
 
     def remove(model):
         shards = pmt.stats(model.tables.embedding_bags.user.weight)

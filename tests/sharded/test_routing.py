@@ -1,6 +1,7 @@
 """A sharded store gives what `Host` gives, whichever way the rows travel."""
 
 import gc
+from unittest import mock
 
 import pytest
 import torch
@@ -62,13 +63,15 @@ def train_step(store, tables, bags):
     batch=st.sampled_from([0, 1, 9]),
     longest=st.sampled_from([0, 1, 8, 40]),
     mode=st.sampled_from(["sum", "weighted", "mean", "max"]),
+    near=st.lists(st.booleans(), min_size=4, max_size=4),
 )
-def test_a_step_matches_host(shards, layout, uses, batch, longest, mode):
+@mock.patch("pmt.store.sharded.lookup._MIN_SAVED_BYTES", 0)
+def test_a_step_matches_host(shards, layout, uses, batch, longest, mode, near):
     uses = [use % len(layout) for use in uses]
     rows = [layout[use][0] for use in uses]
     bags = random_bags(rows, batch, longest, mode.replace("weighted", "sum"), mode == "weighted")
     results = []
-    for store in (Host(), in_process(shards)):
+    for store in (Host(), in_process(shards, near=near[:shards])):
         tables = []
         for count, dim, split in layout:
             store.by = "row" if split else "table"
@@ -126,6 +129,24 @@ def test_rows_or_sums_travel_whichever_are_fewer(ids, rows_sent):
     before = links.bytes
     store.pool([table], Bags(ids, torch.arange(101) * (len(ids) // 100)))
     assert (links.bytes - before) / (4 * dim) == pytest.approx(rows_sent, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("near", "ids", "rows_sent"),
+    [
+        (False, torch.arange(100), 100),
+        (False, torch.arange(100) % 50, 50),
+        (False, torch.arange(2000), 100),
+        (True, torch.arange(100) % 50, 0),  # the shard writes to the output itself
+    ],
+)
+def test_so_do_those_of_a_whole_table(near, ids, rows_sent):
+    store, dim = in_process(1, near=[near]), 1024
+    table, links = make(store, 2000, dim), store.session.links
+    bags, before = Bags(ids, torch.arange(101) * (len(ids) // 100)), links.bytes
+    output, _ = store.pool([table], bags)
+    assert (links.bytes - before) / (4 * dim) == pytest.approx(rows_sent, rel=0.05)
+    assert torch.equal(output, Host().pool([make(Host(), 2000, dim)], bags)[0])
 
 
 def test_freed_tables_and_lookups_leave_the_shards():

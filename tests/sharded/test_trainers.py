@@ -7,6 +7,7 @@ import sys
 from datetime import timedelta
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -25,8 +26,9 @@ class Trainer:
         dist.init_process_group("gloo", f"file://{rendezvous}", **options)
         self.storage = pmt.Sharded(2, by="row")
 
-    def run(self, function):
+    def run(self, function, by):
         torch.manual_seed(0)
+        self.storage.by = by
         return function(dist.get_rank(), self.storage)
 
 
@@ -38,7 +40,7 @@ def both(tmp_path_factory):
     connect()
     rendezvous = tmp_path_factory.mktemp("gloo") / "store"
     trainers = [ray.remote(num_cpus=0)(Trainer).remote(rank, rendezvous) for rank in range(2)]
-    yield lambda function: ray.get([t.run.remote(function) for t in trainers], timeout=150)
+    yield lambda check, by="row": ray.get([t.run.remote(check, by) for t in trainers], timeout=150)
     for trainer in trainers:
         ray.kill(trainer)
 
@@ -79,8 +81,12 @@ def assert_same(plain, managed):
         torch.testing.assert_close(dense(ours.grad), dense(theirs.grad))
 
 
+PLACEMENTS = pytest.mark.parametrize("by", ["row", "table"])
+
+
+@PLACEMENTS
 @pytest.mark.parametrize("score", [False, True], ids=["lookups", "dense gradient"])
-def test_grad_is_local_under_no_sync_and_then_the_mean(both, score):
+def test_grad_is_local_under_no_sync_and_then_the_mean(both, score, by):
     def check(rank, storage):
         models = twins(storage)
         for step, syncs in enumerate([False, True, True, False, True]):
@@ -89,7 +95,7 @@ def test_grad_is_local_under_no_sync_and_then_the_mean(both, score):
                     model(ids_for(rank, step), score=score).backward()
             assert_same(*models)
 
-    both(check)
+    both(check, by)
 
 
 @pytest.mark.parametrize("set_to_none", [True, False])
@@ -131,7 +137,8 @@ def test_zero_grad_frees_the_mean_on_every_shard(both):
     both(check)
 
 
-def test_ranks_may_use_different_tables_or_only_padding(both):
+@PLACEMENTS
+def test_ranks_may_use_different_tables_or_only_padding(both, by):
     def check(rank, storage):
         models = twins(storage, find_unused_parameters=True)
         for rare in (False, rank == 1):
@@ -140,6 +147,131 @@ def test_ranks_may_use_different_tables_or_only_padding(both):
                 model(ids_for(rank) * rank, rare).backward()
                 pmt.optim.SGD(model.parameters(), lr=0.1).step()
             assert_same(*models)
+
+    both(check, by)
+
+
+@PLACEMENTS
+def test_an_empty_batch_a_skipped_step_and_one_dense_gradient(both, by):
+    def check(rank, storage):
+        models = twins(storage)
+        for model in models:
+            optimizer = pmt.optim.SGD(model.parameters(), lr=0.1)
+            for step in range(4):
+                optimizer.zero_grad()
+                ids = ids_for(rank, step)[: 0 if step == rank else None]
+                model(ids, score=step == 3 and rank == 1).backward()
+                if step != 2:
+                    optimizer.step()
+        assert_same(*models)
+
+    both(check, by)
+
+
+@PLACEMENTS
+@pytest.mark.parametrize("optimizer", [pmt.optim.LazyAdam, torch.optim.RMSprop])
+def test_a_step_has_at_most_two_small_all_reduces(both, optimizer, by):
+    def check(rank, storage):
+        module = pmt.manage(Model(), storage)
+        module.register_buffer("count", torch.zeros(1))  # which torch broadcasts in every forward
+        model = pmt.DistributedDataParallel(module)
+        own = optimizer([{"params": [p]} for p in model.parameters()], lr=0.01)
+        for step in range(3):
+            with (
+                mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce,
+                mock.patch.object(
+                    dist, "all_gather_object", wraps=dist.all_gather_object
+                ) as gather,
+            ):
+                with model.no_sync():
+                    model(ids_for(rank, step)).backward()
+                model(ids_for(rank, step + 5)).backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+                own.step()
+                own.zero_grad(set_to_none=False)
+        return [call.args[0].numel() for call in reduce.call_args_list], gather.call_count
+
+    assert both(check, by) == [([3, 3], 0)] * 2
+
+
+@PLACEMENTS
+@pytest.mark.parametrize(
+    ("optimizer", "setting"),
+    [
+        (pmt.optim.RowWiseAdagrad, "lr"),
+        (pmt.optim.SGD, "weight_decay"),
+        (torch.optim.SGD, "lr"),
+        (torch.optim.RMSprop, "alpha"),
+    ],
+)
+def test_trainers_whose_settings_differ_are_refused(both, optimizer, setting, by):
+    def check(rank, storage):
+        plain, managed = twins(storage)
+        for model in (plain, managed):
+            model(ids_for(rank)).backward()
+        own = optimizer(managed.parameters(), **{"lr": 0.1, setting: 0.1 + rank / 10})
+        with pytest.raises(pmt.Error, match=rf"{setting}=0\.2|same settings"):
+            own.step()
+        for model in (plain, managed):
+            pmt.optim.SGD(model.parameters(), lr=0.1).step()
+        assert_same(plain, managed)
+
+    both(check, by)
+
+
+def test_so_are_different_clipping_factors_and_storages(both):
+    def check(rank, storage):
+        model = twins(storage)[1]
+        model(ids_for(rank)).backward()
+        with pytest.raises(pmt.Error, match="same settings"):
+            nn.utils.clip_grad_norm_(model.parameters(), 0.01 + rank / 100)
+        with pytest.raises(pmt.Error, match=r"trainer 1 wants to start 2 shards on Host\(lazy"):
+            pmt.table(5, 4, storage=pmt.Sharded(2, pmt.Host(lazy=rank == 1)))
+        with pytest.raises(pmt.Error, match=r"trainer 1 wants to make a table .*float64"):
+            pmt.table(5, 4, (torch.float32, torch.float64)[rank], storage)
+
+    both(check)
+
+
+def test_a_step_that_one_rank_skips_is_an_error_on_all(both):
+    def check(rank, storage):
+        plain, managed = twins(storage)
+        for _ in range(2):  # torch rebuilds its buckets in the second pass
+            for model in (plain, managed):
+                model(ids_for(rank)).backward()
+        with pytest.raises(pmt.Error, match=r"trainer 0 wants to step .* trainer 1 wants to end"):
+            managed(ids_for(rank)) if rank else pmt.optim.SGD(managed.parameters(), 0.1).step()
+        for model in (plain, managed):
+            model(ids_for(rank)).backward()
+            pmt.optim.SGD(model.parameters(), lr=0.1).step()
+        assert_same(plain, managed)
+
+    both(check)
+
+
+def test_one_rank_sees_a_step_although_the_other_says_nothing_more(both):
+    def check(rank, storage):
+        models = twins(storage)
+        for model in models:
+            model(ids_for(rank)).backward()
+            pmt.optim.SGD(model.parameters(), lr=0.1).step()
+        for reader in range(2):
+            if rank == reader:
+                assert_same(*models)
+            dist.barrier()
+
+    both(check)
+
+
+def test_a_gradient_may_be_replaced_by_one_that_is_the_same_on_all_ranks(both):
+    def check(rank, storage):
+        models = twins(storage)
+        for model in models:
+            model(ids_for(rank)).backward()
+            for parameter in model.parameters():
+                parameter.grad = parameter.grad / 2
+            pmt.optim.Adagrad(model.parameters(), lr=0.1).step()
+        assert_same(*models)
 
     both(check)
 
@@ -180,6 +312,10 @@ def test_a_bad_id_on_one_rank_is_raised_by_all_and_changes_nothing(both):
         models = twins(storage)
         with pytest.raises(IndexError, match="out of range"):
             models[1](ids_for(rank) + 100 * rank)
+        with pytest.raises(IndexError, match="out of range"):
+            with models[1].no_sync():
+                models[1](ids_for(rank) + 100 * rank)
+            models[1](ids_for(rank))
         for model in models:
             model(ids_for(rank)).backward()
         assert_same(*models)

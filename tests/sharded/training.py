@@ -11,10 +11,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import pmt
+from pmt.checkpoint import is_checkpoint
 
 TABLES = {"user": (3000, 64), "item": (200, 64), "flag": (2, 64)}
 LONGEST = {"user": 1, "item": 12, "flag": 1}
-BATCH, MICRO_BATCHES = 256, 2  # large enough for rows not to ride in the Ray call
+BATCH, MICRO_BATCHES = 256, 2
 
 
 class Model(nn.Module):
@@ -57,13 +58,14 @@ def weights(model):
 def train(storage, steps=6, folder=None, faults=(), make_optimizer=pmt.optim.RowWiseAdagrad):
     """Train with accumulation and clipping, going back to a checkpoint after each lost shard.
 
+    It starts from the checkpoint in `folder`, if there is one.
     `faults` maps a step to a function of the model, which is called between forward and backward.
     Returns the final weights, and each ShardError with the seconds that it took to come.
     """
     model, faults, losses = Model(storage), dict(faults), []
     wrapped = pmt.DistributedDataParallel(model) if dist.is_initialized() else model
     optimizer = make_optimizer(model.parameters(), lr=0.05)
-    step = 0
+    step = pmt.load(folder, model, optimizer) if folder and is_checkpoint(folder) else 0
     while step < steps:
         try:
             if folder and step % 2 == 0:

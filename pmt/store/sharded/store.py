@@ -20,6 +20,7 @@ from pmt.store.sharded.lookup import Lookup
 from pmt.store.sharded.session import Handle, Links, Session
 from pmt.store.sharded.table import ShardedTable, sharded
 from pmt.store.sharded.team import Change, Team
+from pmt.store.sharded.wire import Task
 from pmt.store.sharded.worker import Call
 
 T = TypeVar("T")
@@ -183,7 +184,7 @@ class Sharded(Store):
     ) -> list[T]:
         visited, changed = [sharded(t) for t in tables], [sharded(t) for t in writes]
         keys = [table.key for table in visited], [table.key for table in changed]
-        calls = visited[0].to_all(("visit", task, *keys))
+        calls = visited[0].to_all(("visit", Task(task), *keys))
         return self.team.apply(Change("change a table", calls, changed, visited, task))
 
     def stats(self, table: Table, gradient: Table | None) -> list[Stats]:

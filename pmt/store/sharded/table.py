@@ -31,8 +31,10 @@ class ShardedTable(SharedTable):
         self.trained, own = True, self.handle
         return ShardedTable(self.store, self.team, Handle(own.session, own.shards), self.spec, True)
 
-    def beside(self, other: Table) -> bool:
-        return super().beside(other) and self.handle.shards == sharded(other).handle.shards
+    def beside(self, other: Any) -> bool:
+        if self.store is not other.store or self.spec.rows != other.spec.rows:
+            return False
+        return bool(self.handle.shards == other.handle.shards)
 
     def read(self, ids: Ids) -> Tensor:
         key, routes = self.key, list(placement.route(ids, self.shards))

@@ -5,10 +5,11 @@ Whoever receives a message owns its tensors, and may keep them without a copy.
 
 from __future__ import annotations
 
+import copyreg
 import io
 import math
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,11 +34,10 @@ class Joined:
             shape[self.dim] = sum([part.shape[self.dim] for part in self.parts])
         return shape
 
-    @torch.no_grad()
     def write(self, target: Tensor) -> Tensor:
         if len(self.parts) == 1:
-            return target.copy_(self.parts[0])
-        return torch.cat([part.cpu() for part in self.parts], self.dim, out=target)
+            return target.copy_(self.parts[0].detach())
+        return torch.cat([part.detach().cpu() for part in self.parts], self.dim, out=target)
 
 
 @dataclass
@@ -48,31 +48,41 @@ class Shared:
     tensor: Tensor
 
 
-class Parcel(cloudpickle.Pickler):
+@dataclass
+class Task:
+    """Arrives as its function, which may be a lambda or a closure. Those are slow to pickle."""
+
+    function: Callable[..., Any]
+
+
+class Parcel:
     """Objects ready to be sent: a `header`, `size` bytes of tensors, and the `shared` ones."""
 
     def __init__(self, *objects: object) -> None:
-        stream = io.BytesIO()
-        super().__init__(stream)
         self.size = 0
         self.shared: list[Shared] = []
         self._contents: list[tuple[Joined, int, list[int]]] = []
+        pickler = pickle.Pickler(stream := io.BytesIO())
+        own: Any = {Tensor: self._tensor, Joined: self._joined, Shared: self._shared, Task: _task}
+        pickler.dispatch_table = copyreg.dispatch_table | own
         for item in objects:
-            self.dump(item)
+            pickler.dump(item)
         self.header = stream.getvalue()
 
-    def reducer_override(self, item: Any) -> Any:
-        if type(item) is Shared:
-            self.shared.append(item)
-            return _view, (len(self.shared), 0, list(item.tensor.shape), item.tensor.dtype)
-        if type(item) is Tensor and item.layout == torch.strided:
-            item = Joined([item])
-        elif type(item) is not Joined:
-            return super().reducer_override(item)
+    def _tensor(self, item: Tensor) -> Any:
+        if item.layout != torch.strided:
+            return item.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        return self._joined(Joined([item]))
+
+    def _joined(self, item: Joined) -> Any:
         start, shape, dtype = self.size, item.shape, item.parts[0].dtype
         self._contents.append((item, start, shape))
         self.size += -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
         return _view, (0, start, shape, dtype)
+
+    def _shared(self, item: Shared) -> Any:
+        self.shared.append(item)
+        return _view, (len(self.shared), 0, list(item.tensor.shape), item.tensor.dtype)
 
     def write(self, buffer: Tensor) -> None:
         """Copy the tensors to a buffer of `size` bytes."""
@@ -90,6 +100,10 @@ class Parcel(cloudpickle.Pickler):
                     flat = part.detach().resolve_neg().as_strided([count], [1])
                     yield flat.view(torch.uint8).numpy()
             yield bytes(-math.prod(shape) * parts[0].itemsize % _ALIGNMENT)
+
+
+def _task(item: Task) -> Any:
+    return pickle.loads, (cloudpickle.dumps(item.function),)
 
 
 class Unpacker(pickle.Unpickler):

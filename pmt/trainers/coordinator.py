@@ -109,11 +109,14 @@ class Coordinator(Meetings, Team):
         session = (change.writes or change.reads)[0].handle.session
         if not self._concerns_all(change):
             return session.call(change.calls)
-        handle, turn = self._propose(session, change)
-        shards = list(dict.fromkeys(shard for shard, _ in change.calls))
-        replies = session.call([(shard, ("commit", handle.key)) for shard in shards])
+        # Only own tables can be alike on one shard and not on another. Without any, all shards
+        # come to the same verdict, and need not hear of one another's.
+        at_once = all(table.name is not None for table in change.reads)
+        handle, turn, replies = self._propose(session, change, at_once)
+        if not at_once:
+            replies = session.call([(shard, ("commit", handle.key)) for shard in session.shards])
         _mark_shared(change.writes, turn)
-        results = dict(zip(shards, map(iter, replies), strict=True))
+        results = list(map(iter, replies))
         return [next(results[shard]) for shard, _ in change.calls]
 
     def prepare(self, change: Change) -> Callable[[], Any]:
@@ -122,7 +125,7 @@ class Coordinator(Meetings, Team):
             if change.checks:
                 session.call(change.checks)
             return lambda: session.call(change.calls)
-        handle, turn = self._propose(session, change)
+        handle, turn, _ = self._propose(session, change, at_once=False)
 
         def commit() -> None:
             # The first message to reach a shard makes the change, so one trainer sends it at once.
@@ -136,15 +139,17 @@ class Coordinator(Meetings, Team):
     def _concerns_all(self, change: Change) -> bool:
         return not self.alone and any(table.name is not None for table in change.writes)
 
-    def _propose(self, session: Session, change: Change) -> tuple[Handle, int]:
-        """Once this returns, every shard has found that all agree, and none has changed a row."""
+    def _propose(
+        self, session: Session, change: Change, at_once: bool
+    ) -> tuple[Handle, int, list[Any]]:
+        """Have every shard find that all agree. Unless `at_once`, none changes a row yet."""
         handle = Handle(session, session.shards)
         checks, calls = (by_shard(() if self.rank else c) for c in (change.checks, change.calls))
         votes = [
-            (ballot, checks.get(shard, []), calls.get(shard, []))
+            (ballot, checks.get(shard, []), calls.get(shard, []), at_once)
             for shard, ballot in enumerate(ballots(change, handle.key, session.shards))
         ]
-        return handle, self._poll(session, change.purpose, "propose", votes)[0]
+        return handle, *self._poll(session, change.purpose, "propose", votes)
 
     def _poll(
         self, session: Session, purpose: str, method: str, votes: Sequence[tuple[Any, ...]]

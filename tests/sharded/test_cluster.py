@@ -6,9 +6,10 @@ A process can be part of only one Ray, so the cluster and its driver live in a c
 import multiprocessing
 import os
 import signal
+import tempfile
 import threading
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from unittest import mock
 
@@ -165,6 +166,39 @@ def test_a_cluster_without_room_is_an_error_within_the_timeout(on_cluster):
     assert on_cluster(ask_too_much) < 5
 
 
+def wait_for_a_worker(folder):
+    import ray
+    from ray.cluster_utils import Cluster
+
+    from pmt.store.sharded import embedded
+
+    head = {"num_cpus": 0, "include_dashboard": False, "temp_dir": folder}
+    with embedded.quiet(), mock.patch("ray._private.utils.write_ray_address"):
+        cluster = Cluster(True, connect=True, head_node_args=head)
+    try:
+        with pytest.raises(pmt.ShardError, match="no node with CPUs joined"):
+            pmt.table(5, 4, storage=pmt.Sharded(1, timeout=1))
+        with ThreadPoolExecutor(1) as pool:
+            table = pool.submit(pmt.table, 5, 4, storage=pmt.Sharded(1))
+            time.sleep(1)
+            with embedded.quiet():
+                worker = cluster.add_node(num_cpus=1)
+            return pmt.stats(table.result())[0].node, worker.node_id
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
+
+
+def test_shards_keep_off_a_head_without_cpus_and_wait_for_a_worker():
+    with (
+        tempfile.TemporaryDirectory(prefix="pmt-", dir="/tmp") as folder,
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as driver,
+    ):
+        pickled = cloudpickle.dumps(partial(wait_for_a_worker, folder))
+        shard, worker = cloudpickle.loads(driver.submit(call, pickled).result())
+    assert shard == worker
+
+
 def lose_a_node_under_two_trainers(folder):
     """The node has a shard and no trainer. A thread here removes it when a file asks for that."""
     from pmt.store.sharded import embedded
@@ -186,7 +220,7 @@ def lose_a_node_under_two_trainers(folder):
         assert not survivors([shard.pid for shard in shards if shard.node == node])
 
     def train():
-        with pmt.Sharded(3, by="row", timeout=30, resources={"shard": 1}) as storage:
+        with pmt.Sharded(3, by="row", timeout=TIMEOUT * 3, resources={"shard": 1}) as storage:
             return training.train(storage, folder=folder / "checkpoint", faults={3: fault})
 
     threading.Thread(target=remove, daemon=True).start()

@@ -93,6 +93,8 @@ def signal_shard(shard, number):
     """A fault in which the first trainer sends a signal to a shard."""
 
     def fault(model):
+        if dist.is_initialized():
+            dist.barrier()  # so that it strikes all trainers at the same point
         if ranks()[0] == 0:
             os.kill(pmt.stats(model.tables.embedding_bags.user.weight)[shard].pid, number)
 

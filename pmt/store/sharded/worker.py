@@ -180,9 +180,12 @@ class Worker:
     def unshare(self, key: int, keep_rows: bool) -> None:
         self._held[key] = own_copy(self._store, self._held[key], keep_rows)
 
-    def propose(self, seat: Seat, ballot: Ballot, checks: list[Call], calls: list[Call]) -> None:
+    def propose(
+        self, seat: Seat, ballot: Ballot, checks: list[Call], calls: list[Call], at_once: bool
+    ) -> list[Any]:
         """Agree on a change, which is the first trainer's, and hold it ready for `commit`."""
         self._polls.vote(seat, (ballot, checks, calls), self._agree)
+        return self.commit(ballot.key) if at_once else []
 
     def _agree(self, votes: list[Any]) -> None:
         ballots, (_, checks, calls) = [ballot for ballot, _, _ in votes], votes[0]

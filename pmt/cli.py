@@ -14,9 +14,10 @@ from pathlib import Path
 
 import pmt
 from pmt import checkpoint, serving
+from pmt.checkpoint.places import Directory, is_url, place_at
 from pmt.ctr import terminal
 from pmt.ctr.demo import demo
-from pmt.ctr.folder import RunFolder
+from pmt.ctr.folder import latest_step
 from pmt.ctr.options import Options
 from pmt.ctr.predict import predict
 from pmt.ctr.schema import plain_name
@@ -47,19 +48,21 @@ def _train(**options: object) -> None:
     terminal.show(train(Options(**options)).summary())  # type: ignore[arg-type]
 
 
-def _predict(export: Path, files: list[str]) -> None:
+def _predict(export: str, files: list[str]) -> None:
     with terminal.progress("Predicting", wanted=not sys.stdout.isatty()) as advance:
         for batch in predict(export, files):
             sys.stdout.write("".join(f"{p:.9g}\n" for p in batch.tolist()))
             advance(len(batch))
 
 
-def _inspect(path: Path) -> None:
-    if latest := RunFolder(path.parent if path.name == "checkpoints" else path).latest():
-        path = latest
-    found = serving.describe(path) if serving.is_export(path) else checkpoint.describe(path)
+def _inspect(path: str) -> None:
+    place = place_at(path)
+    steps = place if Path(path).name == "checkpoints" else place / "checkpoints"
+    if not checkpoint.is_checkpoint(place) and not serving.is_export(place):
+        place = steps / latest if (latest := latest_step(steps)) else place
+    found = serving.describe(place) if serving.is_export(place) else checkpoint.describe(place)
     facts = {
-        found.kind: f"{path} (format {found.version}, every checksum verified)",
+        found.kind: f"{place} (format {found.version}, every checksum verified)",
         "size": terminal.size(found.bytes),
         **found.details,
     }
@@ -93,7 +96,7 @@ def _parser() -> argparse.ArgumentParser:
         "train, export and serve a model on a synthetic click log",
         "It starts two Ray shards on this machine and uses no network.",
     )
-    command.add_argument("--out", type=Path, metavar="DIR", help="keep the files in this folder")
+    command.add_argument("--out", type=_local, metavar="DIR", help="keep the files in this folder")
 
     command = add(
         "train",
@@ -111,7 +114,7 @@ def _parser() -> argparse.ArgumentParser:
         "print one click probability for each row",
         "The columns may come in any order, with or without the label.",
     )
-    command.add_argument("export", type=Path, metavar="EXPORT", help="DIR/export of pmt train")
+    command.add_argument("export", metavar="EXPORT", help="DIR/export of pmt train, or its URL")
     command.add_argument("files", nargs="+", metavar="FILE", help="click logs, read in this order")
 
     command = add(
@@ -121,14 +124,14 @@ def _parser() -> argparse.ArgumentParser:
         "It reads every byte, and fails if any is missing or altered.",
     )
     command.add_argument(
-        "path", type=Path, metavar="PATH", help="either, or DIR for its latest checkpoint"
+        "path", metavar="PATH", help="a folder or URL of either, or DIR for its latest checkpoint"
     )
     return parser
 
 
 def _add_train_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", nargs="+", metavar="FILE", help="click logs, read in this order")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the run's folder")
+    parser.add_argument("--out", type=_local, required=True, metavar="DIR", help="the run's folder")
 
     def option(flag: str, kind: Callable[[str], object], metavar: str, about: str) -> None:
         default = getattr(Options, flag[2:].replace("-", "_"))
@@ -159,12 +162,22 @@ def _add_train_arguments(parser: argparse.ArgumentParser) -> None:
     option("--shards", natural, "N", "Ray actors that hold the tables; 0 keeps them in the process")
     option("--trainers", count, "N", "processes that share each batch; needs --shards")
     option("--address", str, "RAY", "the Ray cluster to join (default: start one on this machine)")
-    option("--disk", Path, "PATH", "hold the tables in working files here instead of in memory")
+    option("--disk", _local, "PATH", "hold the tables in working files here instead of in memory")
 
     group = parser.add_argument_group("checkpoints and export")
     option("--checkpoint-every", count, "STEPS", "also saved at the end and on Ctrl-C")
     group.add_argument("--resume", action="store_true", help="continue from the last checkpoint")
     group.add_argument("--quantize", choices=["int8", "int4"], help="shrink the export's tables")
+
+
+def _local(text: str) -> Path:
+    try:
+        place = place_at(text)
+    except pmt.Error as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    if not isinstance(place, Directory):
+        raise argparse.ArgumentTypeError(f"must be a folder on disk, not the URL {place}")
+    return place.path if is_url(text) else Path(text)
 
 
 def _names(text: str) -> list[str]:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from pmt.checkpoint import tensor_file
+from pmt.checkpoint.places import Place
+from pmt.checkpoint.tensor_file import Stored
 from pmt.errors import CheckpointError
 from pmt.store.base import Ids, Spec
 from pmt.store.blocks import split
@@ -20,7 +21,8 @@ from pmt.store.init import Init
 class Chunk(NamedTuple):
     """A file with `held` of the rows in range(start, stop, step). If not all, it has their ids."""
 
-    path: Path
+    folder: Place
+    file: str
     start: int
     stop: int
     step: int
@@ -30,12 +32,12 @@ class Chunk(NamedTuple):
     def span(self) -> range:
         return range(self.start, self.stop, self.step)
 
-    def place(self) -> dict[str, int]:
+    def extent(self) -> dict[str, int]:
         return {"start": self.start, "stop": self.stop, "step": self.step, "held": self.held}
 
     def check(self, spec: Spec) -> None:
         """Stores trust their ids, and a file can be wrong although its checksum is right."""
-        tensors = tensor_file.read(self.path)
+        tensors = tensor_file.index(self.folder, self.file)
         expected: dict[str, object] = {"rows": ((self.held, spec.dim), spec.dtype)}
         if self.held != len(self.span):
             expected["ids"] = ((self.held,), torch.int64)
@@ -44,33 +46,46 @@ class Chunk(NamedTuple):
             and 0 <= self.start < self.stop <= spec.rows
             and min(self.held, self.step) > 0
         )
-        if sound and (ids := tensors.get("ids")) is not None:
+        if sound:
+            tensors["rows"].read(self.held - 1, self.held)  # the file is as long as it says
+        if sound and "ids" in tensors:
+            ids = tensors["ids"].read(0, self.held)
             inside = (ids >= self.start) & (ids < self.stop) & ((ids - self.start) % self.step == 0)
             sound = bool(inside.all() and (ids[1:] > ids[:-1]).all())
         if not sound:
-            raise CheckpointError(f"{self.path} does not hold the rows that its manifest lists")
+            raise CheckpointError(
+                f"{self.folder}/{self.file} does not hold the rows that its manifest lists"
+            )
 
-    def select(self, piece: Spec, low: int, high: int) -> Iterator[tuple[Ids, Tensor]]:
-        """Yield (ids, rows) for this chunk's share of a piece's own rows low to high."""
-        wanted = range(piece.first, piece.first + piece.rows * piece.step, piece.step)[low:high]
-        common = _intersect(self.span, wanted)
-        if not common:
-            return
-        tensors = tensor_file.read(self.path)
-        rows, ids = tensors["rows"], tensors.get("ids")
+    def open(self) -> _OpenChunk:
+        tensors = tensor_file.index(self.folder, self.file)
+        ids = tensors["ids"].read(0, self.held) if "ids" in tensors else None
+        return _OpenChunk(self.span, tensors["rows"], ids)
+
+
+class _OpenChunk(NamedTuple):
+    span: range
+    rows: Stored
+    ids: Tensor | None
+
+    def select(self, piece: Spec, common: range) -> Iterator[tuple[Ids, Tensor]]:
+        """Yield (a piece's own ids, rows) for the ids that it has in common with the span."""
+        span, rows, ids = self
         if ids is None:
-            for block in split(common, piece.dim):
+            # A block is read together with the other pieces' rows that lie between its own.
+            for block in split(common, piece.dim * (common.step // span.step)):
                 assert isinstance(block, range)
-                at = _positions(block, self.start, self.step)
-                yield _positions(block, piece.first, piece.step), rows[at.start : at.stop : at.step]
+                at = _positions(block, span.start, span.step)
+                own = _positions(block, piece.first, piece.step)
+                yield own, rows.read(at.start, at.stop)[:: at.step]
             return
         first, last = torch.searchsorted(ids, torch.tensor([common[0], common[-1] + 1])).tolist()
         for block in split(range(first, last), piece.dim):
-            part = slice(int(block[0]), int(block[-1]) + 1)
-            offsets = ids[part] - piece.first
+            start, stop = int(block[0]), int(block[-1]) + 1
+            offsets = ids[start:stop] - piece.first
             ours = offsets % piece.step == 0
             if ours.any():
-                yield offsets[ours] // piece.step, rows[part][ours]
+                yield offsets[ours] // piece.step, rows.read(start, stop)[ours]
 
 
 def _intersect(a: range, b: range) -> range:
@@ -101,6 +116,23 @@ class SavedTable(NamedTuple):
     def dtype(self) -> torch.dtype:
         return self.spec.dtype
 
-    def select(self, piece: Spec, low: int, high: int) -> Iterator[tuple[Ids, Tensor]]:
+
+class Reader:
+    """Reads one piece of a saved table from its first row to its last, opening each chunk once."""
+
+    def __init__(self, table: SavedTable, piece: Spec) -> None:
+        self.chunks, self.piece = table.chunks, piece
+        self.next = piece.first  # the first id that has not been read
+        self.open: dict[Chunk, _OpenChunk] = {}
+
+    def up_to(self, row: int) -> Iterator[tuple[Ids, Tensor]]:
+        """Yield (ids, rows) for the piece's rows below `row` that have not been read yet."""
+        stop = self.piece.first + row * self.piece.step
+        wanted, self.next = range(self.next, stop, self.piece.step), stop
         for chunk in self.chunks:
-            yield from chunk.select(piece, low, high)
+            if common := _intersect(chunk.span, wanted):
+                if chunk not in self.open:
+                    self.open[chunk] = chunk.open()
+                yield from self.open[chunk].select(self.piece, common)
+            if self.open and chunk.stop <= stop:
+                self.open.pop(chunk, None)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
-from pathlib import Path
+from functools import partial
 from typing import Any, NamedTuple
 
-from pmt.checkpoint.files import PathLike
 from pmt.checkpoint.folder import FORMAT, open_checkpoint
+from pmt.checkpoint.manifest import again_if_replaced
+from pmt.checkpoint.places import PathLike, place_at
 
 
 class TableDescription(NamedTuple):
@@ -31,8 +31,8 @@ class Description(NamedTuple):
 
 def describe(path: PathLike) -> Description:
     """Verify every byte of a checkpoint and its bases, and say what it holds."""
-    folder = Path(os.path.realpath(path))
-    checkpoint = open_checkpoint(folder)
+    folder = place_at(path)
+    checkpoint = again_if_replaced(partial(open_checkpoint, folder))
     manifest = checkpoint.manifest
     sizes = {name: digest["bytes"] for name, digest in manifest["files"].items()}
     tables = [
@@ -51,5 +51,5 @@ def describe(path: PathLike) -> Description:
         "optimizer": ", ".join(state["type"] for state in checkpoint.optimizers) or "none",
         "base": str(checkpoint.folders[-2]) if manifest["base"] else "none",
     }
-    size = sum(sizes.values()) + (folder / FORMAT.manifest).stat().st_size
+    size = sum(sizes.values()) + folder.size(FORMAT.manifest)
     return Description(FORMAT.kind, manifest["version"], size, tables, details, checkpoint.extra)

@@ -2,82 +2,47 @@
 
 from __future__ import annotations
 
-import os
-import re
-import secrets
-import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-from pmt.checkpoint import files, tensor_file, tree
+from pmt.checkpoint import tensor_file, tree
 from pmt.checkpoint.chunks import Chunk, SavedTable
-from pmt.checkpoint.files import Format, PathLike
+from pmt.checkpoint.commit import Draft, contents, data_folders, drafting
+from pmt.checkpoint.manifest import Format, reading
+from pmt.checkpoint.parallel import in_parallel
+from pmt.checkpoint.places import PathLike, Place, Unreachable, place_at
 from pmt.errors import CheckpointError
 from pmt.store.base import Spec
 from pmt.store.init import Init
 
-FORMAT = Format("checkpoint", version=1)
-DATA_FOLDER = re.compile(r"data-[0-9a-f]{16}")
+FORMAT = Format("checkpoint", version=1, writer="save")
+CHECKS_AT_ONCE = 4
 
 
 def is_checkpoint(path: PathLike) -> bool:
     """Whether a save to this folder has been completed. `describe` tells if it is still intact."""
-    return os.path.isfile(Path(path, FORMAT.manifest))
+    return place_at(path).has(FORMAT.manifest)
 
 
-@contextmanager
-def staging(folder: Path) -> Iterator[Path]:
-    """Lend a new data folder inside `folder`. Unless it gets committed, it is removed again."""
-    existed = folder.exists()
-    if existed:
-        _check_replaceable(folder)
-    files.make_folder(folder)
-    with files.locked(folder):
-        data = folder / f"data-{secrets.token_hex(8)}"
-        try:
-            _remove_unused_data(folder)
-            files.make_folder(data)
-            yield data
-        finally:
-            _remove_unused_data(folder)
-            if not existed and not any(folder.iterdir()):
-                folder.rmdir()
+def staging(folder: Place) -> AbstractContextManager[Draft]:
+    return drafting(folder, FORMAT, _replaceable)
 
 
-def commit(data: Path, fields: Mapping[str, Any]) -> None:
-    """Switch the checkpoint over to a filled data folder, with a single rename."""
-    FORMAT.write(data, {"data": data.name, **fields})
-    files.sync(data)
-    os.replace(data / FORMAT.manifest, data.parent / FORMAT.manifest)
-    files.sync(data.parent)
-
-
-def _check_replaceable(folder: Path) -> None:
-    if folder.is_dir():
-        names = {path.name for path in folder.iterdir()}
-        others = {name for name in names if not DATA_FOLDER.fullmatch(name)}
-        if not others or (FORMAT.manifest in names and others != names):
-            return
-    raise CheckpointError(
-        f"{folder} holds something other than a checkpoint; save to a new or empty folder"
-    )
-
-
-def _remove_unused_data(folder: Path) -> None:
-    """Remove what earlier and unfinished saves left, unless a damaged manifest may refer to it."""
-    with suppress(CheckpointError):
-        used = FORMAT.read(folder).get("data") if is_checkpoint(folder) else None
-        for path in folder.iterdir():
-            if DATA_FOLDER.fullmatch(path.name) and path.name != used:
-                shutil.rmtree(path, ignore_errors=True)
+def _replaceable(folder: Place) -> set[str]:
+    """Other files may lie beside a checkpoint, and stay. Without one, they are not ours to join."""
+    names = contents(folder)
+    data = data_folders(names)
+    if names != data and not (FORMAT.manifest in names and data):
+        raise CheckpointError(
+            f"{folder} holds something other than a checkpoint; save to a new or empty folder"
+        )
+    return data
 
 
 class Checkpoint(NamedTuple):
     """A verified checkpoint. In its trees a table is a `SavedTable`, and a tensor is mapped."""
 
-    folders: list[Path]  # the chain of bases, and then its own
+    folders: list[Place]  # the chain of bases, and then its own
     manifest: dict[str, Any]
     tables: dict[str, SavedTable]
     model: dict[str, Any]
@@ -85,18 +50,26 @@ class Checkpoint(NamedTuple):
     extra: Any
 
 
-def open_checkpoint(folder: Path) -> Checkpoint:
+def open_checkpoint(folder: Place) -> Checkpoint:
     """Verify every byte of a checkpoint and of its bases."""
-    links = [(folder, FORMAT.read(folder))]
-    while base := _base_of(*links[0]):
-        links.insert(0, base)
+    manifest = FORMAT.read(folder)
+    with FORMAT.following(folder, manifest):
+        links = [(folder, manifest)]
+        while base := _base_of(*links[0]):
+            links.insert(0, base)
+        return _open_chain(links)
+
+
+def _open_chain(links: list[tuple[Place, dict[str, Any]]]) -> Checkpoint:
     tables: dict[str, SavedTable] = {}
     for folder, manifest in links:
-        with files.reading(folder / FORMAT.manifest):
-            files.verify(folder, manifest["files"])
+        with reading(folder, FORMAT.manifest):
+            folder.verify(manifest["files"])
             tables = {name: _table(folder, manifest, name, tables) for name in manifest["tables"]}
-    with files.reading(folder / FORMAT.manifest):
-        tensors = tensor_file.read(_listed(folder, manifest, manifest["tensors"]))
+    with reading(folder, FORMAT.manifest):
+        file = manifest["tensors"]
+        with folder.on_disk({file: manifest["files"][file]}) as local:
+            tensors = tensor_file.map_all(local / file)
 
         def decode(part: str) -> Any:
             return tree.decode(manifest[part], tensor=tensors.__getitem__, table=tables.__getitem__)
@@ -111,15 +84,17 @@ def open_checkpoint(folder: Path) -> Checkpoint:
         )
 
 
-def _base_of(folder: Path, manifest: dict[str, Any]) -> tuple[Path, dict[str, Any]] | None:
-    with files.reading(folder / FORMAT.manifest):
+def _base_of(folder: Place, manifest: dict[str, Any]) -> tuple[Place, dict[str, Any]] | None:
+    with reading(folder, FORMAT.manifest):
         if manifest["base"] is None:
             return None
-        base = Path(os.path.realpath(folder / manifest["base"]["path"]))
+        base = folder / manifest["base"]["path"]
         checksum = manifest["base"]["checksum"]
     broken = f"{folder} holds only what changed since its base {base}"
     try:
         found = FORMAT.read(base)
+    except Unreachable:
+        raise
     except CheckpointError as error:
         raise CheckpointError(f"{broken}, but {error}") from error
     if found["checksum"] != checksum:
@@ -127,22 +102,19 @@ def _base_of(folder: Path, manifest: dict[str, Any]) -> tuple[Path, dict[str, An
     return base, found
 
 
-def _listed(folder: Path, manifest: dict[str, Any], name: str) -> Path:
-    return files.locate(folder, name, manifest["files"][name]["bytes"])
-
-
 def _table(
-    folder: Path, manifest: dict[str, Any], name: str, base: dict[str, SavedTable]
+    folder: Place, manifest: dict[str, Any], name: str, base: dict[str, SavedTable]
 ) -> SavedTable:
     entry = manifest["tables"][name]
     spec = Spec(entry["rows"], entry["dim"], tree.dtype_named(entry["dtype"]))
     init = Init(**tree.decode(entry["init"])) if entry["init"] else None
     chunks = tuple(
-        Chunk(_listed(folder, manifest, c["file"]), c["start"], c["stop"], c["step"], c["held"])
+        Chunk(folder, c["file"], c["start"], c["stop"], c["step"], c["held"])
         for c in entry["chunks"]
     )
-    for chunk in chunks:
-        chunk.check(spec)
+    if any(chunk.file not in manifest["files"] for chunk in chunks):
+        raise ValueError(f"table '{name}' has a chunk without a checksum")
+    in_parallel(lambda chunk: chunk.check(spec), zip(chunks), CHECKS_AT_ONCE)
     if entry["delta"]:
         if (base[name].spec, base[name].init) != (spec, init):
             raise ValueError(f"table '{name}' does not continue its base")

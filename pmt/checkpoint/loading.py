@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Collection
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,8 +13,9 @@ from torch.optim import Optimizer
 from pmt import atomic
 from pmt.checkpoint import live, spread, transfer
 from pmt.checkpoint.chunks import SavedTable
-from pmt.checkpoint.files import PathLike
-from pmt.checkpoint.folder import open_checkpoint
+from pmt.checkpoint.folder import FORMAT, open_checkpoint
+from pmt.checkpoint.manifest import again_if_replaced
+from pmt.checkpoint.places import PathLike, Place, place_at
 from pmt.errors import CheckpointError
 from pmt.internals import pytree
 from pmt.optim import RowWiseAdagrad
@@ -33,17 +32,21 @@ def load(path: PathLike, model: nn.Module, optimizer: live.Optimizers = None) ->
     The tables may be in any storage, or plain tensors. Gradients are dropped, and lost shards are
     replaced. A damaged or mismatched checkpoint raises `CheckpointError` before anything changes.
     A load that stops halfway leaves tables that refuse all use until the next one.
+    If a save replaces the checkpoint meanwhile, the load starts again with the new one.
     With several trainers, every rank calls this.
     """
     model, optimizers = live.unwrap(model), live.as_list(optimizer)
-    folder = Path(os.path.realpath(path))
+    return again_if_replaced(partial(_load, place_at(path), model, optimizers))
+
+
+def _load(folder: Place, model: nn.Module, optimizers: list[Optimizer]) -> Any:
     state = model.state_dict(keep_vars=True)
     stores = live.stores_of(state.values())
     for store in stores:
         store.restore([], lambda: None)  # lost shards come back, so that state can be made on them
     checkpoint = live.once(stores, partial(open_checkpoint, folder))
 
-    plan = _Plan(folder)
+    plan = _Plan(folder, checkpoint.manifest)
     plan.match_model(model, state, checkpoint.model)
     if optimizers and len(optimizers) != len(checkpoint.optimizers):
         raise plan.mismatch(
@@ -69,8 +72,9 @@ def load(path: PathLike, model: nn.Module, optimizer: live.Optimizers = None) ->
 class _Plan:
     """Pairs what a checkpoint holds with where it goes."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Place, manifest: dict[str, Any]) -> None:
         self.folder = folder
+        self.following = partial(FORMAT.following, folder, manifest)
         self.rows: list[tuple[Tensor, Saved]] = []  # pairs that have a table on either side
         self.weights: dict[Table, Table] = {}  # of the lazy state of pmt's optimizers
 
@@ -81,13 +85,26 @@ class _Plan:
     def read_rows(self, stores: list[Store]) -> None:
         for store in stores:
             rows = [(table, saved) for table, saved in self.tables() if table.store is store]
-            read = partial(transfer.read_tables, rows, self.weights)
+            read = partial(self._read_tables, rows)
             store.restore([table for table, _ in rows], read)
         for target, saved in self.rows:
             if isinstance(target, ManagedTensor):
                 torch.autograd.graph.increment_version(target)
             elif isinstance(saved, SavedTable):
-                transfer.read_tensor(target, saved)
+                self._read_tensor(target, saved)
+
+    def _read_tables(self, rows: list[tuple[Table, Saved]]) -> None:
+        with self.following():
+            transfer.read_tables(rows, self.weights)
+
+    def _read_tensor(self, target: Tensor, saved: SavedTable) -> Tensor:
+        with self.following():
+            return transfer.read_tensor(target, saved)
+
+    def _whole(self, saved: Any) -> Any:
+        if not isinstance(saved, SavedTable):
+            return saved
+        return self._read_tensor(torch.empty(saved.shape, dtype=saved.dtype, device="cpu"), saved)
 
     def mismatch(self, reason: str) -> CheckpointError:
         return CheckpointError(f"the checkpoint {self.folder} does not fit: {reason}")
@@ -113,7 +130,7 @@ class _Plan:
             if saved[first] is not source:
                 raise self.mismatch(f"'{first}' and '{name}' are tied in the model, but not in it")
             if spread.is_spread(target):
-                state[key] = spread.like(target, _whole(source))
+                state[key] = spread.like(target, self._whole(source))
             elif managed or isinstance(source, SavedTable):
                 if live.identity(target) in own:  # else it is a copy, made by a state_dict hook
                     del state[key]
@@ -154,7 +171,7 @@ class _Plan:
     def _state(self, optimizer: Optimizer, name: str, p: Tensor, key: str, saved: Any) -> Any:
         """One value of a parameter's state. What has a row for each of its rows goes beside it."""
         if spread.is_spread(p):
-            return spread.like(p, _own(_whole(saved)))
+            return spread.like(p, _own(self._whole(saved)))
         if not isinstance(saved, Saved) or len(saved.shape) != 2 or saved.shape[0] != p.shape[0]:
             return _own(saved)
         spec, managed = Spec(p.shape[0], saved.shape[1], saved.dtype), is_table(p)
@@ -188,12 +205,6 @@ class _Plan:
 def _suits(state: Any, spec: Spec, weight: Table) -> bool:
     """Whether existing state can be overwritten, which saves holding two copies."""
     return is_table(state) and table_of(state).spec == spec and table_of(state).beside(weight)
-
-
-def _whole(saved: Any) -> Any:
-    if not isinstance(saved, SavedTable):
-        return saved
-    return transfer.read_tensor(torch.empty(saved.shape, dtype=saved.dtype, device="cpu"), saved)
 
 
 def _own(value: Any) -> Any:

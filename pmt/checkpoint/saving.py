@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import os
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,13 +11,17 @@ from torch.optim import Optimizer
 
 from pmt.atomic import check_whole
 from pmt.checkpoint import live, spread, tensor_file, transfer, tree
-from pmt.checkpoint.files import Digest, PathLike
-from pmt.checkpoint.folder import Checkpoint, commit, open_checkpoint, staging
+from pmt.checkpoint.commit import Draft
+from pmt.checkpoint.folder import Checkpoint, open_checkpoint, staging
+from pmt.checkpoint.manifest import again_if_replaced
+from pmt.checkpoint.places import Digest, PathLike, Place, place_at
 from pmt.checkpoint.tensor_file import Stream
 from pmt.errors import CheckpointError
 from pmt.store.base import Table
 from pmt.store.sharded import Sharded
 from pmt.tensor import ManagedTensor, table_of
+
+_TENSORS = "tensors.safetensors"
 
 
 def save(
@@ -29,7 +32,7 @@ def save(
     extra: Any = None,
     base: PathLike | None = None,
 ) -> None:
-    """Save a model, and one optimizer or a list of them, to the folder `path`.
+    """Save a model, and one optimizer or a list of them, to the folder or URL `path`.
 
     The save is atomic and durable, also over an older checkpoint. `extra` is what `load` will
     return: numbers, strings and plain tensors, in lists, tuples and dicts. With `base`, a
@@ -38,7 +41,7 @@ def save(
     """
     model = live.unwrap(model)
     state = {live.plain_name(name): v for name, v in model.state_dict(keep_vars=True).items()}
-    folder = Path(os.path.realpath(path))
+    folder = place_at(path)
     optimizers = [_optimizer_state(model, each) for each in live.as_list(optimizer)]
     has_spread = any(map(spread.is_spread, state.values()))
     if has_spread:
@@ -52,10 +55,11 @@ def save(
             "optimizers": tree.encode(optimizers, "optimizer", contents.add),
             "extra": tree.encode(extra, "extra", contents.add_tensor),
         }
-        previous = None if base is None else _open_base(Path(os.path.realpath(base)), folder)
+        previous = None if base is None else _open_base(place_at(base), folder)
         try:
-            with staging(folder) as data:
-                commit(data, {**contents.write(data, previous), **trees})
+            with staging(folder) as draft:
+                written = contents.write(draft, previous)
+                draft.commit({"base": previous and _link(folder, previous), **written, **trees})
         except OSError as error:
             raise CheckpointError(f"cannot save to {folder}: {error}") from error
 
@@ -78,8 +82,17 @@ def _optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     }
 
 
-def _open_base(base: Path, folder: Path) -> Checkpoint:
-    previous = open_checkpoint(base)
+def _link(folder: Place, base: Checkpoint) -> dict[str, Any]:
+    return {"path": folder.path_to(base.folders[-1]), "checksum": base.manifest["checksum"]}
+
+
+def _open_base(base: Place, folder: Place) -> Checkpoint:
+    if folder.path_to(base) is None:
+        raise CheckpointError(
+            f"a delta finds its base by a relative path, and none leads from {folder} to {base}; "
+            "keep both in one bucket or both on disk, or save without base="
+        )
+    previous = again_if_replaced(partial(open_checkpoint, base))
     if folder in previous.folders:
         raise CheckpointError(
             f"saving to {folder} would replace a checkpoint that the new one is based on; "
@@ -117,7 +130,7 @@ class _Contents:
             self.names[id(value)], entries[name] = name, value
         return self.names[id(value)]
 
-    def write(self, data: Path, base: Checkpoint | None) -> dict[str, Any]:
+    def write(self, draft: Draft, base: Checkpoint | None) -> dict[str, Any]:
         """Fill the data folder, and return the manifest's account of it."""
         files: dict[str, Digest] = {}
 
@@ -127,10 +140,11 @@ class _Contents:
             if old and (old.spec, old.init) != (table.spec, init):
                 old = None
             chunks = []
-            for chunk, digest in transfer.write_table(table, data / f"table{number}", old).items():
-                file = f"{data.name}/{chunk.path.name}"
+            written = transfer.write_table(table, draft.data, f"table{number}", old)
+            for chunk, digest in written.items():
+                file = f"{draft.name}/{chunk.file}"
                 files[file] = digest
-                chunks.append({"file": file, **chunk.place()})
+                chunks.append({"file": file, **chunk.extent()})
             return {
                 "rows": table.spec.rows,
                 "dim": table.spec.dim,
@@ -141,15 +155,10 @@ class _Contents:
             }
 
         tables = transfer.in_parallel(write_table, enumerate(self.tables))
-        tensors = f"{data.name}/tensors.safetensors"
+        tensors = f"{draft.name}/{_TENSORS}"
         streams = {name: Stream.of(tensor) for name, tensor in self.tensors.items()}
-        files[tensors] = tensor_file.write(data.parent / tensors, streams)
-        link = base and {
-            "path": os.path.relpath(base.folders[-1], data.parent),
-            "checksum": base.manifest["checksum"],
-        }
+        files[tensors] = tensor_file.write(draft.data, _TENSORS, streams)
         return {
-            "base": link,
             "files": files,
             "tensors": tensors,
             "tables": dict(zip(self.tables, tables, strict=True)),

@@ -1,4 +1,4 @@
-"""Files in the safetensors format. Its library reads them, but cannot write one in blocks."""
+"""Files in the safetensors format. Its library cannot write one in blocks, or read from a URL."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from pmt.atomic import uninterrupted
-from pmt.checkpoint.files import Digest, write_file
+from pmt.checkpoint.manifest import reading
+from pmt.checkpoint.places import Digest, Place
 from pmt.errors import CheckpointError
 
 DTYPES = {
@@ -36,6 +37,8 @@ DTYPES = {
     torch.float64: "F64",
     torch.complex64: "C64",
 }
+_NAMED = {name: dtype for dtype, name in DTYPES.items()}
+_USUAL_HEADER = 1024  # bytes, more than that of any chunk
 
 
 class Stream(NamedTuple):
@@ -50,7 +53,7 @@ class Stream(NamedTuple):
         return cls(tensor.dtype, tuple(tensor.shape), map(Tensor.to_dense, [tensor]))
 
 
-def write(path: Path, streams: Mapping[str, Stream]) -> Digest:
+def write(folder: Place, file: str, streams: Mapping[str, Stream]) -> Digest:
     # With the widest dtypes first, and a padded header, every tensor is aligned.
     ordered = sorted(streams.items(), key=lambda item: -item[1].dtype.itemsize)
     header, end = {}, 0
@@ -60,10 +63,47 @@ def write(path: Path, streams: Mapping[str, Stream]) -> Digest:
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-(len(text) + 8) % 64)
     data = chain.from_iterable(stream.blocks for _, stream in ordered)
-    return write_file(path, chain([len(text).to_bytes(8, "little") + text], data))
+    return folder.write(file, chain([len(text).to_bytes(8, "little") + text], data), end)
 
 
-def read(path: Path) -> dict[str, Tensor]:
+class Stored(NamedTuple):
+    """A tensor that is still in its file."""
+
+    folder: Place
+    file: str
+    offset: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    def read(self, start: int, stop: int) -> Tensor:
+        """Rows start to stop."""
+        shape, width = (stop - start, *self.shape[1:]), math.prod(self.shape[1:])
+        if not width:
+            return torch.empty(shape, dtype=self.dtype, device="cpu")
+        first, last = (self.offset + row * width * self.dtype.itemsize for row in (start, stop))
+        data = self.folder.read_range(self.file, first, last)
+        if len(data) != last - first:
+            raise CheckpointError(f"{self.folder}/{self.file} is damaged: it ends too early")
+        return torch.frombuffer(data, dtype=self.dtype).view(shape)
+
+
+def index(folder: Place, file: str) -> dict[str, Stored]:
+    """Read a file's header."""
+    with reading(folder, file):
+        head = folder.read_range(file, 0, _USUAL_HEADER)
+        data = 8 + int.from_bytes(head[:8], "little")
+        if data > len(head):
+            head = folder.read_range(file, 0, data)
+        return {
+            name: Stored(
+                folder, file, data + t["data_offsets"][0], _NAMED[t["dtype"]], tuple(t["shape"])
+            )
+            for name, t in json.loads(bytes(head[8:data])).items()
+            if name != "__metadata__"
+        }
+
+
+def map_all(path: Path) -> dict[str, Tensor]:
     """Map a file's tensors, which take no memory of the process's own."""
     try:
         # Safetensors would turn Ctrl-C into an error about the file.

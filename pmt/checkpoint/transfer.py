@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from pmt.checkpoint import parallel, tensor_file
-from pmt.checkpoint.chunks import Chunk, SavedTable
-from pmt.checkpoint.files import Digest
+from pmt.checkpoint.chunks import Chunk, Reader, SavedTable
+from pmt.checkpoint.places import Digest, Place
 from pmt.checkpoint.tensor_file import Stream
 from pmt.store.base import Ids, Table
 from pmt.store.blocks import as_tensor, split
@@ -36,10 +34,12 @@ def init_of(table: Table) -> Init | None:
     return table.init if table.lazy else None
 
 
-def write_table(table: Table, prefix: Path, base: SavedTable | None) -> dict[Chunk, Digest]:
+def write_table(
+    table: Table, data: Place, stem: str, base: SavedTable | None
+) -> dict[Chunk, Digest]:
     """Write the rows that a table holds, or only those that differ from `base`."""
-    needed = [prefix.parent, *(chunk.path for chunk in (base.chunks if base else ()))]
-    pieces = _where_visible(needed, partial(_write_piece, prefix, base), table)
+    task = partial(_write_piece, data, stem, base)
+    pieces = _where_visible(partial(_sees, base, data), task, table)
     return {chunk: digest for piece in pieces for chunk, digest in piece.items()}
 
 
@@ -60,8 +60,7 @@ def _read_table(table: Table, saved: SavedTable | Tensor) -> None:
         for ids in split(range(table.spec.rows), table.spec.dim):
             table.write(ids, saved[as_tensor(ids)])
         return
-    needed = [chunk.path for chunk in saved.chunks]
-    _where_visible(needed, partial(_read_piece, saved), table, writes=[table])
+    _where_visible(partial(_sees, saved, None), partial(_read_piece, saved), table, writes=[table])
 
 
 def read_tensor(tensor: Tensor, saved: SavedTable) -> Tensor:
@@ -72,43 +71,52 @@ def read_tensor(tensor: Tensor, saved: SavedTable) -> Tensor:
         unwritten.fill(saved.init)
         for ids in split(range(saved.spec.rows), saved.spec.dim):
             tensor[as_tensor(ids)] = unwritten.read(ids).to(tensor.device)
-    for ids, rows in saved.select(saved.spec, 0, saved.spec.rows):
+    for ids, rows in Reader(saved, saved.spec).up_to(saved.spec.rows):
         tensor[as_tensor(ids)] = rows.to(tensor.device)
     return tensor
 
 
 def _where_visible(
-    paths: Sequence[Path], task: Callable[[Table], T], table: Table, writes: Sequence[Table] = ()
+    sees: Callable[[Table], bool],
+    task: Callable[[Table], T],
+    table: Table,
+    writes: Sequence[Table] = (),
 ) -> list[T]:
-    """Run a task on each piece of a table, or here on all of it if a shard lacks a path.
+    """Run a task on each piece of a table, or here on all of it if a shard lacks a file.
 
-    Each path has a random name in it, so a shard cannot mistake a folder of its own for it.
+    Each file's path has a random name in it, so a shard cannot mistake a folder of its own for it.
     """
-    if all(table.store.visit(partial(_sees, paths), [table])):
+    if all(table.store.visit(sees, [table])):
         return table.store.visit(task, [table], writes=writes)
     return [task(table)]
 
 
-def _sees(paths: Sequence[Path], piece: Table) -> bool:
-    return all(os.access(path, os.W_OK if os.path.isdir(path) else os.R_OK) for path in paths)
+def _sees(source: SavedTable | None, target: Place | None, piece: Table) -> bool:
+    files: dict[Place, list[str]] = {}
+    for chunk in source.chunks if source else ():
+        files.setdefault(chunk.folder, []).append(chunk.file)
+    readable = all(folder.can_read(names) for folder, names in files.items())
+    return readable and (target is None or target.can_write())
 
 
 def _read_piece(saved: SavedTable, piece: Table) -> None:
-    for ids, rows in saved.select(piece.spec, 0, piece.spec.rows):
+    for ids, rows in Reader(saved, piece.spec).up_to(piece.spec.rows):
         piece.write(ids, rows.contiguous())
 
 
-def _write_piece(prefix: Path, base: SavedTable | None, piece: Table) -> dict[Chunk, Digest]:
+def _write_piece(
+    data: Place, stem: str, base: SavedTable | None, piece: Table
+) -> dict[Chunk, Digest]:
     _, dim, dtype, first, step = piece.spec
     size = max(1, min(CHUNK_ROWS, CHUNK_BYTES // max(1, dim * dtype.itemsize)))
     chunks = {}
     for ids in _regroup(_changed(piece, base) if base else [piece.written()], size):
         start, stop = first + int(ids[0]) * step, first + int(ids[-1]) * step + 1
-        chunk = Chunk(Path(f"{prefix}-{start}.safetensors"), start, stop, step, len(ids))
+        chunk = Chunk(data, f"{stem}-{start}.safetensors", start, stop, step, len(ids))
         streams = {"rows": Stream(dtype, (len(ids), dim), map(piece.read, split(ids, dim)))}
         if len(ids) != len(chunk.span):
             streams["ids"] = Stream.of(as_tensor(ids) * step + first)
-        chunks[chunk] = tensor_file.write(chunk.path, streams)
+        chunks[chunk] = tensor_file.write(data, chunk.file, streams)
     return chunks
 
 
@@ -129,23 +137,21 @@ def _changed(piece: Table, base: SavedTable) -> Iterator[Ids]:
 
     Comparing is exact whatever happened since, and costs training nothing.
     """
-    low = 0
+    reader = Reader(base, piece.spec)
     for ids in split(piece.written(), piece.spec.dim):
-        high = int(ids[-1]) + 1
-        yield _changed_between(piece, base, ids, low, high)
-        low = high
-    yield _changed_between(piece, base, range(0), low, piece.spec.rows)
+        yield _changed_below(piece, reader, ids, int(ids[-1]) + 1)
+    yield _changed_below(piece, reader, range(0), piece.spec.rows)
 
 
-def _changed_between(piece: Table, base: SavedTable, ids: Ids, low: int, high: int) -> Tensor:
-    """Compare rows low to high, of which the piece holds `ids`."""
+def _changed_below(piece: Table, base: Reader, ids: Ids, high: int) -> Tensor:
+    """Compare the base's next rows, up to `high`, of which the piece holds `ids`."""
     bits = _bits(piece.read(ids).cpu())
     ids = as_tensor(ids)
     ends = torch.cat([ids, torch.tensor([high])])
     changed = torch.ones(len(ids), dtype=torch.bool)
     # A lazy table that was reset no longer holds some of the base's rows. They must be overwritten.
     forgotten = []
-    for old_ids, old_rows in base.select(piece.spec, low, high):
+    for old_ids, old_rows in base.up_to(high):
         old_ids, old_bits = as_tensor(old_ids), _bits(old_rows)
         at = torch.searchsorted(ids, old_ids)
         held = ends[at] == old_ids

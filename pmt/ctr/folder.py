@@ -9,9 +9,18 @@ import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from pmt.checkpoint import files, is_checkpoint
+from pmt.checkpoint import is_checkpoint
+from pmt.checkpoint.places import Place, place_at
+from pmt.checkpoint.places.lock import locked
 
 KEPT_CHECKPOINTS = 3
+_STEP = re.compile(r"step-\d{9}")
+
+
+def latest_step(checkpoints: Place) -> str | None:
+    """The name of the newest whole checkpoint in a run's folder of them."""
+    steps = sorted(filter(_STEP.fullmatch, checkpoints.names()), reverse=True)
+    return next((name for name in steps if is_checkpoint(checkpoints / name)), None)
 
 
 class RunFolder:
@@ -27,7 +36,7 @@ class RunFolder:
         existed = self.path.is_dir()
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            with files.locked(self.path, writer="run"):
+            with locked(self.path, writer="run"):
                 yield
         finally:
             if not existed and not any(self.path.iterdir()):
@@ -37,7 +46,8 @@ class RunFolder:
         return self.checkpoints / f"step-{step:09d}"
 
     def latest(self) -> Path | None:
-        return max(filter(is_checkpoint, self._steps()), default=None)
+        name = latest_step(place_at(self.checkpoints))
+        return self.checkpoints / name if name else None
 
     def prune(self) -> None:
         """Delete all but the newest checkpoints, and what killed saves have left."""
@@ -51,4 +61,4 @@ class RunFolder:
         partial.replace(self.metrics)
 
     def _steps(self) -> list[Path]:
-        return [p for p in self.checkpoints.glob("*") if re.fullmatch(r"step-\d{9}", p.name)]
+        return [p for p in self.checkpoints.glob("*") if _STEP.fullmatch(p.name)]

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
 import pmt
-from pmt.ctr.folder import RunFolder
+from pmt.checkpoint.places import PathLike, place_at
 from pmt.ctr.reader import ClickLog
 from pmt.ctr.reader.ids import HASH
 from pmt.ctr.schema import Schema
+from pmt.serving import is_export
 
 _BATCH_PRODUCTS = 1 << 22  # bounds a batch's memory, which grows with the features squared
 
@@ -22,10 +22,11 @@ def describe_inputs(schema: Schema) -> dict[str, object]:
     return {"dense": list(schema.dense), "categorical": list(schema.categorical), "hash": HASH}
 
 
-def predict(export: Path, files: Sequence[str]) -> Iterator[np.ndarray]:
+def predict(path: PathLike, files: Sequence[str]) -> Iterator[np.ndarray]:
     """The probabilities that an export gives for the rows of `files`, in order and in batches."""
-    if (inner := RunFolder(export).export).is_dir():
-        export = inner
+    export = place_at(path)
+    if is_export(export / "export"):  # a run's folder
+        export /= "export"
     model = pmt.load_exported(export)
     inputs = model.extra
     if not isinstance(inputs, dict) or "hash" not in inputs:

@@ -7,16 +7,16 @@ written rows and their sorted keys, and then a last row whose key is above all o
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from pmt.checkpoint.files import Digest, write_file
 from pmt.checkpoint.live import identity, plain_name
+from pmt.checkpoint.places import Digest, Place
 from pmt.checkpoint.tree import dtype_name
 from pmt.errors import Error
 from pmt.internals import buffers_of, parameters_of
@@ -35,6 +35,10 @@ class Array(NamedTuple):
     file: str
     dtype: torch.dtype
     shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 @dataclass
@@ -84,9 +88,9 @@ class Bank:
         keys = Array(f"keys{self.number}.bin", torch.int64, (count,))
         return [rows, keys] if self.distribution else [rows]
 
-    def write(self, folder: Path) -> dict[str, Digest]:
+    def write(self, folder: Place) -> dict[str, Digest]:
         contents = zip(self.arrays(), [self._rows(), self._keys()], strict=False)
-        return {array.file: write_file(folder / array.file, blocks) for array, blocks in contents}
+        return {a.file: folder.write(a.file, blocks, a.nbytes) for a, blocks in contents}
 
     def _rows(self) -> Iterator[Tensor]:
         for member in self.members:

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import os
-from pathlib import Path
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pmt.checkpoint import files, tree
-from pmt.checkpoint.files import PathLike
-from pmt.errors import CheckpointError
+from pmt.checkpoint import tree
+from pmt.checkpoint.manifest import again_if_replaced, reading
+from pmt.checkpoint.places import PathLike, Place, place_at
 from pmt.serving import signature
 from pmt.serving.banks import Array
-from pmt.serving.folder import FORMAT, map_array
+from pmt.serving.folder import FORMAT, files_of, map_array
 from pmt.serving.inputs import check_inputs
 from pmt.serving.lookups import BAD_ID, BAD_OFFSETS
 from pmt.serving.targets import TARGETS, Run
@@ -58,19 +58,27 @@ class Exported:
 def load_exported(path: PathLike) -> Exported:
     """Open an export in the runtime that it was made for. Its tables are mapped, not read.
 
+    From a URL it is first downloaded to temporary files, which last as long as the result.
     An export is a program, so load only those that you trust.
     """
-    folder = Path(os.path.realpath(path))
+    return again_if_replaced(partial(_load, place_at(path)))
+
+
+def _load(folder: Place) -> Exported:
     manifest = FORMAT.read(folder)
-    with files.reading(folder / FORMAT.manifest):
-        target, digests = TARGETS[manifest["target"]], manifest["files"]
-        files.verify(folder, {target.file: digests[target.file]})
-        arrays = []
-        for entry in manifest["arrays"]:
-            array = Array(entry["file"], tree.dtype_named(entry["dtype"]), entry["shape"])
-            file = files.locate(folder, array.file, digests[array.file]["bytes"])
-            arrays.append(map_array(file, array))
-    exported = Exported(manifest, target.open(folder / target.file, arrays))
-    if FORMAT.read(folder) != manifest:
-        raise CheckpointError(f"{folder} was replaced while it was being loaded; load it again")
+    with FORMAT.following(folder, manifest), ExitStack() as stack:
+        with reading(folder, FORMAT.manifest):
+            target, digests = TARGETS[manifest["target"]], manifest["files"]
+            data = files_of(folder, manifest)
+            arrays = [
+                Array(entry["file"], tree.dtype_named(entry["dtype"]), entry["shape"])
+                for entry in manifest["arrays"]
+            ]
+            data.verify({target.file: digests[target.file]})
+            needed = [target.file, *(array.file for array in arrays)]
+            local = stack.enter_context(data.on_disk({name: digests[name] for name in needed}))
+            mapped = [map_array(local / array.file, array) for array in arrays]
+        exported = Exported(manifest, target.open(local / target.file, mapped))
+    if data == folder:  # else the data folder's random name shows that the files belong together
+        FORMAT.check_current(folder, manifest)
     return exported

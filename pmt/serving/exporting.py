@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from pmt.checkpoint import files, live, tree
-from pmt.checkpoint.files import PathLike
+from pmt.checkpoint import live, tree
+from pmt.checkpoint.places import PathLike, place_at
 from pmt.errors import CheckpointError, Error
 from pmt.serving.banks import find_banks
-from pmt.serving.folder import FORMAT, check_replaceable, map_array, replacing
+from pmt.serving.folder import map_array, replaceable, replacing
 from pmt.serving.quantize import QUANTIZERS
 from pmt.serving.targets import TARGETS
 from pmt.serving.tracing import trace
@@ -36,7 +34,7 @@ def export(
     target: str = "torch",
     extra: Any = None,
 ) -> Report:
-    """Write the folder `path`, from which `model(*args, **kwargs)` can be served without pmt.
+    """Write the folder or URL `path`, from which `model(*args, **kwargs)` is served without pmt.
 
     The model is traced in eval mode, and left as it was. Every size that it lets vary is dynamic,
     unless `dynamic_shapes`, in torch.export's form, says otherwise. `quantize` is "int8" or "int4",
@@ -49,12 +47,8 @@ def export(
         raise ValueError(f"target must be one of {', '.join(TARGETS)}, not {target!r}")
     if quantize is not None and quantize not in QUANTIZERS:
         raise ValueError(f"quantize must be None, {' or '.join(QUANTIZERS)}, not {quantize!r}")
-    folder, runtime, extra = (
-        Path(os.path.realpath(path)),
-        TARGETS[target],
-        tree.encode(extra, "extra"),
-    )
-    check_replaceable(folder)
+    folder, runtime, extra = place_at(path), TARGETS[target], tree.encode(extra, "extra")
+    replaceable(folder)
 
     model = live.unwrap(model)
     banks = find_banks(model, QUANTIZERS[quantize] if quantize else None)
@@ -68,21 +62,21 @@ def export(
     arrays = [array for bank in banks for array in bank.arrays()]
     program, signature, example = trace(model, args, kwargs or {}, dynamic_shapes, banks, runtime)
     try:
-        with replacing(folder) as staged:
+        with replacing(folder) as draft:
             names = [entry["name"] for entry in signature["inputs"]]
-            runtime.write(program, staged / runtime.file, names, arrays)
-            files.sync(staged / runtime.file)
-            digests = {runtime.file: files.digest(staged / runtime.file)}
+            serialized = runtime.serialize(program, names, arrays)
+            digests = {runtime.file: draft.data.write(runtime.file, [serialized], len(serialized))}
             tables: dict[str, Any] = {}
             for bank in banks:
-                digests |= bank.write(staged)
+                digests |= bank.write(draft.data)
                 tables |= bank.describe()
             if runtime.portable:  # its converter takes more than its runtime can run
-                try:
-                    mapped = [map_array(staged / array.file, array) for array in arrays]
-                    runtime.open(staged / runtime.file, mapped)(example)
-                except Exception as error:
-                    raise Error(f"target='{target}' cannot run the example: {error}") from error
+                with draft.data.on_disk(digests) as local:
+                    try:
+                        mapped = [map_array(local / array.file, array) for array in arrays]
+                        runtime.open(local / runtime.file, mapped)(example)
+                    except Exception as error:
+                        raise Error(f"target='{target}' cannot run the example: {error}") from error
             max_error = max((table["max_error"] for table in tables.values()), default=0.0)
             fields = {
                 "target": target,
@@ -95,7 +89,7 @@ def export(
                 "files": digests,
                 "extra": extra,
             }
-            FORMAT.write(staged, fields)
-            return Report(sum(file.stat().st_size for file in staged.iterdir()), max_error)
+            size = draft.commit(fields) + sum(digest["bytes"] for digest in digests.values())
+            return Report(size, max_error)
     except OSError as error:
         raise CheckpointError(f"cannot export to {folder}: {error}") from error

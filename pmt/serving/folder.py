@@ -4,26 +4,29 @@ from __future__ import annotations
 
 import ctypes
 import glob
-import math
 import mmap
 import os
 import secrets
-import shutil
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pmt.checkpoint import files, tree
+from pmt.checkpoint import tree
+from pmt.checkpoint.commit import DATA_FOLDER, Draft, contents, data_folders, drafting
 from pmt.checkpoint.description import Description, TableDescription
-from pmt.checkpoint.files import Format, PathLike
+from pmt.checkpoint.manifest import Format, again_if_replaced, reading
+from pmt.checkpoint.places import Directory, PathLike, Place, Unreachable, place_at
+from pmt.checkpoint.places.lock import LOCK, locked
 from pmt.errors import CheckpointError
 from pmt.serving.banks import Array
 
-FORMAT = Format("export", version=1)
+FORMAT = Format("export", version=1, writer="export")
 
 # Without this, Linux refuses a private mapping that is larger than memory. Python 3.13 names it.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
@@ -32,46 +35,76 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 def is_export(path: PathLike) -> bool:
     """Whether a folder holds an export. `describe` tells if it is still intact."""
-    return os.path.isfile(Path(path, FORMAT.manifest))
+    return place_at(path).has(FORMAT.manifest)
 
 
-def check_replaceable(folder: Path) -> None:
+def files_of(folder: Place, manifest: Mapping[str, Any]) -> Place:
+    """Where an export's files are: in a data folder if it was written to a bucket."""
+    if "data" not in manifest:
+        return folder
+    if not DATA_FOLDER.fullmatch(manifest["data"]):
+        raise ValueError(f"{manifest['data']!r} is not the name of a data folder")
+    return folder / manifest["data"]
+
+
+def replaceable(folder: Place) -> set[str]:
     """An export replaces its folder whole, so that may hold nothing but an earlier export."""
-    if os.path.ismount(folder) or folder == Path.cwd():
+    if isinstance(folder, Directory) and (
+        os.path.ismount(folder.path) or folder.path == Path.cwd()
+    ):
         raise CheckpointError(
             f"{folder} is a mount point or the working directory, which an export cannot replace; "
             "export to a folder inside it"
         )
-    ours = set()
-    with suppress(CheckpointError):
-        ours = {FORMAT.manifest, *FORMAT.read(folder)["files"]}
-    if folder.exists() and not (folder.is_dir() and ours.issuperset(os.listdir(folder))):
+    names = contents(folder)
+    ours = data_folders(names)
+    if FORMAT.manifest in names:
+        try:
+            ours |= {FORMAT.manifest, *FORMAT.read(folder)["files"]}
+        except Unreachable:
+            raise
+        except CheckpointError:
+            pass
+    if names - ours:
         raise CheckpointError(
             f"{folder} holds something other than an export; export to a new or empty folder"
         )
+    return names - {FORMAT.manifest}
+
+
+def replacing(folder: Place) -> AbstractContextManager[Draft]:
+    """On disk the files lie beside the manifest, where any runtime finds them by a fixed name."""
+    if isinstance(folder, Directory):
+        return _swapping(folder)
+    return drafting(folder, FORMAT, replaceable)
 
 
 @contextmanager
-def replacing(folder: Path) -> Iterator[Path]:
-    """Lend a hidden folder, which takes the place of `folder` if all goes well."""
-    files.make_folder(folder.parent)
-    for left in folder.parent.glob(glob.escape(f".{folder.name}.pmt-") + "[0-9a-f]" * 16):
-        with suppress(CheckpointError, OSError), files.locked(left):  # by an export that was killed
-            shutil.rmtree(left)
-    staged = folder.with_name(f".{folder.name}.pmt-{secrets.token_hex(8)}")
-    staged.mkdir()
-    try:
-        with files.locked(staged):
-            yield staged
-            files.sync(staged)
-            check_replaceable(folder)
-            if folder.exists():
-                _exchange(staged, folder)
-            else:
-                staged.rename(folder)
-        files.sync(folder.parent)
-    finally:
-        shutil.rmtree(staged, ignore_errors=True)
+def _swapping(folder: Directory) -> Iterator[Draft]:
+    """Lend a hidden folder, whose commit makes it take the place of `folder`."""
+    parent, hidden = folder / "..", f".{folder.path.name}"
+    staged = parent / f"{hidden}.pmt-{secrets.token_hex(8)}"
+
+    def commit(fields: Mapping[str, Any]) -> int:
+        digest = staged.write(FORMAT.manifest, [FORMAT.encode(fields)])
+        staged.sync()
+        replaceable(folder)
+        if folder.path.exists():
+            _exchange(staged.path, folder.path)
+        else:
+            staged.path.rename(folder.path)
+        parent.sync()
+        return digest["bytes"]
+
+    parent.make()
+    with locked(folder.path, FORMAT.writer, lock=parent.path / f"{hidden}{LOCK}"):
+        left = parent.path.glob(glob.escape(f"{hidden}.pmt-") + "[0-9a-f]" * 16)
+        parent.remove([path.name for path in left])  # by exports that were killed
+        try:
+            staged.path.mkdir()
+            yield Draft(staged, ".", commit)
+        finally:
+            parent.remove([staged.path.name])
 
 
 def _exchange(new: Path, old: Path) -> None:
@@ -85,7 +118,7 @@ def _exchange(new: Path, old: Path) -> None:
 
 def map_array(path: Path | None, array: Array) -> Tensor:
     """Map a file, which no write to the tensor can change. Without a path, map zeros."""
-    size = math.prod(array.shape) * array.dtype.itemsize
+    size = array.nbytes
     if size == 0:
         return torch.empty(array.shape, dtype=array.dtype, device="cpu")
     flags = mmap.MAP_PRIVATE | _NO_RESERVE
@@ -99,10 +132,13 @@ def map_array(path: Path | None, array: Array) -> Tensor:
 
 def describe(path: PathLike) -> Description:
     """Verify every byte of an export, and say what it holds."""
-    folder = Path(os.path.realpath(path))
+    return again_if_replaced(partial(_describe, place_at(path)))
+
+
+def _describe(folder: Place) -> Description:
     manifest = FORMAT.read(folder)
-    with files.reading(folder / FORMAT.manifest):
-        files.verify(folder, manifest["files"])
+    with FORMAT.following(folder, manifest), reading(folder, FORMAT.manifest):
+        files_of(folder, manifest).verify(manifest["files"])
         tables = [
             TableDescription(name, *(entry[field] for field in TableDescription._fields[1:]))
             for name, entry in manifest["tables"].items()
@@ -114,6 +150,6 @@ def describe(path: PathLike) -> Description:
         }
         if manifest["quantize"]:
             details["largest error"] = f"{manifest['max_error']:.3g}"
-        size = sum((folder / name).stat().st_size for name in [FORMAT.manifest, *manifest["files"]])
+        size = folder.size(FORMAT.manifest) + sum(f["bytes"] for f in manifest["files"].values())
         extra = tree.decode(manifest["extra"])
     return Description(FORMAT.kind, manifest["version"], size, tables, details, extra)

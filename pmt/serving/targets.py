@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import io
-import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -30,10 +29,10 @@ class Target(ABC):
     bounded = False  # it plans its memory ahead, so every size needs an upper limit
 
     @abstractmethod
-    def write(
-        self, program: ExportedProgram, path: Path, inputs: Sequence[str], arrays: Sequence[Array]
-    ) -> None:
-        """Store a program that takes the named inputs, and then the arrays."""
+    def serialize(
+        self, program: ExportedProgram, inputs: Sequence[str], arrays: Sequence[Array]
+    ) -> bytes:
+        """The file of a program that takes the named inputs, and then the arrays."""
 
     @abstractmethod
     def open(self, path: Path, arrays: Sequence[Tensor]) -> Run:
@@ -43,11 +42,11 @@ class Target(ABC):
 class Torch(Target):
     file = "model.pt2"
 
-    def write(
-        self, program: ExportedProgram, path: Path, inputs: Sequence[str], arrays: Sequence[Array]
-    ) -> None:
+    def serialize(
+        self, program: ExportedProgram, inputs: Sequence[str], arrays: Sequence[Array]
+    ) -> bytes:
         program.example_inputs = None  # they would be saved, with arrays as large as the tables
-        _write_archive(path, lambda archive: torch.export.save(program, archive))
+        return _archive(lambda archive: torch.export.save(program, archive))
 
     def open(self, path: Path, arrays: Sequence[Tensor]) -> Run:
         module = torch.export.load(path).module()
@@ -57,10 +56,10 @@ class Torch(Target):
 class Aoti(Target):
     file = "model.pt2"
 
-    def write(
-        self, program: ExportedProgram, path: Path, inputs: Sequence[str], arrays: Sequence[Array]
-    ) -> None:
-        _write_archive(path, lambda to: aoti().aoti_compile_and_package(program, package_path=to))
+    def serialize(
+        self, program: ExportedProgram, inputs: Sequence[str], arrays: Sequence[Array]
+    ) -> bytes:
+        return _archive(lambda to: aoti().aoti_compile_and_package(program, package_path=to))
 
     def open(self, path: Path, arrays: Sequence[Tensor]) -> Run:
         model = aoti().aoti_load_package(str(path))
@@ -71,9 +70,9 @@ class Onnx(Target):
     file = "model.onnx"
     portable = True
 
-    def write(
-        self, program: ExportedProgram, path: Path, inputs: Sequence[str], arrays: Sequence[Array]
-    ) -> None:
+    def serialize(
+        self, program: ExportedProgram, inputs: Sequence[str], arrays: Sequence[Array]
+    ) -> bytes:
         ir = _from_extra("onnx", "onnxscript").ir
         names = [*inputs, *(array.file for array in arrays)]
         try:
@@ -83,12 +82,12 @@ class Onnx(Target):
         graph = converted.model.graph
         for array in reversed(arrays):  # from inputs to external data, which the runtime maps
             value = graph.inputs.pop()
-            size = math.prod(array.shape) * array.dtype.itemsize
+            shape = ir.Shape(array.shape)
             value.const_value = ir.ExternalTensor(
-                array.file, 0, size, value.dtype, shape=ir.Shape(array.shape), name=value.name
+                array.file, 0, array.nbytes, value.dtype, shape=shape, name=value.name
             )
             graph.register_initializer(value)
-        ir.save(converted.model, path)
+        return ir.to_proto(converted.model).SerializeToString()
 
     def open(self, path: Path, arrays: Sequence[Tensor]) -> Run:
         session = _from_extra("onnx", "onnxruntime").InferenceSession(path)
@@ -110,9 +109,9 @@ class ExecuTorch(Target):
     file = "model.pte"
     portable = bounded = True
 
-    def write(
-        self, program: ExportedProgram, path: Path, inputs: Sequence[str], arrays: Sequence[Array]
-    ) -> None:
+    def serialize(
+        self, program: ExportedProgram, inputs: Sequence[str], arrays: Sequence[Array]
+    ) -> bytes:
         exir = _from_extra("executorch", "executorch.exir")
         # Its own check rejects arithmetic on sizes that it does support. Ours follows below.
         edge = exir.to_edge(
@@ -128,7 +127,7 @@ class ExecuTorch(Target):
                 f"ExecuTorch has no kernel for {', '.join(sorted(missing))}"
                 + (", which max pooling needs" if "scatter_reduce" in str(missing) else "")
             )
-        path.write_bytes(lowered.buffer)
+        return lowered.buffer
 
     def open(self, path: Path, arrays: Sequence[Tensor]) -> Run:
         method = self._runtime().load_program(path).load_method("forward")
@@ -150,10 +149,9 @@ class ExecuTorch(Target):
         return _from_extra("executorch", "executorch.runtime").Runtime.get()
 
 
-def _write_archive(path: Path, save: Callable[[io.BytesIO], object]) -> None:
-    """Torch's writer aborts the process if a write fails, so it writes to memory."""
+def _archive(save: Callable[[io.BytesIO], object]) -> bytes:
     save(archive := io.BytesIO())
-    path.write_bytes(archive.getbuffer())
+    return archive.getvalue()
 
 
 def _from_extra(extra: str, module: str) -> Any:

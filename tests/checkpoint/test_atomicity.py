@@ -11,6 +11,7 @@ import torch
 
 import pmt
 from pmt.checkpoint import folder, is_checkpoint
+from pmt.checkpoint.places import place_at
 from tests.checkpoint.models import Model, assert_same, row_wise, snapshot, trained
 
 
@@ -98,7 +99,10 @@ def test_a_damaged_checkpoint_can_be_replaced_and_files_beside_it_stay(tmp_path)
 
 
 def test_two_saves_cannot_write_to_one_folder_at_once(tmp_path):
-    with folder.staging(tmp_path), pytest.raises(pmt.CheckpointError, match="another save"):
+    with (
+        folder.staging(place_at(tmp_path)),
+        pytest.raises(pmt.CheckpointError, match="another save"),
+    ):
         pmt.save(tmp_path, Model())
 
 

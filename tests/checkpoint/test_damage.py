@@ -2,6 +2,7 @@
 
 import json
 import re
+import zlib
 
 import pytest
 import safetensors.torch
@@ -9,8 +10,9 @@ import torch
 from torch import nn
 
 import pmt
-from pmt.checkpoint import describe, files
+from pmt.checkpoint import describe
 from pmt.checkpoint.folder import FORMAT
+from pmt.checkpoint.places import place_at
 from tests.checkpoint.models import Model, assert_same, row_wise, snapshot, trained
 
 
@@ -31,10 +33,9 @@ def assert_refused(folder, reason, model=None, optimizer=None):
 
 def edit_manifest(folder, edit):
     """Change a manifest and mend its checksum, as a faulty tool might."""
-    manifest = FORMAT.read(folder)
+    manifest = FORMAT.read(place_at(folder))
     edit(manifest)
-    (folder / FORMAT.manifest).unlink()
-    FORMAT.write(folder, manifest)
+    (folder / FORMAT.manifest).write_bytes(FORMAT.encode(manifest))
 
 
 @pytest.mark.parametrize("fault", ["missing", "truncated", "altered"])
@@ -94,7 +95,8 @@ def test_a_chunk_with_a_bad_id_is_refused_although_its_checksum_is_right(folder,
     tensors["ids"][-1] = last_id
     safetensors.torch.save_file(tensors, path)
     name = str(path.relative_to(folder))
-    edit_manifest(folder, lambda manifest: manifest["files"].update({name: files.digest(path)}))
+    digest = {"bytes": path.stat().st_size, "crc32": zlib.crc32(path.read_bytes())}
+    edit_manifest(folder, lambda manifest: manifest["files"].update({name: digest}))
     assert_refused(folder, "does not hold the rows")
 
 

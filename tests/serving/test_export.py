@@ -171,7 +171,7 @@ def test_an_export_replaces_an_older_one_whole_or_not_at_all(tmp_path, monkeypat
     pmt.export(old, (IDS,), path)
     still_serving = pmt.load_exported(path)
     with monkeypatch.context() as patch, pytest.raises(pmt.CheckpointError, match="No space"):
-        patch.setattr(banks, "write_file", lambda *_: open("/dev/full", "wb", 0).write(b"x"))  # noqa: SIM115
+        patch.setattr(banks.Bank, "write", lambda *_: open("/dev/full", "wb", 0).write(b"x"))  # noqa: SIM115
         pmt.export(new, (IDS,), path)
     assert_serves(pmt.load_exported(path), old, IDS)
     (tmp_path / f".export.pmt-{'0' * 16}").mkdir()  # as a killed export leaves it

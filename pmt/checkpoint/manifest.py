@@ -1,0 +1,95 @@
+"""The manifest that lists the files of a checkpoint or an export, and reading by it."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple, TypeVar
+
+from pmt.checkpoint.places import Missing, Place, Unreachable
+from pmt.errors import CheckpointError
+
+T = TypeVar("T")
+
+ATTEMPTS = 10
+
+
+class Replaced(CheckpointError):
+    """A writer has committed, and removed the files that a reader was using."""
+
+
+def again_if_replaced(read: Callable[[], T]) -> T:
+    for _ in range(ATTEMPTS - 1):
+        with suppress(Replaced):
+            return read()
+    return read()
+
+
+@contextmanager
+def reading(folder: Place, name: str) -> Iterator[None]:
+    """Blame a file for whatever goes wrong in making sense of it."""
+    path = f"{folder}/{name}"
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error}") from error
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise CheckpointError(f"{path} is damaged: {type(error).__name__}: {error}") from error
+
+
+class Format(NamedTuple):
+    """A kind of folder, known by its manifest: JSON with a version and a checksum of itself."""
+
+    kind: str
+    version: int  # the newest; every earlier one must stay readable
+    writer: str  # what writes one, for messages
+
+    @property
+    def manifest(self) -> str:
+        return f"{self.kind}.json"
+
+    def encode(self, fields: Mapping[str, Any]) -> bytes:
+        manifest = {"format": f"pmt.{self.kind}", "version": self.version, **fields}
+        text = json.dumps({**manifest, "checksum": _checksum(manifest)}, allow_nan=False)
+        return text.encode() + b"\n"
+
+    def read(self, folder: Place) -> dict[str, Any]:
+        path = f"{folder}/{self.manifest}"
+        with reading(folder, self.manifest):
+            try:
+                manifest = json.loads(folder.read(self.manifest))
+            except Missing as error:
+                raise CheckpointError(f"there is no {self.kind} at {folder}: {error}") from None
+            if not isinstance(manifest, dict) or manifest.get("format") != f"pmt.{self.kind}":
+                raise CheckpointError(f"{path} is not the manifest of a pmt {self.kind}")
+            if manifest["version"] > self.version:
+                raise CheckpointError(
+                    f"{path} has format version {manifest['version']}, which is newer than this "
+                    f"pmt's {self.version}; upgrade pmt to read it"
+                )
+            if manifest["checksum"] != _checksum(manifest):
+                raise CheckpointError(f"{path} is damaged: its checksum does not match")
+        return manifest
+
+    def check_current(self, folder: Place, manifest: Mapping[str, Any]) -> None:
+        if self.read(folder)["checksum"] != manifest["checksum"]:
+            raise Replaced(f"{folder} was replaced while it was being read; read it again")
+
+    @contextmanager
+    def following(self, folder: Place, manifest: Mapping[str, Any]) -> Iterator[None]:
+        """Raise `Replaced` in place of any error, if the manifest is no longer the folder's."""
+        try:
+            yield
+        except Unreachable:
+            raise
+        except Exception:
+            self.check_current(folder, manifest)
+            raise
+
+
+def _checksum(manifest: Mapping[str, Any]) -> str:
+    fields = {key: value for key, value in manifest.items() if key != "checksum"}
+    text = json.dumps(fields, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,0 +1,185 @@
+"""A place in an object store, where there is no rename, lock or mmap."""
+
+from __future__ import annotations
+
+import posixpath
+import secrets
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from zlib_ng.zlib_ng import crc32, crc32_combine
+
+from pmt.checkpoint.parallel import in_parallel
+from pmt.checkpoint.places import client
+from pmt.checkpoint.places.base import Digest, Missing, Place
+from pmt.errors import CheckpointError
+
+PART_BYTES = 5 << 20  # the least that S3 takes
+MAX_PARTS = 9_000  # S3 takes 10,000
+REQUESTS_AT_ONCE = 8
+PROBES = "probes"  # a folder in a data folder, while that is being filled
+
+Version = dict[str, str | None]
+
+_failed_probes: dict[str, float] = {}  # when, by bucket
+
+
+@dataclass(frozen=True)
+class Bucket(Place):
+    root: str  # "s3://bucket"
+    prefix: str  # with no slash at either end
+    settings: client.Settings
+
+    def __str__(self) -> str:
+        return f"{self.root}/{self.prefix}".rstrip("/")
+
+    def __truediv__(self, path: str) -> Bucket:
+        return replace(self, prefix=posixpath.normpath(f"/{self.prefix}/{path}").strip("/"))
+
+    def path_to(self, other: Place) -> str | None:
+        if isinstance(other, Bucket) and other.root == self.root:
+            return posixpath.relpath(f"/{other.prefix}", f"/{self.prefix}")
+        return None
+
+    def names(self) -> set[str]:
+        with self._request("list") as store:
+            found = store.list_with_delimiter()
+        return {*found["common_prefixes"], *(each["path"] for each in found["objects"])} - {""}
+
+    def has(self, name: str) -> bool:
+        return self.version(name) is not None
+
+    def size(self, name: str) -> int:
+        with self._request("read", name) as store:
+            return store.head(name)["size"]
+
+    def read(self, name: str) -> bytes:
+        with self._request("read", name) as store:
+            return bytes(store.get(name).bytes())
+
+    def read_range(self, name: str, start: int, stop: int) -> memoryview:
+        with self._request("read", name) as store:
+            return memoryview(bytearray(store.get_range(name, start=start, end=stop)))
+
+    def verify(self, files: Mapping[str, Digest]) -> None:
+        self._scan(files, lambda name, start, data: None)
+
+    @contextmanager
+    def on_disk(self, files: Mapping[str, Digest]) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(prefix="pmt-", ignore_cleanup_errors=True) as temporary:
+            folder = Path(temporary)
+
+            def keep(name: str, start: int, data: Any) -> None:
+                with (folder / name).open("r+b") as file:
+                    file.seek(start)
+                    file.write(data)
+
+            try:
+                for name in files:
+                    self._check_name(name)
+                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                    (folder / name).touch()
+                self._scan(files, keep)
+            except OSError as error:
+                raise CheckpointError(
+                    f"cannot download {self} to {folder.parent}, which TMPDIR can change: {error}"
+                ) from error
+            yield folder
+
+    def remove(self, names: Iterable[str]) -> None:
+        with suppress(CheckpointError), self._request("remove") as store:
+            for name in names:
+                inside = [each["path"] for batch in store.list(name) for each in batch]
+                with suppress(FileNotFoundError):
+                    store.delete(inside or name)
+
+    def can_read(self, names: Sequence[str]) -> bool:
+        return self._probe(lambda hasty: hasty.size(names[0]))
+
+    def can_write(self) -> bool:
+        def attempt(hasty: Bucket) -> None:
+            hasty.size(f"{PROBES}/first")
+            hasty.write(f"{PROBES}/{secrets.token_hex(8)}", [])
+
+        return self._probe(attempt)
+
+    def mark(self) -> None:
+        """Let `can_write` tell this new folder from its namesake on another server."""
+        self.write(f"{PROBES}/first", [])
+
+    def unmark(self) -> None:
+        self.remove([PROBES])
+
+    def version(self, name: str) -> Version | None:
+        """What tells a file's present contents from any other, or None if there is no such file."""
+        with suppress(Missing), self._request("read", name) as store:
+            found = store.head(name)
+            return {"e_tag": found["e_tag"], "version": found["version"]}
+        return None
+
+    def swap(self, name: str, expected: Version | None, data: bytes) -> bool:
+        """Put a small file in place, unless another has taken the place of the expected one."""
+        try:
+            with self._request("write", name) as store:
+                store.put(name, data, mode=expected or "create")
+        except client.Conflict:
+            # If a reply was lost, the request was sent again and conflicts with itself.
+            return self.has(name) and self.read(name) == data
+        return True
+
+    def _store(self, name: str, parts: Iterable[memoryview], size: int) -> None:
+        with self._request("write", name) as store:
+            from obstore import open_writer
+
+            step = max(PART_BYTES, size // MAX_PARTS)
+            with open_writer(store, name, buffer_size=step, max_concurrency=2) as file:
+                for data in parts:
+                    for start in range(0, len(data), step):
+                        file.write(bytes(data[start : start + step]))  # it keeps what it is given
+
+    def _scan(self, files: Mapping[str, Digest], use: Callable[[str, int, Any], None]) -> None:
+        """Fetch and verify files in parts, several at once, which `use` gets in any order."""
+
+        def fetch(name: str, start: int) -> tuple[str, int, int]:
+            with self._request("read", name) as store:
+                data = store.get_range(name, start=start, length=PART_BYTES)
+            use(name, start, data)
+            return name, crc32(data), len(data)
+
+        in_parallel(self._check_size, files.items(), REQUESTS_AT_ONCE)
+        parts = [(name, at) for name in files for at in range(0, files[name]["bytes"], PART_BYTES)]
+        crcs = dict.fromkeys(files, 0)
+        for name, crc, length in in_parallel(fetch, parts, REQUESTS_AT_ONCE):
+            crcs[name] = crc32_combine(crcs[name], crc, length)
+        for name, expected in files.items():
+            self._check_crc(name, expected, crcs[name])
+
+    def _probe(self, attempt: Callable[[Bucket], object]) -> bool:
+        """Try something once and briefly. A failure counts for a minute, to spare other tables."""
+        if self.settings.own_endpoint and not client.has_own_endpoint():
+            return False  # the request would go to a public cloud
+        if time.monotonic() < _failed_probes.get(self.root, -60) + 60:
+            return False
+        settings = self.settings._replace(timeout=self.settings.timeout / 4, retry=False)
+        try:
+            attempt(replace(self, settings=settings))
+        except Missing:
+            return False
+        except CheckpointError:
+            _failed_probes[self.root] = time.monotonic()
+            return False
+        return True
+
+    def _check_name(self, name: str) -> None:
+        if {"", ".", ".."} & set(name.split("/")):
+            raise self._leads_out(name)
+
+    def _request(self, action: str, name: str | None = None) -> AbstractContextManager[Any]:
+        if name is not None:
+            self._check_name(name)
+        return client.request(str(self), self.settings, action, name or "")

@@ -1,0 +1,107 @@
+"""Reaching object stores through obstore: how long to wait, and what to say when it fails."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+from pmt.checkpoint.places.base import Missing, Unreachable
+from pmt.errors import CheckpointError
+
+TIMEOUT = "PMT_URL_TIMEOUT"
+
+_ENDPOINT = re.compile(r"(AWS|AZURE|GOOGLE)_.*(ENDPOINT|BASE_URL)")
+_SECRET = re.compile(r"(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN|SAS)")
+
+
+class Conflict(CheckpointError):
+    """The condition of a conditional write does not hold."""
+
+
+class Settings(NamedTuple):
+    """What the caller tells its shards. Credentials never travel: each process has its own."""
+
+    timeout: float  # of one request, in seconds
+    own_endpoint: bool  # whether the environment names a server in place of the cloud's
+    retry: bool = True
+
+    @classmethod
+    def from_environment(cls) -> Settings:
+        try:
+            timeout = float(os.environ.get(TIMEOUT, 20))
+        except ValueError:
+            timeout = math.nan
+        if not 0 < timeout < 1e6:
+            raise CheckpointError(f"{TIMEOUT} must be a positive number of seconds")
+        return cls(timeout, has_own_endpoint())
+
+
+def has_own_endpoint() -> bool:
+    return any(map(_ENDPOINT.match, os.environ))
+
+
+@contextmanager
+def request(url: str, settings: Settings, action: str, name: str = "") -> Iterator[Any]:
+    """Lend obstore's store for a URL, and turn its errors into pmt's.
+
+    They are not chained, since their text can hold credentials.
+    """
+    try:
+        from obstore import exceptions
+    except ImportError:
+        raise CheckpointError(
+            f"{url} needs pmt's 'urls' extra: pip install 'torch-pmt[urls]'"
+        ) from None
+    where = f"{url}/{name}".rstrip("/")
+    try:
+        yield _connect(url, settings, os.getpid(), frozenset(_variables().items()))
+    except (exceptions.PreconditionError, exceptions.AlreadyExistsError):
+        raise Conflict(f"{where} has changed") from None
+    except (exceptions.BaseError, OSError, NotImplementedError) as error:
+        text = str(error)
+        if isinstance(error, FileNotFoundError | exceptions.NotFoundError) and action == "read":
+            raise Missing(f"{where} is missing") from None
+        if re.search(r"error sending request|timed ?out|body error", text, re.IGNORECASE):
+            raise Unreachable(
+                f"cannot {action} {where}: the server is gone, or did not answer within "
+                f"{settings.timeout:g} s ({TIMEOUT}): {_without_secrets(text)}"
+            ) from None
+        raise CheckpointError(f"cannot {action} {where}: {_without_secrets(text)}") from None
+
+
+def _variables() -> dict[str, str]:
+    return {k: os.environ[k] for k in os.environ if k.startswith(("AWS_", "AZURE_", "GOOGLE_"))}
+
+
+@functools.lru_cache(maxsize=32)
+def _connect(url: str, settings: Settings, pid: int, variables: object) -> Any:
+    """A store keeps its connections, which serve only one process and one set of credentials."""
+    from obstore.store import from_url
+
+    timeout = timedelta(seconds=settings.timeout)
+    return from_url(
+        url,
+        client_options={"timeout": timeout},
+        retry_config={
+            "max_retries": 20 if settings.retry else 0,
+            "retry_timeout": 1.5 * timeout,  # so that a request that times out gets a second try
+            "backoff": {"init_backoff": timeout / 200, "max_backoff": timeout / 4, "base": 2},
+        },
+    )
+
+
+def _without_secrets(text: str) -> str:
+    """The gist of an error. A URL may be signed, and a server's reply may quote the request."""
+    code = re.search(r"<Code>(\w+)</Code>", text)
+    gist = re.split(r"[\n<{]", text, maxsplit=1)[0]
+    gist = re.sub(r"(\w+://)(?:\S*@)?([^\s/?]*)\S*", r"\1\2", gist)
+    for name, value in _variables().items():
+        if _SECRET.match(name) and len(value) > 3:
+            gist = gist.replace(value, f"${name}")
+    return gist.rstrip(": ") + (f": {code[1]}" if code else "")

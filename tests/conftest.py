@@ -4,7 +4,7 @@ import torch
 import pmt
 from tests.helpers import UvmOnCpu
 
-pytest_plugins = ["tests.ray_fixtures"]
+pytest_plugins = ["tests.ray_fixtures", "tests.s3_fixtures"]
 
 
 def in_process(*args, **options):

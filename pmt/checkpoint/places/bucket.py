@@ -24,7 +24,7 @@ MAX_PARTS = 9_000  # S3 takes 10,000
 REQUESTS_AT_ONCE = 8
 PROBES = "probes"  # a folder in a data folder, while that is being filled
 
-Version = dict[str, str | None]
+Version = dict[str, str]
 
 _failed_probes: dict[str, float] = {}  # when, by bucket
 
@@ -119,14 +119,14 @@ class Bucket(Place):
         """What tells a file's present contents from any other, or None if there is no such file."""
         with suppress(Missing), self._request("read", name) as store:
             found = store.head(name)
-            return {"e_tag": found["e_tag"], "version": found["version"]}
+            return {key: found[key] for key in ("e_tag", "version") if found[key]}
         return None
 
     def swap(self, name: str, expected: Version | None, data: bytes) -> bool:
         """Put a small file in place, unless another has taken the place of the expected one."""
         try:
             with self._request("write", name) as store:
-                store.put(name, data, mode=expected or "create")
+                store.put(name, data, mode="create" if expected is None else expected)
         except client.Conflict:
             # If a reply was lost, the request was sent again and conflicts with itself.
             return self.has(name) and self.read(name) == data

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 from pmt.checkpoint.places.base import Missing, Unreachable
 from pmt.errors import CheckpointError
@@ -18,6 +19,7 @@ TIMEOUT = "PMT_URL_TIMEOUT"
 
 _ENDPOINT = re.compile(r"(AWS|AZURE|GOOGLE)_.*(ENDPOINT|BASE_URL)")
 _SECRET = re.compile(r"(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN|SAS)")
+_OPTION = re.compile(r"(?:AWS|AZURE|GOOGLE)_(ALLOW_HTTP|ALLOW_INVALID_CERTIFICATES|PROXY_\w+)")
 
 
 class Conflict(CheckpointError):
@@ -72,7 +74,8 @@ def request(url: str, settings: Settings, action: str, name: str = "") -> Iterat
                 f"cannot {action} {where}: the server is gone, or did not answer within "
                 f"{settings.timeout:g} s ({TIMEOUT}): {_without_secrets(text)}"
             ) from None
-        raise CheckpointError(f"cannot {action} {where}: {_without_secrets(text)}") from None
+        hint = "; an http:// endpoint needs AWS_ALLOW_HTTP=true" * ("BadScheme" in text)
+        raise CheckpointError(f"cannot {action} {where}: {_without_secrets(text)}{hint}") from None
 
 
 def _variables() -> dict[str, str]:
@@ -85,9 +88,12 @@ def _connect(url: str, settings: Settings, pid: int, variables: object) -> Any:
     from obstore.store import from_url
 
     timeout = timedelta(seconds=settings.timeout)
+    # Once it is given any option of its HTTP client, obstore reads none from the environment.
+    options: Any = {m[1].lower(): os.environ[m[0]] for m in map(_OPTION.fullmatch, os.environ) if m}
+    options["timeout"] = timeout
     return from_url(
-        url,
-        client_options={"timeout": timeout},
+        quote(url, safe=":/@"),
+        client_options=options,
         retry_config={
             "max_retries": 20 if settings.retry else 0,
             "retry_timeout": 1.5 * timeout,  # so that a request that times out gets a second try

@@ -10,4 +10,4 @@ class ShardError(Error):
 
 
 class CheckpointError(Error):
-    """A checkpoint or an export is missing, damaged or does not fit the model."""
+    """A checkpoint or an export is missing, damaged, out of reach or does not fit the model."""

@@ -81,4 +81,4 @@ def test_kernels_know_nothing_of_torch():
 def test_importing_pmt_loads_neither_ray_nor_fbgemm():
     loaded = run_python("import sys, pmt; print(*sys.modules)").split()
     assert "pmt.store.sharded" in loaded
-    assert not {"ray", "fbgemm_gpu", "torchrec", "pyarrow", "torch._dynamo"} & set(loaded)
+    assert not {"ray", "fbgemm_gpu", "torchrec", "pyarrow", "obstore", "torch._dynamo"} & {*loaded}

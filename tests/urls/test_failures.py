@@ -26,40 +26,76 @@ def is_upload(method, path):
     return method == "PUT" and "table0" in path
 
 
-def kill_saves_at_every_request(url):
+def forked(action):
+    if (child := os.fork()) == 0:
+        try:
+            action()
+            os._exit(0)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+    return child
+
+
+def status_of(child):
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def kill_saves_at_every_request(url, folder):
     """Fork a save over an old checkpoint, kill it after its nth request, and load."""
     torch.set_num_threads(1)
     proxy = Proxy(os.environ["AWS_ENDPOINT_URL"])
     models = {name: pmt.Embedding(9, 2) for name in ("old", "new", "loaded")}
+    pmt.save(folder, models["old"])  # so that no child has to load the kernels
+    pmt.load(folder, models["loaded"])
 
     def serve_and_kill(method, path, forward):
         reply = forward()
         if next(requests) == point:
-            forked.wait()
-            os.kill(child, signal.SIGKILL)
+            started.wait()
+            os.kill(victim, signal.SIGKILL)
         return reply
 
-    proxy.intercept = serve_and_kill
-    for point in itertools.count():  # noqa: B007
+    def save_new():
+        os.environ["AWS_ENDPOINT_URL"] = proxy.endpoint
+        pmt.save(url, models["new"], extra="new")
+
+    def save_old():
         pmt.save(url, models["old"], extra="old")
         assert len(top_names(url)) == 2, "what the killed save left has been cleared"
-        requests, forked = itertools.count(), threading.Event()
-        if (child := os.fork()) == 0:
-            os.environ["AWS_ENDPOINT_URL"] = proxy.endpoint
-            pmt.save(url, models["new"], extra="new")
-            os._exit(0)
-        forked.set()
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    def check():
         which = pmt.load(url, models["loaded"])
         assert_same(snapshot(models["loaded"]), snapshot(models[which]))
         print(which, status, flush=True)
+        save_old()
+
+    proxy.intercept = serve_and_kill
+    assert_same(snapshot(models["loaded"]), snapshot(models["old"]))
+    assert status_of(forked(save_old)) == 0
+    for point in itertools.count():  # noqa: B007
+        requests, started = itertools.count(), threading.Event()
+        victim = forked(save_new)
+        started.set()
+        status = status_of(victim)
+        assert status_of(forked(check)) == 0
         if status != -signal.SIGKILL:
             return
 
 
+def test_a_process_that_was_forked_too_late_is_told_so(s3):
+    def ask():
+        signal.alarm(20)
+        with pytest.raises(pmt.CheckpointError, match="forked"):
+            is_checkpoint(s3)
+
+    assert not is_checkpoint(s3)
+    assert status_of(forked(ask)) == 0
+
+
 @pytest.mark.slow
 def test_a_save_killed_at_any_request_leaves_the_old_or_the_new_checkpoint(s3):
-    code = f"import {__name__} as m; m.kill_saves_at_every_request({s3!r})"
+    code = f"import {__name__} as m; m.kill_saves_at_every_request({s3!r}, {os.getcwd()!r})"
     outcomes = run_python(code, cwd=Path(__file__).parents[2]).splitlines()
     assert outcomes.count("old -9") > 5 and outcomes.count("new -9") > 1
     assert outcomes[-1] == "new 0"

@@ -60,9 +60,14 @@ def request(url: str, settings: Settings, action: str, name: str = "") -> Iterat
         raise CheckpointError(
             f"{url} needs pmt's 'urls' extra: pip install 'torch-pmt[urls]'"
         ) from None
+    if _first_user() != os.getpid():
+        raise CheckpointError(
+            f"cannot reach {url} in a process that was forked after its parent had used a URL, "
+            "since obstore would wait for ever for its threads; start the process with 'spawn'"
+        )
     where = f"{url}/{name}".rstrip("/")
     try:
-        yield _connect(url, settings, os.getpid(), frozenset(_variables().items()))
+        yield _connect(url, settings, frozenset(_variables().items()))
     except (exceptions.PreconditionError, exceptions.AlreadyExistsError):
         raise Conflict(f"{where} has changed") from None
     except (exceptions.BaseError, OSError, NotImplementedError) as error:
@@ -78,13 +83,18 @@ def request(url: str, settings: Settings, action: str, name: str = "") -> Iterat
         raise CheckpointError(f"cannot {action} {where}: {_without_secrets(text)}{hint}") from None
 
 
+@functools.cache
+def _first_user() -> int:
+    return os.getpid()
+
+
 def _variables() -> dict[str, str]:
     return {k: os.environ[k] for k in os.environ if k.startswith(("AWS_", "AZURE_", "GOOGLE_"))}
 
 
 @functools.lru_cache(maxsize=32)
-def _connect(url: str, settings: Settings, pid: int, variables: object) -> Any:
-    """A store keeps its connections, which serve only one process and one set of credentials."""
+def _connect(url: str, settings: Settings, variables: object) -> Any:
+    """A store keeps its connections, and the credentials that it found in the `variables`."""
     from obstore.store import from_url
 
     timeout = timedelta(seconds=settings.timeout)

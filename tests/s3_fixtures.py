@@ -1,6 +1,6 @@
 """An S3 server on loopback, and a proxy in front of it through which tests make things go wrong.
 
-The server is moto, unless PMT_TEST_S3 names another on loopback that takes any keys, such as
+The server is moto, unless PMT_TEST_S3 names another on loopback that knows `KEYS`, such as
 http://127.0.0.1:8333. Every test has keys, a region and an endpoint in its environment, since a
 client that lacks them asks the cloud's metadata address.
 """
@@ -19,11 +19,7 @@ from urllib.parse import urlsplit
 import pytest
 
 BUCKET = "pmt-tests"
-KEYS = {
-    "AWS_ACCESS_KEY_ID": "dummy-key-id",
-    "AWS_SECRET_ACCESS_KEY": "dummy-secret-key",
-    "AWS_SESSION_TOKEN": "dummy-session-token",
-}
+KEYS = {"AWS_ACCESS_KEY_ID": "dummy-key-id", "AWS_SECRET_ACCESS_KEY": "dummy-secret-key"}
 
 
 def send(endpoint, method, path, body=None, headers=()):
@@ -42,10 +38,16 @@ def unused_endpoint():
 
 
 def make_bucket(endpoint):
+    from botocore.auth import S3SigV4Auth
+    from botocore.awsrequest import AWSRequest
+    from botocore.credentials import Credentials
+
+    request = AWSRequest("PUT", f"{endpoint}/{BUCKET}")
+    S3SigV4Auth(Credentials(*KEYS.values()), "s3", "us-east-1").add_auth(request)
     deadline = time.monotonic() + 60
     while True:
         try:
-            assert send(endpoint, "PUT", f"/{BUCKET}")[0] in (200, 409)
+            assert send(endpoint, "PUT", f"/{BUCKET}", None, request.headers)[0] in (200, 409)
             return endpoint
         except ConnectionRefusedError:
             assert time.monotonic() < deadline, f"no S3 server came up at {endpoint}"

@@ -213,8 +213,8 @@ def test_a_server_that_fails_midway_is_noticed_in_time(s3, proxy, monkeypatch, c
     assert pmt.load(s3, model) == "old"
 
 
-def test_a_refused_upload_leaves_nothing_and_shows_no_secret(s3, proxy, monkeypatch):
-    """S3's reply to a wrong signature quotes the request, with its key id and token."""
+def test_a_refused_upload_leaves_nothing_and_shows_no_secret(s3, proxy):
+    """S3's reply to a wrong signature quotes the request, with its key id and any token."""
     quoted = " ".join(KEYS.values())
     body = f"<Error><Code>SignatureDoesNotMatch</Code><Request>{quoted}</Request></Error>"
     for text, gist in [(body, "SignatureDoesNotMatch"), (quoted, "403")]:

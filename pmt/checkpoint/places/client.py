@@ -105,7 +105,7 @@ def _connect(url: str, settings: Settings, variables: object) -> Any:
         quote(url, safe=":/@"),
         client_options=options,
         retry_config={
-            "max_retries": 20 if settings.retry else 0,
+            "max_retries": 200 if settings.retry else 0,
             "retry_timeout": 1.5 * timeout,  # so that a request that times out gets a second try
             "backoff": {"init_backoff": timeout / 200, "max_backoff": timeout / 4, "base": 2},
         },

@@ -112,15 +112,18 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     def _average_at_end(self, _: Tensor) -> None:
         if self._averaging != (current := internals.backward_pass()):
             self._averaging = current
-            # Queued twice to come after torch's own callback, which an error here must not skip.
-            internals.after_backward(lambda: internals.after_backward(self._average))
+            internals.after_backward(self._average)
 
     def _average(self) -> None:
+        """Runs while the layers' gradients travel, before torch's own callback waits for them."""
         self._owes_mean = False
-        with internals.without_overrides():
-            for store, tensors in self._tables.items():
-                if weights := [tensor for tensor in tensors if tensor.requires_grad]:
-                    self._average_on(store, weights)
+        try:
+            with internals.without_overrides():
+                for store, tensors in self._tables.items():
+                    if weights := [tensor for tensor in tensors if tensor.requires_grad]:
+                        self._average_on(store, weights)
+        except Exception as error:  # which must not skip that callback
+            internals.after_backward(functools.partial(_raise, error))
 
     def _average_on(self, store: Sharded, weights: list[ManagedTensor]) -> None:
         tables: list[Any] = [weight._table for weight in weights]
@@ -134,6 +137,10 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                 weight.grad = wrap(mean, coo=id(weight) in self._coo)
             elif gradient._table is not mean:
                 rebind(gradient, mean)
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error
 
 
 def _table_of_gradient(table: Table, gradient: Tensor | None) -> Table | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,8 @@ class Disk(LocalStore):
     on_disk = True
 
     def __init__(self, path: str | os.PathLike[str], lazy: bool = False) -> None:
+        if re.match(r"[a-zA-Z][\w+.-]+:/", os.fspath(path)):
+            raise Error("pmt.Disk takes a local folder, not a URL; pmt.save can write to one")
         self.path, self.lazy = Path(path).absolute(), lazy
 
     def __repr__(self) -> str:

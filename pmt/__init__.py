@@ -7,6 +7,7 @@ from pmt.nn.collection import EmbeddingBagCollection
 from pmt.nn.embedding import Embedding, EmbeddingBag
 from pmt.nn.manage import manage, unmanage
 from pmt.nn.parallel import DistributedDataParallel
+from pmt.optim.eviction import evict
 from pmt.serving import export, load_exported
 from pmt.store.disk import Disk
 from pmt.store.host import Host
@@ -28,6 +29,7 @@ __all__ = [
     "ShardError",
     "Sharded",
     "Uvm",
+    "evict",
     "export",
     "from_tensor",
     "interop",

@@ -11,3 +11,6 @@ MIX_64_B = 0x94D049BB133111EB
 # Wellons's lowbias32.
 MIX_32_A = 0x7FEB352D
 MIX_32_B = 0x846CA68B
+
+# An admission counter has this many bits for its count, below those of its last step.
+COUNT_BITS = 20

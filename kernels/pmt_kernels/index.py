@@ -16,15 +16,16 @@ from pmt_kernels.records import advance, occupy, pointer, record, record_at
 from pmt_kernels.rows import prefetch
 
 # `count` of the `mask + 1` entries are in use. The first `top - count` slots in the stack at
-# `vacant` have been freed. They are reused first, and then the slots from `top` upward.
-INDEX = record("count entries mask top vacant")
+# `vacant` have been freed. They are reused first, and then the slots from `top` upward. An
+# index of counters has no slots, and `vacant` is 0. `journal` points to a JOURNAL record, or is 0.
+INDEX = record("count entries mask top vacant journal lock")
 
 _AHEAD = 128  # ids, of which most are repeats and in the cache already
 _COUNT = INDEX.fields["count"][1]  # type: ignore[index]
 
 
 @inline
-def _probe(entries: Any, mask: int, id: int) -> Any:
+def probe(entries: Any, mask: int, id: int) -> Any:
     """The position of `id`, or the empty one where it would go."""
     at = mix64(id) & mask
     while entries[2 * at] != id + 1 and entries[2 * at] != 0:
@@ -49,7 +50,7 @@ def find(index_address: int, ids: Any, slots: Any) -> Any:
         count += np.uint64(entries[2 * at] != ids[i] + 1)
     missing = 0
     for other in others[:count]:
-        at = _probe(entries, mask, ids[other])
+        at = probe(entries, mask, ids[other])
         absent = entries[2 * at] != ids[other] + 1
         slots[other] = entries[2 * at + 1] | -np.int64(absent)
         missing += absent
@@ -89,19 +90,36 @@ def remove(index_address: int, ids: Any) -> None:
     entries, mask = pointer(index.entries, np.int64), index.mask
     index.top = max(index.top, index.count)
     for id in ids:
-        hole = _probe(entries, mask, id)
+        hole = probe(entries, mask, id)
         if entries[2 * hole] == 0:
             continue
-        pointer(index.vacant, np.int64)[index.top - index.count] = entries[2 * hole + 1]
+        if index.vacant:
+            pointer(index.vacant, np.int64)[index.top - index.count] = entries[2 * hole + 1]
         index.count -= 1
-        # Entries that probed past the hole move back into it, so that no tombstone is needed.
-        at = (hole + 1) & mask
-        while entries[2 * at] != 0:
-            if (at - mix64(entries[2 * at] - 1)) & mask >= (at - hole) & mask:
-                entries[2 * hole], entries[2 * hole + 1] = entries[2 * at], entries[2 * at + 1]
-                hole = at
-            at = (at + 1) & mask
-        entries[2 * hole] = 0
+        vacate(entries, mask, hole)
+
+
+@inline
+def vacate(entries: Any, mask: int, hole: int) -> None:
+    """Entries that probed past a removed one move back into it, so that no tombstone is needed."""
+    at = (hole + 1) & mask
+    while entries[2 * at] != 0:
+        if (at - mix64(entries[2 * at] - 1)) & mask >= (at - hole) & mask:
+            entries[2 * hole], entries[2 * hole + 1] = entries[2 * at], entries[2 * at + 1]
+            hole = at
+        at = (at + 1) & mask
+    entries[2 * hole] = 0
+
+
+@kernel
+def assign(index_address: int, ids: Any, values: Any) -> None:
+    """In an index without slots, which has room, set the `values` [n] of `ids` [n]."""
+    index = record_at(index_address, INDEX)
+    entries, mask = pointer(index.entries, np.int64), index.mask
+    for i in range(len(ids)):
+        at = probe(entries, mask, ids[i])
+        index.count += entries[2 * at] == 0
+        entries[2 * at], entries[2 * at + 1] = ids[i] + 1, values[i]
 
 
 @kernel
@@ -110,7 +128,7 @@ def rehash(old: Any, new: Any) -> None:
     entries, mask = pointer(new.ctypes.data, np.int64), len(new) - 1
     for i in range(len(old)):
         if old[i, 0] != 0:
-            at = _probe(entries, mask, old[i, 0] - 1)
+            at = probe(entries, mask, old[i, 0] - 1)
             new[at, 0], new[at, 1] = old[i, 0], old[i, 1]
 
 

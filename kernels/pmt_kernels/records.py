@@ -62,7 +62,7 @@ def advance(typing: Any, address: Any, count: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         counter = builder.inttoptr(args[0], args[0].type.as_pointer())
-        return builder.atomic_rmw("add", counter, args[1], "monotonic")
+        return builder.atomic_rmw("add", counter, args[1], "acq_rel")
 
     return types.int64(types.int64, types.int64), emit
 
@@ -73,7 +73,7 @@ def occupy(typing: Any, address: Any, value: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         target = builder.inttoptr(args[0], args[0].type.as_pointer())
-        outcome = builder.cmpxchg(target, args[0].type(0), args[1], "monotonic")
+        outcome = builder.cmpxchg(target, args[0].type(0), args[1], "acq_rel", "acquire")
         return builder.extract_value(outcome, 1)
 
     return types.boolean(types.int64, types.int64), emit

@@ -13,9 +13,11 @@ import numpy as np
 from numba import carray
 
 from pmt_kernels import rules
+from pmt_kernels.admission import admit
 from pmt_kernels.compiler import helper, inline, parallel
 from pmt_kernels.grouping import group
-from pmt_kernels.index import find, insert_missing
+from pmt_kernels.index import INDEX, find, insert_missing
+from pmt_kernels.journal import note
 from pmt_kernels.random import initialise
 from pmt_kernels.records import TABLE, keep_alive, pointer, record, record_at
 from pmt_kernels.rows import item_bytes, prefetch, widened
@@ -25,11 +27,11 @@ from pmt_kernels.threads import begin, draw, finish, job_record
 
 # A table is updated from `part_count` parts, from `first_part` on. `table`, `state` and `state2`
 # point to TABLE records, of which the lazy ones have one index. `step` counts from 1. `seed` is 0
-# for rounding to nearest.
-UPDATE = record("table state state2 first_part part_count step seed")
+# for rounding to nearest. `last` and `waiting` may point to those of a lazy table's ledger.
+UPDATE = record("table state state2 first_part part_count step seed last waiting")
 
 # `updates` points to `count` UPDATE records, `parts` to PART records and `settings` to SETTINGS.
-STEP = job_record("rule settings updates count parts threads")
+STEP = job_record("rule settings updates count parts threads admit_after")
 
 _BLOCK = 4  # rows that go through each stage together
 _BURST = 64  # rows whose pages are looked up together
@@ -79,6 +81,12 @@ def update(format: Any, job_address: int) -> None:
         width = record_at(task.table, TABLE).width
         ids, tags, terms, packed, memory = gather(format, width, parts, share, shares)
         ids, tags, starts = group(ids, tags)
+        if task.waiting:
+            index, counters = (
+                record_at(task.table, TABLE).index,
+                record_at(task.waiting, TABLE).index,
+            )
+            ids = ids[: admit(index, counters, job.admit_after, task.step, ids, tags, starts)]
         _update_rows(format, job, task, ids, starts, tags, terms, packed)
         keep_alive(memory)
         ticket = draw(job_address)
@@ -95,10 +103,14 @@ def _claim(format: Any, table_address: int, ids: Any, is_weight: bool) -> Any:
     if not table.index:
         for i in range(len(ids)):
             slots[i] = ids[i]
-    elif find(table.index, ids, slots):
+        return slots
+    if find(table.index, ids, slots):
         new = insert_missing(table.index, ids, slots)
         for i in new[: len(new) if is_weight else 0]:
             initialise(format, table_address, ids[i], table.address + slots[i] * table.stride)
+    index = record_at(table.index, INDEX)
+    if index.journal:
+        note(index.journal, ids, slots)
     return slots
 
 
@@ -125,6 +137,10 @@ def _update_rows(
     claimed = for_state = _claim(format, task.table, ids, np.bool_(True))
     if task.state and record_at(task.state, TABLE).index != table.index:
         for_state = _claim(format, task.state, ids, np.bool_(False))
+    if task.last:
+        last_steps = pointer(record_at(task.last, TABLE).address, np.int64)
+        for i in range(len(ids)):
+            last_steps[claimed[i]] = task.step
     rows, state = _column(task.table), _column(task.state or task.table)
     stride = width * item_bytes(wide)
     scratch = np.empty(_BLOCK + _BLOCK * width + 8, np.float64)

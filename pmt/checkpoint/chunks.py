@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,12 +14,15 @@ from pmt.checkpoint.places import Place
 from pmt.checkpoint.tensor_file import Stored
 from pmt.errors import CheckpointError
 from pmt.store.base import Ids, Spec
-from pmt.store.blocks import split
+from pmt.store.blocks import as_tensor, split
 from pmt.store.init import Init
 
 
 class Chunk(NamedTuple):
-    """A file with `held` of the rows in range(start, stop, step). If not all, it has their ids."""
+    """A file with `held` of the rows in range(start, stop, step). If not all, it has their ids.
+
+    One that `removes` rows of earlier chunks has nothing but their ids.
+    """
 
     folder: Place
     file: str
@@ -27,6 +30,7 @@ class Chunk(NamedTuple):
     stop: int
     step: int
     held: int
+    removes: bool = False
 
     @property
     def span(self) -> range:
@@ -38,15 +42,17 @@ class Chunk(NamedTuple):
     def check(self, spec: Spec) -> None:
         """Stores trust their ids, and a file can be wrong although its checksum is right."""
         tensors = tensor_file.index(self.folder, self.file)
-        expected: dict[str, object] = {"rows": ((self.held, spec.dim), spec.dtype)}
-        if self.held != len(self.span):
+        expected: dict[str, object] = {}
+        if not self.removes:
+            expected["rows"] = (self.held, spec.dim), spec.dtype
+        if self.removes or self.held != len(self.span):
             expected["ids"] = ((self.held,), torch.int64)
         sound = (
             {name: (t.shape, t.dtype) for name, t in tensors.items()} == expected
             and 0 <= self.start < self.stop <= spec.rows
             and min(self.held, self.step) > 0
         )
-        if sound:
+        if sound and not self.removes:
             tensors["rows"].read(self.held - 1, self.held)  # the file is as long as it says
         if sound and "ids" in tensors:
             ids = tensors["ids"].read(0, self.held)
@@ -56,6 +62,9 @@ class Chunk(NamedTuple):
             raise CheckpointError(
                 f"{self.folder}/{self.file} does not hold the rows that its manifest lists"
             )
+
+    def ids(self) -> Tensor:
+        return tensor_file.index(self.folder, self.file)["ids"].read(0, self.held)
 
     def open(self) -> _OpenChunk:
         tensors = tensor_file.index(self.folder, self.file)
@@ -101,12 +110,13 @@ def _positions(ids: range, first: int, step: int) -> range:
 
 
 class SavedTable(NamedTuple):
-    """A table's rows: those of `init`, overwritten by each chunk in turn, a base's first."""
+    """A table's rows: those of `init`, changed by each chunk in turn, a base's first."""
 
     name: str
     spec: Spec
     init: Init | None  # None if the chunks hold every row
     chunks: tuple[Chunk, ...]
+    mark: str  # of a live table, from the moment when it was equal to this one
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -118,21 +128,49 @@ class SavedTable(NamedTuple):
 
 
 class Reader:
-    """Reads one piece of a saved table from its first row to its last, opening each chunk once."""
+    """Reads one piece of a saved table from its first row to its last, opening each chunk once.
+
+    It leaves out the rows that a later chunk removes, so that its caller never has to remove any.
+    """
 
     def __init__(self, table: SavedTable, piece: Spec) -> None:
         self.chunks, self.piece = table.chunks, piece
         self.next = piece.first  # the first id that has not been read
         self.open: dict[Chunk, _OpenChunk] = {}
+        self.removed, self.removed_by = _last_removals(table.chunks, piece)
 
     def up_to(self, row: int) -> Iterator[tuple[Ids, Tensor]]:
         """Yield (ids, rows) for the piece's rows below `row` that have not been read yet."""
         stop = self.piece.first + row * self.piece.step
         wanted, self.next = range(self.next, stop, self.piece.step), stop
-        for chunk in self.chunks:
-            if common := _intersect(chunk.span, wanted):
+        for number, chunk in enumerate(self.chunks):
+            if not chunk.removes and (common := _intersect(chunk.span, wanted)):
                 if chunk not in self.open:
                     self.open[chunk] = chunk.open()
-                yield from self.open[chunk].select(self.piece, common)
+                yield from self._surviving(number, self.open[chunk].select(self.piece, common))
             if self.open and chunk.stop <= stop:
                 self.open.pop(chunk, None)
+
+    def _surviving(
+        self, number: int, blocks: Iterator[tuple[Ids, Tensor]]
+    ) -> Iterator[tuple[Ids, Tensor]]:
+        for ids, rows in blocks:
+            if len(self.removed):
+                ids = as_tensor(ids)
+                at = torch.searchsorted(self.removed, ids).clamp_(max=len(self.removed) - 1)
+                stays = (self.removed[at] != ids) | (self.removed_by[at] < number)
+                ids, rows = ids[stays], rows[stays]
+            if len(ids):
+                yield ids, rows
+
+
+def _last_removals(chunks: Sequence[Chunk], piece: Spec) -> tuple[Tensor, Tensor]:
+    """A piece's own ids that any chunk removes, rising, and the number of the last that does."""
+    found, numbers = [as_tensor(range(0))], [as_tensor(range(0))]
+    for number, chunk in enumerate(chunks):
+        if chunk.removes:
+            offsets = chunk.ids() - piece.first
+            found.append(offsets[offsets % piece.step == 0] // piece.step)
+            numbers.append(torch.full_like(found[-1], number))
+    ids, places = torch.cat(found).unique(return_inverse=True)
+    return ids, torch.zeros_like(ids).scatter_reduce_(0, places, torch.cat(numbers), "amax")

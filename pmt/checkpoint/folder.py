@@ -15,7 +15,7 @@ from pmt.errors import CheckpointError
 from pmt.store.base import Spec
 from pmt.store.init import Init
 
-FORMAT = Format("checkpoint", version=1, writer="save")
+FORMAT = Format("checkpoint", version=2, writer="save")
 CHECKS_AT_ONCE = 4
 
 
@@ -50,22 +50,57 @@ class Checkpoint(NamedTuple):
     extra: Any
 
 
+class Chain(NamedTuple):
+    """What the manifests of a checkpoint and its bases say. No other file has been read."""
+
+    links: list[tuple[Place, dict[str, Any]]]  # the bases first
+    tables: dict[str, SavedTable]
+
+    def check_sizes(self) -> None:
+        for folder, manifest in self.links:
+            with reading(folder, FORMAT.manifest):
+                in_parallel(folder.check_size, manifest["files"].items(), CHECKS_AT_ONCE)
+
+    def verify(self, table: SavedTable) -> None:
+        """Verify every byte of one table."""
+        for folder, manifest in self.links:
+            own = [chunk for chunk in table.chunks if chunk.folder == folder]
+            with reading(folder, FORMAT.manifest):
+                folder.verify({chunk.file: manifest["files"][chunk.file] for chunk in own})
+                in_parallel(lambda chunk: chunk.check(table.spec), zip(own), CHECKS_AT_ONCE)
+
+
+def read_chain(folder: Place, manifest: dict[str, Any]) -> Chain:
+    links = [(folder, manifest)]
+    while base := _base_of(*links[0]):
+        links.insert(0, base)
+    tables: dict[str, SavedTable] = {}
+    for folder, manifest in links:
+        with reading(folder, FORMAT.manifest):
+            tables = {name: _table(folder, manifest, name, tables) for name in manifest["tables"]}
+    return Chain(links, tables)
+
+
+def mark_of(data: str, table: str) -> str:
+    """A data folder's name is random, and so it stands for one state of the table."""
+    return f"{data}/{table}"
+
+
 def open_checkpoint(folder: Place) -> Checkpoint:
     """Verify every byte of a checkpoint and of its bases."""
     manifest = FORMAT.read(folder)
     with FORMAT.following(folder, manifest):
-        links = [(folder, manifest)]
-        while base := _base_of(*links[0]):
-            links.insert(0, base)
-        return _open_chain(links)
+        return _open_chain(*read_chain(folder, manifest))
 
 
-def _open_chain(links: list[tuple[Place, dict[str, Any]]]) -> Checkpoint:
-    tables: dict[str, SavedTable] = {}
+def _open_chain(
+    links: list[tuple[Place, dict[str, Any]]], tables: dict[str, SavedTable]
+) -> Checkpoint:
     for folder, manifest in links:
         with reading(folder, FORMAT.manifest):
             folder.verify(manifest["files"])
-            tables = {name: _table(folder, manifest, name, tables) for name in manifest["tables"]}
+            own = [(c, t.spec) for t in tables.values() for c in t.chunks if c.folder == folder]
+            in_parallel(Chunk.check, own, CHECKS_AT_ONCE)
     with reading(folder, FORMAT.manifest):
         file = manifest["tensors"]
         with folder.on_disk({file: manifest["files"][file]}) as local:
@@ -109,16 +144,18 @@ def _table(
     spec = Spec(entry["rows"], entry["dim"], tree.dtype_named(entry["dtype"]))
     init = Init(**tree.decode(entry["init"])) if entry["init"] else None
     chunks = tuple(
-        Chunk(folder, c["file"], c["start"], c["stop"], c["step"], c["held"])
-        for c in entry["chunks"]
+        Chunk(folder, c["file"], c["start"], c["stop"], c["step"], c["held"], key == "removed")
+        for key in ("removed", "chunks")
+        for c in (entry[key] if key == "chunks" or manifest["version"] > 1 else ())
     )
     if any(chunk.file not in manifest["files"] for chunk in chunks):
         raise ValueError(f"table '{name}' has a chunk without a checksum")
-    in_parallel(lambda chunk: chunk.check(spec), zip(chunks), CHECKS_AT_ONCE)
+    if init is None and any(chunk.removes for chunk in chunks):
+        raise ValueError(f"table '{name}' is dense, and so cannot lose rows")
     if entry["delta"]:
         if (base[name].spec, base[name].init) != (spec, init):
             raise ValueError(f"table '{name}' does not continue its base")
         chunks = base[name].chunks + chunks
     elif init is None and sum(chunk.held for chunk in chunks) != spec.rows:
         raise ValueError(f"table '{name}' lacks rows")
-    return SavedTable(name, spec, init, chunks)
+    return SavedTable(name, spec, init, chunks, mark_of(manifest["data"], name))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from pmt import trainers
 from pmt.atomic import check_whole
 from pmt.checkpoint import live, spread, tensor_file, transfer, tree
 from pmt.checkpoint.commit import Draft
-from pmt.checkpoint.folder import Checkpoint, open_checkpoint, staging
+from pmt.checkpoint.folder import FORMAT, Chain, mark_of, read_chain, staging
 from pmt.checkpoint.manifest import again_if_replaced
 from pmt.checkpoint.places import Digest, PathLike, Place, place_at
 from pmt.checkpoint.tensor_file import Stream
@@ -37,7 +36,7 @@ def save(
 
     The save is atomic and durable, also over an older checkpoint. `extra` is what `load` will
     return: numbers, strings and plain tensors, in lists, tuples and dicts. With `base`, a
-    checkpoint that must then be kept, only the rows that differ from it are written.
+    checkpoint that must then be kept, only what has changed since is written.
     With several trainers, every rank calls this and the first one's state is saved.
     """
     model = live.unwrap(model)
@@ -83,18 +82,28 @@ def _optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     }
 
 
-def _link(folder: Place, base: Checkpoint) -> dict[str, Any]:
-    return {"path": folder.path_to(base.folders[-1]), "checksum": base.manifest["checksum"]}
+def _link(folder: Place, base: Chain) -> dict[str, Any]:
+    place, manifest = base.links[-1]
+    return {"path": folder.path_to(place), "checksum": manifest["checksum"]}
 
 
-def _open_base(base: Place, folder: Place) -> Checkpoint:
+def _open_base(base: Place, folder: Place) -> Chain:
+    """Only the tables that have to be compared with the base are read, and verified then."""
+
+    def read() -> Chain:
+        manifest = FORMAT.read(base)
+        with FORMAT.following(base, manifest):
+            chain = read_chain(base, manifest)
+            chain.check_sizes()
+        return chain
+
     if folder.path_to(base) is None:
         raise CheckpointError(
             f"a delta finds its base by a relative path, and none leads from {folder} to {base}; "
             "keep both in one bucket or both on disk, or save without base="
         )
-    previous = again_if_replaced(partial(open_checkpoint, base))
-    if folder in previous.folders:
+    previous = again_if_replaced(read)
+    if any(folder == place for place, _ in previous.links):
         raise CheckpointError(
             f"saving to {folder} would replace a checkpoint that the new one is based on; "
             "save to another folder, or without base="
@@ -131,7 +140,7 @@ class _Contents:
             self.names[id(value)], entries[name] = name, value
         return self.names[id(value)]
 
-    def write(self, draft: Draft, base: Checkpoint | None) -> dict[str, Any]:
+    def write(self, draft: Draft, base: Chain | None) -> dict[str, Any]:
         """Fill the data folder, and return the manifest's account of it."""
         files: dict[str, Digest] = {}
 
@@ -140,19 +149,23 @@ class _Contents:
             init = transfer.init_of(table)
             if old and (old.spec, old.init) != (table.spec, init):
                 old = None
-            chunks = []
-            written = transfer.write_table(table, draft.data, f"table{number}", old)
+            if base and old and not table.remembers(old.mark):
+                base.verify(old)
+            chunks: dict[str, list[Any]] = {"chunks": [], "removed": []}
+            mark = mark_of(draft.name, name)
+            written = transfer.write_table(table, draft.data, f"table{number}", old, mark)
             for chunk, digest in written.items():
                 file = f"{draft.name}/{chunk.file}"
                 files[file] = digest
-                chunks.append({"file": file, **chunk.extent()})
+                kind = "removed" if chunk.removes else "chunks"
+                chunks[kind].append({"file": file, **chunk.extent()})
             return {
                 "rows": table.spec.rows,
                 "dim": table.spec.dim,
                 "dtype": tree.dtype_name(table.spec.dtype),
                 "init": init and tree.encode(init._asdict(), name),
                 "delta": old is not None,
-                "chunks": chunks,
+                **chunks,
             }
 
         tables = transfer.in_parallel(write_table, enumerate(self.tables))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -11,9 +12,10 @@ from torch import Tensor
 
 from pmt.checkpoint import parallel, tensor_file
 from pmt.checkpoint.chunks import Chunk, Reader, SavedTable
+from pmt.checkpoint.differences import differences
 from pmt.checkpoint.places import Digest, Place
 from pmt.checkpoint.tensor_file import Stream
-from pmt.store.base import Ids, Table
+from pmt.store.base import Ids, Spec, Table
 from pmt.store.blocks import as_tensor, split
 from pmt.store.host import Host
 from pmt.store.init import Init
@@ -35,43 +37,67 @@ def init_of(table: Table) -> Init | None:
 
 
 def write_table(
-    table: Table, data: Place, stem: str, base: SavedTable | None
+    table: Table, data: Place, stem: str, base: SavedTable | None, mark: str
 ) -> dict[Chunk, Digest]:
-    """Write the rows that a table holds, or only those that differ from `base`."""
-    task = partial(_write_piece, data, stem, base)
-    pieces = _where_visible(partial(_sees, base, data), task, table)
+    """Write the rows that a table holds, or only what has changed since `base`."""
+    recorded = base is not None and table.remembers(base.mark)
+    task = partial(_write_piece, data, stem, base, mark)
+    pieces = _where_visible(partial(_sees, None if recorded else base, data), task, table)
     return {chunk: digest for piece in pieces for chunk, digest in piece.items()}
 
 
 def read_tables(
-    pairs: Sequence[tuple[Table, SavedTable | Tensor]], weights: Mapping[Table, Table]
+    pairs: Sequence[tuple[Table, SavedTable | Tensor]], ready: Iterable[Callable[[], Any]]
 ) -> None:
-    """Overwrite every row of each table. Those in `weights` are the state of another."""
-    inits = [(table, saved.init) for table, saved in pairs if isinstance(saved, SavedTable)]
-    in_parallel(lambda table, init: init and table.fill(init), inits)
-    for table, _ in pairs:
-        if table in weights:  # while it is empty, which spares the next step from moving its rows
-            table.join(weights[table])
+    """Overwrite each table, as far as the saved one has rows. `ready` runs while they are empty."""
+    in_parallel(_clear, pairs)
+    for action in ready:
+        action()
     in_parallel(_read_table, pairs)
+    for table, saved in pairs:  # after all of them, since some share one record of changes
+        if isinstance(saved, SavedTable) and (saved.spec, saved.init) == (table.spec, table.init):
+            table.mark(saved.mark)
+
+
+def _clear(table: Table, saved: SavedTable | Tensor) -> None:
+    if not isinstance(saved, SavedTable) or saved.init is None:
+        return
+    if table.spec.rows <= saved.spec.rows:
+        return table.fill(saved.init)
+    table.store.visit(partial(_clear_below, saved.spec.rows, saved.init), [table], writes=[table])
+    table.fill(saved.init, keep_written=True)
+
+
+def _clear_below(rows: int, init: Init, piece: Table) -> None:
+    own = len(range(piece.spec.first, rows, piece.spec.step))
+    if piece.lazy:
+        held = as_tensor(piece.written())
+        piece.remove(held[held < own])
+    else:
+        for ids, values in _initial_rows(piece.spec._replace(rows=own), init):
+            piece.write(ids, values)
+
+
+def _initial_rows(spec: Spec, init: Init) -> Iterator[tuple[Ids, Tensor]]:
+    # A table gives its unwritten rows to the last bit, which `initial_rows` does not.
+    unwritten = Host().create(spec, lazy=True)
+    unwritten.fill(init)
+    return ((ids, unwritten.read(ids)) for ids in split(range(spec.rows), spec.dim))
 
 
 def _read_table(table: Table, saved: SavedTable | Tensor) -> None:
     if isinstance(saved, Tensor):
-        for ids in split(range(table.spec.rows), table.spec.dim):
+        for ids in split(range(min(table.spec.rows, len(saved))), table.spec.dim):
             table.write(ids, saved[as_tensor(ids)])
         return
     _where_visible(partial(_sees, saved, None), partial(_read_piece, saved), table, writes=[table])
 
 
 def read_tensor(tensor: Tensor, saved: SavedTable) -> Tensor:
-    """Overwrite every row of a plain matrix."""
-    if saved.init is not None:
-        # A table gives its unwritten rows to the last bit, which `initial_rows` does not.
-        unwritten = Host().create(saved.spec, lazy=True)
-        unwritten.fill(saved.init)
-        for ids in split(range(saved.spec.rows), saved.spec.dim):
-            tensor[as_tensor(ids)] = unwritten.read(ids).to(tensor.device)
-    for ids, rows in Reader(saved, saved.spec).up_to(saved.spec.rows):
+    """Overwrite a plain matrix, as far as the saved table has rows."""
+    spec = saved.spec._replace(rows=min(len(tensor), saved.spec.rows))
+    unwritten = () if saved.init is None else _initial_rows(spec, saved.init)
+    for ids, rows in chain(unwritten, Reader(saved, spec).up_to(spec.rows)):
         tensor[as_tensor(ids)] = rows.to(tensor.device)
     return tensor
 
@@ -105,18 +131,22 @@ def _read_piece(saved: SavedTable, piece: Table) -> None:
 
 
 def _write_piece(
-    data: Place, stem: str, base: SavedTable | None, piece: Table
+    data: Place, stem: str, base: SavedTable | None, mark: str, piece: Table
 ) -> dict[Chunk, Digest]:
     _, dim, dtype, first, step = piece.spec
+    written, removed = differences(piece, base, mark)
     size = max(1, min(CHUNK_ROWS, CHUNK_BYTES // max(1, dim * dtype.itemsize)))
     chunks = {}
-    for ids in _regroup(_changed(piece, base) if base else [piece.written()], size):
-        start, stop = first + int(ids[0]) * step, first + int(ids[-1]) * step + 1
-        chunk = Chunk(data, f"{stem}-{start}.safetensors", start, stop, step, len(ids))
-        streams = {"rows": Stream(dtype, (len(ids), dim), map(piece.read, split(ids, dim)))}
-        if len(ids) != len(chunk.span):
-            streams["ids"] = Stream.of(as_tensor(ids) * step + first)
-        chunks[chunk] = tensor_file.write(data, chunk.file, streams)
+    for removes, groups in enumerate((_regroup(written, size), _regroup(removed, CHUNK_ROWS))):
+        for ids in groups:
+            start, stop = first + int(ids[0]) * step, first + int(ids[-1]) * step + 1
+            file = f"{stem}-{'removed-' * removes}{start}.safetensors"
+            chunk, streams = Chunk(data, file, start, stop, step, len(ids), bool(removes)), {}
+            if not removes:
+                streams["rows"] = Stream(dtype, (len(ids), dim), map(piece.read, split(ids, dim)))
+            if removes or len(ids) != len(chunk.span):
+                streams["ids"] = Stream.of(as_tensor(ids) * step + first)
+            chunks[chunk] = tensor_file.write(data, chunk.file, streams)
     return chunks
 
 
@@ -130,38 +160,3 @@ def _regroup(groups: Iterable[Ids], size: int) -> Iterator[Ids]:
             rest = rest[size:]
     if len(rest):
         yield rest
-
-
-def _changed(piece: Table, base: SavedTable) -> Iterator[Ids]:
-    """The rows whose bits differ from the base's, in rising order.
-
-    Comparing is exact whatever happened since, and costs training nothing.
-    """
-    reader = Reader(base, piece.spec)
-    for ids in split(piece.written(), piece.spec.dim):
-        yield _changed_below(piece, reader, ids, int(ids[-1]) + 1)
-    yield _changed_below(piece, reader, range(0), piece.spec.rows)
-
-
-def _changed_below(piece: Table, base: Reader, ids: Ids, high: int) -> Tensor:
-    """Compare the base's next rows, up to `high`, of which the piece holds `ids`."""
-    bits = _bits(piece.read(ids).cpu())
-    ids = as_tensor(ids)
-    ends = torch.cat([ids, torch.tensor([high])])
-    changed = torch.ones(len(ids), dtype=torch.bool)
-    # A lazy table that was reset no longer holds some of the base's rows. They must be overwritten.
-    forgotten = []
-    for old_ids, old_rows in base.up_to(high):
-        old_ids, old_bits = as_tensor(old_ids), _bits(old_rows)
-        at = torch.searchsorted(ids, old_ids)
-        held = ends[at] == old_ids
-        if not held.all():
-            forgotten.append(old_ids[~held])
-            at, old_bits = at[held], old_bits[held]
-        changed[at] = (bits.index_select(0, at) != old_bits).any(1)
-    return torch.cat([ids[changed], *forgotten]).unique()
-
-
-def _bits(rows: Tensor) -> Tensor:
-    """As integers, NaN equals itself and -0 differs from 0."""
-    return rows.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[rows.itemsize])

@@ -14,6 +14,8 @@ from torch.optim.optimizer import ParamsT
 from pmt import atomic
 from pmt.errors import Error
 from pmt.internals import eager, without_overrides
+from pmt.optim import ledger
+from pmt.optim.registry import remember
 from pmt.store import blocks
 from pmt.store.base import Rule, Store, Table, Update, wide_dtype
 from pmt.tensor import ManagedTensor, is_table, table_of, wrap
@@ -27,7 +29,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     """Takes managed and plain parameters together.
 
     A parameter's state is its `step` and a tensor for each name in `_STATE`. A 16-bit table also
-    has the `seed` of its stochastic rounding, and float32 state.
+    has the `seed` of its stochastic rounding, and float32 state. A lazy one has a `ledger`.
     """
 
     _STATE: ClassVar[tuple[str, ...]] = ()
@@ -37,7 +39,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         for name in ("lr", "eps", "weight_decay"):
             if not defaults.get(name, 0) >= 0:
                 raise ValueError(f"{name} must not be negative, but is {defaults[name]}")
+        ledger.check_admit_after(defaults["admit_after"])
         super().__init__(params, defaults)
+        remember(self)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        ledger.check_admit_after(param_group.get("admit_after", 1))
+        super().add_param_group(param_group)
 
     def _rule(self, group: dict[str, Any]) -> Rule:
         raise NotImplementedError
@@ -92,6 +100,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         step, number = _Step(self), -1
         for group in self.param_groups:
             rule, updates = self._rule(group), []
+            if admits := (needed := group.get("admit_after", 1)) != 1:
+                rule = rule._replace(admit_after=ledger.check_admit_after(needed))
             for parameter in group["params"]:
                 number += 1
                 if (gradient := get_grad(parameter)) is None:
@@ -103,7 +113,12 @@ class FusedOptimizer(torch.optim.Optimizer):
                     step.new_state[parameter] = self._plain_state(parameter, state)
                     step.plain.append((rule, parameter, gradient))
                     continue
-                if update := self._usual_update(parameter._table, gradient, state):
+                if admits and not (parameter._table.lazy and ledger.WAITING in state):
+                    state = _with_counters(parameter._table, state)
+                    update = None
+                else:
+                    update = self._usual_update(parameter._table, gradient, state)
+                if update:
                     step.states.append(state)
                 else:
                     update, state = self._fitted_update(parameter._table, gradient, state, number)
@@ -137,7 +152,15 @@ class FusedOptimizer(torch.optim.Optimizer):
             if each is None or each.lazy != table.lazy:
                 return None
             tables += (each,)
-        return Update(table, own, tables, step + 1, seed)
+        if not table.lazy:
+            return Update(table, own, tables, step + 1, seed)
+        records: tuple[Table, ...] = ()
+        for name in ledger.NAMES[: 1 + (ledger.WAITING in state)]:
+            each = usable_table(table, state.get(name), 1, torch.int64)
+            if each is None or not each.lazy:
+                return None
+            records += (each,)
+        return Update(table, own, tables, step + 1, seed, records)
 
     def _fitted_update(
         self, table: Table, gradient: Tensor, state: State, number: int
@@ -160,7 +183,19 @@ class FusedOptimizer(torch.optim.Optimizer):
             else wrap(like(table, dim=dim, dtype=dtype))
             for name in self._STATE
         }
-        return state | fitted | {"step": int(state.get("step", 0))}
+        step = int(state.get("step", 0))
+        for name in ledger.NAMES if table.lazy else ():
+            if name in state:
+                fitted[name] = _fitted(name, state[name], table, 1, torch.int64, True)
+            elif name == ledger.LAST_STEP:
+                fitted[name] = wrap(ledger.new_record(table, step))
+        return _without_ledger(state) | fitted | {"step": step}
+
+    def state_with_ledger(self, parameter: Tensor) -> State:
+        """The state of a lazy table, which it gets now if it has had no step."""
+        state = self.state[parameter]
+        state.update(self._fitted_state(table_of(parameter), state))
+        return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As torch's, but a table's state goes beside its rows and keeps its precision."""
@@ -171,14 +206,19 @@ class FusedOptimizer(torch.optim.Optimizer):
         for number, parameter in zip(saved, parameters, strict=False):
             if not rest.get(number):
                 continue
-            if set(rest[number]) - {"seed"} != {"step", *self._STATE}:
+            if set(rest[number]) - {"seed", *ledger.NAMES} != {"step", *self._STATE}:
                 raise Error(
                     f"the state of parameter {number} holds {sorted(rest[number])}, "
                     f"which is not the state of {type(self).__name__}"
                 )
             if is_table(parameter):
                 loaded[parameter] = self._fitted_state(table_of(parameter), rest.pop(number))
+            else:
+                rest[number] = _without_ledger(rest[number])
+        needed = [group.get("admit_after", 1) for group in self.param_groups]
         super().load_state_dict(state_dict | {"state": rest})
+        for group, own in zip(self.param_groups, needed, strict=True):
+            group.setdefault("admit_after", own)  # which older and stock optimizers do not save
         self.state.update(loaded)
 
 
@@ -195,9 +235,22 @@ class _Step:
 
     def add(self, rule: Rule, updates: list[Update]) -> None:
         for update in updates:
-            self.things += (update.table, *update.state)
+            self.things += update.changed
         for store, own in by_store(updates):
             self.fused.append((store, rule, own))
+
+
+def _with_counters(table: Table, state: State) -> State:
+    if not table.lazy:
+        raise Error(
+            f"admit_after concerns lazy tables, but {table.title} is dense and has every row; "
+            "make it lazy, or put it in a parameter group with admit_after=1"
+        )
+    return state | {ledger.WAITING: wrap(ledger.new_record(table))}
+
+
+def _without_ledger(state: State) -> State:
+    return {name: value for name, value in state.items() if name not in ledger.NAMES}
 
 
 def by_store(updates: list[Update]) -> list[tuple[Store, list[Update]]]:

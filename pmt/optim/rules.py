@@ -1,4 +1,8 @@
-"""The four optimizers. On a table each touches only the rows in the gradient, weight decay too."""
+"""The four optimizers. On a table each touches only the rows in the gradient, weight decay too.
+
+With `admit_after=k`, a lazy table's row is first updated in the kth step whose gradient holds its
+id. Until then it reads as its initial value, and only a counter takes memory.
+"""
 
 from __future__ import annotations
 
@@ -25,8 +29,10 @@ def _decayed(rule: Rule, parameter: Tensor, gradient: Tensor) -> Tensor:
 class SGD(FusedOptimizer):
     """`torch.optim.SGD` without momentum."""
 
-    def __init__(self, params: ParamsT, lr: float, weight_decay: float = 0) -> None:
-        super().__init__(params, lr=lr, weight_decay=weight_decay)
+    def __init__(
+        self, params: ParamsT, lr: float, weight_decay: float = 0, *, admit_after: int = 1
+    ) -> None:
+        super().__init__(params, lr=lr, weight_decay=weight_decay, admit_after=admit_after)
 
     def _rule(self, group: dict[str, Any]) -> Rule:
         return Rule("sgd", float(group["lr"]), weight_decay=group["weight_decay"])
@@ -41,9 +47,15 @@ class Adagrad(FusedOptimizer):
     _STATE = ("sum",)
 
     def __init__(
-        self, params: ParamsT, lr: float, eps: float = 1e-10, weight_decay: float = 0
+        self,
+        params: ParamsT,
+        lr: float,
+        eps: float = 1e-10,
+        weight_decay: float = 0,
+        *,
+        admit_after: int = 1,
     ) -> None:
-        super().__init__(params, lr=lr, eps=eps, weight_decay=weight_decay)
+        super().__init__(params, lr=lr, eps=eps, weight_decay=weight_decay, admit_after=admit_after)
 
     def _rule(self, group: dict[str, Any]) -> Rule:
         name: Any = "rowwise_adagrad" if self._ROW_WISE else "adagrad"
@@ -65,9 +77,15 @@ class RowWiseAdagrad(Adagrad):
     _ROW_WISE = True
 
     def __init__(
-        self, params: ParamsT, lr: float, eps: float = 1e-8, weight_decay: float = 0
+        self,
+        params: ParamsT,
+        lr: float,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        *,
+        admit_after: int = 1,
     ) -> None:
-        super().__init__(params, lr, eps, weight_decay)
+        super().__init__(params, lr, eps, weight_decay, admit_after=admit_after)
 
 
 class LazyAdam(FusedOptimizer):
@@ -82,10 +100,14 @@ class LazyAdam(FusedOptimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0,
+        *,
+        admit_after: int = 1,
     ) -> None:
         if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
             raise ValueError(f"betas must be two numbers in [0, 1), not {betas}")
-        super().__init__(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
+        super().__init__(
+            params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay, admit_after=admit_after
+        )
 
     def _rule(self, group: dict[str, Any]) -> Rule:
         beta1, beta2 = map(float, group["betas"])

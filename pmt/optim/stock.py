@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pmt.internals import eager, run_last_before_step, without_overrides
+from pmt.optim.registry import remember
 from pmt.optim.stock_rules import KINDS, Kind, Pass
 from pmt.tensor import ManagedTensor, is_table
 
@@ -34,7 +35,10 @@ def _kind_of(optimizer: type[Optimizer]) -> Kind | None:
 
 def _notice(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     """Runs before every step of every optimizer, and before its own hooks."""
-    if torch.compiler.is_compiling() or _kind_of(type(optimizer)) is None:
+    if torch.compiler.is_compiling():
+        return
+    remember(optimizer)
+    if _kind_of(type(optimizer)) is None:
         return
     if any(isinstance(p, ManagedTensor) for g in optimizer.param_groups for p in g["params"]):
         run_last_before_step(optimizer, _divert)

@@ -67,6 +67,7 @@ class Rule(NamedTuple):
     beta1: float = 0.0
     beta2: float = 0.0
     moves_held: bool = False  # rows that lazy state holds take a step too, with a gradient of zeros
+    admit_after: int = 1  # the steps in whose gradient an id must be before it gets a lazy row
 
 
 ADD = Rule("sgd", lr=-1.0)  # adds a gradient to its table
@@ -83,6 +84,13 @@ class Update(NamedTuple):
     state: tuple[Table, ...] = ()
     step: int = 1  # counted from 1, for Adam's bias correction
     seed: int = 0  # rounds 16-bit rows stochastically; 0 rounds to nearest
+    # A lazy table may have each row's last step, and then the counters of the ids that wait for
+    # admission. Both are int64 [rows, 1], and `admit_after` above 1 needs both.
+    ledger: tuple[Table, ...] = ()
+
+    @property
+    def changed(self) -> tuple[Table, ...]:
+        return self.table, *self.state, *self.ledger
 
     @property
     def grows(self) -> bool:
@@ -147,11 +155,35 @@ class Table(ABC):
         Both tables are sparse, `beside` each other and of one dtype.
         """
 
+    def remove(self, ids: Tensor) -> int:
+        """Let a local, lazy table forget some distinct rows, and say how many of them it held.
+
+        They are removed from the tables that have joined it too.
+        """
+        raise NotImplementedError
+
     def join(self, weight: Table) -> None:  # noqa: B027
         """Share the index of a lazy table `beside` this lazy one. No value changes.
 
         From then on the two hold the same rows, until either is reset by `fill`.
         """
+
+    def pack(self) -> None:  # noqa: B027
+        """Keep a lazy table of counters in as little memory as can be. No value changes."""
+
+    def mark(self, name: str) -> None:  # noqa: B027
+        """Let a lazy table record its changes from now on, for as long as they are not too many."""
+
+    def remembers(self, mark: str) -> bool:
+        """Whether `changes` can tell what happened since a mark."""
+        return False
+
+    def changes(self, mark: str, then_mark: str) -> tuple[Tensor, Tensor] | None:
+        """The rising ids of all rows that may have been written since a mark, and of those removed.
+
+        It is None unless the table `remembers`. Either way, a new mark is set at the same moment.
+        """
+        return None
 
     def expose(self, *, writes: bool = False) -> Tensor:
         """The buffer, once it is clear that it may be read, or written."""

@@ -39,7 +39,7 @@ def _on(shard: int, tables: Sequence[SharedTable]) -> list[int]:
 
 
 class _Outline(cloudpickle.Pickler):
-    """A digest of some objects, with their floats and tensors set aside."""
+    """A digest of some objects, with their floats set aside."""
 
     def __init__(self, names: list[Any]) -> None:
         self._stream = io.BytesIO()
@@ -52,6 +52,8 @@ class _Outline(cloudpickle.Pickler):
         if type(item) is float:
             self._numbers.append(item)
             return "float"
+        if isinstance(item, Tensor) and not item.is_floating_point():
+            return hashlib.blake2b(item.cpu().contiguous().numpy().tobytes()).hexdigest()
         if isinstance(item, Tensor):
             self._numbers += item.flatten().tolist()
             return f"{item.dtype}{list(item.shape)}"

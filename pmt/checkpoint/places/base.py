@@ -102,7 +102,7 @@ class Place(ABC):
         self._store(name, parts(), size)
         return digest
 
-    def _check_size(self, name: str, expected: Digest) -> None:
+    def check_size(self, name: str, expected: Digest) -> None:
         if (found := self.size(name)) != (size := expected["bytes"]):
             raise CheckpointError(
                 f"{self}/{name} is damaged: it has {found:,} bytes instead of {size:,}"

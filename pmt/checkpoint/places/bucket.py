@@ -151,7 +151,7 @@ class Bucket(Place):
             use(name, start, data)
             return name, crc32(data), len(data)
 
-        in_parallel(self._check_size, files.items(), REQUESTS_AT_ONCE)
+        in_parallel(self.check_size, files.items(), REQUESTS_AT_ONCE)
         parts = [(name, at) for name in files for at in range(0, files[name]["bytes"], PART_BYTES)]
         crcs = dict.fromkeys(files, 0)
         for name, crc, length in in_parallel(fetch, parts, REQUESTS_AT_ONCE):

@@ -69,13 +69,13 @@ class Directory(Place):
             self._check_crc(name, expected, crc)
 
         for name, expected in files.items():
-            self._check_size(name, expected)
+            self.check_size(name, expected)
         in_parallel(check, files.items(), torch.get_num_threads())
 
     @contextmanager
     def on_disk(self, files: Mapping[str, Digest]) -> Iterator[Path]:
         for name, expected in files.items():
-            self._check_size(name, expected)
+            self.check_size(name, expected)
         yield self.path
 
     def remove(self, names: Iterable[str]) -> None:

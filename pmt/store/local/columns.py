@@ -12,7 +12,7 @@ import functools
 import struct
 import weakref
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ from pmt.errors import Error
 from pmt.store.base import Ids, Spec, wide_dtype
 from pmt.store.blocks import as_tensor, split
 from pmt.store.init import ZEROS, Init
+from pmt.store.local.journal import Journal
 from pmt.store.local.memory import SMALL, Memory, Ram
 from pmt_kernels import index as hashed
 from pmt_kernels import random, records, rows, threads
@@ -34,7 +35,6 @@ _DISTRIBUTIONS = {
     "uniform": records.UNIFORM,
     "normal": records.NORMAL,
 }
-_MAX_INDEX_LOAD = 0.7
 _READ_AHEAD_SAMPLE = 32
 
 
@@ -126,6 +126,7 @@ class LazyColumn(Column):
         """The column is all zeros. If the index has ids already, the caller writes their rows."""
         super().__init__(spec, None, index or Index(spec.rows))
         self.allocate = allocate
+        self.identity = object()  # tells its marks from those of the index's other columns
         if self.index.room:
             self.grow(self.index.room)
         self.set_init(init)
@@ -156,6 +157,17 @@ class LazyColumn(Column):
             out[unwritten] = initial_rows(self.spec, self.init, ids[unwritten]).to(out.device)
         return out
 
+    def write(self, ids: Tensor, slots: Tensor, rows: Tensor) -> None:
+        """Write the rows of distinct ids. The index has room for those whose slot is -1."""
+        if count := int((new := slots < 0).sum()):
+            if count == len(ids):
+                return self.index.add(ids, self, rows)
+            self.index.add(ids[new], self, rows[new])
+            ids, slots, rows = ids[~new], slots[~new], rows[~new]
+        if len(slots):
+            self.index.note(ids, slots)
+            self.put(slots, rows)
+
     def put(self, slots: Tensor, rows: Tensor) -> None:
         held = self.matrix(self.index.room)
         held.index_copy_(0, slots.to(held.device), rows.detach().to(held.device))
@@ -164,9 +176,13 @@ class LazyColumn(Column):
 class Index:
     """Gives ids their slots, in all its columns at once. Freed slots are used again."""
 
+    has_slots = True
+    max_load = 0.7
+
     def __init__(self, rows: int) -> None:
         self.columns: weakref.WeakSet[LazyColumn] = weakref.WeakSet()
         self.room = 0  # the number of ids that the entries and every column can take
+        self.journal: Journal | None = None
         self._rows = rows
         self._entries, self._vacant = np.zeros((2, 2), np.int64), np.empty(0, np.int64)
         self._record = np.zeros(1, hashed.INDEX)
@@ -176,7 +192,23 @@ class Index:
     def publish(self) -> None:
         record = self._record
         record["entries"], record["mask"] = self._entries.ctypes.data, len(self._entries) - 1
-        record["vacant"] = self._vacant.ctypes.data
+        record["vacant"] = self._vacant.ctypes.data if self.has_slots else 0
+        record["journal"] = self.journal.address if self.journal else 0
+
+    def mark(self, name: Hashable) -> None:
+        if self.journal is None:
+            _published(self, lambda: setattr(self, "journal", Journal(self.room, self.has_slots)))
+        assert self.journal is not None
+        self.journal.mark(name)
+
+    def forget_marks(self) -> None:
+        """For a change that the journal would not see."""
+        if self.journal is not None:
+            _published(self, lambda: setattr(self, "journal", None))
+
+    def note(self, ids: Tensor, slots: Tensor) -> None:
+        if self.journal is not None:
+            self.journal.note(ids, slots)
 
     @property
     def count(self) -> int:
@@ -212,16 +244,19 @@ class Index:
             return
         needed = min(self.count + more, self._rows)
         self.before_write()
-        if needed > _MAX_INDEX_LOAD * len(self._entries):
-            larger = _empty_entries(1 << int(needed / _MAX_INDEX_LOAD + 1).bit_length())
+        if needed > self.max_load * len(self._entries):
+            larger = _empty_entries(1 << int(needed / self.max_load + 1).bit_length())
             hashed.rehash(self._entries, larger)
             _published(self, lambda: setattr(self, "_entries", larger))
-        indexed = int(_MAX_INDEX_LOAD * len(self._entries))
+        indexed = int(self.max_load * len(self._entries))
         ample = min(needed + needed // 4, self._rows) if self.count else needed
         try:
-            self.room = min(indexed, *(column.grow(ample) for column in self.columns))
+            room = min(indexed, *(column.grow(ample) for column in self.columns))
         except NO_ROOM:
-            self.room = min(indexed, *(column.grow(needed) for column in self.columns))
+            room = min(indexed, *(column.grow(needed) for column in self.columns))
+        if self.journal is not None:
+            self.journal.fit(room)
+        self.room = room
 
     def before_write(self) -> None:
         for column in self.columns:
@@ -236,6 +271,7 @@ class Index:
         slots = torch.full_like(ids, -1)
         try:
             hashed.insert_missing(self.address, ids.contiguous().numpy(), slots.numpy())
+            self.note(ids, slots)
             for column in self.columns:
                 if column is given and rows is not None:
                     column.put(slots, rows)
@@ -247,19 +283,23 @@ class Index:
             self.remove(ids)
             raise
 
-    def remove(self, ids: Tensor) -> None:
-        """Free the slots of some ids, which then read as if they had never been written."""
+    def remove(self, ids: Tensor) -> int:
+        """Free the slots of some distinct ids, which then read as if they were never written."""
         slots = self.find(ids)
-        if not len(slots := slots[slots >= 0]):
-            return
+        ids, slots = ids[slots >= 0], slots[slots >= 0]
+        if not len(ids):
+            return 0
         self.before_write()
         size = self.extent - self.count + len(slots)
-        if size > len(self._vacant):
+        if self.has_slots and size > len(self._vacant):
             _published(self, lambda: setattr(self, "_vacant", np.resize(self._vacant, 2 * size)))
-        hashed.remove(self.address, ids.contiguous().numpy())
-        for column in self.columns:
+        if self.journal is not None:
+            self.journal.note_removal(ids, slots)
+        hashed.remove(self.address, ids.numpy())
+        for column in self.columns if self.has_slots else ():
             held = column.matrix(self.room)
             held.index_fill_(0, slots.to(held.device), 0)
+        return len(ids)
 
 
 def _published(owner: Column | Index, change: Callable[[], None]) -> None:

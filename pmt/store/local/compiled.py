@@ -54,21 +54,25 @@ def update(rule: Rule, work: Sequence[tuple[Any, Sequence[Part]]]) -> None:
     """Apply each `Update`'s parts. A lazy table has room for them, and has joined its state."""
     by_format: dict[Any, list[int]] = defaultdict(list)
     all_parts: list[Part] = []
-    for (table, _, state, step, seed), parts in work:
+    for (table, _, state, step, seed, ledger), parts in work:
         record, format, _ = table.column.layout
         sums = state[0].column.layout.record if state else 0
         squares = state[1].column.layout.record if len(state) > 1 else 0
-        by_format[format] += record, sums, squares, len(all_parts), len(parts), step, seed
+        last = ledger[0].column.layout.record if ledger else 0
+        waiting = ledger[1].column.layout.record if len(ledger) > 1 else 0
+        own = record, sums, squares, len(all_parts), len(parts), step, seed, last, waiting
+        by_format[format] += own
         all_parts += parts
     part_records = array(
         "q", [x for lookup, feature in all_parts for x in (lookup.record, feature)]
     )
     count = _threads(sum([lookup.size for lookup in dict(all_parts)]))
     settings = array("d", rule[1:])
-    for format, own in by_format.items():
-        updates = array("q", own)
-        step = _RULES[rule.name], _at(settings), _at(updates), len(own) // _UPDATE_FIELDS
-        threads.run(updating.update, count, format, *step, _at(part_records), count)
+    rest = _at(part_records), count, rule.admit_after
+    for format, fields in by_format.items():
+        updates = array("q", fields)
+        step = _RULES[rule.name], _at(settings), _at(updates), len(fields) // _UPDATE_FIELDS
+        threads.run(updating.update, count, format, *step, *rest)
 
 
 def _at(records: array[Any]) -> int:

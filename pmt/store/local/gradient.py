@@ -84,6 +84,7 @@ class Gradient(LazyTable):
         column = self.column
         if column.memory is None or column.memory.on_disk or len(column.index.columns) > 1:
             return None
+        column.index.forget_marks()
         return action(column.matrix(column.index.extent))
 
     def accumulate(self, other: Table) -> None:

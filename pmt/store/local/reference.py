@@ -18,6 +18,7 @@ from pmt.store.blocks import as_tensor, split
 from pmt.store.init import row_keys
 from pmt.store.local.backward import Part, ids_of
 from pmt.store.local.plan import Plan
+from pmt_kernels.constants import COUNT_BITS
 
 
 class _Entries(NamedTuple):
@@ -106,6 +107,14 @@ def update(rule: Rule, work: Sequence[tuple[Update, Sequence[Part]]]) -> None:
     """Apply each gradient's parts."""
     for job, parts in work:
         ids, change = _coalesce(job.table, parts)
+        if len(job.ledger) > 1:
+            admitted = admissible(rule, job, ids)
+            counts = job.ledger[1].read(ids[~admitted]) % (1 << COUNT_BITS) + 1
+            job.ledger[1].write(ids[~admitted], counts + (job.step << COUNT_BITS))
+            job.ledger[1].remove(ids[admitted & ~torch.isin(ids, as_tensor(job.table.written()))])
+            ids, change = ids[admitted], change[admitted]
+        if job.ledger:
+            job.ledger[0].write(ids, torch.full((len(ids), 1), job.step))
         rows = job.table.read(ids).to(change.dtype)
         state = [table.read(ids) for table in job.state]
         if rule.name == "adam":
@@ -127,6 +136,12 @@ def update(rule: Rule, work: Sequence[tuple[Update, Sequence[Part]]]) -> None:
             rows = _round_randomly(rows, keys[:, None], spec.dtype)
         for table, values in zip((job.table, *job.state), (rows, *state), strict=True):
             table.write(ids, values.to(table.spec.dtype))
+
+
+def admissible(rule: Rule, job: Update, ids: Tensor) -> Tensor:
+    """Which of some distinct ids have a row, or are to get one in this step."""
+    counts = job.ledger[1].read(ids)[:, 0].cpu() % (1 << COUNT_BITS) + 1
+    return (counts >= rule.admit_after) | torch.isin(ids, as_tensor(job.table.written()))
 
 
 def _round_randomly(rows: Tensor, keys: Tensor, dtype: torch.dtype) -> Tensor:

@@ -21,10 +21,11 @@ from pmt.store.blocks import as_tensor, split
 from pmt.store.init import ZEROS
 from pmt.store.local import compiled, reference
 from pmt.store.local.backward import Backward, Part, count_ids, ids_of, snapshot
+from pmt.store.local.counters import Counters
 from pmt.store.local.gradient import Gradient
 from pmt.store.local.memory import SMALL, Heap, Memory, Ram
 from pmt.store.local.plan import Plan, gap, plan_for
-from pmt.store.local.table import DenseTable, LazyTable, LocalTable
+from pmt.store.local.table import DenseTable, LazyTable
 from pmt.store.locks import locked
 from pmt_kernels.index import distinct_at_most
 from pmt_kernels.rows import Format
@@ -138,18 +139,18 @@ class LocalStore(Store):
         return plan, winners
 
     def prepare(self, rule: Rule, updates: Sequence[Any]) -> Callable[[], None]:
-        weights, gradients, states, _, _ = zip(*updates, strict=True)
-        tables = [*weights, *gradients, *itertools.chain(*states)]
+        weights, gradients, states, _, _, ledgers = zip(*updates, strict=True)
+        tables = [*weights, *gradients, *itertools.chain(*states, *ledgers)]
         # A dense table in memory has all that it needs.
         needy = updates if self.on_disk else [update for update in updates if update.grows]
         if needy:
-            locked(tables, _reserve, needy)
+            locked(tables, _reserve, rule, needy)
         formats = {weight.column.layout.format for weight in weights}
         engines = {format: self._engine(format) for format in formats}
         compiled.prepare([format for format in formats if engines[format] is compiled])
 
         def update() -> None:
-            _reserve(needy)  # finds nothing to do, unless another thread has taken the room
+            _reserve(rule, needy)  # finds nothing to do, unless another thread has taken the room
             self._update(rule, updates, engines)
 
         return functools.partial(locked, tables, update)
@@ -157,7 +158,7 @@ class LocalStore(Store):
     def _update(self, rule: Rule, updates: Sequence[Any], engines: dict[Any, ModuleType]) -> None:
         fused: dict[ModuleType, list[Any]] = defaultdict(list)
         for update in updates:
-            table, gradient, _, _, _ = update
+            table, gradient = update.table, update.gradient
             engine = engines[table.column.layout.format]
             if parts := None if rule.moves_held else getattr(gradient, "parts", None):
                 fused[engine].append((update, parts))
@@ -174,7 +175,7 @@ class LocalStore(Store):
     def _apply(self, engine: ModuleType, rule: Rule, work: Sequence[Any]) -> None:
         for update, parts in work if self.on_disk else ():
             ids = ids_of(parts)
-            for table in (update.table, *update.state):
+            for table in update.changed:
                 table.column.read_ahead(ids)
         engine.update(rule, work)
 
@@ -192,33 +193,44 @@ def _rows_of(gradient: Table) -> Tensor | range:
     return gradient.written() if gradient.sparse else range(gradient.spec.rows)
 
 
-def _reserve(updates: Sequence[Any]) -> None:
+def _reserve(rule: Rule, updates: Sequence[Any]) -> None:
     """Do all that can fail, for want of room or of the right to write."""
-    for table, gradient, state, _, _ in updates:
-        for each in (table, *state):
+    for update in updates:
+        for each in update.changed:
             each.column.before_write()
-        if lazy := [each for each in (table, *state) if each.lazy]:
-            _make_room(table, gradient, *lazy)
-    for table, _, state, _, _ in updates:
-        if len({each.column.index for each in (table, *state) if each.lazy}) > 1:
-            raise Error(f"{table.title} shares its optimizer state with another table")
+        if lazy := _by_slot(update):
+            _make_room(rule, update, *lazy)
+    for update in updates:
+        if len({each.column.index for each in _by_slot(update)}) > 1:
+            raise Error(f"{update.table.title} shares its optimizer state with another table")
 
 
-def _make_room(
-    weight: LocalTable, gradient: LocalTable, table: LazyTable, *others: LazyTable
-) -> None:
+def _by_slot(update: Any) -> list[LazyTable]:
+    """The lazy tables that a step finds through one index."""
+    return [each for each in (update.table, *update.state, *update.ledger[:1]) if each.lazy]
+
+
+def _make_room(rule: Rule, update: Any, table: LazyTable, *others: LazyTable) -> None:
     """Ready the lazy ones of a weight and its state. The kernel initialises only the weight."""
-    column, index = weight.column, table.column.index
+    column, index, gradient = update.table.column, table.column.index, update.gradient
     for each in others:
         if each.column.index is not index:
             each.join(table)
+    growing = [table, *update.ledger[1:]]
+    for counters in growing[1:]:
+        if not isinstance(counters.column, Counters):
+            counters.pack()
     parts = gradient.parts if isinstance(gradient, Gradient) else None
     if parts is None:
         more = gradient.count() if gradient.sparse else table.spec.rows
     else:
         more = count_ids(parts)
-        if not index.fits(more) and more > max(index.count, _FEW_IDS):
-            more = distinct_at_most(ids_of(parts).numpy())
-    table.reserve(more)
+        for own in [each.column.index for each in growing]:
+            if not own.fits(more) and more > max(own.count, _FEW_IDS):
+                more = distinct_at_most(ids_of(parts).numpy())
+                break
+    for each in growing:
+        each.reserve(more)
     if more and any(other is not column and other.init != ZEROS for other in index.columns):
-        table.hold(as_tensor(_rows_of(gradient)) if parts is None else ids_of(parts).unique())
+        ids = as_tensor(_rows_of(gradient)) if parts is None else ids_of(parts).unique()
+        table.hold(ids[reference.admissible(rule, update, ids)] if growing[1:] else ids)

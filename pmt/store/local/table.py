@@ -8,12 +8,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from pmt.atomic import check_whole
+from pmt.atomic import check_whole, uninterrupted
 from pmt.errors import Error
 from pmt.store.base import ADD, Ids, Spec, Store, Table, Update
 from pmt.store.blocks import as_tensor, split
 from pmt.store.init import ZEROS, Init
 from pmt.store.local.columns import NO_ROOM, Column, LazyColumn, initial_rows
+from pmt.store.local.counters import Counters
 from pmt.store.local.memory import Borrowed, Memory
 from pmt.store.locks import Lockable, locked, locking
 
@@ -142,14 +143,12 @@ class LazyTable(LocalTable):
         column.before_write()
         column.read_ahead(ids)
         slots = column.index.find(ids)
-        if count := int((new := slots < 0).sum()):
-            self.reserve(count)
-            if count == len(ids):
-                return column.index.add(ids, column, rows)
-            column.index.add(ids[new], column, rows[new])
-            slots, rows = slots[~new], rows[~new]
-        if len(slots):
-            column.put(slots, rows)
+        self.reserve(int((slots < 0).sum()))
+        column.write(ids, slots, rows)
+
+    @locking
+    def remove(self, ids: Tensor) -> int:
+        return uninterrupted(lambda: self.column.index.remove(ids))
 
     @locking
     def hold(self, ids: Tensor) -> None:
@@ -188,6 +187,34 @@ class LazyTable(LocalTable):
         for ids in split((old.index if old.init == ZEROS else index).ids(), self.spec.dim):
             new.put(index.find(as_tensor(ids)), old.read(ids))
         self.column = new
+
+    @locking
+    def pack(self) -> None:
+        if not isinstance(old := self.column, Counters):
+            packed = LazyTable(self.store, self.spec, old.allocate)
+            packed.label, packed.column = self.label, Counters(self.spec, old.allocate)
+            for ids in split(old.index.ids(), 1):
+                packed.write(ids, old.read(ids))
+            self.column = packed.column
+
+    @locking
+    def mark(self, name: str) -> None:
+        self.column.index.mark((self.column.identity, name))
+
+    @locking
+    def remembers(self, mark: str) -> bool:
+        journal = self.column.index.journal
+        return journal is not None and journal.knows((self.column.identity, mark))
+
+    @locking
+    def changes(self, mark: str, then_mark: str) -> tuple[Tensor, Tensor] | None:
+        index, found = self.column.index, None
+        if index.journal is not None and self.remembers(mark):
+            ids = index.journal.since((self.column.identity, mark))
+            held = index.find(ids) >= 0
+            found = ids[held], ids[~held]
+        self.mark(then_mark)
+        return found
 
 
 def _slice(ids: range) -> slice:

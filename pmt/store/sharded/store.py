@@ -164,13 +164,18 @@ class Sharded(Store):
         return lookup.pool(), lookup.pull_back
 
     def prepare(self, rule: Rule, updates: Sequence[Any]) -> Callable[[], None]:
-        writes = [table for update in updates for table in (update.table, *update.state)]
+        writes = [table for update in updates for table in update.changed]
         reads = [update.gradient for update in updates]
         keys = self.session.keys_of(writes + reads)
         by_shard: dict[int, list[Any]] = {}
-        for table, gradient, state, step, seed in updates:
+        for table, gradient, state, step, seed, ledger in updates:
             table.trained = True
-            work = [keys[each] for each in (table, gradient, *state)], step, seed
+            work = (
+                [keys[each] for each in (table, gradient, *state, *ledger)],
+                step,
+                seed,
+                len(state),
+            )
             for shard in table.handle.shards:
                 by_shard.setdefault(shard, []).append(work)
         calls = [(shard, ("update", tuple(rule), own)) for shard, own in by_shard.items()]

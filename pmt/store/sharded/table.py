@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,6 @@ from torch import Tensor
 
 from pmt.atomic import uninterrupted
 from pmt.errors import Error
-from pmt.store import blocks
 from pmt.store.base import Ids, Spec, Store, Table
 from pmt.store.init import ZEROS, Init
 from pmt.store.sharded import placement
@@ -74,15 +75,27 @@ class ShardedTable(SharedTable):
             self.everywhere(call)
 
     def written(self) -> Ids:
-        key, n = self.key, len(self.shards)
-        if not self.lazy:
-            return range(self.spec.rows)
-        pieces = self.everywhere(("written", key))
-        if n == 1:
-            return pieces[0].clone()
-        ids = torch.cat([blocks.as_tensor(own) * n + i for i, own in enumerate(pieces)])
-        ids.numpy().sort(kind="stable")  # which merges sorted runs in linear time
-        return ids
+        key = self.key
+        return _merged(self.everywhere(("written", key))) if self.lazy else range(self.spec.rows)
+
+    def mark(self, name: str) -> None:
+        if self.lazy:
+            self._on_pieces("mark", name)
+
+    def remembers(self, mark: str) -> bool:
+        return self.lazy and all(self._on_pieces("remembers", mark))
+
+    def changes(self, mark: str, then_mark: str) -> tuple[Tensor, Tensor] | None:
+        if None in (pieces := self._on_pieces("changes", mark, then_mark)):
+            return None
+        written, removed = zip(*pieces, strict=True)
+        return _merged(written), _merged(removed)
+
+    def pack(self) -> None:
+        self._on_pieces("pack")
+
+    def _on_pieces(self, method: str, *arguments: Any) -> list[Any]:
+        return self.store.visit(operator.methodcaller(method, *arguments), [self])
 
     def accumulate(self, other: Table) -> None:
         addend = sharded(other)
@@ -124,6 +137,13 @@ def sharded(table: Table) -> ShardedTable:
     if not isinstance(table, ShardedTable):
         raise Error("a sharded table cannot be combined with one in another storage")
     return table
+
+
+def _merged(pieces: Sequence[Tensor]) -> Tensor:
+    """Each piece's own rising ids, as rising ids of the whole table."""
+    ids = torch.cat([own * len(pieces) + number for number, own in enumerate(pieces)])
+    ids.numpy().sort(kind="stable")  # which merges sorted runs in linear time
+    return ids
 
 
 def _checksum(values: Ids) -> int:

@@ -24,8 +24,8 @@ from pmt.store.sharded.wire import Parcel, Unpacker
 Call = tuple[Any, ...]
 """The name of a method of `Worker`, followed by its arguments."""
 
-Work = tuple[Sequence[int], int, int]
-"""An `Update`: the keys of its table, gradient and state; its step; its seed."""
+Work = tuple[Sequence[int], int, int, int]
+"""An `Update`: the keys of its tables, in their order; its step and seed; the size of its state."""
 
 
 class Failure(NamedTuple):
@@ -146,9 +146,9 @@ class Worker:
 
     def _updates(self, updates: Sequence[Work]) -> list[Update]:
         resolved = []
-        for keys, step, seed in updates:
-            table, gradient, *state = self._all(keys)
-            resolved.append(Update(table, gradient, tuple(state), step, seed))
+        for keys, step, seed, size in updates:
+            table, gradient, *rest = self._all(keys)
+            resolved.append(Update(table, gradient, (*rest[:size],), step, seed, (*rest[size:],)))
         return resolved
 
     def visit(self, task: Callable[..., Any], tables: Sequence[int], writes: Sequence[int]) -> Any:

@@ -1,0 +1,89 @@
+"""Which ids of a lazy table have been written or removed since some marks.
+
+It begins with the first mark. Its size is bounded by the table's, so old marks are forgotten when
+the changes since them would cost as much to list as the table itself.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pmt.atomic import uninterrupted
+from pmt_kernels import journal
+
+_MIN_CAPACITY = 1 << 16
+_MAX_MARKS = 4096
+
+
+class Journal:
+    """Callers hold the lock of its table."""
+
+    def __init__(self, room: int, slots: bool) -> None:
+        """`room` is the number of ids that the table can take, each in a slot or not."""
+        self._record = np.zeros(1, journal.JOURNAL)
+        self.address, self._length = self._record.ctypes.data, self._record["length"]
+        self._log, self._stamps, self._slots = np.empty(0, np.int64), np.zeros(0, np.int32), slots
+        self._marks: dict[Hashable, int] = {}  # positions in the log, oldest first
+        self.fit(room)
+
+    def fit(self, room: int) -> None:
+        """Pages that the log does not reach take no memory."""
+        capacity = 2 * room + _MIN_CAPACITY
+        if capacity <= len(self._log):
+            return
+        log, stamps = np.empty(capacity, np.int64), np.zeros(room * self._slots, np.int32)
+
+        def move() -> None:
+            self._restart_if_overflowed()
+            log[: self._length.item()] = self._log[: self._length.item()]
+            stamps[: len(self._stamps)] = self._stamps
+            self._log, self._stamps, record = log, stamps, self._record
+            record["log"], record["stamps"] = log.ctypes.data, stamps.ctypes.data
+            record["capacity"] = capacity
+
+        uninterrupted(move)
+
+    def _restart_if_overflowed(self) -> None:
+        if self._length.item() > len(self._log):
+            self._marks.clear()
+            self._length[0] = 0
+
+    def note(self, ids: Tensor, slots: Tensor) -> None:
+        """Log ids before their rows change. A slot of -1 is one that the id does not have."""
+        journal.note(self.address, ids.contiguous().numpy(), slots.contiguous().numpy())
+
+    def note_removal(self, ids: Tensor, slots: Tensor) -> None:
+        self.note(ids, torch.full_like(ids, -1))
+        if self._slots:
+            self._stamps[slots.numpy()] = 0  # so that the next id in that slot is logged too
+
+    def mark(self, name: Hashable) -> None:
+        def mark() -> None:
+            self._restart_if_overflowed()
+            self._marks.pop(name, None)
+            if 2 * self._length.item() > len(self._log) or len(self._marks) >= _MAX_MARKS:
+                self._forget_old_marks()
+            self._record["epoch"] += 1
+            self._marks[name] = self._length.item()
+
+        uninterrupted(mark)
+
+    def _forget_old_marks(self) -> None:
+        end, recent = self._length.item(), list(self._marks.items())[-_MAX_MARKS // 2 :]
+        kept = {name: at for name, at in recent if 3 * (end - at) <= len(self._log)}
+        start = min(kept.values(), default=end)
+        self._log[: end - start] = self._log[start:end]
+        self._marks = {name: at - start for name, at in kept.items()}
+        self._length[0] = end - start
+
+    def knows(self, name: Hashable) -> bool:
+        return name in self._marks and self._length.item() <= len(self._log)
+
+    def since(self, name: Hashable) -> Tensor:
+        """The ids that were logged since a mark that it `knows`, each once and rising."""
+        ids = np.sort(self._log[self._marks[name] : self._length.item()])
+        return torch.from_numpy(ids[np.diff(ids, prepend=-1) != 0])

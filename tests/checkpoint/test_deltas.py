@@ -2,12 +2,17 @@ import shutil
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pmt
 from pmt.checkpoint import describe, transfer
+from pmt.checkpoint.places import Directory
 from pmt.store import blocks
+from pmt.store.local import journal
+from pmt.store.local.table import LazyTable
+from pmt.tensor import table_of
 from tests.checkpoint.models import STORAGES, Model, assert_same, snapshot, train, trained
 
 
@@ -101,3 +106,111 @@ def test_a_delta_cannot_replace_its_own_base(tmp_path, link):
     with pytest.raises(pmt.CheckpointError, match="based on"):
         pmt.save(tmp_path / link, model, base=tmp_path / "3")
     assert pmt.load(tmp_path / "3", model) == 3
+
+
+def accumulate(w):
+    other = pmt.table(*w.shape, storage=table_of(w).store)
+    other[3] = 1.0
+    w.add_(other)
+
+
+def step_of(optimizer, **options):
+    def step(w):
+        weight = torch.nn.Parameter(w)
+        own = optimizer([weight], lr=0.5, **options)
+        for ids in [1, 9], [4]:
+            own.zero_grad()
+            F.embedding(torch.tensor(ids), weight).sum().backward()
+            own.step()
+
+    return step
+
+
+def reuse_a_slot(w):
+    w[1] = 5.0
+    pmt.evict(w, ids=[1, 2])
+    w[20] = 6.0
+
+
+CHANGES = {
+    "a row": lambda w: w[1].fill_(3),
+    "a column": lambda w: w[:, 0].add_(1),
+    "every written row": lambda w: w.mul_(2),
+    "index_add_": lambda w: w.index_add_(0, torch.tensor([2, 25]), torch.ones(2, 4)),
+    "max_norm": lambda w: F.embedding(torch.tensor([2]), w, max_norm=0.1),
+    "a reset": lambda w: w.zero_(),
+    "a reset and a row": lambda w: w.zero_()[7].fill_(1),
+    "a new initialiser": lambda w: w.normal_(),
+    "another table": accumulate,
+    "a step": step_of(pmt.optim.LazyAdam),
+    "a stock step": step_of(torch.optim.SGD, momentum=0.9),
+    "a slot that is used again": reuse_a_slot,
+    "a new table": lambda w: setattr(w, "data", w * 3),
+}
+
+
+@pytest.mark.parametrize("storage", ["lazy", "2 lazy by row"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_delta_misses_no_kind_of_write(tmp_path, storage, change):
+    saved, loaded = holder(storage), holder(storage)
+    saved.rows[:4] = torch.randn(4, 4)
+    pmt.save(tmp_path / "base", saved)
+    CHANGES[change](saved.rows)
+    pmt.save(tmp_path / "delta", saved, base=tmp_path / "base")
+    pmt.load(tmp_path / "delta", loaded)
+    assert_same(snapshot(loaded), snapshot(saved))
+    assert_same(*(table_of(model.rows).written() for model in (loaded, saved)))
+
+
+def holder(storage, rows=30):
+    model = torch.nn.Module()
+    model.register_buffer("rows", pmt.table(rows, 4, storage=STORAGES[storage]()))
+    return model
+
+
+def test_nor_one_to_state_that_began_as_a_gradient(tmp_path):
+    models = [pmt.Embedding(30, 4, storage=pmt.Host(lazy=True)) for _ in range(2)]
+    saved, loaded = [(m, torch.optim.SGD(m.parameters(), 0.1, momentum=0.9)) for m in models]
+    models[0](torch.tensor([1, 2])).sum().backward()
+    saved[1].step()
+    pmt.save(tmp_path / "base", *saved)
+    saved[1].state[models[0].weight]["momentum_buffer"].mul_(0.5)
+    pmt.save(tmp_path / "delta", *saved, base=tmp_path / "base")
+    pmt.load(tmp_path / "delta", *loaded)
+    assert_same(snapshot(*loaded), snapshot(*saved))
+
+
+@pytest.mark.parametrize("storage", ["lazy", "2 lazy by row"])
+@pytest.mark.parametrize("after", ["save", "load"])
+def test_a_lazy_tables_delta_reads_only_what_changed(tmp_path, monkeypatch, storage, after):
+    model = holder(storage, 2**40)
+    model.rows[:1000] = 1.0
+    pmt.save(tmp_path / "base", model)
+    if after == "load":
+        pmt.load(tmp_path / "base", model := holder(storage, 2**40))
+    monkeypatch.delattr(LazyTable, "written")
+    monkeypatch.delattr(Directory, "read_range")
+    for link in range(3):  # each on the first, which is no longer the latest mark
+        model.rows[link] = 2.0
+        pmt.evict(model.rows, ids=[500 + link])
+        pmt.save(tmp_path / str(link), model, base=tmp_path / "base")
+    monkeypatch.undo()
+    assert describe(tmp_path / "2").tables[0].stored_rows == 3
+    pmt.load(tmp_path / "2", loaded := holder(storage, 2**40))
+    assert_same(loaded.rows[:1000].full_tensor(), model.rows[:1000].full_tensor())
+    assert len(table_of(loaded.rows).written()) == 997
+
+
+def test_after_more_changes_than_the_record_holds_a_delta_compares(tmp_path, monkeypatch):
+    monkeypatch.setattr(journal, "_MIN_CAPACITY", 0)
+    saved, loaded = holder("lazy", 10_000), holder("lazy", 10_000)
+    saved.rows[0] = 1.0
+    pmt.save(tmp_path / "0", saved)
+    for link in range(1, 12):
+        for row in range(link * 100, link * 100 + link % 4 * 3):
+            saved.rows[row] = 1.0
+            pmt.evict(saved.rows, ids=[row - 1, 0])
+        for base in {0, link - 1}:
+            pmt.save(tmp_path / str(link), saved, base=tmp_path / str(base))
+            pmt.load(tmp_path / str(link), loaded)
+            assert_same(snapshot(loaded), snapshot(saved))

@@ -50,7 +50,10 @@ def test_any_storage_loads_into_any_other(tmp_path, small_pieces, source, target
     saved, loaded = trained(STORAGES[source]()), trained(STORAGES[target](), steps=9)
     pmt.save(tmp_path, *saved)
     pmt.load(tmp_path, *loaded)
-    assert_same(snapshot(*loaded), snapshot(*saved))
+    found = snapshot(*loaded), snapshot(*saved)
+    if ("lazy" in source) != ("lazy" in target):  # only lazy tables have each row's last step
+        found = [{k: v for k, v in each.items() if "last_step" not in k} for each in found]
+    assert_same(*found)
 
 
 @pytest.mark.parametrize("storage", ["host", "2 lazy by row"])

@@ -129,8 +129,10 @@ def test_resuming_from_a_file_equals_never_stopping(storage, kind, dtype):
     assert_same_models(second, first)
     state = resumed.state[second[0].weight]
     assert state["step"] == 6
-    for value in filter(torch.is_tensor, state.values()):
-        assert value.dtype == torch.float32 and table_of(value).beside(table_of(second[0].weight))
+    for name, value in state.items():
+        if torch.is_tensor(value):
+            assert value.dtype == (torch.int64 if name == "last_step" else torch.float32)
+            assert table_of(value).beside(table_of(second[0].weight))
 
 
 def test_state_of_another_kind_or_shape_is_refused():

@@ -276,6 +276,36 @@ def test_a_gradient_may_be_replaced_by_one_that_is_the_same_on_all_ranks(both):
     both(check)
 
 
+def test_admission_and_eviction_count_a_step_of_all_trainers_once(both, tmp_path):
+    def run(storage, ranks, folder):
+        torch.manual_seed(0)
+        table = pmt.Embedding(30, 4, storage=storage)
+        model = table if len(ranks) > 1 else pmt.DistributedDataParallel(table)
+        optimizer, removed = pmt.optim.Adagrad(model.parameters(), 0.1, admit_after=2), []
+        for step in range(9):
+            model(torch.cat([ids_for(r, step)[:2] for r in ranks])).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            options = [{"keep": 7}, {"idle": 2}, {"ids": [3, 4, 5]}][step % 3]
+            removed.append(pmt.evict(model, optimizer, **options))
+            pmt.save(folder / str(step), model, optimizer, base=folder / "0" if step else None)
+            if step == 4:
+                pmt.load(folder / "4", model, optimizer)
+        return removed, dense(table.weight), dense(optimizer.state[table.weight]["waiting"])
+
+    def check(rank, _):
+        with pmt.Sharded(2, pmt.Host(lazy=True), "row") as storage:
+            found = run(storage, [rank], tmp_path / "two")
+            table = pmt.table(2**40, 4, storage=storage)
+            with pytest.raises(pmt.Error, match="different tables or values"):
+                pmt.evict(table, ids=[2**39 + rank])
+        return found
+
+    expected = run(pmt.Host(lazy=True), [0, 1], tmp_path / "one")
+    assert sum(expected[0]) > 5
+    torch.testing.assert_close(both(check), [expected] * 2)
+
+
 def test_a_model_starts_from_the_first_ranks_values_and_needs_no_dense_layer(both):
     def check(rank, storage):
         torch.manual_seed(rank)

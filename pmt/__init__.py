@@ -13,7 +13,7 @@ from pmt.store.disk import Disk
 from pmt.store.host import Host
 from pmt.store.sharded import Sharded
 from pmt.store.uvm import Uvm
-from pmt.tensor import ManagedTensor, from_tensor, stats, table
+from pmt.tensor import ManagedTensor, from_tensor, held_ids, stats, table, topk
 from pmt.trainers import launch
 
 __all__ = [
@@ -32,6 +32,7 @@ __all__ = [
     "evict",
     "export",
     "from_tensor",
+    "held_ids",
     "interop",
     "launch",
     "load",
@@ -41,5 +42,6 @@ __all__ = [
     "save",
     "stats",
     "table",
+    "topk",
     "unmanage",
 ]

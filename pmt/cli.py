@@ -17,11 +17,12 @@ from pmt import checkpoint, serving
 from pmt.checkpoint.places import Directory, is_url, place_at
 from pmt.ctr import terminal
 from pmt.ctr.demo import demo
-from pmt.ctr.folder import latest_step
-from pmt.ctr.options import Options
+from pmt.ctr.folder import checkpoint_at
+from pmt.ctr.options import DEFAULT_DIM, Options
 from pmt.ctr.predict import predict
 from pmt.ctr.schema import plain_name
 from pmt.ctr.train import train
+from pmt.optim.ledger import MAX_ADMIT_AFTER
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -57,10 +58,10 @@ def _predict(export: str, files: list[str]) -> None:
 
 def _inspect(path: str) -> None:
     place = place_at(path)
-    steps = place if Path(path).name == "checkpoints" else place / "checkpoints"
-    if not checkpoint.is_checkpoint(place) and not serving.is_export(place):
-        place = steps / latest if (latest := latest_step(steps)) else place
-    found = serving.describe(place) if serving.is_export(place) else checkpoint.describe(place)
+    if serving.is_export(place):
+        found = serving.describe(place)
+    else:
+        found = checkpoint.describe(place := checkpoint_at(place))
     facts = {
         found.kind: f"{place} (format {found.version}, every checksum verified)",
         "size": terminal.size(found.bytes),
@@ -150,13 +151,21 @@ def _add_train_arguments(parser: argparse.ArgumentParser) -> None:
         )
 
     group = parser.add_argument_group("training")
-    option("--dim", _ranged(int, 1, 4097, "from 1 to 4096"), "N", "the width of a table's rows")
+    width = _ranged(int, 1, 4097, "from 1 to 4096")
+    option("--dim", width, "N", f"the width of a table's rows (default: RUN's, or {DEFAULT_DIM})")
     option("--lr", _ranged(float, math.ulp(0), 1e30, "above 0"), "X", "the tables' learning rate")
     option("--batch-size", count, "N", "rows in a step, over all trainers")
     option("--epochs", count, "N", "passes over the rows")
     share = _ranged(float, 0, 1, "at least 0 and below 1")
     option("--holdout", share, "X", "the share of rows, at the end, to score instead of train on")
     option("--seed", natural, "N", "fixes the initial weights")
+
+    group = parser.add_argument_group("retraining")
+    option("--init-from", _named, "RUN", "start from this run's latest checkpoint; may be a URL")
+    steps = _ranged(int, 1, MAX_ADMIT_AFTER + 1, f"from 1 to {MAX_ADMIT_AFTER}")
+    option("--admit-after", steps, "K", "give a value a row in the K-th step that has it")
+    rows = _ranged(int, 1, 2**63, "a whole number, 1 or more")
+    option("--max-rows", rows, "N", "keep each table's N most recently updated rows")
 
     group = parser.add_argument_group("scale")
     option("--shards", natural, "N", "Ray actors that hold the tables; 0 keeps them in the process")
@@ -178,6 +187,12 @@ def _local(text: str) -> Path:
     if not isinstance(place, Directory):
         raise argparse.ArgumentTypeError(f"must be a folder on disk, not the URL {place}")
     return place.path if is_url(text) else Path(text)
+
+
+def _named(text: str) -> str:
+    if not text:  # as an unset shell variable gives, which must not pass for a cold start
+        raise argparse.ArgumentTypeError("must be a folder or a URL, not ''")
+    return text
 
 
 def _names(text: str) -> list[str]:

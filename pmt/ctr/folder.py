@@ -23,12 +23,23 @@ def latest_step(checkpoints: Place) -> str | None:
     return next((name for name in steps if is_checkpoint(checkpoints / name)), None)
 
 
+def checkpoint_at(place: Place) -> Place:
+    """The newest checkpoint of a run's folder or of its checkpoints/, or else `place` itself."""
+    if not is_checkpoint(place):
+        for steps in place / "checkpoints", place:
+            if latest := latest_step(steps):
+                return steps / latest
+    return place
+
+
 class RunFolder:
+    METRICS = "metrics.json"  # written last, so it marks a finished run
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints = path / "checkpoints"
         self.export = path / "export"
-        self.metrics = path / "metrics.json"  # written last, so it marks a finished run
+        self.metrics = path / self.METRICS
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

@@ -47,10 +47,10 @@ class DLRM(nn.Module):
         products = (vectors @ vectors.mT).flatten(1).index_select(1, self.pairs)
         return self.top(torch.cat([features, products], dim=1)).squeeze(1)
 
-    def optimizer(self, lr: float) -> torch.optim.Optimizer:
+    def optimizer(self, lr: float, admit_after: int = 1) -> torch.optim.Optimizer:
         layers = [p for name, p in self.named_parameters() if not name.startswith("tables.")]
         groups: list[dict[str, object]] = [
-            {"params": list(self.tables.parameters())},
+            {"params": list(self.tables.parameters()), "admit_after": admit_after},
             {"params": layers, "lr": lr * DENSE_LR_SCALE},
         ]
         return pmt.optim.RowWiseAdagrad(groups, lr=lr)

@@ -9,6 +9,8 @@ from typing import Literal
 
 import pmt
 
+DEFAULT_DIM = 16
+
 
 @dataclass(frozen=True)
 class Options:
@@ -17,12 +19,15 @@ class Options:
     label: str | None = None
     dense: Sequence[str] = ()
     ignore: Sequence[str] = ()
-    dim: int = 16
+    dim: int | None = None  # that of `init_from`, or else the default
     lr: float = 0.05
     batch_size: int = 256
     epochs: int = 1
     holdout: float = 0.2
     seed: int = 0
+    init_from: str | None = None
+    admit_after: int = 1
+    max_rows: int | None = None
     shards: int = 0
     trainers: int = 1
     address: str | None = None
@@ -36,5 +41,9 @@ class Options:
             raise pmt.Error("--trainers needs --shards, so that the trainers share their tables")
         if not self.shards and self.address:
             raise pmt.Error("--address needs --shards; without them nothing runs on Ray")
-        if self.quantize == "int4" and self.dim % 2:
+        if self.quantize == "int4" and self.width % 2:
             raise pmt.Error("--quantize int4 needs an even --dim, as it packs two values in a byte")
+
+    @property
+    def width(self) -> int:
+        return self.dim or DEFAULT_DIM

@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pmt
-from pmt.checkpoint import describe
+from pmt.checkpoint.places import Place, place_at
 from pmt.ctr import terminal
 from pmt.ctr.folder import RunFolder
 from pmt.ctr.model import DLRM, Storage
 from pmt.ctr.options import Options
 from pmt.ctr.reader import ClickLog
+from pmt.ctr.saved import SavedRun
 from pmt.ctr.schema import LogError, listed
 from pmt.ctr.trainer import Job, Outcome, Trainer
 from pmt.store.sharded import connect
@@ -37,12 +38,17 @@ class Result(NamedTuple):
         job, outcome, schema = self.job, self.outcome, self.job.log.schema
         speed = f" at {outcome.rows / outcome.seconds:,.0f} rows/s" if outcome.rows else ""
         error = f", largest error {outcome.export_error:.2g}" if job.options.quantize else ""
+        origin, rows = job.settings["--init-from"], outcome.table_rows
+        inherited = f"{rows.inherited:,} inherited, " if origin else ""
         return {
+            **({"started from": str(origin)} if origin else {}),
             "label": repr(schema.label),
             "dense": listed(schema.dense, 6) or "none",
             "categorical": listed(schema.categorical, 6),
             "trained on": f"{job.rows_train:,} rows{speed}",
             "held out": f"{job.rows_holdout:,} rows",
+            "table rows": f"{inherited}{rows.admitted:,} admitted, {rows.evicted:,} evicted, "
+            f"{rows.held:,} held",
             "AUC": "needs both labels in the holdout"
             if outcome.auc is None
             else f"{outcome.auc:.4f}",
@@ -53,8 +59,9 @@ class Result(NamedTuple):
 
 
 def train(options: Options, finish: Finish | None = None) -> Result:
-    log = ClickLog.discover(options.files, options.label, options.dense, options.ignore)
     folder = RunFolder(options.out)
+    if options.init_from:
+        _check_apart(place_at(options.init_from), folder)
     with folder.locked():
         latest = folder.latest()
         if latest and not options.resume:
@@ -64,11 +71,12 @@ def train(options: Options, finish: Finish | None = None) -> Result:
             )
         if not latest and (folder.export.exists() or folder.metrics.exists()):
             raise pmt.Error(f"{folder.path} has results but no checkpoint; choose another --out")
+        resumed = _read_own(latest) if latest else None
         started = time.perf_counter()
-        job = _plan(options, log)
+        job = _plan(options, resumed)
         checking = time.perf_counter() - started
-        if latest:
-            _check_resume(job, latest)
+        if resumed:
+            _check_resume(job, resumed)
         elif options.resume:
             terminal.say(f"{folder.path} has no checkpoint, so training starts at the first row")
 
@@ -78,39 +86,65 @@ def train(options: Options, finish: Finish | None = None) -> Result:
     return Result(job, outcome, checking)
 
 
-def _plan(options: Options, log: ClickLog) -> Job:
+def _check_apart(run: Place, folder: RunFolder) -> None:
+    if run == place_at(folder.path) or place_at(folder.checkpoints) in (run, run / ".."):
+        raise pmt.Error(
+            f"--init-from and --out are both {folder.path}; give today's run a folder of its own, "
+            "or continue that one with --resume alone"
+        )
+
+
+def _read_own(latest: Path) -> SavedRun:
+    try:
+        return SavedRun.read(place_at(latest))
+    except pmt.CheckpointError as error:
+        raise pmt.CheckpointError(f"{error}; delete {latest} to resume before it") from None
+
+
+def _plan(options: Options, resumed: SavedRun | None) -> Job:
+    init_from = options.init_from and str(place_at(options.init_from))
+    origin = None
+    if resumed and resumed.settings["--init-from"]:  # it no longer needs the run that it came from
+        init_from = init_from or resumed.settings["--init-from"]
+        options, log = resumed.inherit(options)
+    elif options.init_from and not resumed:
+        earlier = SavedRun.to_start_from(options.init_from)
+        origin = earlier.checkpoint
+        options, log = earlier.inherit(options)
+    else:
+        log = ClickLog.discover(options.files, options.label, options.dense, options.ignore)
     with terminal.progress("Checking the log") as advance:
         rows, checksum = log.survey(advance)
     rows_train = int(rows * (1 - Fraction(str(options.holdout))))
     if not rows_train:
         raise LogError(f"{', '.join(options.files)}: {rows} row(s) leave none to train on")
     settings: dict[str, object] = {
+        "--init-from": init_from,
         "the label": log.schema.label,
         "the dense columns": list(log.schema.dense),
         "the categorical columns": list(log.schema.categorical),
         "the number of rows": rows,
         "the checksum of the rows": checksum,
-        "--dim": options.dim,
+        "--dim": options.width,
         "--lr": options.lr,
         "--batch-size": options.batch_size,
         "--holdout": options.holdout,
         "--seed": options.seed,
+        "--admit-after": options.admit_after,
+        "--max-rows": options.max_rows,
     }
-    return Job(options, log, rows_train, rows - rows_train, settings, sys.stderr.isatty())
+    if options.max_rows:  # rows are evicted before each save
+        settings["--checkpoint-every"] = options.checkpoint_every
+    return Job(options, log, rows_train, rows - rows_train, settings, sys.stderr.isatty(), origin)
 
 
-def _check_resume(job: Job, latest: Path) -> None:
+def _check_resume(job: Job, resumed: SavedRun) -> None:
     """Refuse to continue unless the result will be that of a run that never stopped."""
-    try:
-        extra = describe(latest).extra
-    except pmt.CheckpointError as error:
-        raise pmt.CheckpointError(f"{error}; delete {latest} to resume before it") from None
-    if not isinstance(extra, dict) or "settings" not in extra:
-        raise pmt.Error(f"cannot resume {latest}: it was not written by pmt train")
+    latest = resumed.checkpoint
     for name, value in job.settings.items():
-        if (saved := extra["settings"].get(name)) != value:
+        if (saved := resumed.settings.get(name)) != value:
             raise pmt.Error(f"cannot resume {latest}: {name} was {saved!r}, and is now {value!r}")
-    if (epochs := -(-extra["step"] // job.steps_per_epoch)) > job.options.epochs:
+    if (epochs := -(-resumed.step // job.steps_per_epoch)) > job.options.epochs:
         raise pmt.Error(f"cannot resume {latest}: it needs --epochs {epochs} or more")
 
 

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import pmt
+from pmt.checkpoint.places import PathLike, Place
 from pmt.ctr import terminal
 from pmt.ctr.batch import Batch, join
 from pmt.ctr.folder import RunFolder
@@ -27,6 +28,8 @@ from pmt.ctr.options import Options
 from pmt.ctr.predict import describe_inputs
 from pmt.ctr.reader import ClickLog
 from pmt.ctr.schema import LogError
+
+MIN_EVICTION_INTERVAL = 100  # steps
 
 
 class Job(NamedTuple):
@@ -38,6 +41,7 @@ class Job(NamedTuple):
     rows_holdout: int
     settings: dict[str, object]  # goes into each checkpoint, for --resume to compare
     watched: bool  # whether the command runs on a terminal
+    origin: Place | None = None  # the checkpoint of another run, from which step 0 starts
 
     @property
     def steps_per_epoch(self) -> int:
@@ -46,6 +50,21 @@ class Job(NamedTuple):
     def rows_before(self, step: int) -> int:
         epochs, steps = divmod(step, self.steps_per_epoch)
         return epochs * self.rows_train + steps * self.options.batch_size
+
+    def saves_after(self, step: int) -> bool:
+        last = self.options.epochs * self.steps_per_epoch
+        return step == last or step % self.options.checkpoint_every == 0
+
+    def evicts_after(self, step: int) -> bool:
+        """Evictions change the result, so they depend on nothing but the step and the settings.
+
+        There is none for Ctrl-C, and one after every epoch, since a resumed run may have more.
+        """
+        if self.options.max_rows is None:
+            return False
+        # An eviction visits every row, so a larger table has them less often.
+        interval = max(MIN_EVICTION_INTERVAL, self.options.max_rows // self.options.batch_size)
+        return step % interval == 0 or step % self.steps_per_epoch == 0 or self.saves_after(step)
 
     def batches(self, start: int) -> Iterator[Batch]:
         """The training rows from `start` on, and then the holdout, with no batch across both."""
@@ -66,6 +85,18 @@ class Job(NamedTuple):
             yield batch
 
 
+class TableRows(NamedTuple):
+    """Over all tables, and over the whole run, however often it was resumed."""
+
+    inherited: int
+    evicted: int
+    held: int
+
+    @property
+    def admitted(self) -> int:
+        return self.held + self.evicted - self.inherited
+
+
 class Outcome(NamedTuple):
     auc: float | None
     logloss: float | None
@@ -74,23 +105,41 @@ class Outcome(NamedTuple):
     rows: int  # that this trainer's steps covered, so not those before a resume
     seconds: float  # for those steps
     waiting: float  # of those seconds, for the reader
+    table_rows: TableRows
 
 
 class Trainer:
-    """Starts from `checkpoint`, or else afresh. All ranks make the same calls."""
+    """Starts from `checkpoint`, the job's origin, or afresh. All ranks make the same calls."""
 
     def __init__(self, job: Job, storage: Storage, checkpoint: Path | None) -> None:
         self.job, self.options = job, job.options
         self.folder = RunFolder(job.options.out)
         self.rank = dist.get_rank() if self.options.trainers > 1 else 0
         torch.manual_seed(self.options.seed)
-        self.model = DLRM(job.log.schema, self.options.dim, storage)
-        self.optimizer = self.model.optimizer(self.options.lr)
+        self.model = DLRM(job.log.schema, self.options.width, storage)
+        self.optimizer = self.model.optimizer(self.options.lr, self.options.admit_after)
         self.step, self.waiting = 0, 0.0
+        self.inherited = self.evicted = 0
         # The last epoch's pass goes on into the holdout, which saves parsing up to it once more.
         self._pass = job.batches(job.rows_train)
         if checkpoint:
-            self.step = pmt.load(checkpoint, self.model, self.optimizer)["step"]
+            extra = self._load(checkpoint)
+            self.step = extra["step"]
+            self.inherited, self.evicted = extra.get("inherited", 0), extra.get("evicted", 0)
+        elif job.origin:
+            self._load(job.origin)
+            self.inherited = self._held()
+
+    def _load(self, checkpoint: PathLike) -> Any:
+        """Take the weights and the optimizer's state, but keep this run's settings."""
+        own = [dict(group) for group in self.optimizer.param_groups]
+        extra = pmt.load(checkpoint, self.model, self.optimizer)
+        for group, settings in zip(self.optimizer.param_groups, own, strict=True):
+            group.update(settings)
+        return extra
+
+    def _held(self) -> int:
+        return sum(shard.rows for table in pmt.stats(self.model).values() for shard in table)
 
     def run(self) -> Outcome | None:
         """Only rank 0 scores, exports and has an outcome."""
@@ -117,6 +166,7 @@ class Trainer:
             rows,
             seconds,
             self.waiting,
+            TableRows(self.inherited, self.evicted, self._held()),
         )
 
     def _fit(self) -> None:
@@ -132,8 +182,11 @@ class Trainer:
             for batch in self._batches(last):
                 self._learn(module, batch)
                 advance(len(batch))
+                if job.evicts_after(self.step):
+                    keep = self.options.max_rows
+                    self.evicted += pmt.evict(self.model, self.optimizer, keep=keep)
                 stop = interrupt.is_set()
-                if stop or self.step == last or self.step % self.options.checkpoint_every == 0:
+                if stop or job.saves_after(self.step):
                     self._save()
                 if stop:
                     break
@@ -164,7 +217,13 @@ class Trainer:
         self.step += 1
 
     def _save(self) -> None:
-        extra = {"step": self.step, "settings": self.job.settings}
+        extra = {
+            "step": self.step,
+            "settings": self.job.settings,
+            "ignored": list(self.options.ignore),
+            "inherited": self.inherited,
+            "evicted": self.evicted,
+        }
         pmt.save(self.folder.checkpoint(self.step), self.model, self.optimizer, extra=extra)
         if not self.rank:
             self.folder.prune()

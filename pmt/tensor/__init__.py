@@ -15,16 +15,19 @@ from pmt.tensor.ops import (  # noqa: F401
     state,
     views,
 )
-from pmt.tensor.tables import from_tensor, stats, table
+from pmt.tensor.retrieval import topk
+from pmt.tensor.tables import from_tensor, held_ids, stats, table
 from pmt.tensor.tensor import ManagedTensor, is_table, rebind, table_of, wrap
 
 __all__ = [
     "ManagedTensor",
     "from_tensor",
+    "held_ids",
     "is_table",
     "rebind",
     "stats",
     "table",
     "table_of",
+    "topk",
     "wrap",
 ]

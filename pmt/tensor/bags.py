@@ -18,9 +18,24 @@ from pmt_kernels import bounds
 _MAX_IDS = 2**31 - 1
 _MAX_BAG_FOR_MAX = 2**24
 
+_LARGE_ID = 2**20  # a smaller one is more likely a miscounted vocabulary than a hash
+
 
 def out_of_range(id: int, table: Table, rows: int) -> IndexError:
-    return IndexError(f"id {id} is out of range for {table.title} ({rows} rows)")
+    """A mask would hide too small a vocabulary, so it is advised only for likely hashes."""
+    problem = f"id {id} is out of range for {table.title} ({rows} rows)"
+    like_a_hash = table.lazy or abs(int(id)) >= max(_LARGE_ID, 2 * rows)
+    if not like_a_hash or not 0 < rows == table.spec.rows:
+        return IndexError(problem)
+    mask = f"% {rows}" if rows & (rows - 1) else f"& (2**{rows.bit_length() - 1} - 1)"
+    return IndexError(f"{problem}; if the ids are hashes, mask them with `ids.long() {mask}`")
+
+
+def advice_for(dtype: torch.dtype) -> str:
+    """What to add when ids are refused for their dtype."""
+    if dtype not in (torch.uint32, torch.uint64):
+        return ""
+    return "; if they are hashes, mask them to the table's rows with `ids.long() % rows`"
 
 
 def refuse_tracing() -> None:
@@ -37,7 +52,8 @@ def as_integers(name: str, values: Tensor) -> Tensor:
     if not isinstance(values, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(values).__name__}")
     if values.dtype not in (torch.int64, torch.int32):
-        raise Error(f"{name} must be int32 or int64, not {values.dtype}")
+        advice = advice_for(values.dtype) if name == "ids" else ""
+        raise Error(f"{name} must be int32 or int64, not {values.dtype}{advice}")
     if values.dim() != 1:
         raise ValueError(f"{name} must have one dimension, not shape {tuple(values.shape)}")
     if isinstance(values, ManagedTensor):

@@ -1,12 +1,12 @@
-"""Making tables, and asking where they are."""
+"""Making tables, and asking what they hold and where."""
 
 from __future__ import annotations
 
 import operator
-from typing import Any
+from typing import Any, overload
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pmt.errors import Error
 from pmt.store import blocks, host
@@ -58,8 +58,22 @@ def from_tensor(t: Any, storage: Store | None = None) -> ManagedTensor:
     return result
 
 
-def stats(w: Tensor) -> list[Stats]:
-    """Describe what each shard holds of a table and of its `.grad`; one record if it is local."""
+def held_ids(w: Tensor) -> Tensor:
+    """The rows that a table holds, as rising int64 on the CPU. A dense table holds them all."""
+    return blocks.as_tensor(table_of(w).written())
+
+
+@overload
+def stats(w: Tensor) -> list[Stats]: ...
+@overload
+def stats(w: nn.Module) -> dict[str, list[Stats]]: ...
+def stats(w: Tensor | nn.Module) -> list[Stats] | dict[str, list[Stats]]:
+    """Describe what each shard holds of a table and of its `.grad`; one record if it is local.
+
+    For a module, give those records for each parameter that is a table, by its name.
+    """
+    if isinstance(w, nn.Module):
+        return {name: stats(each) for name, each in w.named_parameters() if is_table(each)}
     own = table_of(w)
     gradient = w.grad if w.is_leaf or w.retains_grad else None
     return own.store.stats(own, None if gradient is None else table_beside(own, gradient))

@@ -46,7 +46,7 @@ class ClickLog:
     ) -> ClickLog:
         """Open files with the schema that these options give for the first of them."""
         expected = [*(USUAL_LABELS if label is None else [label]), *dense, *ignore]
-        names = _open(files[0], expected).names
+        names = column_names(files[0], expected)
         return cls(files, choose_schema(files[0], names, label, dense, ignore))
 
     def batches(self, size: int) -> Iterator[Batch]:
@@ -80,6 +80,11 @@ class ClickLog:
                 bags = [read_bags(columns[name]) for name in schema.categorical]
                 ids, lengths = zip(*bags, strict=True)
                 yield Batch.from_lengths(labels, dense, ids, np.stack(lengths))
+
+
+def column_names(file: str, expected: Collection[str]) -> Sequence[str]:
+    """A file's header, which the `expected` names help to tell from any titles above it."""
+    return _open(file, expected).names
 
 
 def _open(file: str, expected: Collection[str]) -> Source:

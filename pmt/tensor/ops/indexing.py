@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pmt.errors import Error
 from pmt.internals import OpOverload, is_mutable, pytree, root_of, without_overrides
-from pmt.tensor.bags import out_of_range
+from pmt.tensor.bags import advice_for, out_of_range
 from pmt.tensor.ops.views import Slice
 from pmt.tensor.plain import can_be_plain, in_ram
 from pmt.tensor.tensor import ManagedTensor, fetch, implements, is_large, is_table, overrides
@@ -38,7 +38,8 @@ def _numbers(tensor: ManagedTensor, index: Tensor, wraps: bool = True) -> Tensor
             raise IndexError(f"a mask of shape {tuple(index.shape)} does not fit {rows} rows")
         return index.nonzero()[:, 0]
     if index.dtype not in (torch.int32, torch.int64):
-        raise IndexError(f"an index must be int32, int64 or bool, not {index.dtype}")
+        advice = advice_for(index.dtype)
+        raise IndexError(f"an index must be int32, int64 or bool, not {index.dtype}{advice}")
     index = index.long()
     bad = (index >= rows) | (index < (-rows if wraps else 0))
     if bad.any():

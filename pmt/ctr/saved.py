@@ -1,0 +1,89 @@
+"""What a run's checkpoint records, and whether today's command can go on from it."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import pmt
+from pmt.checkpoint import describe, is_checkpoint
+from pmt.checkpoint.places import Place, place_at
+from pmt.ctr import terminal
+from pmt.ctr.folder import RunFolder, checkpoint_at
+from pmt.ctr.options import Options
+from pmt.ctr.reader import ClickLog, column_names
+from pmt.ctr.schema import LogError, Schema, choose_schema, listed
+
+# What holds for a run from before these options existed.
+_IMPLIED = {"--init-from": None, "--admit-after": 1, "--max-rows": None}
+
+
+class SavedRun(NamedTuple):
+    checkpoint: Place
+    step: int
+    settings: dict[str, Any]
+    ignored: list[str]  # the columns that --ignore named
+
+    @classmethod
+    def read(cls, checkpoint: Place) -> SavedRun:
+        extra = describe(checkpoint).extra
+        if not isinstance(extra, dict) or not {"step", "settings"} <= set(extra):
+            raise pmt.Error(f"cannot go on from {checkpoint}: it was not written by pmt train")
+        settings = _IMPLIED | extra["settings"]
+        return cls(checkpoint, extra["step"], settings, extra.get("ignored", []))
+
+    @classmethod
+    def to_start_from(cls, run: str) -> SavedRun:
+        """The latest checkpoint of the run that --init-from names."""
+        place = place_at(run)
+        if not is_checkpoint(checkpoint := checkpoint_at(place)):
+            raise pmt.Error(
+                f"--init-from: {place} has no checkpoint; give the --out folder of an earlier run"
+            )
+        if checkpoint / "../.." == place and not place.has(RunFolder.METRICS):
+            terminal.say(f"{place} seems not to have finished; starting from {checkpoint}")
+        return cls.read(checkpoint)
+
+    @property
+    def schema(self) -> Schema:
+        dense, categorical = (self.settings[f"the {r} columns"] for r in ("dense", "categorical"))
+        return Schema(self.settings["the label"], tuple(dense), tuple(categorical))
+
+    def inherit(self, options: Options) -> tuple[Options, ClickLog]:
+        """Fill in the width and the columns' roles, and refuse any that the model cannot take."""
+        if options.dim not in (None, dim := self.settings["--dim"]):
+            raise pmt.Error(
+                f"--dim is {options.dim}, but the rows in {self.checkpoint} have width {dim}; "
+                "leave --dim out"
+            )
+        file, theirs = options.files[0], self.schema
+        label, dense = options.label or theirs.label, options.dense or theirs.dense
+        assert label is not None
+        names = column_names(file, [label, *theirs.columns])
+        ignore = sorted({*options.ignore, *set(self.ignored).difference([label, *dense])})
+        expected = theirs._replace(label=label).columns
+        if missing := [name for name in expected if name not in names]:
+            new = [name for name in names if name and name not in (*expected, *ignore)]
+            raise self._misfit(file, {"it lacks {}": missing, "it has {} instead": new})
+        present = [name for name in ignore if name in names or name in options.ignore]
+        schema = choose_schema(file, names, label, dense, present)
+        if schema[1:] != theirs[1:]:
+            raise self._misfit(file, _differences(schema, theirs))
+        return dataclasses.replace(options, dim=dim, ignore=ignore), ClickLog(options.files, schema)
+
+    def _misfit(self, file: str, problems: dict[str, list[str]]) -> LogError:
+        said = "; ".join(text.format(listed(names)) for text, names in problems.items() if names)
+        return LogError(f"{file}: the columns do not fit the run in {self.checkpoint}: {said}")
+
+
+def _differences(ours: Schema, theirs: Schema) -> dict[str, list[str]]:
+    features = theirs.dense + theirs.categorical
+    return {
+        "the run has no {}, which --ignore would leave out": [
+            name for name in ours.dense + ours.categorical if name not in features
+        ],
+        "the run needs {} as dense": [name for name in theirs.dense if name not in ours.dense],
+        "the run needs {} as categorical": [
+            name for name in theirs.categorical if name not in ours.categorical
+        ],
+    }

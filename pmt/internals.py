@@ -16,12 +16,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch._C._dynamo import eval_frame
-from torch._ops import OpOverload, OpOverloadPacket
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch.nn.parallel.distributed import _find_tensors
 from torch.utils import _pytree as pytree
 
 # Torch's dispatcher hands out these types and containers, and exports none of them.
-__all__ = ["OpOverload", "OpOverloadPacket", "pytree"]
+__all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket", "pytree"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -98,7 +98,7 @@ def format_values(values: Tensor, indent: int, edge: int, elided: bool) -> str:
 
 
 def root_of(tensor: Tensor) -> Tensor:
-    """The tensor that a view was made from. Traced tensors have no memory to tell that by."""
+    """The tensor that a view was made from."""
     return tensor if tensor._base is None else tensor._base
 
 
@@ -207,6 +207,15 @@ COMPILED_MODULE = "_orig_mod"
 
 # How a traced program asserts something of its sizes, and of its values.
 assert_size, assert_value = torch._check, torch._assert_async
+
+
+# What `assert_size` becomes in a graph.
+traced_size_assertion = torch.ops.aten._assert_scalar.default
+
+
+def version_of(tensor: Tensor) -> int:
+    """It counts the writes to a tensor and its views, also while they are traced."""
+    return tensor._version
 
 
 def size_assertions(fakes: Sequence[Tensor]) -> Iterable[list[Any]]:

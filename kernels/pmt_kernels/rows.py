@@ -38,10 +38,11 @@ _CACHE_LINE = 64
 
 
 class _Typed(types.Type):
-    def __init__(self, dtype: str, lanes: int, exact: bool) -> None:
+    def __init__(self, dtype: str, lanes: int, exact: bool, bits: int = 0) -> None:
         self.dtype, self.lanes, self.exact = dtype, lanes, exact  # whether tiles divide the width
+        self.bits = bits  # of a code in an export's packed rows, or 0
         self.tile = Tile(types.float64 if dtype == "float64" else types.float32, lanes)
-        super().__init__(f"{type(self).__name__}({dtype}x{lanes}, {exact})")
+        super().__init__(f"{type(self).__name__}({dtype}x{lanes}, {exact}, {bits})")
 
 
 class FormatType(_Typed):
@@ -55,21 +56,22 @@ class Row(_Typed):
 class Format:
     """An argument with no content, whose type tells Numba which code to compile."""
 
-    def __init__(self, dtype: str, lanes: int, exact: bool) -> None:
-        self._numba_type_ = FormatType(dtype, lanes, exact)
+    def __init__(self, dtype: str, lanes: int, exact: bool, bits: int) -> None:
+        self._numba_type_ = FormatType(dtype, lanes, exact, bits)
 
 
 _format = functools.cache(Format)
 
 
 @functools.cache
-def row_format(dtype: str, width: int) -> Format | None:
+def row_format(dtype: str, width: int, bits: int = 0) -> Format | None:
     """The format for rows of a dtype and width, or None if kernels cannot handle them here."""
-    if dtype not in _STORED or width == 0 or (dtype == "float16" and not _converts_float16()):
+    has_float16 = dtype == "float16" or bits == 4
+    if dtype not in _STORED or width == 0 or (has_float16 and not _converts_float16()):
         return None
     lanes = next(lanes for lanes in (64, 16, 4, 1) if lanes <= width)
     # Only wide tiles gain enough from code of their own for exact widths to be worth compiling it.
-    return _format(dtype, lanes, lanes == 1 or (lanes >= 16 and width % lanes == 0))
+    return _format(dtype, lanes, lanes == 1 or (lanes >= 16 and width % lanes == 0), bits)
 
 
 def _converts_float16() -> bool:
@@ -155,6 +157,12 @@ def _start(builder: Any, kind: Row, row: Any, column: Any) -> Any:
         return column
     last = builder.sub(builder.extract_value(row, 1), _I64(kind.lanes))
     return builder.select(builder.icmp_signed("<", column, last), column, last)
+
+
+@intrinsic
+def first_column(typing: Any, row: Any, column: Any) -> Any:
+    """Where `row[column]` starts."""
+    return types.int64(row, types.int64), lambda _, builder, __, args: _start(builder, row, *args)
 
 
 def _pointer(builder: Any, kind: Row, row: Any, column: Any) -> Any:

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from pmt.checkpoint import tensor_file, tree
 from pmt.checkpoint.chunks import Chunk, SavedTable
 from pmt.checkpoint.commit import Draft, contents, data_folders, drafting
-from pmt.checkpoint.manifest import Format, reading
+from pmt.checkpoint.manifest import Format, Link, reading
 from pmt.checkpoint.parallel import in_parallel
-from pmt.checkpoint.places import PathLike, Place, Unreachable, place_at
+from pmt.checkpoint.places import PathLike, Place, place_at
 from pmt.errors import CheckpointError
 from pmt.store.base import Spec
 from pmt.store.init import Init
@@ -53,7 +53,7 @@ class Checkpoint(NamedTuple):
 class Chain(NamedTuple):
     """What the manifests of a checkpoint and its bases say. No other file has been read."""
 
-    links: list[tuple[Place, dict[str, Any]]]  # the bases first
+    links: list[Link]  # the bases first
     tables: dict[str, SavedTable]
 
     def check_sizes(self) -> None:
@@ -71,9 +71,7 @@ class Chain(NamedTuple):
 
 
 def read_chain(folder: Place, manifest: dict[str, Any]) -> Chain:
-    links = [(folder, manifest)]
-    while base := _base_of(*links[0]):
-        links.insert(0, base)
+    links = FORMAT.chain(folder, manifest)
     tables: dict[str, SavedTable] = {}
     for folder, manifest in links:
         with reading(folder, FORMAT.manifest):
@@ -93,9 +91,7 @@ def open_checkpoint(folder: Place) -> Checkpoint:
         return _open_chain(*read_chain(folder, manifest))
 
 
-def _open_chain(
-    links: list[tuple[Place, dict[str, Any]]], tables: dict[str, SavedTable]
-) -> Checkpoint:
+def _open_chain(links: list[Link], tables: dict[str, SavedTable]) -> Checkpoint:
     for folder, manifest in links:
         with reading(folder, FORMAT.manifest):
             folder.verify(manifest["files"])
@@ -117,24 +113,6 @@ def _open_chain(
             optimizers=decode("optimizers"),
             extra=tree.decode(manifest["extra"], tensor=lambda name: tensors[name].clone()),
         )
-
-
-def _base_of(folder: Place, manifest: dict[str, Any]) -> tuple[Place, dict[str, Any]] | None:
-    with reading(folder, FORMAT.manifest):
-        if manifest["base"] is None:
-            return None
-        base = folder / manifest["base"]["path"]
-        checksum = manifest["base"]["checksum"]
-    broken = f"{folder} holds only what changed since its base {base}"
-    try:
-        found = FORMAT.read(base)
-    except Unreachable:
-        raise
-    except CheckpointError as error:
-        raise CheckpointError(f"{broken}, but {error}") from error
-    if found["checksum"] != checksum:
-        raise CheckpointError(f"{broken}, but another checkpoint has taken that one's place")
-    return base, found
 
 
 def _table(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,6 +14,14 @@ from pmt.errors import CheckpointError
 T = TypeVar("T")
 
 ATTEMPTS = 10
+
+Link = tuple[Place, dict[str, Any]]
+"""A folder and its manifest."""
+
+
+class BaseReference(NamedTuple):
+    folder: Place
+    checksum: str
 
 
 class Replaced(CheckpointError):
@@ -61,7 +69,7 @@ class Format(NamedTuple):
             try:
                 manifest = json.loads(folder.read(self.manifest))
             except Missing as error:
-                raise CheckpointError(f"there is no {self.kind} at {folder}: {error}") from None
+                raise Missing(f"there is no {self.kind} at {folder}: {error}") from None
             if not isinstance(manifest, dict) or manifest.get("format") != f"pmt.{self.kind}":
                 raise CheckpointError(f"{path} is not the manifest of a pmt {self.kind}")
             if manifest["version"] > self.version:
@@ -74,7 +82,11 @@ class Format(NamedTuple):
         return manifest
 
     def check_current(self, folder: Place, manifest: Mapping[str, Any]) -> None:
-        if self.read(folder)["checksum"] != manifest["checksum"]:
+        try:
+            replaced = self.read(folder)["checksum"] != manifest["checksum"]
+        except Missing:  # as it is for a moment where folders cannot be swapped in one step
+            replaced = True
+        if replaced:
             raise Replaced(f"{folder} was replaced while it was being read; read it again")
 
     @contextmanager
@@ -87,6 +99,46 @@ class Format(NamedTuple):
         except Exception:
             self.check_current(folder, manifest)
             raise
+
+    def base_of(self, folder: Place, manifest: Mapping[str, Any]) -> BaseReference | None:
+        with reading(folder, self.manifest):
+            base = manifest.get("base")
+            return base and BaseReference(folder / base["path"], base["checksum"])
+
+    def chain(self, folder: Place, manifest: dict[str, Any]) -> list[Link]:
+        """A delta's bases, from the full one on, and then itself."""
+        links = [(folder, manifest)]
+        while base := self.base_of(*links[-1]):
+            broken = f"{links[-1][0]} holds only what changed since its base {base.folder}"
+            try:
+                found = self.read(base.folder)
+            except Unreachable:
+                raise
+            except CheckpointError as error:
+                raise CheckpointError(f"{broken}, but {error}") from error
+            if found["checksum"] != base.checksum:
+                raise CheckpointError(
+                    f"{broken}, but another {self.kind} has taken that one's place"
+                )
+            links.append((base.folder, found))
+        return links[::-1]
+
+    def check_reaches(self, folder: Place, base: Place) -> None:
+        if folder.path_to(base) is None:
+            raise CheckpointError(
+                f"a delta finds its base by a relative path, and none leads from {folder} to "
+                f"{base}; keep both in one bucket or both on disk, or leave base= out"
+            )
+
+    def refer(self, folder: Place, chain: Sequence[Link]) -> dict[str, Any]:
+        """The `base` field of a delta that is about to be written to `folder`."""
+        if any(folder == place for place, _ in chain):
+            raise CheckpointError(
+                f"writing to {folder} would replace the {self.kind} that the new one is based on; "
+                f"{self.writer} to another folder, or without base="
+            )
+        place, manifest = chain[-1]
+        return {"path": folder.path_to(place), "checksum": manifest["checksum"]}
 
 
 def _checksum(manifest: Mapping[str, Any]) -> str:

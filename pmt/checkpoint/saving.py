@@ -56,10 +56,11 @@ def save(
             "extra": tree.encode(extra, "extra", contents.add_tensor),
         }
         previous = None if base is None else _open_base(place_at(base), folder)
+        reference = previous and FORMAT.refer(folder, previous.links)
         try:
             with staging(folder) as draft:
                 written = contents.write(draft, previous)
-                draft.commit({"base": previous and _link(folder, previous), **written, **trees})
+                draft.commit({"base": reference, **written, **trees})
         except OSError as error:
             raise CheckpointError(f"cannot save to {folder}: {error}") from error
 
@@ -82,11 +83,6 @@ def _optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     }
 
 
-def _link(folder: Place, base: Chain) -> dict[str, Any]:
-    place, manifest = base.links[-1]
-    return {"path": folder.path_to(place), "checksum": manifest["checksum"]}
-
-
 def _open_base(base: Place, folder: Place) -> Chain:
     """Only the tables that have to be compared with the base are read, and verified then."""
 
@@ -97,18 +93,8 @@ def _open_base(base: Place, folder: Place) -> Chain:
             chain.check_sizes()
         return chain
 
-    if folder.path_to(base) is None:
-        raise CheckpointError(
-            f"a delta finds its base by a relative path, and none leads from {folder} to {base}; "
-            "keep both in one bucket or both on disk, or save without base="
-        )
-    previous = again_if_replaced(read)
-    if any(folder == place for place, _ in previous.links):
-        raise CheckpointError(
-            f"saving to {folder} would replace a checkpoint that the new one is based on; "
-            "save to another folder, or without base="
-        )
-    return previous
+    FORMAT.check_reaches(folder, base)
+    return again_if_replaced(read)
 
 
 class _Contents:

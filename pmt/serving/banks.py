@@ -2,7 +2,8 @@
 
 A bank has tables of one width, dtype and kind of initialiser. The key of a row is its id plus the
 rows of the tables before its own. A dense bank is one matrix, indexed by key. A lazy bank holds the
-written rows and their sorted keys, and then a last row whose key is above all others.
+written rows and their sorted keys, and then a last row whose key is above all others. In a
+delta, every bank holds its changed rows in that form.
 """
 
 from __future__ import annotations
@@ -15,9 +16,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from pmt.checkpoint import tree
 from pmt.checkpoint.live import identity, plain_name
 from pmt.checkpoint.places import Digest, Place
-from pmt.checkpoint.tree import dtype_name
 from pmt.errors import Error
 from pmt.internals import buffers_of, parameters_of
 from pmt.serving.quantize import Quantizer
@@ -41,6 +42,13 @@ class Array(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+class Changes(NamedTuple):
+    """A table's share of a delta, as rising ids."""
+
+    written: Tensor
+    removed: Tensor
+
+
 @dataclass
 class Member:
     """A table in a bank. Its weight is a managed tensor, or a stock module's plain one."""
@@ -49,15 +57,27 @@ class Member:
     weight: Tensor
     spec: Spec
     init: Init | None  # None if it is dense
-    stored_rows: int
+    held_rows: int
     first_key: int = 0
     max_error: float = 0.0
+    changes: Changes | None = None
 
-    def stored(self) -> Iterator[Ids]:
+    @property
+    def stored_rows(self) -> int:
+        return len(self.changes.written) if self.changes else self.held_rows
+
+    def mark(self, export: str) -> str:
+        """It has the table's name, since two tables could change places."""
+        return f"{export}/{self.name}"
+
+    def held(self) -> Ids:
         ids = table_of(self.weight).written() if self.init else range(self.spec.rows)
-        if len(ids) != self.stored_rows:
+        if len(ids) != self.held_rows:
             raise Error(f"table '{self.name}' changed while it was being exported")
-        return split(ids, self.spec.dim)
+        return ids
+
+    def stored(self) -> Ids:
+        return self.changes.written if self.changes else self.held()
 
     def read(self, ids: Ids) -> Tensor:
         if isinstance(self.weight, ManagedTensor):
@@ -80,46 +100,59 @@ class Bank:
         self.members.append(member)
 
     def arrays(self) -> list[Array]:
-        """The rows, and for a lazy bank the keys."""
-        count = sum(member.stored_rows for member in self.members) + bool(self.distribution)
+        """The rows; their keys, for a lazy bank or a delta; and a delta's removed keys."""
+        changes = [member.changes for member in self.members if member.changes]
+        keyed = bool(self.distribution or changes)
+        count = sum(member.stored_rows for member in self.members) + keyed
         dtype = torch.uint8 if self.quantizer else self.dtype
         width = self.quantizer.width(self.dim) if self.quantizer else self.dim
-        rows = Array(f"rows{self.number}.bin", dtype, (count, width))
-        keys = Array(f"keys{self.number}.bin", torch.int64, (count,))
-        return [rows, keys] if self.distribution else [rows]
+        arrays = [Array(f"rows{self.number}.bin", dtype, (count, width))]
+        if keyed:
+            arrays.append(Array(f"keys{self.number}.bin", torch.int64, (count,)))
+        if changes:
+            count = sum(len(each.removed) for each in changes)
+            arrays.append(Array(f"removed{self.number}.bin", torch.int64, (count,)))
+        return arrays
 
     def write(self, folder: Place) -> dict[str, Digest]:
-        contents = zip(self.arrays(), [self._rows(), self._keys()], strict=False)
+        removed = (m.changes.removed + m.first_key for m in self.members if m.changes)
+        contents = zip(self.arrays(), [self._rows(), self._keys(), removed], strict=False)
         return {a.file: folder.write(a.file, blocks, a.nbytes) for a, blocks in contents}
+
+    def blocks(self, member: Member, ids: Ids) -> Iterator[tuple[Ids, Tensor]]:
+        """Some of a table's rows, as they are stored."""
+        for block in split(ids, self.dim):
+            rows = member.read(block)
+            yield block, _quantize(self.quantizer, member, block, rows) if self.quantizer else rows
 
     def _rows(self) -> Iterator[Tensor]:
         for member in self.members:
-            for ids in member.stored():
-                rows = member.read(ids)
-                yield _quantize(self.quantizer, member, ids, rows) if self.quantizer else rows
-        if self.distribution:
-            _, dtype, (_, width) = self.arrays()[0]
+            yield from (rows for _, rows in self.blocks(member, member.stored()))
+        (_, dtype, (_, width)), *keys = self.arrays()
+        if keys:
             yield torch.zeros(width, dtype=dtype, device="cpu")
 
     def _keys(self) -> Iterator[Tensor]:
         for member in self.members:
-            for ids in member.stored():
+            for ids in split(member.stored(), 1):
                 yield as_tensor(ids) + member.first_key
         yield torch.tensor([LAST_KEY], device="cpu")
 
     def describe(self) -> dict[str, dict[str, Any]]:
-        """The manifest's entries for the tables, once they have been written."""
+        """The manifest's entries for the tables. Their errors are known once they are written."""
         arrays = self.arrays()
-        row_bytes = sum(torch.Size(a.shape[1:]).numel() * a.dtype.itemsize for a in arrays)
+        row_bytes = sum(torch.Size(a.shape[1:]).numel() * a.dtype.itemsize for a in arrays[:2])
         return {
             member.name: {
                 "rows": member.spec.rows,
                 "dim": self.dim,
-                "dtype": dtype_name(self.dtype),
+                "dtype": tree.dtype_name(self.dtype),
                 "lazy": member.init is not None,
+                "init": member.init and tree.encode(member.init._asdict(), member.name),
                 "files": [array.file for array in arrays],
                 "first_key": member.first_key,
                 "stored_rows": member.stored_rows,
+                "removed_rows": len(member.changes.removed) if member.changes else 0,
                 "bytes": member.stored_rows * row_bytes,
                 "max_error": member.max_error,
             }
@@ -132,7 +165,7 @@ def _quantize(quantizer: Quantizer, member: Member, ids: Ids, rows: Tensor) -> T
     if not (finite := errors.isfinite()).all():
         raise Error(
             f"row {int(as_tensor(ids)[~finite][0])} of table '{member.name}' cannot be quantised: "
-            f"its values, and their range, must be finite as {dtype_name(quantizer.scale)}"
+            f"its values, and their range, must be finite as {tree.dtype_name(quantizer.scale)}"
         )
     member.max_error = max(member.max_error, float(errors.max()))
     return packed

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,73 +14,146 @@ from torch import Tensor
 from pmt.checkpoint import tree
 from pmt.checkpoint.manifest import again_if_replaced, reading
 from pmt.checkpoint.places import PathLike, Place, place_at
-from pmt.serving import signature
-from pmt.serving.banks import Array
-from pmt.serving.folder import FORMAT, files_of, map_array
-from pmt.serving.inputs import check_inputs
+from pmt.errors import CheckpointError
+from pmt.serving.compiled import CompiledTables, obstacle
+from pmt.serving.files import PROGRAM, Files, apply_delta, full_banks
+from pmt.serving.folder import FORMAT, read_manifest
+from pmt.serving.inputs import Inputs
 from pmt.serving.lookups import BAD_ID, BAD_OFFSETS
-from pmt.serving.targets import TARGETS, Run
+from pmt.serving.program import Program
+from pmt.serving.signature import unflatten_output
+from pmt.serving.stored import StoredBank
+
+_REHEARSALS = 10  # Python specialises a function's code after eight calls
 
 
 class Exported:
-    """A callable with the exported model's signature. `extra` is what `export` was given."""
+    """A callable with the exported model's signature, which threads may use side by side.
 
-    def __init__(self, manifest: dict[str, Any], run: Run) -> None:
-        self.extra = tree.decode(manifest["extra"])
-        self._run, self._signature = run, manifest["signature"]
-        self._defaults = tree.decode(self._signature["defaults"])
-        self._constants = tree.decode(self._signature["constants"])
+    `extra` is what `export` was given.
+    """
+
+    def __init__(self, folder: Place, warm: bool) -> None:
+        self._warm, self._updating = warm, threading.Lock()
+        self._switch_to(again_if_replaced(partial(_load, folder, warm)))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        named = signature.by_name(self._signature["positional"], args)
-        found = signature.leaves({**self._defaults, **dict(**named, **kwargs)})
-        leaves = {signature.name_of(place): leaf for place, leaf in found.items()}
-        inputs = check_inputs(leaves, self._signature["inputs"])
-        for entry in self._signature["inputs"]:
-            del leaves[entry["name"]]
-        for name in leaves.keys() | self._constants.keys():
-            if name not in self._constants:
-                raise TypeError(f"the model was exported without the argument '{name}'")
-            given, fixed = leaves.get(name, ...), self._constants[name]
-            if isinstance(given, Tensor) or given != fixed:
-                raise ValueError(f"'{name}' was {fixed!r} at the export, and must stay so")
+        return self._version.serve(args, kwargs)
+
+    def update(self, path: PathLike) -> None:
+        """Move to a full export, or to a delta whose base is the export that is being served.
+
+        Requests go on meanwhile, and each sees the old model or the new one. Every byte of the
+        new export is verified first. After an error, the old model is still being served.
+        """
+        with self._updating:
+            version = again_if_replaced(partial(_next, place_at(path), self._version))
+            if version is not self._version:
+                version.compile()
+                self._switch_to(version)
+
+    def _switch_to(self, version: _Version) -> None:
+        if self._warm:
+            version.compile()
+            version.rehearse()
+        self._version = version
+        self.extra = version.extra
+
+
+def load_exported(path: PathLike, *, warm: bool = False) -> Exported:
+    """Open an export, or a delta with its bases. The rows are mapped, so processes share them.
+
+    With `warm`, they are read and verified at once and the code is made ready, so that the first
+    request is as fast as later ones. From a URL, the export is first downloaded to temporary files,
+    which last as long as they are served. An export is a program, so load only those you trust.
+    """
+    return Exported(place_at(path), warm)
+
+
+class _Version:
+    """One export, ready to serve. A request uses one version from start to end."""
+
+    def __init__(
+        self, files: Files, banks: dict[str, StoredBank], earlier: Program | None = None
+    ) -> None:
+        self.folder, self.banks, manifest = files.folder, banks, files.manifest
+        self.program: Program | None = None
+        with reading(files.folder, FORMAT.manifest):
+            self.checksum, self.extra = manifest["checksum"], tree.decode(manifest["extra"])
+            self._inputs = Inputs(manifest["signature"])
+            self._output, self._stock = manifest["signature"]["output"], files.run_stock
+            if not self._stock:
+                fields = files.program()
+                self.program = earlier if earlier and earlier.fields == fields else Program(fields)
+                self._tables = CompiledTables(manifest, banks, self.program)
+                self._weights = files.weights()
+
+    def serve(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        inputs = self._inputs.bind(args, kwargs)
         try:
-            with torch.no_grad():
-                outputs = self._run(inputs)
+            outputs = self._run(inputs)
         except RuntimeError as error:
             if BAD_ID in str(error):
                 raise IndexError(str(error)) from None
             if BAD_OFFSETS in str(error):
                 raise ValueError(str(error)) from None
             raise
-        outputs = [outputs] if isinstance(outputs, Tensor) else outputs
-        return signature.unflatten_output(self._signature["output"], outputs)
+        return unflatten_output(self._output, [outputs] if isinstance(outputs, Tensor) else outputs)
+
+    def _run(self, inputs: Sequence[Tensor], lenient: bool = False) -> Any:
+        if self.program:
+            tables = self._tables.lenient() if lenient else self._tables
+            return self.program.run(tables, *self._weights, *inputs)
+        assert self._stock
+        with torch.no_grad():
+            return self._stock(inputs)
+
+    def compile(self) -> None:
+        if self.program:
+            self._tables.compile()
+
+    def rehearse(self) -> None:
+        """Torch sets up threads and libraries at their first use. The model may refuse zeros."""
+        with suppress(Exception):
+            for _ in range(_REHEARSALS):
+                self._run(self._inputs.zeros(), lenient=True)
 
 
-def load_exported(path: PathLike) -> Exported:
-    """Open an export in the runtime that it was made for. Its tables are mapped, not read.
+def _load(folder: Place, warm: bool) -> _Version:
+    manifest = read_manifest(folder)
+    with FORMAT.following(folder, manifest):
+        first, *deltas = FORMAT.chain(folder, manifest)
+        files = Files(*first, stock=not deltas and _needs_stock(*first))
+    banks = full_banks(files.verified(rows=warm))
+    for link in deltas:
+        with FORMAT.following(folder, manifest):
+            files = Files(*link).verified()
+        banks = apply_delta(banks, files)
+    return _Version(_servable(files) if deltas else files, banks)
 
-    From a URL it is first downloaded to temporary files, which last as long as the result.
-    An export is a program, so load only those that you trust.
-    """
-    return again_if_replaced(partial(_load, place_at(path)))
+
+def _next(folder: Place, served: _Version) -> _Version:
+    manifest = read_manifest(folder)
+    if manifest["checksum"] == served.checksum:
+        return served
+    if not (base := FORMAT.base_of(folder, manifest)):
+        files = Files(folder, manifest, stock=_needs_stock(folder, manifest)).verified()
+        return _Version(files, full_banks(files), served.program)
+    if base.checksum != served.checksum:
+        raise CheckpointError(
+            f"{folder} holds only what changed since its base {base.folder}, which is not the "
+            f"export that is being served, from {served.folder}; update to that base first"
+        )
+    files = _servable(Files(folder, manifest).verified())
+    return _Version(files, apply_delta(served.banks, files), served.program)
 
 
-def _load(folder: Place) -> Exported:
-    manifest = FORMAT.read(folder)
-    with FORMAT.following(folder, manifest), ExitStack() as stack:
-        with reading(folder, FORMAT.manifest):
-            target, digests = TARGETS[manifest["target"]], manifest["files"]
-            data = files_of(folder, manifest)
-            arrays = [
-                Array(entry["file"], tree.dtype_named(entry["dtype"]), entry["shape"])
-                for entry in manifest["arrays"]
-            ]
-            data.verify({target.file: digests[target.file]})
-            needed = [target.file, *(array.file for array in arrays)]
-            local = stack.enter_context(data.on_disk({name: digests[name] for name in needed}))
-            mapped = [map_array(local / array.file, array) for array in arrays]
-        exported = Exported(manifest, target.open(local / target.file, mapped))
-    if data == folder:  # else the data folder's random name shows that the files belong together
-        FORMAT.check_current(folder, manifest)
-    return exported
+def _needs_stock(folder: Place, manifest: dict[str, Any]) -> bool:
+    with reading(folder, FORMAT.manifest):
+        return PROGRAM not in manifest["files"] or obstacle(manifest) is not None
+
+
+def _servable(delta: Files) -> Files:
+    if problem := obstacle(delta.manifest):
+        raise CheckpointError(f"the delta {delta.folder} cannot be served: {problem}")
+    return delta

@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
+import json
+import secrets
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from pmt.checkpoint import live, tree
-from pmt.checkpoint.places import PathLike, place_at
+from pmt.checkpoint.places import Digest, PathLike, Place, place_at
 from pmt.errors import CheckpointError, Error
-from pmt.serving.banks import find_banks
-from pmt.serving.folder import map_array, replaceable, replacing
+from pmt.serving.banks import Bank, find_banks
+from pmt.serving.compiled import obstacle
+from pmt.serving.deltas import Base
+from pmt.serving.files import PROGRAM, WEIGHTS, map_array
+from pmt.serving.folder import replaceable, replacing
 from pmt.serving.quantize import QUANTIZERS
-from pmt.serving.targets import TARGETS
-from pmt.serving.tracing import trace
+from pmt.serving.targets import TARGETS, archived
+from pmt.serving.tracing import Traced, to_stock_ops, trace
+from pmt.tensor import table_of
 
 
 class Report(NamedTuple):
-    bytes: int  # of the whole export
+    bytes: int  # of the folder, without its bases
     max_error: float  # the most that quantising moved any value
 
 
@@ -33,6 +40,7 @@ def export(
     quantize: str | None = None,
     target: str = "torch",
     extra: Any = None,
+    base: PathLike | None = None,
 ) -> Report:
     """Write the folder or URL `path`, from which `model(*args, **kwargs)` is served without pmt.
 
@@ -40,6 +48,9 @@ def export(
     unless `dynamic_shapes`, in torch.export's form, says otherwise. `quantize` is "int8" or "int4",
     and `target` is "torch", "aoti", "onnx" or "executorch". `extra` is stored for the caller:
     numbers and strings, in lists, tuples and dicts. With several trainers, only one calls this.
+
+    With `base`, an earlier export of the same tables, the result is a delta: the dense weights,
+    and the rows that have changed or gone since. Only `load_exported` serves a delta.
     """
     if not isinstance(args, list | tuple):
         raise TypeError(f"args must be a tuple of example arguments, not a {type(args).__name__}")
@@ -47,6 +58,8 @@ def export(
         raise ValueError(f"target must be one of {', '.join(TARGETS)}, not {target!r}")
     if quantize is not None and quantize not in QUANTIZERS:
         raise ValueError(f"quantize must be None, {' or '.join(QUANTIZERS)}, not {quantize!r}")
+    if base is not None and target != "torch":
+        raise ValueError(f"a delta is served by pmt's kernels, so it cannot have target={target!r}")
     folder, runtime, extra = place_at(path), TARGETS[target], tree.encode(extra, "extra")
     replaceable(folder)
 
@@ -59,37 +72,82 @@ def export(
                 "and computing its rows takes a sorted search and 64-bit hashing, which that "
                 "runtime lacks. Use target='torch' or 'aoti'"
             )
-    arrays = [array for bank in banks for array in bank.arrays()]
-    program, signature, example = trace(model, args, kwargs or {}, dynamic_shapes, banks, runtime)
+    previous = None if base is None else Base(place_at(base), folder)
+    if previous:
+        previous.check_fits(banks, quantize)
+        if problem := obstacle(_describe(banks, quantize)):
+            raise Error(f"this model cannot have a delta: {problem}")
+    traced = trace(model, args, kwargs or {}, dynamic_shapes, banks, runtime)
+    programs = _for_kernels(traced) if runtime.eager else {}
+    mark = _mark_tables(banks, previous)
     try:
         with replacing(folder) as draft:
-            names = [entry["name"] for entry in signature["inputs"]]
-            serialized = runtime.serialize(program, names, arrays)
-            digests = {runtime.file: draft.data.write(runtime.file, [serialized], len(serialized))}
-            tables: dict[str, Any] = {}
+            if not previous:
+                programs[runtime.file] = _for_runtime(traced, banks, target)
+            digests = {name: draft.data.write(name, [x], len(x)) for name, x in programs.items()}
             for bank in banks:
                 digests |= bank.write(draft.data)
-                tables |= bank.describe()
-            if runtime.portable:  # its converter takes more than its runtime can run
-                with draft.data.on_disk(digests) as local:
-                    try:
-                        mapped = [map_array(local / array.file, array) for array in arrays]
-                        runtime.open(local / runtime.file, mapped)(example)
-                    except Exception as error:
-                        raise Error(f"target='{target}' cannot run the example: {error}") from error
-            max_error = max((table["max_error"] for table in tables.values()), default=0.0)
+            if runtime.portable:
+                _try_out(draft.data, digests, traced, banks, target)
             fields = {
                 "target": target,
                 "torch": str(torch.__version__),
-                "signature": signature,
-                "arrays": [{**a._asdict(), "dtype": tree.dtype_name(a.dtype)} for a in arrays],
-                "tables": tables,
-                "quantize": quantize,
-                "max_error": max_error,
+                "base": previous and previous.reference,
+                "mark": mark,
+                "signature": traced.signature,
+                **_describe(banks, quantize),
                 "files": digests,
                 "extra": extra,
             }
             size = draft.commit(fields) + sum(digest["bytes"] for digest in digests.values())
-            return Report(size, max_error)
+            return Report(size, fields["max_error"])
     except OSError as error:
         raise CheckpointError(f"cannot export to {folder}: {error}") from error
+
+
+def _mark_tables(banks: Sequence[Bank], base: Base | None) -> str:
+    """Before any row is read, so that a later delta misses no write. Gives the mark's name."""
+    mark = secrets.token_hex(8)
+    for bank in banks:
+        if base:
+            base.find_changes(bank, mark)
+        elif bank.distribution:
+            for member in bank.members:
+                table_of(member.weight).mark(member.mark(mark))
+    return mark
+
+
+def _for_kernels(traced: Traced) -> dict[str, bytes]:
+    return {
+        PROGRAM: json.dumps(traced.program.fields, separators=(",", ":")).encode(),
+        WEIGHTS: archived(partial(torch.save, list(traced.weights.values()))),
+    }
+
+
+def _for_runtime(traced: Traced, banks: Sequence[Bank], target: str) -> bytes:
+    program = to_stock_ops(traced, banks, TARGETS[target])
+    names = [entry["name"] for entry in traced.signature["inputs"]]
+    return TARGETS[target].serialize(program, names, [a for bank in banks for a in bank.arrays()])
+
+
+def _try_out(
+    data: Place, files: Mapping[str, Digest], traced: Traced, banks: Sequence[Bank], target: str
+) -> None:
+    """A portable runtime's converter takes more than the runtime can run."""
+    with data.on_disk(files) as local:
+        try:
+            mapped = [map_array(local / a.file, a) for bank in banks for a in bank.arrays()]
+            TARGETS[target].open(local / TARGETS[target].file, mapped)(traced.example)
+        except Exception as error:
+            raise Error(f"target='{target}' cannot run the example: {error}") from error
+
+
+def _describe(banks: Sequence[Bank], quantize: str | None) -> dict[str, Any]:
+    arrays = [array for bank in banks for array in bank.arrays()]
+    tables = {name: entry for bank in banks for name, entry in bank.describe().items()}
+    return {
+        "arrays": [{**array._asdict(), "dtype": tree.dtype_name(array.dtype)} for array in arrays],
+        "tables": tables,
+        "quantize": quantize,
+        "max_error": max((table["max_error"] for table in tables.values()), default=0.0),
+    }

@@ -1,41 +1,56 @@
-"""An export's folder: how one is put in place, mapped and described."""
+"""An export's folder: how one is put in place, found and described."""
 
 from __future__ import annotations
 
 import ctypes
 import glob
-import mmap
 import os
 import secrets
-import sys
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from pmt.checkpoint import tree
 from pmt.checkpoint.commit import DATA_FOLDER, Draft, contents, data_folders, drafting
 from pmt.checkpoint.description import Description, TableDescription
 from pmt.checkpoint.manifest import Format, again_if_replaced, reading
-from pmt.checkpoint.places import Directory, PathLike, Place, Unreachable, place_at
+from pmt.checkpoint.places import Directory, Missing, PathLike, Place, Unreachable, place_at
 from pmt.checkpoint.places.lock import LOCK, locked
 from pmt.errors import CheckpointError
-from pmt.serving.banks import Array
 
-FORMAT = Format("export", version=1, writer="export")
+FORMAT = Format("export", version=2, writer="export")
 
-# Without this, Linux refuses a private mapping that is larger than memory. Python 3.13 names it.
-_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_SWAP_SECONDS = 2  # the longest that a reader waits for a swap that takes several steps
 
 
 def is_export(path: PathLike) -> bool:
     """Whether a folder holds an export. `describe` tells if it is still intact."""
     return place_at(path).has(FORMAT.manifest)
+
+
+def read_manifest(folder: Place) -> dict[str, Any]:
+    """Where folders are swapped in steps, there is none for a moment."""
+    deadline = time.monotonic() + _SWAP_SECONDS
+    while True:
+        try:
+            return FORMAT.read(folder)
+        except Missing:
+            if time.monotonic() > deadline or not (_is_aside(folder) or is_export(folder)):
+                raise
+        time.sleep(0.001)
+
+
+def _is_aside(folder: Place) -> bool:
+    return isinstance(folder, Directory) and bool(_staged_for(folder, ".old"))
+
+
+def _staged_for(folder: Directory, ending: str = "") -> list[Path]:
+    pattern = glob.escape(f".{folder.path.name}.pmt-") + "[0-9a-f]" * 16 + ending
+    return list(folder.path.parent.glob(pattern))
 
 
 def files_of(folder: Place, manifest: Mapping[str, Any]) -> Place:
@@ -98,8 +113,7 @@ def _swapping(folder: Directory) -> Iterator[Draft]:
 
     parent.make()
     with locked(folder.path, FORMAT.writer, lock=parent.path / f"{hidden}{LOCK}"):
-        left = parent.path.glob(glob.escape(f"{hidden}.pmt-") + "[0-9a-f]" * 16)
-        parent.remove([path.name for path in left])  # by exports that were killed
+        parent.remove([path.name for path in _staged_for(folder)])  # left by killed exports
         try:
             staged.path.mkdir()
             yield Draft(staged, ".", commit)
@@ -116,29 +130,17 @@ def _exchange(new: Path, old: Path) -> None:
         aside.rename(new)
 
 
-def map_array(path: Path | None, array: Array) -> Tensor:
-    """Map a file, which no write to the tensor can change. Without a path, map zeros."""
-    size = array.nbytes
-    if size == 0:
-        return torch.empty(array.shape, dtype=array.dtype, device="cpu")
-    flags = mmap.MAP_PRIVATE | _NO_RESERVE
-    if path is None:
-        data = mmap.mmap(-1, size, flags)
-    else:
-        with path.open("rb") as file:
-            data = mmap.mmap(file.fileno(), size, flags)
-    return torch.frombuffer(data, dtype=array.dtype).view(array.shape)
-
-
 def describe(path: PathLike) -> Description:
-    """Verify every byte of an export, and say what it holds."""
+    """Verify every byte of an export and its bases, and say what it holds."""
     return again_if_replaced(partial(_describe, place_at(path)))
 
 
 def _describe(folder: Place) -> Description:
-    manifest = FORMAT.read(folder)
+    manifest = read_manifest(folder)
     with FORMAT.following(folder, manifest), reading(folder, FORMAT.manifest):
-        files_of(folder, manifest).verify(manifest["files"])
+        links = FORMAT.chain(folder, manifest)
+        for place, each in links:
+            files_of(place, each).verify(each["files"])
         tables = [
             TableDescription(name, *(entry[field] for field in TableDescription._fields[1:]))
             for name, entry in manifest["tables"].items()
@@ -150,6 +152,10 @@ def _describe(folder: Place) -> Description:
         }
         if manifest["quantize"]:
             details["largest error"] = f"{manifest['max_error']:.3g}"
+        if len(links) > 1:
+            details["base"] = str(links[-2][0])
+            removed = sum(entry["removed_rows"] for entry in manifest["tables"].values())
+            details["removed rows"] = f"{removed:,}"
         size = folder.size(FORMAT.manifest) + sum(f["bytes"] for f in manifest["files"].values())
         extra = tree.decode(manifest["extra"])
     return Description(FORMAT.kind, manifest["version"], size, tables, details, extra)

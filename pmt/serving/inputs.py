@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pmt.checkpoint import tree
+from pmt.internals import assert_size
+from pmt.serving import signature
 
 _ID_DTYPES = {torch.int32, torch.int64}
 
 
-def describe_input(name: str, fake: Tensor) -> dict[str, Any]:
-    return {"name": name, "dtype": tree.dtype_name(fake.dtype), "shape": [*map(_size, fake.shape)]}
+def describe_input(name: str, fake: Tensor, example: Tensor) -> dict[str, Any]:
+    dtype, shape = tree.dtype_name(fake.dtype), list(map(_size, fake.shape))
+    return {"name": name, "dtype": dtype, "shape": shape, "example": list(example.shape)}
 
 
 def _size(size: int | torch.SymInt) -> int | dict[str, Any]:
@@ -35,17 +39,69 @@ def _size(size: int | torch.SymInt) -> int | dict[str, Any]:
     }
 
 
-def check_inputs(given: Mapping[str, Any], entries: Sequence[Mapping[str, Any]]) -> list[Tensor]:
-    tensors = [_converted(given.get(e["name"]), e["name"], e["dtype"]) for e in entries]
+class Inputs:
+    """Turns a request's arguments into the tensors that a program takes."""
+
+    def __init__(self, fields: Mapping[str, Any]) -> None:
+        """`fields` are a manifest's `signature`."""
+        self._positional, self._entries = fields["positional"], fields["inputs"]
+        self._defaults = tree.decode(fields["defaults"])
+        self._constants = tree.decode(fields["constants"])
+        self._dtypes = {each["name"]: tree.dtype_named(each["dtype"]) for each in self._entries}
+        # Requests tend to repeat both their structure and their shapes.
+        self._name_of = lru_cache(maxsize=4096)(signature.name_of)
+        self._check_shapes = lru_cache(maxsize=256)(partial(check_shapes, self._entries))
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+        named = dict(**signature.by_name(self._positional, args), **kwargs)
+        found = signature.leaves(self._defaults | named)
+        leaves = dict(zip(map(self._name_of, found), found.values(), strict=True))
+        tensors = [
+            _converted(leaves.pop(name, None), name, to) for name, to in self._dtypes.items()
+        ]
+        self._check_shapes(*[tensor.shape for tensor in tensors])
+        for name in leaves.keys() | self._constants.keys():
+            if name not in self._constants:
+                raise TypeError(f"the model was exported without the argument '{name}'")
+            given, fixed = leaves.get(name, ...), self._constants[name]
+            if isinstance(given, Tensor) or given != fixed:
+                raise ValueError(f"'{name}' was {fixed!r} at the export, and must stay so")
+        return tensors
+
+    def zeros(self) -> list[Tensor]:
+        """Tensors of the example's shapes."""
+        shapes = zip(self._entries, self._dtypes.values(), strict=True)
+        return [torch.zeros(each["example"], dtype=dtype, device="cpu") for each, dtype in shapes]
+
+
+def check_shapes(entries: Sequence[Mapping[str, Any]], *shapes: Sequence[int]) -> None:
     symbols: dict[str, tuple[int, str]] = {}
-    for tensor, entry in zip(tensors, entries, strict=True):
-        found = f"'{entry['name']}' has shape {list(tensor.shape)}"
-        if tensor.dim() != len(entry["shape"]):
-            raise ValueError(f"{found}, but must have {len(entry['shape'])} dimensions")
-        for dim, (size, rule) in enumerate(zip(tensor.shape, entry["shape"], strict=True)):
+    for shape, entry in zip(shapes, entries, strict=True):
+        if len(shape) != len(entry["shape"]):
+            raise _misshapen(entry, shape, f"must have {len(entry['shape'])} dimensions")
+        for dim, (size, rule) in enumerate(zip(shape, entry["shape"], strict=True)):
             if demand := _unmet(size, rule, symbols, entry["name"]):
-                raise ValueError(f"{found}, but its size {dim} must be {demand}")
-    return tensors
+                raise _misshapen(entry, shape, f"its size {dim} must be {demand}")
+
+
+def _misshapen(entry: Mapping[str, Any], shape: Sequence[int], demand: str) -> ValueError:
+    return ValueError(f"'{entry['name']}' has shape {list(shape)}, but {demand}")
+
+
+def assert_shapes(entries: Sequence[Mapping[str, Any]], fakes: Sequence[Tensor]) -> None:
+    """Make a trace demand what an earlier one did."""
+    symbols: dict[str, tuple[int, Mapping[str, Any]]] = {}
+    for fake, entry in zip(fakes, entries, strict=True):
+        for size, rule in zip(fake.shape, entry["shape"], strict=True):
+            if isinstance(rule, int):
+                assert_size(size == rule)
+                continue
+            assert_size(size >= rule["min"])
+            assert_size(rule["max"] is None or size <= rule["max"])
+            first, its = symbols.setdefault(rule["symbol"], (size, rule))
+            assert_size(
+                (size - rule["plus"]) * its["times"] == (first - its["plus"]) * rule["times"]
+            )
 
 
 def _unmet(size: int, rule: Any, symbols: dict[str, tuple[int, str]], name: str) -> str | None:
@@ -62,10 +118,11 @@ def _unmet(size: int, rule: Any, symbols: dict[str, tuple[int, str]], name: str)
     return f"{rule['plus']} more than a multiple of {rule['times']}" if rest else None
 
 
-def _converted(value: Any, name: str, dtype: str) -> Tensor:
-    wanted = tree.dtype_named(dtype)
+def _converted(value: Any, name: str, wanted: torch.dtype) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"the exported model needs a tensor for '{name}'")
+    if value.dtype is wanted and value.is_cpu and not value.requires_grad:
+        return value.contiguous()
     if value.dtype != wanted and not (
         {value.dtype, wanted} == _ID_DTYPES and torch.equal(value.to(wanted), value)
     ):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -27,8 +28,22 @@ class Quantizer(NamedTuple):
         errors = served.float().sub_(rows)
         return packed, errors.abs_().amax(1)
 
+    def sum_bags(
+        self, packed: Tensor, dim: int, rows: Tensor, offsets: Tensor, weights: Tensor | None = None
+    ) -> Tensor:
+        """Sum bags of packed rows in float32, by torch's own op."""
+        _give_shapes_to_the_4_bit_op()
+        op = getattr(torch.ops.quantized, f"{self.op}_rowwise_offsets")
+        sums = op(
+            packed,
+            rows.contiguous(),
+            offsets.contiguous(),
+            per_sample_weights=weights if weights is None else weights.contiguous(),
+        )
+        return sums[:, :dim].contiguous() if dim % self.per_byte else sums
+
     def unpack(self, packed: Tensor, dim: int, portable: bool = False) -> Tensor:
-        """The float32 rows, in ops that an export can trace."""
+        """The float32 rows, in ops that any runtime has."""
         split = -(-dim // self.per_byte)
         codes, tail = packed[:, :split].float(), packed[:, split:]
         if self.per_byte == 2:
@@ -39,6 +54,20 @@ class Quantizer(NamedTuple):
         else:
             numbers = tail.clone(memory_format=torch.contiguous_format).view(self.scale).float()
         return codes * numbers[:, :1] + numbers[:, 1:]
+
+
+@functools.cache
+def _give_shapes_to_the_4_bit_op() -> torch.library.Library:
+    """Tracing needs them, and torch has them only for the 8-bit op. Serving does not."""
+
+    def shapes(packed: Tensor, rows: Tensor, offsets: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return packed.new_empty(offsets.shape[0], 2 * (packed.shape[1] - 4), dtype=torch.float32)
+
+    op = torch.ops.quantized.embedding_bag_4bit_rowwise_offsets.default
+    library = torch.library.Library("quantized", "IMPL")
+    if not op.has_kernel_for_dispatch_key(torch.DispatchKey.Meta):
+        library.impl(op, shapes, "Meta")
+    return library
 
 
 def _floats_from_bytes(data: Tensor, dtype: torch.dtype) -> Tensor:

@@ -5,59 +5,72 @@ from __future__ import annotations
 import copy
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from pmt.checkpoint import tree
+from pmt.serving.bags import bounds_of
 from pmt.serving.jagged import is_torchrec
-from pmt.serving.lookups import bounds_of
 
 Place = tuple[Any, ...]
 """The keys, indices and fields that lead to a leaf, starting with the argument's name."""
 
 _CONSTANT = None | str | int | float
+_LEAF = Tensor | _CONSTANT
+
+
+def _children(value: Any, place: Place) -> Iterable[tuple[Any, Any]] | None:
+    """The keys and the parts of a nested argument, or None for a leaf."""
+    if isinstance(value, _LEAF):
+        return None
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, list | tuple):
+        return enumerate(value)
+    if is_torchrec(value, "KeyedJaggedTensor"):
+        if value.variable_stride_per_key():
+            raise ValueError(f"{name_of(place)} has a batch size for each key, which cannot export")
+        return [
+            ("keys", "|".join(value.keys())),
+            ("values", value.values()),
+            ("lengths", value.lengths()),
+            ("weights", value.weights_or_none()),
+        ]
+    if dataclasses.is_dataclass(value):
+        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    raise TypeError(
+        f"{name_of(place)} is a {type(value).__name__}; an export takes tensors, constants and "
+        "KeyedJaggedTensors, in lists, tuples, dicts and dataclasses"
+    )
 
 
 def replace_leaves(value: Any, replace: Callable[[Place, Any], Any], place: Place = ()) -> Any:
     """Rebuild nested arguments, of the same classes, around other leaves."""
-
-    def children(items: Any) -> dict[Any, Any]:
-        return {key: replace_leaves(item, replace, (*place, key)) for key, item in items}
-
-    if is_torchrec(value, "KeyedJaggedTensor"):
-        if value.variable_stride_per_key():
-            raise ValueError(f"{name_of(place)} has a batch size for each key, which cannot export")
-        parts = {
-            "keys": "|".join(value.keys()),
-            "values": value.values(),
-            "lengths": value.lengths(),
-            "weights": value.weights_or_none(),
-        }
-        parts = {**children(parts.items()), "keys": value.keys()}
-        return type(value)(**parts, offsets=bounds_of(parts["lengths"]))
+    if (children := _children(value, place)) is None:
+        return replace(place, value)
+    parts = {key: replace_leaves(item, replace, (*place, key)) for key, item in children}
     if isinstance(value, Mapping):
-        return children(value.items())
+        return parts
     if isinstance(value, list | tuple):
-        return getattr(value, "_make", type(value))(children(enumerate(value)).values())
-    if dataclasses.is_dataclass(value):
-        fields = children((f.name, getattr(value, f.name)) for f in dataclasses.fields(value))
-        value = copy.copy(value)
-        for name, item in fields.items():
-            object.__setattr__(value, name, item)  # also if it is frozen
-        return value
-    if not isinstance(value, Tensor | _CONSTANT):
-        raise TypeError(
-            f"{name_of(place)} is a {type(value).__name__}; an export takes tensors, constants and "
-            "KeyedJaggedTensors, in lists, tuples, dicts and dataclasses"
-        )
-    return replace(place, value)
+        return getattr(value, "_make", type(value))(parts.values())
+    if is_torchrec(value, "KeyedJaggedTensor"):
+        parts |= {"keys": value.keys(), "offsets": bounds_of(parts["lengths"])}
+        return type(value)(**parts)
+    value = copy.copy(value)
+    for name, item in parts.items():
+        object.__setattr__(value, name, item)  # also if it is frozen
+    return value
 
 
-def leaves(arguments: Mapping[str, Any]) -> dict[Place, Any]:
+def leaves(value: Any, place: Place = ()) -> dict[Place, Any]:
     found: dict[Place, Any] = {}
-    replace_leaves(arguments, found.setdefault)
+    for key, item in _children(value, place) or ():
+        if isinstance(item, _LEAF):
+            found[*place, key] = item
+        else:
+            found |= leaves(item, (*place, key))
     return found
 
 

@@ -25,6 +25,7 @@ _BAD_INDEX = "an id or an offset is out of range"
 
 class Target(ABC):
     file: str
+    eager = False  # it runs torch's own ops in their order, the quantised ones too
     portable = False  # it lacks torch's assertions, bags, sorted search and views of bits
     bounded = False  # it plans its memory ahead, so every size needs an upper limit
 
@@ -41,12 +42,13 @@ class Target(ABC):
 
 class Torch(Target):
     file = "model.pt2"
+    eager = True
 
     def serialize(
         self, program: ExportedProgram, inputs: Sequence[str], arrays: Sequence[Array]
     ) -> bytes:
         program.example_inputs = None  # they would be saved, with arrays as large as the tables
-        return _archive(lambda archive: torch.export.save(program, archive))
+        return archived(lambda archive: torch.export.save(program, archive))
 
     def open(self, path: Path, arrays: Sequence[Tensor]) -> Run:
         module = torch.export.load(path).module()
@@ -59,7 +61,7 @@ class Aoti(Target):
     def serialize(
         self, program: ExportedProgram, inputs: Sequence[str], arrays: Sequence[Array]
     ) -> bytes:
-        return _archive(lambda to: aoti().aoti_compile_and_package(program, package_path=to))
+        return archived(lambda to: aoti().aoti_compile_and_package(program, package_path=to))
 
     def open(self, path: Path, arrays: Sequence[Tensor]) -> Run:
         model = aoti().aoti_load_package(str(path))
@@ -149,7 +151,7 @@ class ExecuTorch(Target):
         return _from_extra("executorch", "executorch.runtime").Runtime.get()
 
 
-def _archive(save: Callable[[io.BytesIO], object]) -> bytes:
+def archived(save: Callable[[io.BytesIO], object]) -> bytes:
     save(archive := io.BytesIO())
     return archive.getvalue()
 

@@ -1,4 +1,4 @@
-"""Tracing a live model into a program of stock ops: (inputs, then arrays) -> outputs."""
+"""Tracing a live model into a `Program`, and that into stock ops: (inputs, arrays) -> outputs."""
 
 from __future__ import annotations
 
@@ -10,29 +10,34 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
 from pmt.checkpoint import tree
 from pmt.checkpoint.live import identity
 from pmt.errors import Error
-from pmt.internals import OpOverload, keeping_signature, sizes_may_be_zero_or_one
+from pmt.internals import keeping_signature, sizes_may_be_zero_or_one
 from pmt.serving import signature, sizes
 from pmt.serving.banks import Bank
-from pmt.serving.folder import map_array
-from pmt.serving.inputs import check_inputs, describe_input
+from pmt.serving.files import map_array
+from pmt.serving.inputs import assert_shapes, check_shapes, describe_input
 from pmt.serving.jagged import fuse_collections
+from pmt.serving.lookups import graphs_of, group_lookups
+from pmt.serving.program import Program
 from pmt.serving.redirect import Redirect
-from pmt.serving.signature import Place, name_of
+from pmt.serving.signature import name_of
+from pmt.serving.stock import StockTables
 from pmt.serving.targets import Target
 
 aten = torch.ops.aten
 
 
 class Traced(NamedTuple):
-    program: ExportedProgram
+    program: Program
+    weights: dict[str, Tensor]  # the dense ones, in the program's order
     signature: dict[str, Any]  # for the manifest
     example: list[Tensor]
+    dims: list[Any]  # for each input, its `dynamic_shapes`
 
 
 def trace(
@@ -54,86 +59,119 @@ def trace(
     choice = dynamic_shapes, target.bounded, batch_of_one
     dims = [sizes.dynamic_dims(leaves[place], place, *choice) for place in places]
     # Copies, since torch takes a tensor that is given twice to be the same at every call.
-    inputs = [leaves[place].detach().cpu().contiguous().clone() for place in places]
-    arrays = [map_array(None, array) for bank in banks for array in bank.arrays()]
-    layouts = []
+    example = [leaves[place].detach().cpu().contiguous().clone() for place in places]
+    found: dict[str, Any] = {}
 
-    def run(dense: dict[str, Tensor], tensors: Sequence[Tensor]) -> Any:
-        stream = iter(tensors)
-        traced = dict(zip(places, stream, strict=False))
-        named = signature.replace_leaves(given, traced.get)
+    def run(dense: dict[str, Tensor], inputs: Sequence[Tensor], others: Sequence[Tensor]) -> Any:
+        named = signature.replace_leaves(given, dict(zip(places, inputs, strict=True)).get)
         call = tuple(named.pop(name) for name in positional), named
-        by_bank = {bank: list(islice(stream, len(bank.arrays()))) for bank in banks}
-        redirect = Redirect(by_bank, target.portable)
-        with sizes.AllowSizeOne(tensors):
-            with sizes.GuardSqueezes(), redirect:
-                result = torch.func.functional_call(model, dense, *call)
-            layout, outputs = signature.flatten_output(result)
-            outputs = [redirect.whole(output, "its caller") for output in outputs]
-            redirect.unwritten.fill()
-        layouts.append(layout)
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        redirect = Redirect(others[0], banks, target)
+        with sizes.GuardSqueezes(), redirect:
+            result = torch.func.functional_call(model, dense, *call)
+        found["output"], outputs = signature.flatten_output(result)
+        found["lookups"] = redirect.lookups
+        return tuple(redirect.whole(output, "its caller") for output in outputs)
 
-    with (
-        _undisturbed(model),
-        torch.inference_mode(False),
-        torch.no_grad(),
-        sizes_may_be_zero_or_one(),
-    ):
+    with _undisturbed(model):
         fuse_collections(model)
-        program = torch.export.export(
-            _Program(_dense_tensors(model.eval(), banks), run),
-            (*inputs, *arrays),
-            dynamic_shapes=((*dims, *[None] * len(arrays)),),
-            strict=False,
-            prefer_deferred_runtime_asserts_over_guards=True,
-        )
-    _tidy(program)
-    described = _describe_inputs(program, places, warn=dynamic_shapes is None and batch_of_one)
+        dense = _dense_tensors(model.eval(), banks)
+        exported = _export(run, dense, example, dims, [torch.empty(0, device="cpu")])
+    described = _describe_inputs(exported, list(map(name_of, places)), example)
     try:
-        check_inputs(dict(zip(map(name_of, places), inputs, strict=True)), described)
+        check_shapes(described, *(each.shape for each in example))
     except ValueError as error:  # a size of 1 was broadcast, as for one user and many items
         if dynamic_shapes is not None or not batch_of_one:
             raise Error(f"the exported program would not take the example: {error}") from None
         return trace(model, args, kwargs, None, banks, target, batch_of_one=False)
+    if dynamic_shapes is None and batch_of_one:
+        _warn_of_fixed_sizes(described)
     constants = {name_of(place): leaf for place, leaf in leaves.items() if place not in places}
     fields = {
         "positional": parameters["positional"],
         "defaults": tree.encode(parameters["defaults"], "defaults"),
         "constants": tree.encode(constants, "constants"),
         "inputs": described,
-        "output": layouts[-1],
+        "output": found["output"],
     }
-    return Traced(program, fields, inputs)
+    groups = group_lookups(exported.graph_module, found["lookups"])
+    _tidy(exported)
+    weights = _take_weights(exported)
+    return Traced(Program.of(exported.graph_module, groups), weights, fields, example, dims)
 
 
-def _describe_inputs(program: ExportedProgram, places: list[Place], warn: bool) -> list[Any]:
+def to_stock_ops(traced: Traced, banks: Sequence[Bank], target: Target) -> ExportedProgram:
+    """Trace the program once more, which shows that it runs, and may tighten its signature."""
+    entries = traced.signature["inputs"]
+
+    def run(dense: dict[str, Tensor], inputs: Sequence[Tensor], arrays: Sequence[Tensor]) -> Any:
+        assert_shapes(entries, inputs)
+        stream = iter(arrays)
+        by_bank = {bank: list(islice(stream, len(bank.arrays()))) for bank in banks}
+        tables = StockTables(by_bank, traced.program.groups, target)
+        outputs = traced.program.run(tables, *dense.values(), *inputs)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    arrays = [map_array(None, array) for bank in banks for array in bank.arrays()]
+    exported = _export(run, traced.weights, traced.example, traced.dims, arrays)
+    entries[:] = _describe_inputs(exported, [entry["name"] for entry in entries], traced.example)
+    _tidy(exported)
+    return exported
+
+
+Run = Callable[[dict[str, Tensor], Sequence[Tensor], Sequence[Tensor]], Any]
+"""Takes the dense weights, the inputs, and other tensors whose shapes are fixed."""
+
+
+def _export(
+    run: Run,
+    dense: dict[str, Tensor],
+    inputs: Sequence[Tensor],
+    dims: Sequence[Any],
+    others: Sequence[Tensor],
+) -> ExportedProgram:
+    with torch.inference_mode(False), torch.no_grad(), sizes_may_be_zero_or_one():
+        return torch.export.export(
+            _Module(run, dense, len(inputs)),
+            (*inputs, *others),
+            dynamic_shapes=((*dims, *[None] * len(others)),),
+            strict=False,
+            prefer_deferred_runtime_asserts_over_guards=True,
+        )
+
+
+class _Module(nn.Module):
+    """Owns only the dense weights. Torch never sees the model, so it never copies the tables."""
+
+    def __init__(self, run: Run, dense: dict[str, Tensor], inputs: int) -> None:
+        super().__init__()
+        self.run, self.inputs = run, inputs
+        self.names = {name: f"{name.replace('.', '_')}_{i}" for i, name in enumerate(dense)}
+        for name, tensor in dense.items():
+            self.register_buffer(self.names[name], tensor)
+
+    def forward(self, *tensors: Tensor) -> Any:
+        dense = {name: getattr(self, own) for name, own in self.names.items()}
+        with sizes.AllowSizeOne(tensors):
+            return self.run(dense, tensors[: self.inputs], tensors[self.inputs :])
+
+
+def _describe_inputs(
+    program: ExportedProgram, names: Sequence[str], example: Sequence[Tensor]
+) -> list[dict[str, Any]]:
     nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
     fakes = [nodes[str(name)].meta["val"] for name in program.graph_signature.user_inputs]
-    entries = list(map(describe_input, map(name_of, places), fakes))
+    return list(map(describe_input, names, fakes, example))
+
+
+def _warn_of_fixed_sizes(entries: Sequence[Mapping[str, Any]]) -> None:
     for entry in entries:
-        if warn and entry["shape"] and isinstance(size := entry["shape"][0], int):
+        if entry["shape"] and isinstance(size := entry["shape"][0], int):
             warnings.warn(
                 f"the model fixes the first size of '{entry['name']}' at {size}. If it should "
                 "vary, write x.shape[0] for len(x), and give an example with at least 2; "
                 "if not, pass dynamic_shapes",
                 stacklevel=4,
             )
-    return entries
-
-
-class _Program(nn.Module):
-    """Owns only the dense weights. Torch never sees the model, so it never copies the tables."""
-
-    def __init__(self, dense: dict[str, Tensor], run: Callable[..., Any]) -> None:
-        super().__init__()
-        self.run = run
-        self.names = {name: f"{name.replace('.', '_')}_{i}" for i, name in enumerate(dense)}
-        for name, tensor in dense.items():
-            self.register_buffer(self.names[name], tensor)
-
-    def forward(self, *inputs: Tensor) -> Any:
-        return self.run({name: getattr(self, own) for name, own in self.names.items()}, inputs)
 
 
 def _dense_tensors(model: nn.Module, banks: Sequence[Bank]) -> dict[str, Tensor]:
@@ -163,21 +201,37 @@ def _identities(container: list[Any] | dict[Any, Any]) -> list[int]:
     return list(map(id, chain(*container.items()) if isinstance(container, dict) else container))
 
 
-def _tidy(program: ExportedProgram) -> None:
-    """Drop what only training needs, and refuse what torch alone cannot run."""
-    root = program.graph_module
-    with keeping_signature(program):
-        for module in root.modules():
-            for node in list(module.graph.nodes):
-                node.meta.pop("stack_trace", None)  # the paths and lines of the user's source
+def _tidy(exported: ExportedProgram) -> None:
+    """Drop what serving does not need."""
+    with keeping_signature(exported):
+        for graph in graphs_of(exported.graph_module):
+            for node in reversed(graph.nodes):
+                node.meta.pop("stack_trace", None)  # the paths and lines of this machine's source
                 if node.target in (aten.detach.default, aten.detach_.default):
                     node.replace_all_uses_with(node.args[0])
-                    module.graph.erase_node(node)
-                elif isinstance(node.target, OpOverload) and (
-                    node.target.namespace not in ("aten", "prims", "quantized")
-                ):
-                    raise Error(
-                        f"the model calls {node.target}, which is not part of torch; "
-                        "an export must run with torch alone"
-                    )
+                    graph.erase_node(node)
+                elif _is_unused_size(node):
+                    graph.erase_node(node)
+    for module in exported.graph_module.modules():
+        if isinstance(module, fx.GraphModule):
             module.recompile()
+
+
+def _take_weights(exported: ExportedProgram) -> dict[str, Tensor]:
+    """Give the graph the inputs of a `Program`, and return the weights among them."""
+    graph, tensors, weights = exported.graph, exported.state_dict | exported.constants, {}
+    inputs = graph.find_nodes(op="placeholder")
+    if len(inputs) > 1:
+        inputs[0].prepend(inputs[-1])
+    for node, spec in zip(inputs, exported.graph_signature.input_specs, strict=True):
+        if spec.target and node.users:
+            weights[spec.target] = tensors[spec.target].detach().cpu()
+        elif spec.target:
+            graph.erase_node(node)
+    return weights
+
+
+def _is_unused_size(node: fx.Node) -> bool:
+    size = node.meta.get("val")
+    is_size = isinstance(size, torch.SymInt) and "unbacked_bindings" not in node.meta
+    return node.op == "call_function" and is_size and not node.users

@@ -65,7 +65,7 @@ def test_exports_can_be_copied_between_a_disk_and_a_bucket_and_replaced_there(s3
     copy = download(s3, tmp_path / "copy")
     assert torch.equal(pmt.load_exported(copy)(IDS), expected)
     export(copy)
-    assert sorted(os.listdir(copy)) == ["export.json", "model.pt2", "rows0.bin"]
+    assert "rows0.bin" in os.listdir(copy) and not any(path.is_dir() for path in copy.iterdir())
 
 
 def test_an_export_and_a_checkpoint_do_not_replace_each_other(s3):

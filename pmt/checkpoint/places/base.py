@@ -108,6 +108,10 @@ class Place(ABC):
                 f"{self}/{name} is damaged: it has {found:,} bytes instead of {size:,}"
             )
 
+    def check_content(self, name: str, expected: Digest, content: Block) -> None:
+        """Verify a file that has been read or mapped."""
+        self._check_crc(name, expected, crc32(_bytes_of(content)))
+
     def _check_crc(self, name: str, expected: Digest, found: int) -> None:
         if found != expected["crc32"]:
             raise CheckpointError(f"{self}/{name} is damaged: its checksum does not match")

@@ -43,8 +43,7 @@ def row_format(dtype: torch.dtype, dim: int) -> rows.Format | None:
     return rows.row_format(str(dtype).removeprefix("torch."), dim)
 
 
-def _describe(spec: Spec, init: Init, address: int = 0, index: int = 0) -> array[int]:
-    """A TABLE record."""
+def table_record(spec: Spec, init: Init, address: int = 0, index: int = 0) -> array[int]:
     layout = address, spec.dim * spec.dtype.itemsize, spec.dim, index, spec.first, spec.step
     values = _DISTRIBUTIONS[init.distribution], init.seed, init.shift, init.scale
     return array("q", struct.pack("8q2d", *layout, *values))
@@ -56,7 +55,7 @@ def initial_rows(spec: Spec, init: Init, ids: Ids) -> Tensor:
     if init.distribution == "constant" or 0 in shape:
         return torch.full(shape, init.shift, dtype=spec.dtype, device="cpu")
     out = torch.empty(shape, dtype=wide_dtype(spec.dtype), device="cpu")
-    record, ids = _describe(spec, init), as_tensor(ids).contiguous()
+    record, ids = table_record(spec, init), as_tensor(ids).contiguous()
     arguments = record.buffer_info()[0], ids.data_ptr(), len(ids), out.data_ptr()
     count = torch.get_num_threads() if out.numel() > 1 << 14 else 1
     threads.run(random.generate, count, row_format(out.dtype, spec.dim), *arguments)
@@ -84,7 +83,7 @@ class Column:
 
     def _describe(self) -> array[int]:
         address = 0 if self.memory is None else self.memory.address()
-        return _describe(self.spec, self.init, address, self.index.address if self.index else 0)
+        return table_record(self.spec, self.init, address, self.index.address if self.index else 0)
 
     def publish(self) -> None:
         """Tell the kernels where the rows are now, and what unwritten ones read as."""

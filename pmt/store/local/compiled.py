@@ -27,7 +27,7 @@ _IDS_PER_THREAD = 1024  # with fewer, waking a thread costs more than it saves
 _UPDATE_FIELDS = updating.UPDATE.itemsize // 8
 
 
-def _threads(ids: int) -> int:
+def threads_for(ids: int) -> int:
     return max(1, min(torch.get_num_threads(), ids // _IDS_PER_THREAD))
 
 
@@ -38,7 +38,7 @@ def pool(tables: Sequence[Any], plan: Plan, bags: Bags, out: Tensor) -> Tensor |
     winners = torch.empty_like(out, dtype=wide_dtype(out.dtype)) if mode == "max" else None
     lookup = address(ids), address(offsets), address(weights), batch, MODES[mode]
     results = out.data_ptr(), address(winners), plan.width
-    count = _threads(ids.numel() + offsets.numel())
+    count = threads_for(ids.numel() + offsets.numel())
     for launch in plan.launches:
         threads.run(pooling.pool, count, *launch, *lookup, *results)
     return winners
@@ -66,7 +66,7 @@ def update(rule: Rule, work: Sequence[tuple[Any, Sequence[Part]]]) -> None:
     part_records = array(
         "q", [x for lookup, feature in all_parts for x in (lookup.record, feature)]
     )
-    count = _threads(sum([lookup.size for lookup in dict(all_parts)]))
+    count = threads_for(sum([lookup.size for lookup in dict(all_parts)]))
     settings = array("d", rule[1:])
     rest = _at(part_records), count, rule.admit_after
     for format, fields in by_format.items():

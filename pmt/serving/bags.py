@@ -1,0 +1,127 @@
+"""Checking and reducing bags in stock torch ops, for tracing.
+
+Nothing here turns a tensor's value into a Python number, so every size stays symbolic. A bag's
+`bounds` are its offsets with the last one included. Ids past the last bound fall into one more
+bag, which is dropped.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pmt.internals import assert_value
+from pmt.serving.lookups import BAD_OFFSETS, Lookup
+from pmt.serving.targets import Target
+from pmt.store.base import wide_dtype
+
+
+class Bags(NamedTuple):
+    """How some rows are pooled."""
+
+    bounds: Tensor  # checked
+    weights: Tensor | None  # one for each row
+    mode: str
+    padding: Tensor | None = None  # for each row, whether it is skipped
+
+    @classmethod
+    def of(
+        cls,
+        lookup: Lookup,
+        ids: Tensor,
+        offsets: Tensor | None,
+        weights: Tensor | None,
+        target: Target,
+    ) -> Bags:
+        flat = ids.flatten()
+        if offsets is None:
+            bounds = torch.arange(ids.shape[0] + 1) * ids.shape[1]
+        else:
+            bounds = as_dtype(offsets, torch.int64)
+            if not lookup.include_last_offset:
+                bounds = torch.cat([bounds, _count_of(flat)])
+            bounds = _checked_bounds(bounds, flat, lookup.kind == "features", target)
+        padding = None if lookup.padding_idx is None else flat == lookup.padding_idx
+        return cls(bounds, None if weights is None else weights.flatten(), lookup.mode, padding)
+
+    @property
+    def number(self) -> int:
+        return self.bounds.shape[0] - 1
+
+    def pool(self, matrix: Tensor, rows: Tensor) -> Tensor:
+        """Reduce the `rows` of a float32 or float64 matrix, of which none is padding."""
+        weights = None if self.weights is None else as_dtype(self.weights, matrix.dtype)
+        pooled = F.embedding_bag(
+            rows, matrix, self.bounds, mode=self.mode, per_sample_weights=weights
+        )
+        return pooled.narrow(0, 0, self.number)
+
+    def reduce(self, rows: Tensor, target: Target) -> Tensor:
+        """Reduce rows that have been gathered, one for each id."""
+        wide = as_dtype(rows, wide_dtype(rows.dtype))
+        if self.padding is None and not target.portable:
+            return as_dtype(self.pool(wide, torch.arange(rows.shape[0])), rows.dtype)
+        bag = segments(self.bounds, rows)
+        if self.padding is not None:
+            bag = torch.where(self.padding, self.number, bag)
+        if self.weights is not None:
+            wide = wide * as_dtype(self.weights, wide.dtype).unsqueeze(1)
+        pooled = _scatter(wide, bag, self.number + 1, self.mode)
+        return as_dtype(pooled.narrow(0, 0, self.number), rows.dtype)
+
+
+def _scatter(rows: Tensor, bag: Tensor, bags: int, mode: str) -> Tensor:
+    index, shape = bag.unsqueeze(1).expand_as(rows), (bags, rows.shape[1])
+    if mode == "max":
+        pooled = rows.new_full(shape, -torch.inf).scatter_reduce(0, index, rows, "amax")
+    else:
+        pooled = rows.new_zeros(shape).scatter_add(0, index, rows)
+    if mode == "sum":
+        return pooled
+    counts = bag.new_zeros(bags).scatter_add(0, bag, torch.ones_like(bag)).unsqueeze(1)
+    return torch.where(counts > 0, pooled / counts if mode == "mean" else pooled, 0)
+
+
+def segments(bounds: Tensor, ids: Tensor) -> Tensor:
+    """For each id, the number of the segment that it is in."""
+    ends = bounds.new_zeros(ids.shape[0] + 1).scatter_add(0, bounds, torch.ones_like(bounds))
+    return ends.cumsum(0).narrow(0, 0, ids.shape[0]) - 1
+
+
+def _checked_bounds(bounds: Tensor, ids: Tensor, closed: bool, target: Target) -> Tensor:
+    """With `closed`, the bags must take up all the ids."""
+    last, count = bounds.shape[0] - 1, _count_of(ids)
+    good = [bounds.narrow(0, 0, 1) == 0, bounds <= torch.cat([bounds.narrow(0, 1, last), count])]
+    if closed:
+        good.append(bounds.narrow(0, last, 1) == count)
+    return checked(bounds, torch.cat(good), BAD_OFFSETS, target)
+
+
+def bounds_of(lengths: Tensor) -> Tensor:
+    # Not F.pad, which AOTInductor compiles into a read past an empty tensor.
+    return torch.cat([lengths.new_zeros(1), lengths.cumsum(0, dtype=lengths.dtype)])
+
+
+def as_dtype(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """`values.to(dtype)`, without the two nodes that it adds to a graph when it does nothing."""
+    return values if values.dtype == dtype else values.to(dtype)
+
+
+def _count_of(ids: Tensor) -> Tensor:
+    return torch.full((1,), ids.shape[0], dtype=torch.int64)
+
+
+def checked(values: Tensor, good: Tensor, message: str, target: Target) -> Tensor:
+    """Make the program raise unless all is good. It never goes on to use bad values as indices."""
+    if target.eager:
+        assert_value(good.all(), message)
+        return values
+    fine = good.logical_not().flatten().sum(0, keepdim=True, dtype=torch.int64) == 0
+    if target.portable:  # every runtime refuses an index past the end
+        zero = torch.zeros(1, dtype=torch.int64).index_select(0, 1 - fine.long())
+        return values + zero.view(())
+    assert_value(fine, message)
+    return values * fine.view(())  # a compiler may move the assertion to after the lookup

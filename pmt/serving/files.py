@@ -1,0 +1,118 @@
+"""The files of one export, mapped. Once they are, no writer can take them away."""
+
+from __future__ import annotations
+
+import io
+import json
+import mmap
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from pmt.checkpoint import tree
+from pmt.checkpoint.manifest import reading
+from pmt.checkpoint.places import Place
+from pmt.serving.banks import Array
+from pmt.serving.folder import FORMAT, files_of
+from pmt.serving.stored import StoredBank
+from pmt.serving.targets import TARGETS, Run
+
+PROGRAM, WEIGHTS = "program.json", "weights.pt"
+
+# Without this, Linux refuses a private mapping that is larger than memory. Python 3.13 names it.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+
+
+def map_array(path: Path | None, array: Array) -> Tensor:
+    """Map a file, which no write to the tensor can change. Without a path, map zeros."""
+    size = array.nbytes
+    if size == 0:
+        return torch.empty(array.shape, dtype=array.dtype, device="cpu")
+    flags = mmap.MAP_PRIVATE | _NO_RESERVE
+    if path is None:
+        data = mmap.mmap(-1, size, flags)
+    else:
+        with path.open("rb") as file:
+            data = mmap.mmap(file.fileno(), size, flags)
+    return torch.frombuffer(data, dtype=array.dtype).view(array.shape)
+
+
+class Files:
+    """Making one raises `Replaced` if the folder has changed, and is otherwise quick on a disk."""
+
+    def __init__(
+        self,
+        folder: Place,
+        manifest: dict[str, Any],
+        *,
+        bank: str | None = None,
+        stock: bool = False,
+    ) -> None:
+        """Map all files, or those of the `bank` with that file of rows.
+
+        With `stock`, also open the program of stock ops in its runtime, which needs the paths.
+        """
+        self.folder, self.manifest, self.run_stock = folder, manifest, None
+        with FORMAT.following(folder, manifest), reading(folder, FORMAT.manifest):
+            self._data, digests = files_of(folder, manifest), manifest["files"]
+            banks = {entry["files"][0]: entry["files"] for entry in manifest["tables"].values()}
+            self.banks = {bank: banks[bank]} if bank else banks
+            self._digests = {name: digests[name] for name in (banks[bank] if bank else digests)}
+            arrays = {
+                name: Array(name, torch.uint8, (digest["bytes"],))
+                for name, digest in digests.items()
+            } | {
+                each["file"]: Array(each["file"], tree.dtype_named(each["dtype"]), each["shape"])
+                for each in manifest["arrays"]
+            }
+            with self._data.on_disk(self._digests) as local:
+                self.mapped = {
+                    name: map_array(local / name, arrays[name]) for name in self._digests
+                }
+                if stock:
+                    self.run_stock = self._open_stock(local)
+        if (
+            self._data == folder
+        ):  # else the data folder's random name shows that they belong together
+            FORMAT.check_current(folder, manifest)
+
+    def _open_stock(self, local: Path) -> Run:
+        target = TARGETS[self.manifest["target"]]
+        self._verify([target.file])
+        arrays = [self.mapped[each["file"]] for each in self.manifest["arrays"]]
+        return target.open(local / target.file, arrays)
+
+    def verified(self, *, rows: bool = True) -> Self:
+        """Read every byte, or all but the `rows`."""
+        self._verify(name for name in self.mapped if rows or name not in self.banks)
+        return self
+
+    def _verify(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._data.check_content(name, self._digests[name], self.mapped[name])
+
+    def program(self) -> dict[str, Any]:
+        fields: dict[str, Any] = json.loads(self.mapped[PROGRAM].numpy().tobytes())
+        return fields
+
+    def weights(self) -> list[Tensor]:
+        return list(torch.load(io.BytesIO(self.mapped[WEIGHTS].numpy().data), weights_only=True))
+
+
+def full_banks(files: Files) -> dict[str, StoredBank]:
+    """By the name of their file of rows."""
+    return {
+        rows: StoredBank.of(*(files.mapped[name] for name in own))
+        for rows, own in files.banks.items()
+    }
+
+
+def apply_delta(banks: Mapping[str, StoredBank], delta: Files) -> dict[str, StoredBank]:
+    return {
+        rows: banks[rows].changed(*(delta.mapped[name] for name in own))
+        for rows, own in delta.banks.items()
+    }

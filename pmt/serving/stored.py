@@ -1,0 +1,128 @@
+"""A bank as it is served: the mapped arrays of a full export, under what deltas have changed.
+
+However many deltas there were, they make up one overlay, so a request searches twice at most.
+Nothing here ever changes. A delta gives a new bank, which shares the memory of the old one.
+"""
+
+from __future__ import annotations
+
+from array import array
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pmt_kernels import keys as hashed
+from pmt_kernels.serving import gather
+
+MAX_KEYS = hashed.MAX_SIZE // 2
+_MAX_BUFFERS = 256
+
+
+class Keys:
+    """Rising, distinct keys, of which the last is `LAST_KEY`."""
+
+    def __init__(self, values: np.ndarray, sparseness: int) -> None:
+        self.values, self._size = values, min(sparseness * len(values), hashed.MAX_SIZE)
+
+    def find(self, keys: np.ndarray) -> np.ndarray:
+        """The position of each key, or -1."""
+        positions = np.searchsorted(self.values, keys)
+        return np.where(self.values[positions] == keys, positions, -1)
+
+    def between(self, start: int, stop: int) -> np.ndarray:
+        return self.values[slice(*np.searchsorted(self.values, [start, stop]))]
+
+    @property
+    def index(self) -> int:
+        """The address of a KEYS record, which lasts as long as this object."""
+        return self._index[0].buffer_info()[0]
+
+    @cached_property
+    def _index(self) -> tuple[array[int], np.ndarray]:
+        entries = np.zeros(self._size, np.uint32)
+        record = array("q", (self.values.ctypes.data, entries.ctypes.data, len(entries)))
+        hashed.enter(record.buffer_info()[0], len(self.values))
+        return record, entries
+
+
+@dataclass(frozen=True)
+class Overlay:
+    keys: Keys
+    addresses: np.ndarray  # of each key's row, or 0 if that has been removed
+    buffers: list[np.ndarray]  # the rows at those addresses, among others that have been replaced
+
+
+@dataclass(frozen=True)
+class StoredBank:
+    rows: Tensor
+    keys: Keys | None  # None if the bank is dense
+    overlay: Overlay | None = None
+
+    @classmethod
+    def of(cls, rows: Tensor, keys: Tensor | None = None) -> StoredBank:
+        return cls(rows, None if keys is None else Keys(keys.numpy(), sparseness=2))
+
+    @property
+    def stride(self) -> int:
+        return self.rows.shape[1] * self.rows.itemsize
+
+    def changed(self, rows: Tensor, keys: Tensor, removed: Tensor) -> StoredBank:
+        """The bank after a delta. That is copied, so a long chain keeps no files open."""
+        if len(keys) == 1 and not len(removed):
+            return self
+        buffers = [rows.view(torch.uint8).numpy().copy()]
+        layers = [
+            (keys.numpy(), _addresses_in(buffers[0])),
+            (removed.numpy(), np.zeros_like(removed.numpy())),
+        ]
+        if self.overlay:
+            buffers += self.overlay.buffers
+            layers.append((self.overlay.keys.values, self.overlay.addresses))
+        merged, addresses = map(np.concatenate, zip(*layers, strict=True))
+        merged, newest = np.unique(merged, return_index=True)
+        addresses = addresses[newest]
+
+        needed = addresses != 0  # a removal matters only where it hides a row of the full export
+        live = np.count_nonzero(needed)
+        if len(buffers) > _MAX_BUFFERS or sum(map(len, buffers)) > 2 * live:
+            packed = self._gather(addresses[needed])
+            buffers, addresses[needed] = [packed], _addresses_in(packed)
+        if self.keys:
+            needed[~needed] = self.keys.find(merged[~needed]) >= 0
+        # Most searches here fail, which is quick only in a sparse index.
+        overlay = Overlay(Keys(merged[needed], sparseness=4), addresses[needed], buffers)
+        return replace(self, overlay=overlay)
+
+    def read(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Which of some keys have a row, and the bytes of those rows or else zeros."""
+        addresses = self._addresses(keys)
+        return addresses != 0, self._gather(addresses)
+
+    def held(self, start: int, stop: int) -> np.ndarray:
+        """The rising keys in a range that have a row in a lazy bank."""
+        assert self.keys
+        keys = self.keys.between(start, stop)
+        if self.overlay:
+            keys = np.union1d(keys, self.overlay.keys.between(start, stop))
+            keys = keys[self._addresses(keys) != 0]
+        return keys
+
+    def _addresses(self, keys: np.ndarray) -> np.ndarray:
+        positions = self.keys.find(keys) if self.keys else keys
+        addresses = np.where(positions >= 0, self.rows.data_ptr() + positions * self.stride, 0)
+        if self.overlay:
+            newer = self.overlay.keys.find(keys)
+            addresses = np.where(newer >= 0, self.overlay.addresses[newer], addresses)
+        return addresses
+
+    def _gather(self, addresses: np.ndarray) -> np.ndarray:
+        rows = np.zeros((len(addresses), self.stride), np.uint8)
+        gather(addresses, rows)
+        return rows
+
+
+def _addresses_in(rows: np.ndarray) -> np.ndarray:
+    return rows.ctypes.data + np.arange(len(rows)) * rows.shape[1]

@@ -22,9 +22,9 @@ from tests.ctr.runs import before_step, metrics_of, train
 from tests.ray_fixtures import in_process
 from tests.s3_fixtures import upload
 
-# Every third user is one of 150 rare ones. Training takes 240 rows, in 4 steps an epoch.
+# Every third user is one of 75 rare ones. Training takes 240 rows, in 4 steps an epoch.
 TODAY = [
-    [label, user if n % 3 else f"rare {n * n % 151}", *rest]
+    [label, user if n % 3 else f"rare {n * n % 149 // 2}", *rest]
     for n, (label, user, *rest) in enumerate(shop_rows(1300)[1000:])
 ]
 LIMITS = "--admit-after", "2", "--max-rows", "30"
@@ -64,9 +64,8 @@ def test_the_manuals_recipe(log, today, tmp_path, monkeypatch, capsys):
     assert len(capsys.readouterr().out.split()) == len(TODAY)
 
     assert main(["inspect", "runs/tuesday"]) == 0
-    lines = capsys.readouterr().out.splitlines()
-    below = lines[[line.startswith("tables.2_user") for line in lines].index(True) + 1 :]
-    assert [line.split()[0] for line in below] == ["sum", "last_step", "waiting"]
+    state = re.findall(r"2_user\.weight\.(\w+)", capsys.readouterr().out)
+    assert state == ["sum", "last_step", "waiting"]
 
 
 def test_two_days_equal_two_epochs(reference, log, retrain, tmp_path):
@@ -97,7 +96,7 @@ def test_rows_are_counted(retrain, tmp_path, capsys):
 
     assert retrain("b", "--epochs", "1", *LIMITS) == 0
     assert table_rows(capsys) == {"inherited": 48, "admitted": new, "evicted": 10 + new, "held": 38}
-    assert stored_rows(tmp_path / "b")["tables.2_user.weight"] == 30
+    assert stored_rows(tmp_path / "b")["tables.embedding_bags.2_user.weight"] == 30
 
 
 def test_stopping_and_sharding_change_nothing(reference, retrain, tmp_path, monkeypatch, capsys):

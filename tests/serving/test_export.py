@@ -265,6 +265,14 @@ def test_a_write_through_a_view_is_refused(tmp_path, lazy, view):
         serve(Using(use, storage=pmt.Host(lazy)), (IDS,), tmp_path)
 
 
+@pytest.mark.parametrize(
+    "write", [lambda w: torch.neg(w, out=w), lambda w: nn.functional.relu(w, inplace=True)]
+)
+def test_a_write_by_an_option_is_refused(tmp_path, write):
+    with pytest.raises(pmt.Error, match=r"(neg|relu) on table 'table\.weight'"):
+        serve(Using(lambda table, ids: write(table.weight.data)[ids]), (IDS,), tmp_path)
+
+
 def test_a_few_rows_of_a_huge_table_may_be_read_in_any_way(tmp_path):
     def use(table, ids):
         w = table.weight

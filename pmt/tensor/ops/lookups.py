@@ -22,6 +22,7 @@ from pmt.store import blocks
 from pmt.store.base import CPU, Bags, Table, wide_dtype
 from pmt.store.local.backward import one_per_bag
 from pmt.tensor.bags import (
+    advice_for,
     as_integers,
     check_offsets,
     check_weights,
@@ -254,6 +255,12 @@ def functional_embedding(function: Any, input: Any, weight: Any, **options: Any)
 
 
 @overrides(F.embedding_bag)
+def functional_embedding_bag(function: Any, input: Any, *args: Any, **options: Any) -> Any:
+    if advice_for(input.dtype):  # torch would fail first, at making offsets of that dtype
+        as_integers("ids", input)
+    return check_before_max_norm(function, input, *args, **options)
+
+
 def check_before_max_norm(function: Any, *args: Any, **kwargs: Any) -> Any:
     """Torch rescales rows before it has checked the whole call, so try the call without that."""
     if kwargs.get("max_norm") is not None:

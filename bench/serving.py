@@ -27,6 +27,7 @@ LAZY_ROWS = 2**40
 _SPREAD = 0x9E3779B97  # is odd, so it gives each id a place of its own in a lazy table
 
 Serve = Callable[..., Tensor]
+Contenders = Mapping[str, tuple[Serve, Sequence[Any]]]
 
 
 def torch_alone(path: str | Path) -> Serve:
@@ -90,7 +91,7 @@ def _milliseconds(serve: Serve, request: Sequence[Any]) -> float:
 
 
 @torch.no_grad()
-def _race(title: str, contenders: Mapping[str, tuple[Serve, Sequence[Any]]], atol: float) -> None:
+def _race(title: str, contenders: Contenders, atol: float) -> None:
     """Each has the same requests in its own form. They take turns, and the first is the peer."""
     expected, *others = (serve(*requests[0]) for serve, requests in contenders.values())
     for other in others:
@@ -110,7 +111,7 @@ def _race_pooling(quantize: str | None, lazy: bool) -> None:
     requests = [(_hashed(ids, lazy), offsets) for ids in batches]
     with tempfile.TemporaryDirectory() as folder:
         report = pmt.export(_collection(rows, lazy), requests[0], folder, quantize=quantize)
-        contenders = {
+        contenders: Contenders = {
             "FBGEMM": (_fbgemm(rows, quantize), [(ids.int(), offsets.int()) for ids in batches]),
             "load_exported": (pmt.load_exported(folder, warm=True), requests),
             "torch alone": (torch_alone(folder), requests),
@@ -148,7 +149,7 @@ def _race_model(lazy: bool) -> None:
         pmt.export(ours, requests[0], folder)
         served = pmt.load_exported(folder, warm=True)
         times = [_milliseconds(served, request) for request in requests]
-        contenders = {
+        contenders: Contenders = {
             "eager": (plain, [(ids,) for ids in batches]),
             "load_exported": (served, requests),
             "torch alone": (torch_alone(folder), requests),

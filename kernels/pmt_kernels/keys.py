@@ -11,7 +11,7 @@ import numpy as np
 
 from pmt_kernels.compiler import helper, inline, kernel
 from pmt_kernels.random import mix64
-from pmt_kernels.records import pointer, record, record_at
+from pmt_kernels.records import keep_alive, pointer, record, record_at
 from pmt_kernels.rows import prefetch
 
 # `entries` points to `size` uint32, probed linearly. Each is 0, or 1 + a position in the int64
@@ -19,13 +19,18 @@ from pmt_kernels.rows import prefetch
 KEYS = record("keys entries size")
 MAX_SIZE = 1 << 32
 
-_AHEAD = 32
+_AHEAD = 96
 
 
 @inline
 def _home(key: int, size: int) -> Any:
     half = np.uint64(32)
     return np.int64((np.uint64(mix64(key)) >> half) * np.uint64(size) >> half)
+
+
+@inline
+def _row(matrix: Any, number: int) -> Any:
+    return pointer(matrix[number].ctypes.data, np.int64)
 
 
 @kernel
@@ -46,24 +51,26 @@ def enter(index_address: int, count: int) -> None:
 def search(index_address: int, wanted: Any, count: int, positions: Any) -> None:
     """Set the position of each `wanted` key, or -1. Both are pointers to `count` int64.
 
-    Each pass has one cache miss for a key, and no branch that depends on it.
+    All keys take their first probe, then those that need it their second, and so on. So each loop
+    has one cache miss for a key, which it can prefetch, and no branch that depends on it.
     """
     index = record_at(index_address, KEYS)
     keys_address, entries_address, size = index.keys, index.entries, index.size
     keys, entries = pointer(keys_address, np.int64), pointer(entries_address, np.uint32)
+    scratch = np.zeros((3, count + _AHEAD), np.int64)
+    which, probes, found = _row(scratch, 0), _row(scratch, 1), _row(scratch, 2)
     for i in range(count):
-        positions[i] = _home(wanted[i], size)
-    for i in range(count):
-        prefetch(entries_address + 4 * positions[min(i + _AHEAD, count - 1)])
-        positions[i] = np.int64(entries[positions[i]]) - 1
-    displaced, more = np.empty(count, np.int64), np.uint64(0)
-    for i in range(count):
-        prefetch(keys_address + 8 * positions[min(i + _AHEAD, count - 1)])
-        displaced[more] = i
-        more += np.uint64((positions[i] >= 0) & (keys[max(positions[i], 0)] != wanted[i]))
-    for i in displaced[:more]:
-        at, position = _home(wanted[i], size), positions[i]
-        while position >= 0 and keys[position] != wanted[i]:
-            at = at + 1 if at + 1 < size else 0
-            position = np.int64(entries[at]) - 1
-        positions[i] = position
+        which[i], probes[i] = i, _home(wanted[i], size)
+    while count:
+        for i in range(count):
+            prefetch(entries_address + 4 * probes[i + _AHEAD])
+            found[i] = np.int64(entries[probes[i]]) - 1
+        more = 0
+        for i in range(count):
+            prefetch(keys_address + 8 * found[i + _AHEAD])
+            place, position, following = which[i], found[i], probes[i] + 1
+            positions[place] = position
+            which[more], probes[more] = place, following if following < size else 0
+            more += (position >= 0) & (keys[max(position, 0)] != wanted[place])
+        count = more
+    keep_alive(scratch)

@@ -26,12 +26,14 @@ from pmt_kernels.tiles import where
 STORED = record("rows first_key data stride index overlay addresses initial")
 
 # One lookup's part of a request: `count` ids in `batch` bags for each feature. Past its `given`
-# offsets, bags end with the ids. Without `offsets`, all bags have one size. `weights` may be 0.
+# offsets, bags end with the ids. Without `offsets`, there are `given` bags of one size. `weights`
+# may be 0.
 CALL = record("ids count offsets given batch weights out")
 
 # The bags of a call from `number * batch` on, which go to the output's columns from `column` on, of
-# `width`. `padding` is an id to skip, or -1. With `closed`, the last offset must be the count.
-FEATURE = record("stored call number column width mode padding closed")
+# `width`. If `stacked`, they go below the rows of the features before. `padding` is an id to skip,
+# or -1. With `closed`, the last offset must be the count.
+FEATURE = record("stored call number column width stacked mode padding closed")
 
 # `faults` points to two int64: a flag for bad offsets, and the STORED record that had a bad id.
 REQUEST = job_record("features count calls faults")
@@ -64,7 +66,7 @@ def serve(format: Any, job_address: int) -> None:
 @inline
 def _bound(call: Any, bag: int) -> Any:
     if not call.offsets:
-        return bag * (call.count // max(1, call.batch))
+        return bag * (call.count // max(1, call.given))
     return pointer(call.offsets, np.int64)[bag] if bag < call.given else call.count
 
 
@@ -141,7 +143,8 @@ def _serve_bags(format: Any, feature: Any, call: Any, first: int, last: int, fau
 
     rows = pointer(located.ctypes.data - 8 * base, np.int64)
     mode, weights, stride = feature.mode, call.weights, feature.width * size
-    outs = call.out + first * stride + feature.column * size
+    above = first + feature.stacked * feature.number * call.batch
+    outs = call.out + above * stride + feature.column * size
     for bag in range(last - first):
         start, stop = bounds[bag], bounds[bag + 1]
         for column in range(0, width, lanes(format)):

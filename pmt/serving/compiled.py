@@ -92,12 +92,14 @@ class CompiledTables:
         for call, (kind, names, mode, padding_idx, has_last) in enumerate(lookups):
             tables = [self._tables[name] for name in names]
             *columns, width = accumulate((table.spec.dim for table in tables), initial=0)
+            if kind == "stack":
+                columns, width = [0] * len(tables), tables[0].spec.dim
             rule = MODES[mode], -1 if padding_idx is None else padding_idx, kind == "features"
             for number, (table, column) in enumerate(zip(tables, columns, strict=True)):
-                feature = table.address, call, number, column, width, *rule
+                feature = table.address, call, number, column, width, kind == "stack", *rule
                 group.launches[table.format].extend(feature)
             like = torch.empty(0, dtype=tables[0].spec.dtype, device="cpu")
-            group.calls.append((kind != "rows", len(tables), has_last, width, like))
+            group.calls.append((kind in ("bags", "features"), len(tables), has_last, width, like))
         return group
 
     def _matrix(self, name: str) -> Tensor:
@@ -129,8 +131,8 @@ class CompiledTables:
             group.calls, arguments, strict=True
         ):
             ids = (ids if ids.dtype is _INT64 else ids.long()).contiguous()
-            batch = count = ids.numel()
-            bounds = given = scales = 0
+            given = count = ids.numel()
+            batch, bounds, scales = count // features, 0, 0
             if offsets is not None:
                 offsets = (offsets if offsets.dtype is _INT64 else offsets.long()).contiguous()
                 bounds, given = offsets.data_ptr(), offsets.numel()
@@ -138,7 +140,7 @@ class CompiledTables:
                 if rest or batch < 0:
                     raise ValueError(BAD_OFFSETS)
             elif pools:
-                batch = ids.shape[0]
+                given = batch = ids.shape[0]
             if weights is not None:
                 if weights.shape != ids.shape:
                     raise ValueError("per_sample_weights need the shape of the ids")
@@ -146,7 +148,7 @@ class CompiledTables:
                 scales = weights.data_ptr()
             out = like.new_empty((batch, width) if pools else (*ids.shape, width))
             fields += ids.data_ptr(), count, bounds, given, batch, scales, out.data_ptr()
-            work += count + given
+            work += count + batch * features
             outs.append(out)
             kept.append((ids, offsets, weights))
         record, count = array("q", fields), threads_for(work)

@@ -17,7 +17,8 @@ from torch import fx
 from pmt.checkpoint import tree
 from pmt.errors import Error
 from pmt.internals import HigherOrderOperator, OpOverload, assert_size, traced_size_assertion
-from pmt.serving.lookups import Lookup, graphs_of
+from pmt.serving.grouping import graphs_of
+from pmt.serving.lookups import Lookup
 
 
 class Program:

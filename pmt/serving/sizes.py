@@ -52,6 +52,8 @@ class AllowSizeOne(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # in `torch.cond`, whose graph comes here later
+            return func(*args, **(kwargs or {}))
         earlier = {id(each) for group in self.assertions for each in group}
         result = func(*args, **(kwargs or {}))
         for group in self.assertions:
@@ -81,9 +83,7 @@ class GuardSqueezes(TorchFunctionMode):
         given = [self._doubts.get(id(leaf)) for leaf in pytree.tree_leaves((args, kwargs))]
         sizes = [size for doubt in given if doubt for size in doubt[1]]
         if name == "squeeze":
-            dims = pytree.tree_leaves([args[1:], kwargs.get("dim", ())]) or range(args[0].dim())
-            squeezed = [args[0].shape[dim] for dim in dims if args[0].dim()]
-            sizes += [size for size in squeezed if isinstance(size, torch.SymInt)]
+            sizes += _kept_by_squeeze(args[0], pytree.tree_leaves([args[1:], kwargs]))
         elif sizes and not _ignores_rank(name):
             for size in sizes:
                 if size.node.hint == 1:
@@ -94,6 +94,18 @@ class GuardSqueezes(TorchFunctionMode):
         if sizes and isinstance(result, Tensor) and name not in _RESHAPES:
             self._doubts[id(result)] = result, sizes
         return result
+
+
+def _kept_by_squeeze(tensor: Tensor, dims: Sequence[int]) -> list[torch.SymInt]:
+    """A size of 1 that the model names, as in `ids[:, 2:3].squeeze(1)`, must stay 1."""
+    kept: list[torch.SymInt] = []
+    for dim in (dims or range(tensor.dim())) if tensor.dim() else ():
+        if isinstance(size := tensor.shape[dim], torch.SymInt):
+            if dims and dim % tensor.dim() and size.node.hint == 1:
+                assert_size(size == 1)
+            else:
+                kept.append(size)
+    return kept
 
 
 def _ignores_rank(name: str) -> bool:

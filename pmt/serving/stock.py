@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -12,13 +12,12 @@ from torch import Tensor
 
 from pmt.serving.bags import Bags, as_dtype, bounds_of, checked, segments
 from pmt.serving.banks import Bank, Member
+from pmt.serving.grouping import grouped
 from pmt.serving.lookups import BAD_ID, Arguments, Lookup, bad_id
 from pmt.serving.targets import Target
 from pmt.store.base import wide_dtype
 from pmt.store.init import Init, initial_rows
 from pmt_kernels.constants import GOLDEN_64
-
-T = TypeVar("T")
 
 Spread = Callable[[Tensor], Tensor]
 """Turns a value for each of some tables into one for each id, or one that broadcasts to them."""
@@ -33,10 +32,10 @@ class _Read(NamedTuple):
 
 
 class _Plan(NamedTuple):
-    """What some lookups read, and how the rows become their results."""
+    """What a lookup reads, and how the rows become its result."""
 
     reads: list[_Read]
-    finish: Callable[..., Sequence[Tensor]]
+    finish: Callable[..., Tensor]
 
 
 class StockTables:
@@ -59,52 +58,33 @@ class StockTables:
         return self._arrays[bank][0].narrow(0, member.first_key, member.spec.rows)
 
     def look_up(self, group: int, arguments: Sequence[Arguments]) -> list[Tensor]:
-        lookups = self._groups[group]
-
-        def kin(place: int) -> Hashable:
-            """Single rows for ids of one shape, in one bank, are read as a stack."""
-            lookup, ids = lookups[place], arguments[place][0]
-            return (
-                (self._banks[lookup.tables[0]], str(ids.shape)) if lookup.kind == "rows" else place
-            )
-
-        families, plans = _grouped(range(len(lookups)), kin).values(), []
-        for places in families:
-            lookup, (ids, offsets, weights) = lookups[places[0]], arguments[places[0]]
-            if lookup.kind == "rows":
-                tables = [lookups[place].tables[0] for place in places]
-                plans.append(self._plan_rows(tables, [arguments[place][0] for place in places]))
-            else:
-                bags = Bags.of(lookup, ids, offsets, weights, self._target)
-                plans.append(self._plan_bags(lookup, ids.flatten(), bags))
+        pairs = zip(self._groups[group], arguments, strict=True)
+        plans = [self._plan(lookup, *own) for lookup, own in pairs]
         found = iter(self._read([read for plan in plans for read in plan.reads]))
-        results: dict[int, Tensor] = {}
-        for places, plan in zip(families, plans, strict=True):
-            results.update(
-                zip(places, plan.finish(*(next(found) for _ in plan.reads)), strict=True)
-            )
-        return [results[place] for place in range(len(lookups))]
+        return [plan.finish(*(next(found) for _ in plan.reads)) for plan in plans]
 
-    def _plan_rows(self, tables: Sequence[str], ids: Sequence[Tensor]) -> _Plan:
-        bank = self._banks[tables[0]]
-        if len(ids) == 1:
-            return _Plan([_Read(bank, self._keys(tables, ids[0]))], lambda rows: [rows])
-        keys = self._keys(tables, torch.stack(list(ids)), lambda x: x.view(-1, *[1] * ids[0].dim()))
-        return _Plan([_Read(bank, keys)], torch.unbind)
+    def _plan(
+        self, lookup: Lookup, ids: Tensor, offsets: Tensor | None, weights: Tensor | None
+    ) -> _Plan:
+        if lookup.kind in ("bags", "features"):
+            bags = Bags.of(lookup, ids, offsets, weights, self._target)
+            return self._plan_bags(lookup, ids.flatten(), bags)
+        keys = self._keys(lookup.tables, ids, lambda x: x.view(-1, *[1] * (ids.dim() - 1)))
+        return _Plan([_Read(self._banks[lookup.tables[0]], keys)], lambda rows: rows)
 
     def _plan_bags(self, lookup: Lookup, ids: Tensor, bags: Bags) -> _Plan:
         """One read for each bank, so that the graph does not grow with the features."""
         tables = lookup.tables
         if len(tables) == 1:
             read = _Read(self._banks[tables[0]], self._keys(tables, ids), bags)
-            return _Plan([read], lambda pooled: [pooled])
+            return _Plan([read], lambda pooled: pooled)
         batch = bags.number // len(tables)
         starts = bags.bounds.index_select(0, torch.arange(len(tables) + 1) * batch)
         if self._target.eager:
             feature = torch.repeat_interleave(starts.diff(), output_size=ids.shape[0])
         else:
             feature = segments(starts, ids)
-        banks = _grouped(range(len(tables)), lambda number: self._banks[tables[number]])
+        banks = grouped(range(len(tables)), lambda number: self._banks[tables[number]])
 
         def read_bank(bank: Bank, features: list[int]) -> _Read:
             own, which, its_bags = ids, feature, bags
@@ -113,17 +93,17 @@ class StockTables:
             names = [tables[number] for number in features]
             return _Read(bank, self._keys(names, own, lambda x: x.index_select(0, which)), its_bags)
 
-        def side_by_side(*pooled: Tensor) -> list[Tensor]:
+        def side_by_side(*pooled: Tensor) -> Tensor:
             parts = []
             for features, rows in zip(banks.values(), pooled, strict=True):
                 order = torch.arange(batch).unsqueeze(1) + torch.arange(len(features)) * batch
                 parts.append(F.embedding(order, rows).view(batch, len(features) * rows.shape[1]))
             if len(parts) == 1:
-                return parts
+                return parts[0]
             edges = [0, *accumulate(self._banks[table].dim for table in tables)]
             columns = [c for own in banks.values() for f in own for c in range(*edges[f : f + 2])]
             places = sorted(range(len(columns)), key=columns.__getitem__)
-            return [torch.cat(parts, 1).index_select(1, torch.tensor(places))]
+            return torch.cat(parts, 1).index_select(1, torch.tensor(places))
 
         return _Plan([read_bank(*each) for each in banks.items()], side_by_side)
 
@@ -140,7 +120,7 @@ class StockTables:
         """Finding and computing the rows of a lazy bank takes a hundred ops, so it is done once."""
         gathered: dict[int, Tensor] = {}
         lazy = [read for read in reads if read.bank.distribution]
-        for bank, own in _grouped(lazy, lambda read: read.bank).items():
+        for bank, own in grouped(lazy, lambda read: read.bank).items():
             keys = [read.keys.flatten() for read in own]
             rows = self._rows(bank, torch.cat(keys)).split([each.shape[0] for each in keys])
             gathered.update(zip(map(id, own), rows, strict=True))
@@ -184,13 +164,6 @@ class StockTables:
         else:
             rows = quantizer.unpack(F.embedding(slots, matrix), bank.dim, self._target.portable)
         return as_dtype(rows, bank.dtype)
-
-
-def _grouped(items: Iterable[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
-    groups: dict[Any, list[T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups
 
 
 def _each(values: Sequence[float], spread: Spread | None, dtype: torch.dtype = torch.int64) -> Any:

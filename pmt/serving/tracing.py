@@ -20,9 +20,9 @@ from pmt.internals import keeping_signature, sizes_may_be_zero_or_one
 from pmt.serving import signature, sizes
 from pmt.serving.banks import Bank
 from pmt.serving.files import map_array
+from pmt.serving.grouping import graphs_of, group_lookups
 from pmt.serving.inputs import assert_shapes, check_shapes, describe_input
 from pmt.serving.jagged import fuse_collections
-from pmt.serving.lookups import graphs_of, group_lookups
 from pmt.serving.program import Program
 from pmt.serving.redirect import Redirect
 from pmt.serving.signature import name_of
@@ -93,7 +93,8 @@ def trace(
         "inputs": described,
         "output": found["output"],
     }
-    groups = group_lookups(exported.graph_module, found["lookups"])
+    bank_of = {member.name: bank for bank in banks for member in bank.members}
+    groups = group_lookups(exported.graph_module, found["lookups"], bank_of)
     _tidy(exported)
     weights = _take_weights(exported)
     return Traced(Program.of(exported.graph_module, groups), weights, fields, example, dims)

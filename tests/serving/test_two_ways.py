@@ -103,7 +103,7 @@ class Fields(nn.Module):
         self.tables = nn.ModuleList(pmt.Embedding(9, 4, storage=storage) for _ in range(fields))
 
     def forward(self, ids):
-        return torch.cat([t(ids[:, n : n + 1]).squeeze(1) for n, t in enumerate(self.tables)], 1)
+        return torch.cat([t(ids[:, n]) for n, t in enumerate(self.tables)], 1)
 
 
 @pytest.mark.parametrize("lazy", [False, True])
@@ -112,11 +112,19 @@ def test_tables_that_are_looked_up_together_share_one_call(tmp_path, monkeypatch
         pmt.export(Fields(fields, lazy), (torch.ones(2, fields).long(),), tmp_path)
         return len(torch.export.load(tmp_path / "model.pt2").graph.nodes)
 
-    assert -stock_ops(2) + stock_ops(12) <= 3 * 10  # the model's two for a field, and a getitem
+    assert stock_ops(12) - stock_ops(2) == 10  # a getitem for each field
     served, launches, run = pmt.load_exported(tmp_path), [], threads.run
     monkeypatch.setattr(threads, "run", lambda *args: launches.append(args[0]) or run(*args))
     served(torch.ones(1, 12).long())
     assert launches == [serving.serve]
+
+
+def test_a_slice_of_one_column_may_be_squeezed(tmp_path):
+    model = Using(lambda m, ids: m.a(ids[:, :1]).squeeze(1) - m.b(ids[:, 1:2]).squeeze(dim=1))
+    pmt.export(model, (torch.ones(2, 3).long(),), tmp_path)
+    for serve in pmt.load_exported(tmp_path), torch_alone(tmp_path):
+        for ids in torch.randint(9, (1, 3)), torch.randint(9, (5, 3)):
+            torch.testing.assert_close(serve(ids), model(ids))
 
 
 class Using(nn.Module):
@@ -152,12 +160,31 @@ def with_sizes_from_values(model, ids):
     return model.a(ids[ids > 2]).sum(0) + model.b(ids).masked_fill(ids[:, None] > 4, -torch.inf)
 
 
+def with_columns(model, ids):
+    grid = torch.stack([ids, 8 - ids, ids // 2], 1)
+    return torch.cat([model.a(grid[:, 1]), model.b(grid[:, 2]) * grid[:, 2, None]], 1)
+
+
+def with_columns_out_of_order(model, ids):
+    grid = torch.stack([ids, 8 - ids, ids // 2], 1)
+    return model.a(grid[:, -1]) - model.b(grid[:, 0]) * model.a(grid[:, 1:2]).squeeze(1)
+
+
 def with_a_condition(model, ids):
     return torch.cond(ids.sum() > 9, torch.sin, torch.cos, (model.a(ids),)) + model.b(ids)
 
 
 @pytest.mark.parametrize(
-    "use", [chained, with_changing_ids, under_autocast, with_sizes_from_values, with_a_condition]
+    "use",
+    [
+        chained,
+        with_changing_ids,
+        under_autocast,
+        with_sizes_from_values,
+        with_columns,
+        with_columns_out_of_order,
+        with_a_condition,
+    ],
 )
 def test_grouping_lookups_changes_no_result(tmp_path, use):
     model = Using(use)

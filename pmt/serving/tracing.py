@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -94,8 +95,8 @@ def trace(
         "output": found["output"],
     }
     bank_of = {member.name: bank for bank in banks for member in bank.members}
-    groups = group_lookups(exported.graph_module, found["lookups"], bank_of)
     _tidy(exported)
+    groups = group_lookups(exported.graph_module, found["lookups"], bank_of)
     weights = _take_weights(exported)
     return Traced(Program.of(exported.graph_module, groups), weights, fields, example, dims)
 
@@ -206,9 +207,10 @@ def _tidy(exported: ExportedProgram) -> None:
     """Drop what serving does not need."""
     with keeping_signature(exported):
         for graph in graphs_of(exported.graph_module):
+            reshapes_in_place = any(map(_reshapes_in_place, graph.nodes))
             for node in reversed(graph.nodes):
                 node.meta.pop("stack_trace", None)  # the paths and lines of this machine's source
-                if node.target in (aten.detach.default, aten.detach_.default):
+                if _is_alias(node) and not reshapes_in_place:
                     node.replace_all_uses_with(node.args[0])
                     graph.erase_node(node)
                 elif _is_unused_size(node):
@@ -216,6 +218,17 @@ def _tidy(exported: ExportedProgram) -> None:
     for module in exported.graph_module.modules():
         if isinstance(module, fx.GraphModule):
             module.recompile()
+
+
+def _is_alias(node: fx.Node) -> bool:
+    if node.target == aten.slice.Tensor:  # as the colon of `ids[:, 0]` leaves
+        return node.args[2:] == (0, sys.maxsize)
+    return node.target in (aten.detach.default, aten.detach_.default)
+
+
+def _reshapes_in_place(node: fx.Node) -> bool:
+    """Such an op changes an alias and not its source."""
+    return torch.Tag.inplace_view in getattr(node.target, "tags", ()) and not _is_alias(node)
 
 
 def _take_weights(exported: ExportedProgram) -> dict[str, Tensor]:

@@ -8,9 +8,13 @@ import sys
 import numpy as np
 import pytest
 
+import pmt
 from pmt.cli import main
 from pmt.ctr.folder import RunFolder
 from pmt.ctr.metrics import Metrics
+from pmt.ctr.model import DLRM, Probabilities
+from pmt.ctr.reader import ClickLog
+from pmt.ctr.schema import Schema
 from tests.ctr.logs import HEADER, as_text, write
 from tests.ctr.runs import ROWS, before_step, metrics_of, train
 
@@ -45,6 +49,17 @@ def test_training_learns_and_predict_reproduces_its_metrics(reference, log, caps
     assert metrics_of(reference)["auc"] > 0.85
     served = holdout_metrics(predict(capsys, reference / "export", log))
     assert served == pytest.approx(metrics_of(reference), abs=1e-4)
+
+
+def test_predict_serves_a_delta(run, log, capsys):
+    full = pmt.load_exported(run / "export")
+    schema = Schema(None, tuple(full.extra["dense"]), tuple(full.extra["categorical"]))
+    dim = pmt.serving.describe(run / "export").tables[0].dim
+    model = Probabilities(DLRM(schema, dim, pmt.Host(lazy=True)))
+    example = next(ClickLog([log], schema).batches(1000)).inputs()
+    pmt.export(model, example, run / "delta", base=run / "export", extra=full.extra)
+    expected = model(*example).detach().numpy()
+    assert predict(capsys, run / "delta", log) == pytest.approx(expected, abs=1e-6)
 
 
 def test_only_the_last_checkpoints_are_kept(reference):

@@ -170,6 +170,11 @@ def with_columns_out_of_order(model, ids):
     return model.a(grid[:, -1]) - model.b(grid[:, 0]) * model.a(grid[:, 1:2]).squeeze(1)
 
 
+def with_an_alias_reshaped(model, ids):
+    rows = model.a(ids)
+    return torch.cat([rows.detach().unsqueeze_(0)[0], rows[:].t_().T, rows], 1)
+
+
 def with_a_condition(model, ids):
     return torch.cond(ids.sum() > 9, torch.sin, torch.cos, (model.a(ids),)) + model.b(ids)
 
@@ -183,6 +188,7 @@ def with_a_condition(model, ids):
         with_sizes_from_values,
         with_columns,
         with_columns_out_of_order,
+        with_an_alias_reshaped,
         with_a_condition,
     ],
 )

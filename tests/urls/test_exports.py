@@ -42,6 +42,16 @@ def test_serving_outlasts_the_download_and_the_export(s3, monkeypatch, quick_ind
     assert torch.equal(served(IDS), expected)
 
 
+def test_a_server_follows_deltas_in_a_bucket(s3):
+    first = export(f"{s3}/0")
+    served = pmt.load_exported(f"{s3}/0")
+    second = export(f"{s3}/1", base=f"{s3}/0")
+    assert torch.equal(served(IDS), first)
+    served.update(f"{s3}/1")
+    assert torch.equal(served(IDS), second)
+    assert torch.equal(pmt.load_exported(f"{s3}/1")(IDS), second)
+
+
 def test_an_export_is_described_and_verified(s3):
     assert not is_export(s3)
     report = pmt.export(pmt.Embedding(9, 2), (IDS,), s3, extra="mine")

@@ -1,4 +1,4 @@
-"""What every store must do. The oracle is a plain matrix."""
+"""What every store must do. The oracle is a plain matrix, or formulas written out here."""
 
 import pickle
 
@@ -9,8 +9,9 @@ import torch.nn.functional as F
 import pmt
 from pmt.store.base import Bags, Rule, Spec, Update
 from pmt.store.blocks import as_tensor
-from pmt.store.init import ZEROS, Init, initial_rows
+from pmt.store.init import ZEROS, Init
 from tests.helpers import UvmOnCpu, random_bags
+from tests.kernels.oracle import Oracle, initial_values
 
 ROWS, DIM = 23, 5
 ALL = range(ROWS)
@@ -93,8 +94,8 @@ def test_initial_values_do_not_depend_on_the_store(store, init, dtype):
     table, host = filled(store, dtype=dtype)[0], filled(pmt.Host(), dtype=dtype)[0]
     table.fill(init)
     host.fill(init)
-    check(table, host.read(ALL), rtol=0, atol=0)
-    check(table, initial_rows(init, torch.arange(ROWS), DIM, dtype))
+    check(table, initial_values(init, ALL, DIM, dtype))
+    check(table, host.read(ALL), rtol=0, atol=0)  # the formula leaves the last bit open
     pooled, _ = store.pool([table], Bags(torch.arange(ROWS), torch.arange(ROWS + 1)))
     assert torch.equal(pooled.cpu(), host.read(ALL))
 
@@ -153,26 +154,63 @@ def test_gradients_accumulate_and_stay_independent(store):
     assert as_tensor(second.written()).tolist() == [2, 9]
 
 
+def stepped(rule, step, rows, gradient, state):
+    """Some rows and their state after a step, by the textbook's formulas."""
+    if rule.name == "adam":
+        mean = rule.beta1 * state[0] + (1 - rule.beta1) * gradient
+        square = rule.beta2 * state[1] + (1 - rule.beta2) * gradient**2
+        size = rule.lr * (1 - rule.beta2**step) ** 0.5 / (1 - rule.beta1**step)
+        decayed = rows * (1 - rule.lr * rule.weight_decay)
+        return decayed - size * mean / (square.sqrt() + rule.eps), mean, square
+    gradient = gradient + rule.weight_decay * rows
+    if rule.name == "sgd":
+        return (rows - rule.lr * gradient,)
+    squares = gradient**2 if rule.name == "adagrad" else (gradient**2).mean(1, keepdim=True)
+    return rows - rule.lr * gradient / ((state[0] + squares).sqrt() + rule.eps), state[0] + squares
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("read_first", [False, True])
 @pytest.mark.parametrize(
     ("name", "widths"),
     [("sgd", []), ("adagrad", [DIM]), ("rowwise_adagrad", [1]), ("adam", [DIM, DIM])],
 )
-def test_updates_give_the_same_numbers_as_the_host(store, name, widths, read_first, dtype):
-    rule, results = Rule(name, 0.1, 1e-8, 0.01, 0.9, 0.99), []
-    for place in (store, pmt.Host()):
-        torch.manual_seed(0)
-        table, values = filled(place, dtype=dtype)
-        state = tuple(place.create(Spec(ROWS, w, torch.float32), beside=table) for w in widths)
-        for step in (1, 2):
-            gradient = gradient_of(place, table, torch.randint(0, ROWS - 1, (30,)))
-            if read_first:
-                gradient.written()
-            place.update(rule, [Update(table, gradient, state, step, seed=step)])
-        results.append([each.read(ALL).cpu() for each in (table, gradient, *state)])
-        assert torch.equal(results[-1][0][-1], values[-1])
-    torch.testing.assert_close(*results)
+def test_an_update_follows_its_formula_in_the_rows_that_were_used(
+    store, name, widths, read_first, dtype
+):
+    rule = Rule(name, 0.1, 1e-2, 0.3, *((0.9, 0.99) if name == "adam" else ()))
+    table, values = filled(store, dtype=dtype)
+    state = tuple(store.create(Spec(ROWS, w, torch.float32), beside=table) for w in widths)
+    expected = [values.clone(), *(torch.zeros(ROWS, width) for width in widths)]
+    for step in (1, 2):
+        ids = torch.randint(0, ROWS - 1, (30,))
+        upstream = torch.randint(-8, 9, (30, DIM)).to(dtype) / 4  # whose sums are exact
+        _, pullback = store.pool([table], Bags(ids, torch.arange(31)))
+        [gradient] = pullback(upstream, [table])
+        if read_first:
+            gradient.written()
+        store.update(rule, [Update(table, gradient, state, step)])
+
+        total, used = torch.zeros(ROWS, DIM, dtype=dtype).index_add_(0, ids, upstream), ids.unique()
+        rows, *sums = (each[used].double() for each in expected)
+        after = stepped(rule, step, rows, total[used].double(), sums)
+        for each, own, changed in zip((table, *state), expected, after, strict=True):
+            own[used] = changed.to(own.dtype)
+            check(each, own)
+        check(gradient, total)
+    assert torch.equal(table.read(ALL)[-1].cpu(), values[-1])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_stochastic_rounding_depends_only_on_the_seed_and_the_row(store, dtype):
+    values, ids, results = torch.randn(ROWS, DIM).to(dtype), torch.randint(0, ROWS, (30,)), []
+    for place, seed in ((store, 5), (Oracle(), 5), (Oracle(), 6)):
+        table = place.create(Spec(ROWS, DIM, dtype))
+        table.write(ALL, values)
+        update = Update(table, gradient_of(place, table, ids), seed=seed)
+        place.update(Rule("sgd", 2**-12), [update])  # exact in float32
+        results.append(table.read(ALL).cpu())
+    assert torch.equal(results[0], results[1]) and not torch.equal(results[0], results[2])
 
 
 def test_a_dense_gradient_updates_every_row(store):

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch._dynamo import lookup_backend
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import pmt
@@ -181,15 +182,34 @@ def test_tracers_that_would_miss_the_lookup_are_refused(trace):
         trace(pmt.Embedding(20, 4), IDS)
 
 
+class Watched:
+    """A backend for `torch.compile`, which names the ops in the compiled graphs that have run."""
+
+    def __init__(self, backend):
+        self.backend, self.ran = lookup_backend(backend), set()
+
+    def __call__(self, graph, inputs):
+        compiled = self.backend(graph, inputs)
+
+        def run(*args):
+            targets = [node.target for node in graph.graph.nodes if node.op.startswith("call")]
+            self.ran |= {getattr(target, "__name__", target) for target in targets}
+            return compiled(*args)
+
+        return run
+
+
 def test_a_compiled_step_may_call_backward(storage):
     def step(model, ids):
         model(ids).backward()
 
     torch.compiler.reset()
-    (managed, plain), compiled = twins(Tied(), storage), torch.compile(step, backend="eager")
+    backend = Watched("eager")
+    (managed, plain), compiled = twins(Tied(), storage), torch.compile(step, backend=backend)
     for ids in (IDS, IDS[:1], IDS.T):
         compiled(managed, ids)
         step(plain, ids)
+    assert "logsumexp" in backend.ran, backend.ran
     assert_same_models(managed, plain)
 
 
@@ -291,8 +311,9 @@ def test_a_compiled_model_trains_correctly(backend, quick_inductor):
     torch.compiler.reset()
     managed, plain = twins(Model())
     optimizer = pmt.optim.SGD(managed.parameters(), lr=0.1)
-    train(torch.compile(managed, backend=backend), optimizer)
+    train(torch.compile(managed, backend=(watched := Watched(backend))), optimizer)
     train(plain)
+    assert {"sin", "logsumexp"} <= watched.ran, watched.ran  # what follows each kind of lookup
     assert_same_models(managed, plain)
 
 

@@ -1,4 +1,4 @@
-"""The kernels give the plain-torch reference's numbers, whatever the shape of the work."""
+"""The kernels give the numbers of an oracle that runs none of them, for any shape of work."""
 
 import pytest
 import torch
@@ -9,6 +9,7 @@ import pmt
 from pmt.store.base import Bags, Rule, Spec, Update, wide_dtype
 from pmt.store.init import Init, initial_rows
 from pmt.store.local import reference
+from tests.kernels.oracle import Oracle, initial_values
 
 STATE = {"sgd": [], "adagrad": [0], "rowwise_adagrad": [1], "adam": [0, 0]}
 
@@ -58,7 +59,7 @@ def run(store, seed, dtype, dims, rows, batch, longest, skew, mode, name, lazy_s
 @pytest.mark.parametrize("dtype", WIDTHS, ids=str)
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
 @given(data=st.data())
-def test_kernels_match_the_reference(dtype, data):
+def test_kernels_match_the_oracle(dtype, data):
     lazy = data.draw(st.booleans())
     case = {
         "seed": data.draw(st.integers(0, 2**31)),
@@ -71,10 +72,25 @@ def test_kernels_match_the_reference(dtype, data):
         "lazy_state": data.draw(st.booleans()),
         "name": data.draw(st.sampled_from(list(STATE))),
     }
-    ours, theirs = (run(kind(lazy), dtype=dtype, **case) for kind in (pmt.Host, Reference))
+    ours, theirs = (run(kind(lazy), dtype=dtype, **case) for kind in (pmt.Host, Oracle))
     # A last-bit difference before rounding to 16 bits can move a value by one step.
     tolerance = max(1e-5, 2 * torch.finfo(dtype).eps)
     torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize("spacing", [1, 2**32])
+def test_a_lazy_index_keeps_what_a_dict_keeps_as_rows_come_and_go(spacing):
+    tables = [kind(lazy=True).create(Spec(2**48, 3, torch.float32)) for kind in (pmt.Host, Oracle)]
+    every, found = torch.arange(3000) * spacing, ([], [])
+    for table in tables:
+        table.fill(Init("uniform", 0.0, 1.0, seed=3))
+    for count in (1, 7, 60, 500, 2000, 3000, 40, 900):
+        added, removed = (every[torch.randperm(3000)[:count]] for _ in range(2))
+        rows = torch.randn(count, 3)
+        for table, seen in zip(tables, found, strict=True):
+            table.write(added, rows)
+            seen.append((table.remove(removed), table.written(), table.read(every)))
+    torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("lazy", [False, True])
@@ -125,6 +141,7 @@ def test_initial_values_are_normal_independent_and_fixed_for_ever():
     table = pmt.Host(lazy=True).create(Spec(2**48, 100, torch.float32))
     table.fill(init)
     values = table.read(ids)
+    torch.testing.assert_close(values, initial_values(init, ids, 100, torch.float32))
     torch.testing.assert_close(values, initial_rows(init, ids, 100, torch.float32))
     quantiles = torch.special.ndtr(values.flatten().sort().values)
     assert (quantiles - torch.linspace(0, 1, values.numel())).abs().max() < 0.003

@@ -24,6 +24,7 @@ class Workload:
     ids_per_bag: int = 20
     batch: int = 2048
     skew: float = 1.05  # Zipf's exponent; 0 is uniform
+    device: str = "cpu"  # of the ids and the outputs
 
     def batches(self, count: int, seed: int = 0) -> list[Tensor]:
         """Fresh [tables, batch, ids per bag] ids for each step. Hot rows lie all over the table."""
@@ -32,10 +33,11 @@ class Workload:
         rows = torch.randperm(self.rows, generator=generator)
         shape = self.tables, self.batch, self.ids_per_bag
         draws = (torch.rand(shape, generator=generator, dtype=torch.float64) for _ in range(count))
-        return [rows[torch.searchsorted(cumulative, draw * cumulative[-1])] for draw in draws]
+        ranks = (torch.searchsorted(cumulative, draw * cumulative[-1]) for draw in draws)
+        return [rows[own].to(self.device) for own in ranks]
 
     def offsets(self) -> Tensor:
-        return torch.arange(self.tables * self.batch + 1) * self.ids_per_bag
+        return torch.arange(self.tables * self.batch + 1, device=self.device) * self.ids_per_bag
 
 
 WORKLOADS = {
@@ -55,7 +57,9 @@ class Contender(NamedTuple):
 
 def _upstream(work: Workload, dtype: torch.dtype = torch.float32) -> Tensor:
     generator = torch.Generator().manual_seed(1)
-    return torch.randn(work.batch, work.tables * work.dim, generator=generator).to(dtype)
+    return torch.randn(work.batch, work.tables * work.dim, generator=generator).to(
+        work.device, dtype
+    )
 
 
 def _finisher(optimizer: torch.optim.Optimizer, upstream: Any) -> Callable[[Any], None]:
@@ -78,12 +82,13 @@ def collection(
     return Contender(lambda ids: model(ids.view(-1), offsets), finish, list(model.parameters()))
 
 
-def fbgemm(work: Workload, sgd: bool = False) -> Contender:
+def fbgemm(work: Workload, sgd: bool = False, location: str = "HOST") -> Contender:
     """FBGEMM's table-batched embedding at its fastest: fused update, and no bounds checks."""
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
 
+    compute = tbe.ComputeDevice.CPU if location == "HOST" else tbe.ComputeDevice.CUDA
     model = tbe.SplitTableBatchedEmbeddingBagsCodegen(
-        [(work.rows, work.dim, tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU)] * work.tables,
+        [(work.rows, work.dim, tbe.EmbeddingLocation[location], compute)] * work.tables,
         optimizer=tbe.OptimType.EXACT_SGD if sgd else tbe.OptimType.EXACT_ROWWISE_ADAGRAD,
         learning_rate=LR,
         bounds_check_mode=tbe.BoundsCheckMode.NONE,
@@ -104,7 +109,7 @@ def modules(work: Workload, sgd: bool = False, managed: bool = False) -> Contend
     bags = nn.ModuleList(
         nn.EmbeddingBag(work.rows, work.dim, _weight=torch.ones(work.rows, work.dim), **options)
         for _ in range(work.tables)
-    )
+    ).to(work.device)
     kinds = pmt.optim if managed else torch.optim
     parameters = (pmt.manage(bags) if managed else bags).parameters()
     optimizer = (kinds.SGD if sgd else kinds.Adagrad)(parameters, LR)
@@ -163,4 +168,6 @@ def _time_step(contender: Contender, ids: Tensor) -> tuple[float, float]:
     middle = time.perf_counter()
     contender.finish(out)
     del out
+    if not ids.is_cpu:
+        torch.accelerator.synchronize()
     return 1000 * (middle - start), 1000 * (time.perf_counter() - start)

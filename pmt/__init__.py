@@ -10,6 +10,7 @@ from pmt.nn.parallel import DistributedDataParallel
 from pmt.optim.eviction import evict
 from pmt.serving import export, load_exported
 from pmt.store.disk import Disk
+from pmt.store.gpu.store import Gpu
 from pmt.store.host import Host
 from pmt.store.sharded import Sharded
 from pmt.store.uvm import Uvm
@@ -24,6 +25,7 @@ __all__ = [
     "EmbeddingBag",
     "EmbeddingBagCollection",
     "Error",
+    "Gpu",
     "Host",
     "ManagedTensor",
     "ShardError",

@@ -1,8 +1,13 @@
+import os
+
 import pytest
 import torch
 
 import pmt
 from tests.helpers import UvmOnCpu
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
 
 pytest_plugins = ["tests.ray_fixtures", "tests.s3_fixtures"]
 

@@ -1,21 +1,55 @@
 import copy
+import functools
 import subprocess
 import sys
 import textwrap
+import threading
+from unittest import mock
 
+import numpy as np
 import torch
 
 import pmt
+from pmt.store.local import reference
+
+INTERPRETED_TILE = 1 << 15
 
 
 class UvmOnCpu(pmt.Uvm):
-    """All of `Uvm` but its allocation, which here gives ordinary memory full of junk."""
+    """All of `Uvm` but its allocation, which here gives ordinary memory full of junk.
+
+    Its kernels run in Triton's interpreter. On a machine with a GPU, where Triton compiles instead,
+    it has the reference engine.
+    """
 
     def _open(self, device):
         return device
 
-    def _unified(self, size):
-        return torch.full((size,), 0xA5, dtype=torch.uint8)
+    def _bytes(self, size):
+        return torch.full((size,), 0xA5, dtype=torch.uint8, device=self.device)
+
+    def _engine(self, format):
+        return reference if torch.cuda.is_available() else Interpreted
+
+
+class Interpreted:
+    """The interpreter's state is global, and its cost is for each program, however large."""
+
+    lock = threading.RLock()
+
+    @classmethod
+    def run(cls, name, *args):
+        from pmt.store.gpu import engine, launching
+
+        with (
+            cls.lock,
+            mock.patch.object(launching, "TILE", INTERPRETED_TILE),
+            np.errstate(all="ignore"),
+        ):
+            return getattr(engine, name)(*args)
+
+    pool = functools.partialmethod(run, "pool")
+    update = functools.partialmethod(run, "update")
 
 
 def dense(tensor):

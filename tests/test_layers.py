@@ -9,6 +9,7 @@ from tests.helpers import run_python
 ROOT = Path(__file__).parents[1]
 LAYERS = [
     ["pmt_kernels"],
+    ["pmt_triton"],
     ["pmt.errors"],
     ["pmt.atomic", "pmt.internals"],
     ["pmt.store"],
@@ -78,7 +79,8 @@ def test_kernels_know_nothing_of_torch():
     assert not [b for _, b in imports(ROOT / "kernels", "pmt_kernels") if b.startswith("torch")]
 
 
-def test_importing_pmt_loads_neither_ray_nor_fbgemm():
+def test_importing_pmt_loads_no_library_that_only_some_programs_need():
     loaded = run_python("import sys, pmt; print(*sys.modules)").split()
     assert "pmt.store.sharded" in loaded
-    assert not {"ray", "fbgemm_gpu", "torchrec", "pyarrow", "obstore", "torch._dynamo"} & {*loaded}
+    optional = "ray fbgemm_gpu torchrec pyarrow obstore zlib_ng triton cuda.bindings torch._dynamo"
+    assert not {*optional.split()} & {*loaded}

@@ -5,6 +5,7 @@ Callers check their input first: a store trusts every id, offset, shape and dtyp
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, TypeVar
@@ -12,6 +13,7 @@ from typing import Literal, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from pmt.store.crossing import moved
 from pmt.store.init import ZEROS, Init
 
 T = TypeVar("T")
@@ -42,7 +44,8 @@ class Spec(NamedTuple):
 class Bags(NamedTuple):
     """The input of a lookup: every bag of feature 0, then every bag of feature 1, and so on.
 
-    The tensors are contiguous, on the CPU, and never written again, so a store may keep them.
+    The tensors are contiguous and never written again, so a store may keep them. They are all on
+    the CPU, or all on the device of a store whose tables in the lookup are dense.
     """
 
     ids: Tensor  # int64 [n]
@@ -53,7 +56,14 @@ class Bags(NamedTuple):
     def starts(self, features: int) -> list[int]:
         """Where each feature's ids start, and where the last one's end."""
         batch = (self.offsets.numel() - 1) // features
-        return self.offsets.numpy()[::batch].tolist() if batch else [0] * (features + 1)
+        offsets = self.offsets.numpy() if self.offsets.is_cpu else self.offsets
+        return offsets[::batch].tolist() if batch else [0] * (features + 1)
+
+    def to(self, device: torch.device) -> Bags:
+        if self.ids.device == device:
+            return self
+        weights = None if self.weights is None else moved(self.weights, device)
+        return Bags(moved(self.ids, device), moved(self.offsets, device), weights, self.mode)
 
 
 class Rule(NamedTuple):
@@ -68,6 +78,12 @@ class Rule(NamedTuple):
     beta2: float = 0.0
     moves_held: bool = False  # rows that lazy state holds take a step too, with a gradient of zeros
     admit_after: int = 1  # the steps in whose gradient an id must be before it gets a lazy row
+
+    def rate(self, step: int) -> float:
+        """The learning rate, with Adam's bias correction."""
+        if self.name != "adam":
+            return self.lr
+        return self.lr * math.sqrt(1 - self.beta2**step) / (1 - self.beta1**step)
 
 
 ADD = Rule("sgd", lr=-1.0)  # adds a gradient to its table
@@ -221,10 +237,13 @@ class Store(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def pool(self, tables: Sequence[Table], bags: Bags) -> tuple[Tensor, Pullback]:
+    def pool(
+        self, tables: Sequence[Table], bags: Bags, device: torch.device = CPU
+    ) -> tuple[Tensor, Pullback]:
         """Reduce each bag to one row, giving [batch, sum of dims] in the tables' common dtype.
 
-        `tables` has one entry for each feature, so a table may appear more than once.
+        `tables` has one entry for each feature, so a table may appear more than once. The result is
+        on `device`.
         """
 
     def gradient_of_rows(self, table: Table, ids: Tensor, rows: Tensor) -> Table:

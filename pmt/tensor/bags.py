@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,8 @@ from torch import Tensor
 from pmt.errors import Error
 from pmt.internals import is_traced, read_address
 from pmt.store.base import CPU, Table
-from pmt.tensor.tensor import ManagedTensor, fetch
+from pmt.store.crossing import moved
+from pmt.tensor.tensor import ManagedTensor, fetch, is_table
 from pmt_kernels import bounds
 
 # Kernels number the ids of a call in 32 bits, and note positions within a bag for "max" as floats.
@@ -47,8 +49,16 @@ def refuse_tracing() -> None:
         )
 
 
-def as_integers(name: str, values: Tensor) -> Tensor:
-    """Contiguous int64 on the CPU, which may still be the caller's own."""
+def device_for(weights: Sequence[Any], ids: Any) -> torch.device:
+    """Where a lookup's input is checked and kept. It stays on the device that has the rows."""
+    if not isinstance(ids, Tensor) or ids.is_cpu:
+        return CPU
+    stay = all(is_table(w) and not w._table.lazy and w.device == ids.device for w in weights)
+    return ids.device if stay else CPU
+
+
+def as_integers(name: str, values: Tensor, device: torch.device = CPU) -> Tensor:
+    """Contiguous int64 on a device, which may still be the caller's own."""
     if not isinstance(values, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(values).__name__}")
     if values.dtype not in (torch.int64, torch.int32):
@@ -58,25 +68,26 @@ def as_integers(name: str, values: Tensor) -> Tensor:
         raise ValueError(f"{name} must have one dimension, not shape {tuple(values.shape)}")
     if isinstance(values, ManagedTensor):
         values = fetch(values)
-    if (
-        values.dtype is torch.int64
-        and values.is_cpu
-        and values.is_contiguous()
-        and not values.is_neg()
-    ):
+    values = moved(values, device)
+    if values.dtype is torch.int64 and values.is_contiguous() and not values.is_neg():
         return values
-    return values.to(CPU, torch.int64, copy=True, memory_format=torch.contiguous_format)
+    return values.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
 
 
-def own_integers(name: str, values: Tensor) -> Tensor:
+def own_integers(name: str, values: Tensor, device: torch.device = CPU) -> Tensor:
     """A private copy. The caller may refill its buffer before the step."""
-    integers = as_integers(name, values)
+    integers = as_integers(name, values, device)
     return integers.clone() if integers is values else integers
 
 
 def check_offsets(offsets: Tensor, count: int) -> int:
     """Check private offsets into `count` ids, and give the last: the end of the last bag."""
-    ends = offsets.numpy()
+    if not offsets.is_cpu and len(offsets):
+        falls = (offsets[1:] < offsets[:-1]).sum()
+        first, last, bad = torch.stack([offsets[0], offsets[-1], falls]).tolist()
+        if first == 0 and last <= count and not bad:
+            return int(last)
+    ends = offsets.cpu().numpy()
     if not len(ends):
         raise Error("offsets is empty, but must hold at least the end of the last bag")
     if ends[0] != 0:
@@ -107,11 +118,26 @@ def checked_ids(tables: Sequence[Table], ids: Tensor, offsets: Tensor, mode: str
         raise Error(f"one lookup takes at most {_MAX_IDS:,} ids, not {count:,}")
     if mode == "max" and count > _MAX_BAG_FOR_MAX and offsets.diff().max() > _MAX_BAG_FOR_MAX:
         raise Error(f"with mode='max' a bag holds at most {_MAX_BAG_FOR_MAX:,} ids")
-    own, rows = torch.empty_like(ids), array("q", [table.spec.rows for table in tables])
+    rows = array("q", [table.spec.rows for table in tables])
     batch = (offsets.numel() - 1) // len(tables)
+    if not ids.is_cpu:
+        if not count or _all_within(ids, offsets[batch::batch], rows):
+            return ids.clone()
+        ids, offsets = ids.cpu(), offsets.cpu()  # to find the bad one
+    own = torch.empty_like(ids)
     addresses = read_address(ids), own.data_ptr(), read_address(offsets)
     if (feature := bounds.copy_ids(*addresses, batch, rows.buffer_info()[0], len(rows))) >= 0:
         rest = own[offsets[feature * batch] :]
         bad = rest[(rest < 0) | (rest >= rows[feature])]
         raise out_of_range(int(bad[0]), tables[feature], rows[feature])
     return own
+
+
+def _all_within(ids: Tensor, ends: Tensor, rows: Sequence[int]) -> bool:
+    """On a device: whether each feature's ids, which stop at its entry of `ends`, fit its rows."""
+    limits: Any = rows[0]
+    if len(set(rows)) > 1:
+        positions = torch.arange(len(ids), device=ids.device)
+        features = torch.searchsorted(ends.contiguous(), positions, right=True)
+        limits = moved(torch.tensor(rows, device="cpu"), ids.device)[features]
+    return bool(((ids >= 0) & (ids < limits)).all())

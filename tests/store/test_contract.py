@@ -12,6 +12,7 @@ from pmt.store.blocks import as_tensor
 from pmt.store.init import ZEROS, Init
 from tests.helpers import UvmOnCpu, random_bags
 from tests.kernels.oracle import Oracle, initial_values
+from tests.ray_fixtures import in_process
 
 ROWS, DIM = 23, 5
 ALL = range(ROWS)
@@ -24,10 +25,11 @@ STORES = {
     "lazy-disk": lambda request, path: pmt.Disk(path, lazy=True),
     "uvm-on-cpu": lambda request, path: UvmOnCpu("cpu"),
     "ray": lambda request, path: request.getfixturevalue("ray_shards")(2),
+    "gpu": lambda request, path: pmt.Gpu(),
     "uvm": lambda request, path: pmt.Uvm(),
     "uvm-host-mapped": lambda request, path: pmt.Uvm(host_mapped=True),
 }
-ON_GPU = ["uvm", "uvm-host-mapped"]
+ON_GPU = ["gpu", "uvm", "uvm-host-mapped"]
 SHARDABLE = ["host", "lazy", "disk", "lazy-disk", "uvm-on-cpu"]
 
 
@@ -43,8 +45,6 @@ SHARDABLE = ["host", "lazy", "disk", "lazy-disk", "uvm-on-cpu"]
     ids=lambda param: "-by-".join(filter(None, param)),
 )
 def store(request, tmp_path):
-    from tests.ray_fixtures import in_process
-
     name, by = request.param
     local = STORES[name](request, tmp_path)
     return in_process(3, on=local, by=by) if by else local

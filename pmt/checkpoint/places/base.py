@@ -10,8 +10,8 @@ from typing import Self, TypedDict
 
 import torch
 from torch import Tensor
-from zlib_ng.zlib_ng import crc32  # zlib's checksum, at ten times its speed
 
+from pmt.checkpoint.places.crc import crc32
 from pmt.errors import CheckpointError
 
 Block = bytes | Tensor

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 import torch
-from zlib_ng.zlib_ng import crc32
 
 from pmt.checkpoint.parallel import in_parallel
 from pmt.checkpoint.places.base import Digest, Missing, Place
+from pmt.checkpoint.places.crc import crc32
 from pmt.errors import CheckpointError
 
 

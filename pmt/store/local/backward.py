@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pmt.internals import copy_on_write, read_address
 from pmt.store.base import CPU, Bags
+from pmt.store.crossing import moved
 from pmt_kernels import copying, records
 
 MODES = {"sum": records.SUM, "mean": records.MEAN, "max": records.MAX}
@@ -83,7 +84,8 @@ def count_ids(parts: Sequence[Part]) -> int:
 
 
 def ids_of(parts: Sequence[Part]) -> Tensor:
-    ids = [backward.ids(feature) for backward, feature in parts]
+    """On the CPU."""
+    ids = [moved(backward.ids(feature), CPU) for backward, feature in parts]
     return ids[0] if len(ids) == 1 else torch.cat(ids)
 
 

@@ -1,19 +1,18 @@
 """Lookups and updates in plain torch, through a table's `read` and `write`.
 
-They serve rows that the kernels cannot, such as those on a GPU, and the tests hold the kernels to
-them. Ids stay on the CPU, and all arithmetic is on the store's device.
+They serve rows that the kernels cannot, and the tests hold the kernels to them. They number the ids
+on the CPU, and all arithmetic is on the store's device.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from math import sqrt
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pmt.store.base import Bags, Rule, Table, Update, wide_dtype
+from pmt.store.base import CPU, Bags, Rule, Table, Update, wide_dtype
 from pmt.store.blocks import as_tensor, split
 from pmt.store.init import row_keys
 from pmt.store.local.backward import Part, ids_of
@@ -47,7 +46,7 @@ def _sizes(offsets: Tensor, like: Tensor) -> Tensor:
 def pool(tables: Sequence[Any], plan: Plan, bags: Bags, pooled: Tensor) -> Tensor | None:
     """Write the pooled rows to a matrix, and give the winners of "max"."""
     batch = (len(bags.offsets) - 1) // len(tables)
-    winners = None
+    bags, winners = bags.to(CPU), None
     for feature, table in enumerate(tables):
         if isinstance(table, int):
             continue
@@ -90,7 +89,8 @@ def _coalesce(table: Table, parts: Sequence[Part]) -> tuple[Tensor, Tensor]:
     wide, device = wide_dtype(table.spec.dtype), table.store.device
     total = torch.zeros(len(ids), table.spec.dim, dtype=wide, device=device)
     for backward, feature in parts:
-        bags, winners, offsets = backward.bags, backward.winners, backward.offsets(feature)
+        bags, winners = backward.bags.to(CPU), backward.winners
+        offsets = backward.offsets(feature).cpu()
         columns = slice(start := backward.columns[feature], start + table.spec.dim)
         gradient = backward.gradient[:, columns].to(wide) / backward.divisor
         if bags.mode == "mean":
@@ -106,36 +106,40 @@ def _coalesce(table: Table, parts: Sequence[Part]) -> tuple[Tensor, Tensor]:
 def update(rule: Rule, work: Sequence[tuple[Update, Sequence[Part]]]) -> None:
     """Apply each gradient's parts."""
     for job, parts in work:
-        ids, change = _coalesce(job.table, parts)
-        if len(job.ledger) > 1:
-            admitted = admissible(rule, job, ids)
-            counts = job.ledger[1].read(ids[~admitted]) % (1 << COUNT_BITS) + 1
-            job.ledger[1].write(ids[~admitted], counts + (job.step << COUNT_BITS))
-            job.ledger[1].remove(ids[admitted & ~torch.isin(ids, as_tensor(job.table.written()))])
-            ids, change = ids[admitted], change[admitted]
-        if job.ledger:
-            job.ledger[0].write(ids, torch.full((len(ids), 1), job.step))
-        rows = job.table.read(ids).to(change.dtype)
-        state = [table.read(ids) for table in job.state]
-        if rule.name == "adam":
-            state[0] += (change - state[0]) * (1 - rule.beta1)
-            state[1] += (change * change - state[1]) * (1 - rule.beta2)
-            change = state[0] / (state[1].sqrt() + rule.eps)
-            rows *= 1 - rule.lr * rule.weight_decay
-        else:
-            if rule.weight_decay:
-                change += rows * rule.weight_decay
-            if rule.name != "sgd":
-                squares = change * change
-                state[0] += squares if rule.name == "adagrad" else squares.mean(1, keepdim=True)
-                change /= state[0].sqrt() + rule.eps
-        rows -= change * (rule.lr * sqrt(1 - rule.beta2**job.step) / (1 - rule.beta1**job.step))
-        spec = job.table.spec
-        if job.seed and spec.dtype.itemsize == 2:
-            keys = row_keys(job.seed, spec.first + ids * spec.step).to(rows.device)
-            rows = _round_randomly(rows, keys[:, None], spec.dtype)
-        for table, values in zip((job.table, *job.state), (rows, *state), strict=True):
-            table.write(ids, values.to(table.spec.dtype))
+        apply(rule, job, *_coalesce(job.table, parts))
+
+
+def apply(rule: Rule, job: Update, ids: Tensor, change: Tensor) -> None:
+    """Update the rows of some distinct ids, given their summed gradients, which it overwrites."""
+    if len(job.ledger) > 1:
+        admitted = admissible(rule, job, ids)
+        counts = job.ledger[1].read(ids[~admitted]) % (1 << COUNT_BITS) + 1
+        job.ledger[1].write(ids[~admitted], counts + (job.step << COUNT_BITS))
+        job.ledger[1].remove(ids[admitted & ~torch.isin(ids, as_tensor(job.table.written()))])
+        ids, change = ids[admitted], change[admitted]
+    if job.ledger:
+        job.ledger[0].write(ids, torch.full((len(ids), 1), job.step))
+    rows = job.table.read(ids).to(change.dtype)
+    state = [table.read(ids) for table in job.state]
+    if rule.name == "adam":
+        state[0] += (change - state[0]) * (1 - rule.beta1)
+        state[1] += (change * change - state[1]) * (1 - rule.beta2)
+        change = state[0] / (state[1].sqrt() + rule.eps)
+        rows *= 1 - rule.lr * rule.weight_decay
+    else:
+        if rule.weight_decay:
+            change += rows * rule.weight_decay
+        if rule.name != "sgd":
+            squares = change * change
+            state[0] += squares if rule.name == "adagrad" else squares.mean(1, keepdim=True)
+            change /= state[0].sqrt() + rule.eps
+    rows -= change * rule.rate(job.step)
+    spec = job.table.spec
+    if job.seed and spec.dtype.itemsize == 2:
+        keys = row_keys(job.seed, spec.first + ids * spec.step).to(rows.device)
+        rows = _round_randomly(rows, keys[:, None], spec.dtype)
+    for table, values in zip((job.table, *job.state), (rows, *state), strict=True):
+        table.write(ids, values.to(table.spec.dtype))
 
 
 def admissible(rule: Rule, job: Update, ids: Tensor) -> Tensor:
@@ -153,4 +157,5 @@ def _round_randomly(rows: Tensor, keys: Tensor, dtype: torch.dtype) -> Tensor:
         smallest = torch.finfo(dtype).smallest_normal
         dropped, lift = 13, torch.where(rows.abs() < smallest, (lift + smallest).copysign(rows), 0)
     bits = (rows + lift).view(torch.int32) + (noise >> 16 - dropped)
-    return (bits >> dropped << dropped).view(torch.float32) - lift
+    rounded = (bits >> dropped << dropped).view(torch.float32) - lift
+    return torch.where(rows.isnan(), rows, rounded)  # noise would carry out of CUDA's NaN

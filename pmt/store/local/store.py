@@ -1,4 +1,4 @@
-"""The store that `Host`, `Disk` and `Uvm` have in common."""
+"""The store that `Host`, `Disk`, `Gpu` and `Uvm` have in common."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from torch import Tensor
 from pmt.errors import Error
 from pmt.store.base import CPU, Bags, Pullback, Rule, Spec, Stats, Store, Table
 from pmt.store.blocks import as_tensor, split
+from pmt.store.crossing import buffer_for, moved, send
 from pmt.store.init import ZEROS
 from pmt.store.local import compiled, reference
 from pmt.store.local.backward import Backward, Part, count_ids, ids_of, snapshot
@@ -80,10 +81,17 @@ class LocalStore(Store):
         table.label = beside.label if beside else None
         return table
 
-    def pool(self, tables: Sequence[Any], bags: Bags) -> tuple[Tensor, Pullback]:
+    def pool(
+        self, tables: Sequence[Any], bags: Bags, device: torch.device = CPU
+    ) -> tuple[Tensor, Pullback]:
         shape = (bags.offsets.numel() - 1) // len(tables), sum([t.spec.dim for t in tables])
+        if self.device == CPU != device:
+            out = buffer_for(device, shape, tables[0].spec.dtype)
+            pullback = self.pool_into(out, tables, bags, copies=True)
+            return send(out, device), pullback
         out = torch.empty(shape, dtype=tables[0].spec.dtype, device=self.device)
-        return out, self.pool_into(out, tables, bags, copies=True)
+        pullback = self.pool_into(out, tables, bags.to(self.device), copies=True)
+        return moved(out, device), pullback
 
     def pool_into(
         self, out: Tensor, features: Sequence[Any], bags: Bags, *, copies: bool = False
@@ -97,9 +105,9 @@ class LocalStore(Store):
         plan, winners = locked(tables, self._pool, features, bags, out)
 
         def pullback(gradient: Tensor, wanted: Sequence[Table]) -> list[Table]:
-            if gradient.device != self.device:
-                gradient = gradient.to(self.device)
-            kept = snapshot(gradient) if copies else gradient
+            kept = moved(gradient, self.device)
+            if copies and kept is gradient:
+                kept = snapshot(gradient)
             backward, allocate = (
                 Backward(bags, plan.columns, kept, winners),
                 self._allocate_gradient,
@@ -163,10 +171,10 @@ class LocalStore(Store):
             if parts := None if rule.moves_held else getattr(gradient, "parts", None):
                 fused[engine].append((update, parts))
             elif parts is None:
-                moved = _rows_of(gradient)
+                moving = _rows_of(gradient)
                 if rule.moves_held:
-                    moved = torch.cat([as_tensor(moved), update.state[0].written()]).unique()
-                for ids in split(moved, table.spec.dim):
+                    moving = torch.cat([as_tensor(moving), update.state[0].written()]).unique()
+                for ids in split(moving, table.spec.dim):
                     rows = Backward.of_rows(as_tensor(ids).contiguous(), gradient.read(ids))
                     self._apply(engine, rule, [(update, [(rows, 0)])])
         for engine, work in fused.items():

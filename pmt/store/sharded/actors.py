@@ -69,6 +69,7 @@ class Fleet(NamedTuple):
 
 
 def start(num_shards: int, on: Store, resources: Mapping[str, float], timeout: float) -> Fleet:
+    resources = {name: amount for name, amount in resources.items() if amount}
     while True:
         nodes = (
             _reserve(num_shards, resources, timeout) if resources else _spread(num_shards, timeout)

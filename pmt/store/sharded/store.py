@@ -8,10 +8,12 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
+import torch
 from torch import Tensor
 
 from pmt.errors import Error
-from pmt.store.base import Bags, Pullback, Rule, Spec, Stats, Store, Table
+from pmt.store.base import CPU, Bags, Pullback, Rule, Spec, Stats, Store, Table
+from pmt.store.crossing import moved
 from pmt.store.host import Host
 from pmt.store.local.store import LocalStore
 from pmt.store.sharded import placement
@@ -37,7 +39,8 @@ class Sharded(Store):
 
     `by` splits every table by "row", keeps each "table" whole, or with "auto" splits the large
     ones. A shard that gives no sign of life for `timeout` seconds is lost. `resources` is what Ray
-    is to reserve for each shard, such as `{"CPU": 8}`.
+    is to reserve for each shard, such as `{"CPU": 8}`. With `on=pmt.Gpu()` or `pmt.Uvm()`, that
+    includes one "GPU" unless it says otherwise.
 
     The shards start on first use, and end with `close()` or the program. If torch.distributed is
     initialised by then, its ranks share them.
@@ -63,7 +66,8 @@ class Sharded(Store):
         if not 0 < timeout < 1e9:
             raise ValueError(f"timeout must be a positive, finite number of seconds, not {timeout}")
         self.num_shards, self.on, self.by, self.timeout = num_shards, on or Host(), by, timeout
-        self.resources = dict(resources or {})
+        gpus = {"GPU": 1.0} if self.on.device.type == "cuda" else {}
+        self.resources = gpus | dict(resources or {})
         self._session: Session | None = None
         self._closed = False
         self._starting = threading.RLock()
@@ -159,9 +163,15 @@ class Sharded(Store):
         calls += [(s, ("create", table.key, piece, lazy, beside)) for s, piece in pieces.items()]
         table.lazy = session.call(calls, flush=True)[-1]  # what was freed makes room first
 
-    def pool(self, tables: Sequence[Any], bags: Bags) -> tuple[Tensor, Pullback]:
+    def pool(
+        self, tables: Sequence[Any], bags: Bags, device: torch.device = CPU
+    ) -> tuple[Tensor, Pullback]:
         lookup = Lookup(self.session, tables, bags, self.team.near)
-        return lookup.pool(), lookup.pull_back
+
+        def pullback(gradient: Tensor, wanted: Sequence[Table]) -> list[Table]:
+            return lookup.pull_back(moved(gradient, CPU), wanted)
+
+        return moved(lookup.pool(), device), pullback
 
     def prepare(self, rule: Rule, updates: Sequence[Any]) -> Callable[[], None]:
         writes = [table for update in updates for table in update.changed]

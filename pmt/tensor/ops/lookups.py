@@ -20,6 +20,7 @@ from pmt.internals import (
 )
 from pmt.store import blocks
 from pmt.store.base import CPU, Bags, Table, wide_dtype
+from pmt.store.crossing import moved
 from pmt.store.local.backward import one_per_bag
 from pmt.tensor.bags import (
     advice_for,
@@ -27,6 +28,7 @@ from pmt.tensor.bags import (
     check_offsets,
     check_weights,
     checked_ids,
+    device_for,
     own_integers,
     refuse_tracing,
 )
@@ -57,12 +59,12 @@ class _Pool(torch.autograd.Function):
     def forward(
         ctx: Any, lookup: _Lookup, scales: Tensor | None, *weights: ManagedTensor
     ) -> Tensor:
-        out, ctx.pullback = lookup.tables[0].store.pool(lookup.tables, lookup.bags)
+        out, ctx.pullback = lookup.tables[0].store.pool(lookup.tables, lookup.bags, lookup.device)
         ctx.set_materialize_grads(False)
         ctx.lookup, ctx.tables = lookup, [weight._table for weight in weights]
         if ctx.needs_input_grad[1]:  # that gradient reads the rows, so they must not change first
             ctx.save_for_backward(scales, *weights)
-        return out if lookup.device == CPU else out.to(lookup.device)
+        return out
 
     @staticmethod
     @eager
@@ -92,7 +94,7 @@ def _gradients(ctx: Any, gradient: Tensor, *saved: Tensor) -> tuple[Tensor | Non
 
 
 def _divide_by_frequency(gradient: Table, ids: Tensor) -> None:
-    distinct, counts = ids.unique(return_counts=True)
+    distinct, counts = ids.cpu().unique(return_counts=True)
     rows = gradient.read(distinct)
     gradient.write(distinct, (rows / counts[:, None].to(rows.device)).to(rows.dtype))
 
@@ -103,10 +105,11 @@ def _gradient_of_scales(lookup: _Lookup, gradient: Tensor) -> Tensor:
     batch, wide = len(gradient), wide_dtype(gradient.dtype)
     products = [gradient.new_empty(0, dtype=wide)]
     columns = gradient.split([table.spec.dim for table in lookup.tables], 1)
+    starts = lookup.bags.starts(len(columns))
     for feature, (table, own) in enumerate(zip(lookup.tables, columns, strict=True)):
         ends = offsets[feature * batch : (feature + 1) * batch + 1]
-        for run in blocks.split(range(int(ends[0]), int(ends[-1])), table.spec.dim):
-            at = blocks.as_tensor(run)
+        for run in blocks.split(range(*starts[feature : feature + 2]), table.spec.dim):
+            at = torch.arange(int(run[0]), int(run[-1]) + 1, device=ids.device)
             bags = torch.searchsorted(ends, at, right=True).to(own.device) - 1
             rows = table.read(ids[at]).to(own.device, wide)
             products.append((rows * own[bags]).sum(1))
@@ -136,7 +139,7 @@ def pool(
     """Look up features * batch bags. The caller has refused tracing, and owns and checks `offsets`.
 
     If the last offset is not the number of ids, `end` gives it. Later ids are ignored,
-    as are those equal to `padding`.
+    as are those equal to `padding`. The ids go where `offsets` are, which `device_for` says.
     """
     tables = [weight._table for weight in features]
     dtype, device = tables[0].spec.dtype, ids.device
@@ -145,7 +148,7 @@ def pool(
     if isinstance(scales, ManagedTensor):
         scales = scales.full_tensor()
     with without_overrides():
-        ids = as_integers("ids", ids)
+        ids = as_integers("ids", ids, offsets.device)
         if scales is not None:
             check_weights(scales, ids, dtype, mode)
         kept: Any = None
@@ -155,11 +158,13 @@ def pool(
         elif end is not None and end < ids.numel():
             kept = slice(end)
         if kept is not None:
-            ids, scales = ids[kept], None if scales is None else scales[kept]
+            ids = ids[kept]
+            if scales is not None:
+                scales = scales[kept if type(kept) is slice else moved(kept, scales.device)]
         ids = checked_ids(tables, ids, offsets, mode)
         own = None
         if scales is not None:
-            own = scales.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+            own = moved(scales.detach(), ids.device).clone(memory_format=torch.contiguous_format)
         lookup = _Lookup(tables, Bags(ids, offsets, own, mode), device, by_frequency, coo)
         return _apply(lookup, scales, *dict(zip(tables, features, strict=True)).values())
 
@@ -199,7 +204,8 @@ def embedding(
     refuse_tracing()
     ids = indices.reshape(-1)
     padding = None if padding_idx < 0 else padding_idx
-    offsets = one_per_bag(ids.numel())
+    count, device = ids.numel(), device_for([weight], ids)
+    offsets = one_per_bag(count) if device == CPU else torch.arange(count + 1, device=device)
     out = pool([weight], ids, offsets, padding=padding, by_frequency=scale_grad_by_freq, coo=sparse)
     if padding is not None:  # its row is looked up like any other, but gets no gradient
         row = weight._table.read(range(padding, padding + 1))
@@ -229,7 +235,7 @@ def embedding_bag(
             )
     assert isinstance(weight, ManagedTensor)
     refuse_tracing()
-    offsets = own_integers("offsets", offsets)
+    offsets = own_integers("offsets", offsets, device_for([weight], indices))
     if not include_last_offset:
         offsets = F.pad(offsets, (0, 1), value=indices.numel() if len(offsets) else 0)
     if padding_idx is not None:

@@ -1,0 +1,172 @@
+"""Lookups and updates by the Triton kernels. The caller has locked the tables.
+
+Tables of one dtype and width share their launches. The index of a lazy table, such as a gradient
+that has been read, is on the host. So its rows are copied to where the kernels can number them.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pmt.store.base import ADD, CPU, Bags, Rule, Spec, wide_dtype
+from pmt.store.crossing import moved
+from pmt.store.gpu.launching import launch, tiling, triton_dtype, upload
+from pmt.store.local import reference
+from pmt.store.local.backward import Part, address, count_ids
+from pmt.store.local.plan import Plan
+from pmt_triton import pool as pooling
+from pmt_triton import terms as summing
+from pmt_triton import update as updating
+
+_TERMS_PER_PROGRAM = 256
+
+
+def pool(features: Sequence[Any], plan: Plan, bags: Bags, out: Tensor) -> Tensor | None:
+    """Write the pooled rows to a contiguous matrix on any device, and give the winners of "max"."""
+    tables = {number: table for number, table in enumerate(features) if type(table) is not int}
+    device = next(iter(tables.values())).store.device
+    ids, offsets, weights, mode = bags.to(device)
+    pooled = out if out.device == device else torch.empty_like(out, device=device)
+    winners = torch.empty_like(pooled, dtype=wide_dtype(out.dtype)) if mode == "max" else None
+
+    by_width, copies = defaultdict(list), list[Tensor]()
+    for number, table in tables.items():
+        if table.lazy:
+            start, stop = bags.starts(len(features))[number : number + 2]
+            copies += (
+                table.read(moved(bags.ids[start:stop], CPU)),
+                torch.arange(-start, stop - start, device=device),
+            )
+            source = copies[-2].data_ptr(), copies[-1].data_ptr()
+        else:
+            source = table.column.memory.address(), ids.data_ptr()
+        by_width[table.spec.dim].append((*source, number, plan.columns[number]))
+
+    batch, size = len(out), out.itemsize
+    for dim, records in by_width.items():
+        columns = [column * size for *_, column in records]
+        options = tiling(dim, out.dtype, [pooled.data_ptr(), plan.width * size, *columns])
+        bags_each = -(-batch // options["ROWS"]) * options["ROWS"]
+        arguments = upload(pooling.FEATURE, records, device), offsets, weights, batch
+        options["MODE"] = mode if weights is None else "weighted"
+        results = pooled, winners, plan.width
+        launch(pooling.pool, device, bags_each * len(records), *arguments, *results, **options)
+
+    if pooled is not out:
+        pooled = moved(pooled, out.device)
+        for number, table in tables.items():  # other stores write the other columns
+            own = slice(plan.columns[number], plan.columns[number] + table.spec.dim)
+            out[:, own] = pooled[:, own]
+    return winners
+
+
+def update(rule: Rule, work: Sequence[tuple[Any, Sequence[Part]]]) -> None:
+    """Apply each `Update`'s parts."""
+    fused = defaultdict(list)
+    for job, parts in work:
+        if not count_ids(parts):
+            continue
+        if job.grows:
+            reference.apply(rule, job, *_Terms([job.table], [parts]).sums())
+        else:
+            fused[job.table.spec.dtype, job.table.spec.dim].append((job, parts))
+    for (dtype, _), own in fused.items():
+        terms = _Terms([job.table for job, _ in own], [parts for _, parts in own])
+        records = [
+            _table(
+                rule, key, job.table.spec, job.step, job.seed, *_addresses(job.table, *job.state)
+            )
+            for (job, _), key in zip(own, terms.first_keys, strict=True)
+        ]
+        terms.apply(rule, records, terms.keys, dtype)
+
+
+def _addresses(*tables: Any) -> list[int]:
+    return [table.column.memory.address() for table in tables]
+
+
+def _table(
+    rule: Rule, key: int, spec: Spec, step: int, seed: int, rows: int, one: int = 0, two: int = 0
+) -> tuple[float, ...]:
+    """A TABLE record."""
+    decay = rule.weight_decay, 1 - rule.lr * rule.weight_decay
+    settings = rule.rate(step), rule.eps, *decay, 1 - rule.beta1, 1 - rule.beta2
+    return key, rows, one, two, seed, spec.first, spec.step, *settings
+
+
+class _Terms:
+    """The terms of some tables' gradients, sorted by their keys. There is at least one.
+
+    The tables have one dtype and width. A row's key is its id plus its table's first key.
+    """
+
+    def __init__(self, tables: Sequence[Any], parts: Sequence[Sequence[Part]]) -> None:
+        self._device, self._spec = tables[0].store.device, tables[0].spec
+        device, (_, dim, dtype, *_) = self._device, self._spec
+        *self.first_keys, end = itertools.accumulate([t.spec.rows for t in tables], initial=0)
+        on_device = functools.cache(lambda backward: backward.bags.to(device))
+        records, places, count = [], list[int](), 0
+        for key, own in zip(self.first_keys, parts, strict=True):
+            for backward, feature in own:
+                if size := backward.starts[feature + 1] - backward.starts[feature]:
+                    fields = _part(backward, on_device(backward), feature)
+                    records.append((count, key, *fields))
+                    places += fields[4:8]
+                    count += size
+
+        empty = functools.partial(torch.empty, device=device)
+        keys = empty(
+            count, dtype=torch.int32 if end < 2**31 else torch.int64
+        )  # sorts in half the time
+        has_max = any(backward.winners is not None for own in parts for backward, _ in own)
+        winners = empty(count, 2, dtype=torch.int64) if has_max else None
+        arrays = empty(count, dtype=torch.int64), empty(count, dtype=wide_dtype(dtype)), winners
+        kinds = {"KEY": triton_dtype(keys.dtype), "MAX": has_max}
+        listing = {"DTYPE": triton_dtype(dtype), "ROWS": _TERMS_PER_PROGRAM, **kinds}
+        given = upload(summing.PART, records, device), len(records), count
+        launch(summing.list_terms, device, count, *given, keys, *arrays, **listing)
+
+        self.keys, order = keys.sort(stable=True)
+        chunks = count // summing.CHUNK.value
+        self._arrays = order, *arrays, empty(chunks, dim, dtype=wide_dtype(dtype))
+        self._options = tiling(dim, dtype, places) | kinds
+        launch(summing.sum_chunks, device, chunks, count, self.keys, *self._arrays, **self._options)
+
+    def apply(
+        self, rule: Rule, tables: Sequence[Sequence[float]], keys: Tensor, stored: torch.dtype
+    ) -> None:
+        """Update the tables of some TABLE records, whose rows have the dtype `stored`."""
+        given = upload(updating.TABLE, tables, self._device), len(tables), len(keys), keys
+        options = self._options | {"RULE": rule.name, "STORED": triton_dtype(stored)}
+        launch(updating.update, self._device, len(keys), *given, *self._arrays, **options)
+
+    def sums(self) -> tuple[Tensor, Tensor]:
+        """For one table: its distinct ids, on the host, and the sum of each one's terms."""
+        ids, ranks = self.keys.unique_consecutive(return_inverse=True)
+        dtype = wide_dtype(self._spec.dtype)
+        sums = torch.zeros(len(ids), self._spec.dim, dtype=dtype, device=self._device)
+        table = _table(ADD, 0, self._spec, 1, 0, sums.data_ptr())
+        self.apply(ADD, [table], ranks.to(self.keys.dtype), dtype)
+        return moved(ids, CPU).long(), sums
+
+
+def _part(backward: Any, bags: Bags, feature: int) -> tuple[int, ...]:
+    """The fields of a PART record that follow its first term and its first key."""
+
+    def own_columns(matrix: Tensor | None) -> tuple[int, int]:
+        if matrix is None:
+            return 0, 0
+        size = matrix.itemsize
+        return address(matrix) + backward.columns[feature] * size, matrix.stride(0) * size
+
+    offsets = address(bags.offsets) + 8 * feature * backward.batch
+    lookup = address(bags.ids), offsets, backward.batch, address(bags.weights)
+    matrices = *own_columns(backward.gradient), *own_columns(backward.winners)
+    return *lookup, *matrices, bags.mode == "mean", backward.divisor

@@ -15,7 +15,7 @@ from pmt.checkpoint import live, spread, transfer
 from pmt.checkpoint.chunks import SavedTable
 from pmt.checkpoint.folder import FORMAT
 from pmt.checkpoint.places import Place
-from pmt.errors import CheckpointError
+from pmt.errors import CheckpointError, Error
 from pmt.internals import parameters_of, pytree
 from pmt.optim import RowWiseAdagrad, ledger
 from pmt.optim.base import FusedOptimizer
@@ -143,6 +143,11 @@ class Plan:
                     }
                 elif name not in known and p in optimizer.state:
                     state[number] = optimizer.state[p]
+        if isinstance(optimizer, FusedOptimizer):
+            try:
+                optimizer.checked_state_dict(loaded)
+            except (Error, TypeError, ValueError) as error:
+                raise self.mismatch(f"{kind} cannot take its optimizer's state: {error}") from error
         return loaded
 
     def _match_groups(self, groups: list[list[str]], saved: list[dict[str, Any]]) -> list[Any]:

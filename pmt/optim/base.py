@@ -14,7 +14,7 @@ from torch.optim.optimizer import ParamsT
 from pmt import atomic
 from pmt.errors import Error
 from pmt.internals import eager, without_overrides
-from pmt.optim import ledger
+from pmt.optim import ledger, options
 from pmt.optim.registry import remember
 from pmt.store import blocks
 from pmt.store.base import Rule, Store, Table, Update, wide_dtype
@@ -30,9 +30,11 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     A parameter's state is its `step` and a tensor for each name in `_STATE`. A 16-bit table also
     has the `seed` of its stochastic rounding, and float32 state. A lazy one has a `ledger`.
+    A plain float16 parameter has float32 state too, since `eps` and small squares underflow in it.
     """
 
     _STATE: ClassVar[tuple[str, ...]] = ()
+    _LACKS: ClassVar[frozenset[str]]  # options of torch's optimizer with the same rule
     _ROW_WISE = False
 
     def __init__(self, params: ParamsT, **defaults: Any) -> None:
@@ -44,8 +46,18 @@ class FusedOptimizer(torch.optim.Optimizer):
         remember(self)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        ledger.check_admit_after(param_group.get("admit_after", 1))
+        if isinstance(param_group, dict):  # torch names any other type
+            self._checked_rule(self.defaults | param_group)
         super().add_param_group(param_group)
+
+    def _checked_rule(self, group: dict[str, Any]) -> Rule:
+        """Every step asks for this, since a program may edit a group at any time."""
+        if not self._LACKS.isdisjoint(group):
+            options.refuse_any(group, self._LACKS, type(self).__name__)
+        rule = self._rule(group)
+        if (needed := group.get("admit_after", 1)) != 1 or type(needed) is not int:
+            rule = rule._replace(admit_after=ledger.check_admit_after(needed))
+        return rule
 
     def _rule(self, group: dict[str, Any]) -> Rule:
         raise NotImplementedError
@@ -93,15 +105,22 @@ class FusedOptimizer(torch.optim.Optimizer):
         for rule, parameter, gradient in work:
             state = self.state[parameter]
             state["step"] += 1
-            self._step_plain(rule, parameter, gradient, state)
+            if self._widens(parameter):
+                wide = parameter.float()
+                self._step_plain(rule, wide, gradient.float(), state)
+                parameter.copy_(wide)
+            else:
+                self._step_plain(rule, parameter, gradient, state)
+
+    def _widens(self, parameter: Tensor) -> bool:
+        return parameter.dtype is torch.float16 and bool(self._STATE)
 
     def _plan(self) -> _Step:
         """Work out a step, and make the state that it lacks, without changing anything."""
         step, number = _Step(self), -1
         for group in self.param_groups:
-            rule, updates = self._rule(group), []
-            if admits := (needed := group.get("admit_after", 1)) != 1:
-                rule = rule._replace(admit_after=ledger.check_admit_after(needed))
+            rule, updates = self._checked_rule(group), []
+            admits = rule.admit_after != 1
             for parameter in group["params"]:
                 number += 1
                 if (gradient := get_grad(parameter)) is None:
@@ -132,7 +151,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         if self._ROW_WISE and is_table(state.get("sum")):
             raise Error("row-wise state does not fit a plain weight; make a new optimizer")
         zeros = {name: torch.zeros_like(parameter) for name in self._STATE if name not in state}
-        return state | zeros | {"step": int(state.get("step", 0))}
+        state = state | zeros | {"step": int(state.get("step", 0))}
+        if self._widens(parameter):
+            state |= {name: state[name].to(parameter.device, torch.float32) for name in self._STATE}
+        return state
 
     def _usual_update(self, table: Table, gradient: Any, state: State) -> Update | None:
         """A table's update, if its gradient and state can be used as they are."""
@@ -198,28 +220,60 @@ class FusedOptimizer(torch.optim.Optimizer):
         return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As torch's, but a table's state goes beside its rows and keeps its precision."""
+        """As torch's, but a table's state goes beside its rows and keeps its precision.
+
+        It also takes the state of torch's optimizer with the same rule. If that uses an option
+        which this one lacks, such as `momentum`, it raises `pmt.Error` and changes nothing.
+        """
+        kept: dict[Tensor, State] = {}
+        # These hooks run next to torch's own work, so a user's hooks see all of the state.
+        with (
+            self.register_load_state_dict_pre_hook(lambda _, saved: self._set_aside(saved, kept)),
+            self.register_load_state_dict_post_hook(lambda _: self.state.update(kept), True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def checked_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """A state_dict in this optimizer's terms, or an error if it cannot go on from there."""
+        kind, saved, groups = type(self).__name__, state_dict["state"], []
+        if len(state_dict["param_groups"]) != len(self.param_groups):
+            raise ValueError("loaded state dict has a different number of parameter groups")
+        for own, group in zip(self.param_groups, state_dict["param_groups"], strict=True):
+            has_state = all(saved.get(number) for number in group["params"])
+            groups.append(options.from_saved(group, own.get("admit_after", 1), has_state))
+        states = {}
+        for group in groups:
+            for number in filter(saved.get, group["params"]):
+                state = {name: value for name, value in saved[number].items() if value is not None}
+                if state and set(state) - {"seed", *ledger.NAMES} != {"step", *self._STATE}:
+                    options.refuse_any(group, self._LACKS, kind)  # the cause, if it has one
+                    raise Error(
+                        f"the state of parameter {number} holds {sorted(state)}, "
+                        f"which is not the state of {kind}"
+                    )
+                states[number] = state
+            try:
+                self._checked_rule(group)
+            except KeyError as name:
+                raise Error(f"a saved group lacks {name}, so it is not one of {kind}") from None
+        return state_dict | {"state": saved | states, "param_groups": groups}
+
+    def _set_aside(self, state_dict: dict[str, Any], kept: dict[Tensor, State]) -> dict[str, Any]:
+        """Move the state that torch would cast to its parameter's dtype into `kept`."""
+        state_dict = self.checked_state_dict(state_dict)
         saved = [number for group in state_dict["param_groups"] for number in group["params"]]
         parameters = [parameter for group in self.param_groups for parameter in group["params"]]
-        rest = dict(state_dict["state"])
-        loaded: dict[Tensor, Any] = {}
+        rest = state_dict["state"]
         for number, parameter in zip(saved, parameters, strict=False):
             if not rest.get(number):
                 continue
-            if set(rest[number]) - {"seed", *ledger.NAMES} != {"step", *self._STATE}:
-                raise Error(
-                    f"the state of parameter {number} holds {sorted(rest[number])}, "
-                    f"which is not the state of {type(self).__name__}"
-                )
             if is_table(parameter):
-                loaded[parameter] = self._fitted_state(table_of(parameter), rest.pop(number))
+                kept[parameter] = self._fitted_state(table_of(parameter), rest.pop(number))
+            elif self._widens(parameter):
+                kept[parameter] = self._plain_state(parameter, _without_ledger(rest.pop(number)))
             else:
                 rest[number] = _without_ledger(rest[number])
-        needed = [group.get("admit_after", 1) for group in self.param_groups]
-        super().load_state_dict(state_dict | {"state": rest})
-        for group, own in zip(self.param_groups, needed, strict=True):
-            group.setdefault("admit_after", own)  # which older and stock optimizers do not save
-        self.state.update(loaded)
+        return state_dict
 
 
 class _Step:

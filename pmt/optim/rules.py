@@ -1,8 +1,4 @@
-"""The four optimizers. On a table each touches only the rows in the gradient, weight decay too.
-
-With `admit_after=k`, a lazy table's row is first updated in the kth step whose gradient holds its
-id. Until then it reads as its initial value, and only a counter takes memory.
-"""
+"""The four optimizers. On a table each touches only the rows in the gradient, weight decay too."""
 
 from __future__ import annotations
 
@@ -14,6 +10,7 @@ from torch.optim.adagrad import adagrad
 from torch.optim.adam import adam
 from torch.optim.optimizer import ParamsT
 
+from pmt.optim import options
 from pmt.optim.base import FusedOptimizer
 from pmt.store.base import Rule
 
@@ -27,7 +24,17 @@ def _decayed(rule: Rule, parameter: Tensor, gradient: Tensor) -> Tensor:
 
 
 class SGD(FusedOptimizer):
-    """`torch.optim.SGD` without momentum."""
+    """`torch.optim.SGD` without momentum, for managed tables and plain parameters together.
+
+    On a table, a step moves only the rows in the gradient, and `weight_decay` reaches only those.
+    With `admit_after=k`, a row of a lazy table is first updated in the kth step whose gradient
+    holds its id. Until then it reads as its initial value, and only a counter takes memory.
+
+    A group with `momentum`, `dampening`, `nesterov`, `maximize` or `differentiable` raises
+    `pmt.Error`. For those, use `torch.optim.SGD`, which takes managed tables too.
+    """
+
+    _LACKS = options.OF_SGD
 
     def __init__(
         self, params: ParamsT, lr: float, weight_decay: float = 0, *, admit_after: int = 1
@@ -35,16 +42,25 @@ class SGD(FusedOptimizer):
         super().__init__(params, lr=lr, weight_decay=weight_decay, admit_after=admit_after)
 
     def _rule(self, group: dict[str, Any]) -> Rule:
-        return Rule("sgd", float(group["lr"]), weight_decay=group["weight_decay"])
+        return Rule("sgd", float(group["lr"]), weight_decay=float(group["weight_decay"]))
 
     def _step_plain(self, rule: Rule, parameter: Tensor, gradient: Tensor, state: Any) -> None:
         parameter.add_(_decayed(rule, parameter, gradient), alpha=-rule.lr)
 
 
 class Adagrad(FusedOptimizer):
-    """`torch.optim.Adagrad`, with a sum of squared gradients for each value."""
+    """`torch.optim.Adagrad`, for managed tables and plain parameters together.
+
+    It keeps a sum of squared gradients for each value, which is as large as the table again.
+    On a table, a step moves only the rows in the gradient, and `weight_decay` reaches only those.
+    `admit_after` is as for `pmt.optim.SGD`.
+
+    A group with `lr_decay`, `initial_accumulator_value`, `maximize` or `differentiable` raises
+    `pmt.Error`. For those, use `torch.optim.Adagrad`, which takes managed tables too.
+    """
 
     _STATE = ("sum",)
+    _LACKS = options.OF_ADAGRAD
 
     def __init__(
         self,
@@ -59,19 +75,20 @@ class Adagrad(FusedOptimizer):
 
     def _rule(self, group: dict[str, Any]) -> Rule:
         name: Any = "rowwise_adagrad" if self._ROW_WISE else "adagrad"
-        return Rule(name, float(group["lr"]), group["eps"], group["weight_decay"])
+        return Rule(name, float(group["lr"]), float(group["eps"]), float(group["weight_decay"]))
 
     def _step_plain(self, rule: Rule, parameter: Tensor, gradient: Tensor, state: Any) -> None:
         gradient = _decayed(rule, parameter, gradient)
-        options: Any = {"lr": rule.lr, "eps": rule.eps, "weight_decay": 0, "lr_decay": 0}
+        settings: Any = {"lr": rule.lr, "eps": rule.eps, "weight_decay": 0, "lr_decay": 0}
         tensors = [parameter], [gradient], [state["sum"]], _steps_before(state)
-        adagrad(*tensors, **options, has_sparse_grad=gradient.is_sparse, maximize=False)
+        adagrad(*tensors, **settings, has_sparse_grad=gradient.is_sparse, maximize=False)
 
 
 class RowWiseAdagrad(Adagrad):
     """FBGEMM's exact row-wise Adagrad: one sum for each row, of its mean squared gradient.
 
-    Plain parameters get ordinary Adagrad.
+    A table's state is therefore one column wide. Plain parameters get ordinary Adagrad.
+    The arguments, and the options that are refused, are those of `pmt.optim.Adagrad`.
     """
 
     _ROW_WISE = True
@@ -89,9 +106,17 @@ class RowWiseAdagrad(Adagrad):
 
 
 class LazyAdam(FusedOptimizer):
-    """`torch.optim.SparseAdam` on tables and Adam on plain parameters, with AdamW's decay."""
+    """`torch.optim.SparseAdam` on tables and Adam on plain parameters, with AdamW's decay.
+
+    On a table, only the rows in the gradient move, decay and have their moments updated.
+    `admit_after` is as for `pmt.optim.SGD`.
+
+    A group with `amsgrad`, `maximize`, `capturable`, `differentiable`, or Adam's L2 form of weight
+    decay, raises `pmt.Error`. For those, use `torch.optim.Adam`, which takes managed tables too.
+    """
 
     _STATE = ("exp_avg", "exp_avg_sq")
+    _LACKS = options.OF_ADAM
 
     def __init__(
         self,
@@ -111,11 +136,13 @@ class LazyAdam(FusedOptimizer):
 
     def _rule(self, group: dict[str, Any]) -> Rule:
         beta1, beta2 = map(float, group["betas"])
-        return Rule("adam", float(group["lr"]), group["eps"], group["weight_decay"], beta1, beta2)
+        options.refuse_l2_decay(group)
+        lr, eps, decay = float(group["lr"]), float(group["eps"]), float(group["weight_decay"])
+        return Rule("adam", lr, eps, decay, beta1, beta2)
 
     def _step_plain(self, rule: Rule, parameter: Tensor, gradient: Tensor, state: Any) -> None:
         moments = [state["exp_avg"]], [state["exp_avg_sq"]]
         names = "lr", "eps", "weight_decay", "beta1", "beta2"
-        options: Any = {name: getattr(rule, name) for name in names}
-        options |= {"decoupled_weight_decay": True, "amsgrad": False, "maximize": False}
-        adam([parameter], [gradient.to_dense()], *moments, [], _steps_before(state), **options)
+        settings: Any = {name: getattr(rule, name) for name in names}
+        settings |= {"decoupled_weight_decay": True, "amsgrad": False, "maximize": False}
+        adam([parameter], [gradient.to_dense()], *moments, [], _steps_before(state), **settings)

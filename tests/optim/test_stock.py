@@ -1,5 +1,6 @@
 """`torch.optim` on a managed table."""
 
+import inspect
 import io
 
 import pytest
@@ -72,21 +73,33 @@ def test_without_decay_they_touch_only_the_rows_they_train(kind, options, sparse
     assert all(0 < rows_held(table) <= 24 for table in (bag.weight, *tables))
 
 
-@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}], ids=str)
-@pytest.mark.parametrize("kind", EVERY)
-def test_every_optimizer_matches_or_refuses(small_blocks, kind, options):
+KERNELS = [
+    pytest.param(kind, options, id=f"{kind.__name__}-{next(iter(options), 'default')}")
+    for kind in EVERY
+    for options in ({}, {"foreach": True}, {"fused": True})
+    if options.keys() <= inspect.signature(kind).parameters.keys()
+]
+
+
+@pytest.mark.parametrize(("kind", "options"), KERNELS)
+def test_every_optimizer_matches_on_a_dense_table(small_blocks, kind, options):
     managed, plain = twins(nn.EmbeddingBag(30, 4, sparse=kind is optim.SparseAdam))
-    try:
-        theirs = kind(plain.parameters(), **options)
-    except TypeError:  # it has no such option
-        return
     before = plain.weight.clone()
-    train(plain, theirs, range(6))
-    try:
-        train(managed, kind(managed.parameters(), **options), range(6))
-    except pmt.Error as error:
-        assert "not supported on a managed table" in str(error)
-        assert "fused" in options or kind in (optim.LBFGS, optim.Muon)
-        assert torch.equal(managed.weight, before)
+    for bag in (managed, plain):
+        train(bag, kind(bag.parameters(), **options), range(6))
+    assert not torch.equal(plain.weight, before)
+    assert_same(managed.weight, plain.weight)
+
+
+@pytest.mark.parametrize(("kind", "options"), KERNELS)
+def test_every_optimizer_matches_or_refuses_on_a_lazy_table(small_blocks, kind, options):
+    bag = nn.EmbeddingBag(30, 4, sparse=kind is optim.SparseAdam)
+    managed, plain = twins(bag, pmt.Host(lazy=True))
+    if kind in (optim.LBFGS, optim.Muon) or ("fused" in options and issubclass(kind, optim.Adam)):
+        with pytest.raises(pmt.Error, match="not supported on a managed table"):
+            train(managed, kind(managed.parameters(), **options), range(6))
+        assert torch.equal(managed.weight, plain.weight)
     else:
+        for bag in (managed, plain):
+            train(bag, kind(bag.parameters(), **options), range(6))
         assert_same(managed.weight, plain.weight)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from pmt.errors import Error
 from pmt.internals import children_of, eager, function_mode_is_active, weights_of
 from pmt.nn.embedding import EmbeddingBag
+from pmt.nn.jagged import in_order
 from pmt.store.base import Store
 from pmt.tensor import table_of
 from pmt.tensor.bags import check_offsets, own_integers, refuse_tracing
@@ -22,7 +23,12 @@ class EmbeddingBagCollection(nn.Module):
     """Pools several features in one kernel launch, or in one message to each shard.
 
     `tables` maps each table's name to its (rows, dim). `features` maps each feature to its table;
-    by default each table has one feature of the same name.
+    by default each table has one feature of the same name. To send one key of a
+    `KeyedJaggedTensor` into several tables, name those features "key@table", as TorchRec does.
+
+    `mode` is "sum", "mean" or "max", and holds for all tables. Their rows have `dtype`, live in
+    `storage`, which is `pmt.Host()` by default, and start standard normal. A table's weight is
+    `embedding_bags[name].weight`; the collection reads nothing else of that module.
     """
 
     def __init__(
@@ -59,41 +65,30 @@ class EmbeddingBagCollection(nn.Module):
 
         `ids` holds every bag of the first feature, then every bag of the second, and so on, and
         `offsets` has features * batch + 1 entries. Or pass TorchRec's `KeyedJaggedTensor` alone,
-        and get a `KeyedTensor`.
+        and get a `KeyedTensor`; its weights and its `inverse_indices` are used if it has them.
+        The result has the tables' dtype, to which float32 `per_sample_weights` are converted.
         """
         bags = children_of(self.embedding_bags)
         weights = weights_of([bags[name] for name in self.features.values()])
         if offsets is not None:
-            return pool_features(weights, ids, offsets, per_sample_weights, self.mode)
-        if not hasattr(ids, "weights_or_none") or per_sample_weights is not None:
+            return self._pool(weights, ids, offsets, per_sample_weights)
+        if not hasattr(ids, "inverse_indices_or_none") or per_sample_weights is not None:
             raise TypeError("expected ids and offsets, or a KeyedJaggedTensor alone")
         from torchrec.sparse.jagged_tensor import KeyedTensor
 
-        pooled = pool_features(weights, *in_order(ids, list(self.features)), self.mode)
+        pooled = self._pool(weights, *in_order(ids, list(self.features)))
         dims = [weight.shape[1] for weight in weights]
         return KeyedTensor(list(self.features), dims, pooled)
 
+    def _pool(
+        self, weights: Sequence[Tensor], ids: Tensor, offsets: Tensor, scales: Tensor | None
+    ) -> Any:
+        if scales is not None and scales.dtype is torch.float32 is not weights[0].dtype:
+            scales = scales.to(weights[0].dtype)
+        return pool_features(weights, ids, offsets, scales, self.mode)
+
     def extra_repr(self) -> str:
         return f"features={self.features}, mode={self.mode!r}"
-
-
-def in_order(jagged: Any, features: list[str]) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The ids, offsets and weights of some keys. Lengths stay tensors, for export's sake."""
-    keys, ids, weights = list(jagged.keys()), jagged.values(), jagged.weights_or_none()
-    if jagged.variable_stride_per_key():
-        raise Error("a KeyedJaggedTensor whose keys have different batch sizes is not supported")
-    if keys == features:
-        return ids, jagged.offsets(), weights
-    if missing := [feature for feature in features if feature not in keys]:
-        raise KeyError(f"the KeyedJaggedTensor lacks the features {missing}")
-    order = [keys.index(feature) for feature in features]
-    shape = len(keys), jagged.lengths().shape[0] // len(keys)
-    lengths = jagged.lengths().reshape(shape)[order].flatten().long()
-    starts = jagged.offsets()[:-1].reshape(shape)[order].flatten()
-    offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
-    shifts = (starts - offsets[:-1]).repeat_interleave(lengths)
-    positions = torch.arange(shifts.shape[0], device=shifts.device) + shifts
-    return ids[positions], offsets, None if weights is None else weights[positions]
 
 
 @eager
@@ -116,6 +111,11 @@ def pool_features(
         raise Error(f"the last of the offsets is {end}, but there are {count} ids")
     if fuses(weights) and not left_to_torch(weights[0]):
         return pool(weights, ids, ends, scales, mode)
+    if scales is not None and scales.shape != ids.shape:  # the slices below would hide it
+        raise ValueError(
+            f"per_sample_weights has shape {tuple(scales.shape)}, "
+            f"but the ids have {tuple(ids.shape)}"
+        )
     pooled = []
     for feature, weight in enumerate(weights):
         own = offsets[feature * batch : (feature + 1) * batch + 1].to(ids.dtype)

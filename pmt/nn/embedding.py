@@ -21,7 +21,11 @@ def _weight_for(
 
 
 class Embedding(nn.Embedding):
-    """`nn.Embedding` with its rows in `storage`, which takes the place of `device`."""
+    """`nn.Embedding` with its rows in `storage`, which takes the place of `device`.
+
+    It takes torch's arguments, and ignores `device`. `storage` is `pmt.Host()` by default.
+    The weight never exists as a plain tensor, so a lazy or disk table may be larger than memory.
+    """
 
     def __init__(
         self,
@@ -52,12 +56,17 @@ class Embedding(nn.Embedding):
     def from_pretrained(
         cls, embeddings: Tensor, *args: Any, storage: Store | None = None, **kwargs: Any
     ) -> Self:
+        """As torch's, but it copies `embeddings` into `storage`."""
         module: Self = super().from_pretrained(from_tensor(embeddings, storage), *args, **kwargs)
         return module
 
 
 class EmbeddingBag(nn.EmbeddingBag):
-    """`nn.EmbeddingBag` with its rows in `storage`, as for `pmt.Embedding`."""
+    """`nn.EmbeddingBag` with its rows in `storage`, which takes the place of `device`.
+
+    It takes torch's arguments, and ignores `device`. `storage` is `pmt.Host()` by default.
+    To pool many tables in one call, use `pmt.EmbeddingBagCollection`.
+    """
 
     def __init__(
         self,
@@ -90,4 +99,5 @@ class EmbeddingBag(nn.EmbeddingBag):
     def from_pretrained(
         cls, embeddings: Tensor, *args: Any, storage: Store | None = None, **kwargs: Any
     ) -> nn.EmbeddingBag:
+        """As torch's, but it copies `embeddings` into `storage`."""
         return super().from_pretrained(from_tensor(embeddings, storage), *args, **kwargs)

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from pmt.errors import Error
 from pmt.internals import PARAMETER_MARK, load_hooks_of, parameters_of, reattach_hooks
-from pmt.nn.ties import Ties
+from pmt.nn.initial import count_writes, initialise
+from pmt.nn.ties import Ties, is_tied_in_load
 from pmt.store.base import Store
 from pmt.tensor import ManagedTensor, from_tensor, is_table, table, table_of
 from pmt.tensor.plain import in_ram, is_streamed
@@ -27,15 +28,19 @@ Chooser = Callable[[str, nn.Module], Store | None]
 def manage(model: Model, storage: Store | Chooser | None = None) -> Model:
     """Move the weight of each `nn.Embedding` and `nn.EmbeddingBag` to `storage`, in place.
 
-    `storage` may be a function of a module's name and the module, which gives its storage, or
-    `None` to leave it as it is. Weights that are managed already move only if a storage is given.
+    `storage` is `pmt.Host()` by default. It may be a function of a module's name and the module,
+    which gives its storage, or `None` to leave it as it is. Weights that are managed already move
+    only if a storage is given. Call this before the model runs or is compiled. It returns `model`.
 
-    Each parameter stays the same Python object, so ties and existing optimizers still hold. A
-    weight on the meta device is initialised in the store, by its module's `reset_parameters`.
+    Each parameter stays the same Python object, so ties and existing optimizers still hold.
+
+    A weight on the meta device is initialised in the store, by its module's `reset_parameters`, and
+    in a TorchRec collection by its config's `init_fn`. Any other initialisation must come after
+    this call. If the model has already done one, and not through `.data`, there is a warning.
     """
     modules = _choose(model, storage)
     moves: dict[int, tuple[Tensor, Tensor]] = {}
-    unset, tied = [], []
+    unset, tied = {}, []
     ties = Ties(model)
     for name, (module, store) in modules.items():
         weight = parameters_of(module).get("weight")
@@ -48,7 +53,7 @@ def manage(model: Model, storage: Store | Chooser | None = None) -> Model:
             continue
         if weight.is_meta:
             managed = table(weight.shape[0], weight.shape[1], weight.dtype, store)
-            unset.append(module)
+            unset[name] = module, count_writes(weight)
         else:
             managed = from_tensor(weight, store)
         table_of(managed).rename((is_table(weight) and table_of(weight).label) or name or None)
@@ -61,8 +66,8 @@ def manage(model: Model, storage: Store | Chooser | None = None) -> Model:
         respec(weight, tied=True)
     for module, _ in modules.values():
         keep_managed(module)
-    for module in unset:
-        module.reset_parameters()
+    if unset:
+        initialise(model, unset)
     return model
 
 
@@ -90,7 +95,12 @@ def _choose(
 
 
 def unmanage(model: Model) -> Model:
-    """Turn each managed parameter back into a plain one, in place."""
+    """Turn each managed parameter back into a plain one, in place, and return `model`.
+
+    All of its rows are copied to the device that the parameter reports, so they must fit there.
+    That is the CPU for host and disk tables, even after `model.cuda()`; call that again to move
+    the plain weights. Each parameter stays the same Python object, and keeps its gradient.
+    """
     managed = [p for p in model.parameters() if isinstance(p, ManagedTensor)]
     plain = {table_of(weight): weight for weight in managed}
     copies = {rows: weight.full_tensor().detach() for rows, weight in plain.items()}
@@ -133,8 +143,8 @@ def _gradient_for(weight: Tensor, gradient: Tensor) -> Tensor:
         managed: Any = blank(weight, gradient.dtype, lazy).copy_(gradient)
         return respec(managed, coo=gradient.is_sparse)
     if isinstance(gradient, ManagedTensor):
-        return gradient.coalesce() if gradient.is_sparse else gradient.full_tensor()
-    return gradient
+        gradient = gradient.coalesce() if gradient.is_sparse else gradient.full_tensor()
+    return gradient.to(weight.device)
 
 
 def keep_managed(module: nn.Module) -> None:
@@ -157,6 +167,10 @@ def _adopt(
     store = table_of(weight).store if is_table(weight) else None
     if store and value.shape == weight.shape:
         in_place = is_table(value) and table_of(value).store is store
-        if not in_place and is_table(weight) and weight._spec.tied:
+        if (
+            not in_place
+            and is_table(weight)
+            and (weight._spec.tied or is_tied_in_load(weight, value))
+        ):
             raise Error(f"assign=True would untie '{prefix}weight'; load without it")
         state[prefix + "weight"] = value if in_place else from_tensor(value, store)

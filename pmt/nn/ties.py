@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import defaultdict
 from typing import Any
 
@@ -33,6 +34,28 @@ class Ties:
                     "doing so; make that the same parameter, or a clone"
                 )
         return sharers
+
+
+def is_tied_in_load(weight: ManagedTensor, value: Tensor) -> bool:
+    """Whether the running `load_state_dict` has this weight, or its new value, under two names.
+
+    Torch shows a hook only its own module and keys, so the rest is read from the caller's frame.
+    The state counts too, because the load may have replaced the weight's other holder by now.
+    """
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not nn.Module.load_state_dict.__code__:
+        frame = frame.f_back
+    if frame is None:
+        return False
+    model, state = frame.f_locals["self"], frame.f_locals["state_dict"]
+    holders = [each for _, each in model.named_parameters(remove_duplicate=False)]
+    values = [each for each in state.values() if isinstance(each, Tensor)]
+    return _occurrences(weight, holders) > 1 or _occurrences(value, values) > 1
+
+
+def _occurrences(tensor: Tensor, tensors: list[Tensor]) -> int:
+    memory = _memory(tensor)
+    return sum(_memory(each) == memory and _geometry(each) == _geometry(tensor) for each in tensors)
 
 
 def _memory(tensor: Tensor) -> object:

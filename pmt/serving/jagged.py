@@ -1,4 +1,4 @@
-"""TorchRec's classes, recognised without importing TorchRec."""
+"""Tracing TorchRec's own collection as one lookup."""
 
 from __future__ import annotations
 
@@ -8,12 +8,10 @@ from typing import Any
 
 from torch import nn
 
-from pmt.internals import has_forward_hooks
-from pmt.nn.collection import in_order, pool_features
-
-
-def is_torchrec(value: Any, name: str) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torchrec"), name, ()))
+from pmt.errors import Error
+from pmt.internals import has_forward_hooks, parameters_of
+from pmt.nn.collection import pool_features
+from pmt.nn.jagged import in_order, is_torchrec
 
 
 def fuse_collections(model: nn.Module) -> None:
@@ -30,9 +28,19 @@ def _is_stock(collection: Any) -> bool:
     bags = list(collection.embedding_bags.values())
     return (
         type(collection) is sys.modules["torchrec"].EmbeddingBagCollection
+        and "forward" not in vars(collection)
+        and all(map(_only_pools, bags))
         and len({(bag.mode, bag.weight.dtype) for bag in bags}) == 1
-        and all(bag.padding_idx is None and bag.max_norm is None for bag in bags)
-        and not any(map(has_forward_hooks, bags))
+    )
+
+
+def _only_pools(bag: Any) -> bool:
+    return (
+        getattr(bag.forward, "__func__", None) is nn.EmbeddingBag.forward
+        and "weight" in parameters_of(bag)
+        and bag.padding_idx is None
+        and bag.max_norm is None
+        and not has_forward_hooks(bag)
     )
 
 
@@ -40,6 +48,8 @@ def _forward(collection: Any, features: Any) -> Any:
     configs = collection.embedding_bag_configs()
     bags = [collection.embedding_bags[c.name] for c in configs for _ in c.feature_names]
     ids, offsets, scales = in_order(features, [name for c in configs for name in c.feature_names])
+    if collection.is_weighted() and scales is None:
+        raise Error("the collection has is_weighted=True, but the KeyedJaggedTensor has no weights")
     scales = scales if collection.is_weighted() else None
     pooled = pool_features([bag.weight for bag in bags], ids, offsets, scales, bags[0].mode)
     dims = [bag.embedding_dim for bag in bags]

@@ -12,11 +12,12 @@ from torch.overrides import TorchFunctionMode
 
 from pmt.checkpoint.live import identity
 from pmt.errors import Error
-from pmt.internals import assert_size, pytree, version_of
+from pmt.internals import assert_size, pytree, root_of, version_of
 from pmt.nn.collection import pool_features
 from pmt.serving.bags import Bags, bounds_of
 from pmt.serving.banks import Bank, Member
 from pmt.serving.lookups import Lookup, look_up
+from pmt.serving.signature import NO_PACKING
 from pmt.serving.targets import Target
 from pmt.tensor import ManagedTensor
 
@@ -25,10 +26,11 @@ MAX_COMPUTED = 1 << 26
 _MAX_GATHERED = 1 << 16  # rows; a longer slice is a view of the whole table
 
 _METADATA = (
-    *("device", "dim", "dtype", "element_size", "is_floating_point", "is_nested", "is_sparse"),
-    *("is_cpu", "is_cuda", "is_meta", "layout", "ndim", "numel", "requires_grad", "shape", "size"),
-    "__len__",
+    *("dim", "dtype", "element_size", "is_floating_point", "is_nested", "is_sparse", "is_meta"),
+    *("layout", "ndim", "numel", "requires_grad", "shape", "size", "__len__"),
 )
+
+_ON_CPU = torch.empty(0, device="cpu")
 
 Function = Callable[..., Any]
 
@@ -64,12 +66,14 @@ class Redirect(TorchFunctionMode):
             return result
         args, kwargs = pytree.tree_map_only(Tensor, lambda t: self.whole(t, name), (args, kwargs))
         result = func(*args, **kwargs)
+        # The `_foreach` ops count no versions while they are traced.
+        listed = (
+            args[0] if name.endswith("_") and args and isinstance(args[0], list | tuple) else ()
+        )
+        written = {id(root_of(each)) for each in listed if isinstance(each, Tensor)}
         for rows, version, member in self._lent:
-            if version_of(rows) != version:
-                raise Error(
-                    f"the model calls {name} on table '{member.name}' in eval mode, "
-                    "but the tables of an export never change"
-                )
+            if version_of(rows) != version or (written and id(root_of(rows)) in written):
+                raise _written(member, f"calls {name}")
         return result
 
     def find(self, value: Any) -> Member | None:
@@ -127,6 +131,17 @@ def _metadata(redirect: Redirect, func: Function, /, *args: Any, **kwargs: Any) 
     return func(*args, **kwargs)
 
 
+@_handles("device", "get_device", "is_cpu", "is_cuda")
+def _device(redirect: Redirect, func: Function, tensor: Tensor) -> Any:
+    """An export is traced and served on the CPU, wherever the live table is."""
+    return func(_ON_CPU if redirect.find(tensor) else tensor)
+
+
+@_handles("_pack_padded_sequence")
+def _packing(*args: Any, **kwargs: Any) -> None:
+    raise Error(NO_PACKING)
+
+
 @_handles("_set_grad_enabled")
 def _no_gradient_is_served(*args: Any) -> None:
     return None
@@ -135,6 +150,13 @@ def _no_gradient_is_served(*args: Any) -> None:
 @_handles(Tensor.data.__get__)  # type: ignore[attr-defined]
 def _data(redirect: Redirect, func: Function, tensor: Tensor) -> Tensor:
     return tensor  # torch.export loses track of any tensor here
+
+
+@_handles(Tensor.data.__set__)  # type: ignore[attr-defined]
+def _assign_data(redirect: Redirect, func: Function, tensor: Tensor, value: Tensor) -> Any:
+    if member := redirect.find(tensor):
+        raise _written(member, "sets .data")
+    return NotImplemented
 
 
 @_handles("__repr__")
@@ -148,12 +170,12 @@ def _alias(redirect: Redirect, func: Function, /, *args: Any, **kwargs: Any) -> 
     return args[0] if args and redirect.find(args[0]) else NotImplemented
 
 
-@_handles("type_as", *(name for name in dir(Tensor) if name.startswith("new_")))
+@_handles("to", "type_as", *(name for name in dir(Tensor) if name.startswith("new_")))
 def _of_the_same_dtype(redirect: Redirect, func: Function, /, *args: Any, **kwargs: Any) -> Any:
-    at = int(_name_of(func) == "type_as")
+    at = int(_name_of(func) in ("to", "type_as"))
     if len(args) <= at or not redirect.find(args[at]):
         return NotImplemented
-    example = torch.empty(0, dtype=args[at].dtype)
+    example = torch.empty(0, dtype=args[at].dtype, device="cpu")
     rest = [redirect.whole(each, _name_of(func)) for each in (*args[:at], example, *args[at + 1 :])]
     return func(*rest, **kwargs)
 
@@ -233,6 +255,8 @@ def _collection(
         raise Error(
             "a collection's weight is computed, as by a parametrization; remove that to export it"
         )
+    if len({table.dtype for table in tables}) > 1:
+        raise Error("a collection's tables differ in dtype; give them one dtype to export it")
     batch = (offsets.shape[0] - 1) // len(tables)
     assert_size(offsets.shape[0] == len(tables) * batch + 1)
     shape = batch, sum(table.shape[1] for table in tables)
@@ -267,6 +291,13 @@ def _index(redirect: Redirect, func: Function, table: Tensor, index: Any) -> Any
             ids = torch.arange(len(rows)) * rows.step + rows.start
             return redirect.lend(redirect.rows(member, ids), member)
     return NotImplemented
+
+
+def _written(member: Member, action: str) -> Error:
+    return Error(
+        f"the model {action} on table '{member.name}' in eval mode, "
+        "but the tables of an export never change"
+    )
 
 
 def _renormed(rows: Tensor, max_norm: float | None, norm_type: float) -> Tensor:

@@ -8,14 +8,22 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from pmt.checkpoint import tree
+from pmt.errors import Error
+from pmt.nn.jagged import inverse_of, is_torchrec
 from pmt.serving.bags import bounds_of
-from pmt.serving.jagged import is_torchrec
 
 Place = tuple[Any, ...]
 """The keys, indices and fields that lead to a leaf, starting with the argument's name."""
+
+NO_PACKING = (
+    "packed sequences cannot be exported, since their shapes depend on the values of the lengths; "
+    "run the recurrent layer on the padded batch, and pick each last output by its length"
+)
 
 _CONSTANT = None | str | int | float
 _LEAF = Tensor | _CONSTANT
@@ -27,23 +35,42 @@ def _children(value: Any, place: Place) -> Iterable[tuple[Any, Any]] | None:
         return None
     if isinstance(value, Mapping):
         return value.items()
+    if isinstance(value, PackedSequence):
+        raise Error(NO_PACKING)
     if isinstance(value, list | tuple):
         return enumerate(value)
     if is_torchrec(value, "KeyedJaggedTensor"):
-        if value.variable_stride_per_key():
-            raise ValueError(f"{name_of(place)} has a batch size for each key, which cannot export")
-        return [
-            ("keys", "|".join(value.keys())),
-            ("values", value.values()),
-            ("lengths", value.lengths()),
-            ("weights", value.weights_or_none()),
-        ]
+        return _take_apart(value).items()
     if dataclasses.is_dataclass(value):
         return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
     raise TypeError(
         f"{name_of(place)} is a {type(value).__name__}; an export takes tensors, constants and "
         "KeyedJaggedTensors, in lists, tuples, dicts and dataclasses"
     )
+
+
+def _take_apart(jagged: Any) -> dict[str, Any]:
+    """What belongs to one key is a leaf of its own, so that no size counts the keys."""
+    parts = {
+        "keys": "|".join(jagged.keys()),
+        "values": jagged.values(),
+        "lengths": jagged.lengths(),
+        "weights": jagged.weights_or_none(),
+    }
+    if inverse := inverse_of(jagged):
+        parts["inverse_indices"] = dict(zip(*inverse, strict=True))
+        if jagged.variable_stride_per_key():
+            strides = torch.tensor(jagged.stride_per_key(), device="cpu")
+            parts["stride_per_key"] = dict(zip(jagged.keys(), strides, strict=True))
+    return parts
+
+
+def _put_together(jagged: Any, parts: dict[str, Any]) -> Any:
+    if inverse := parts.get("inverse_indices"):
+        parts["inverse_indices"] = list(inverse), torch.stack(list(inverse.values()))
+    if strides := parts.pop("stride_per_key", None):
+        parts["stride_per_key_per_rank"] = torch.stack(list(strides.values())).unsqueeze(1)
+    return type(jagged)(**parts | {"keys": jagged.keys(), "offsets": bounds_of(parts["lengths"])})
 
 
 def replace_leaves(value: Any, replace: Callable[[Place, Any], Any], place: Place = ()) -> Any:
@@ -56,8 +83,7 @@ def replace_leaves(value: Any, replace: Callable[[Place, Any], Any], place: Plac
     if isinstance(value, list | tuple):
         return getattr(value, "_make", type(value))(parts.values())
     if is_torchrec(value, "KeyedJaggedTensor"):
-        parts |= {"keys": value.keys(), "offsets": bounds_of(parts["lengths"])}
-        return type(value)(**parts)
+        return _put_together(value, parts)
     value = copy.copy(value)
     for name, item in parts.items():
         object.__setattr__(value, name, item)  # also if it is frozen

@@ -16,6 +16,8 @@ from pmt.serving.signature import Place, name_of
 
 _CASTS = {"contiguous", "cpu", "detach", "double", "float", "half", "to"}
 _RESHAPES = {"flatten", "reshape", "view"}
+_RECURRENT = {"gru", "lstm", "rnn_relu", "rnn_tanh"}
+_SPLITS = {"__iter__", "split", "unbind"}
 _SQUEEZED = "the model squeezes a size that is 1 in the example, but may vary; give a larger one"
 
 
@@ -63,6 +65,47 @@ class AllowSizeOne(TorchFunctionMode):
 
 def _not_one(condition: Any) -> bool:
     return getattr(condition, "rel_op", None) == "!=" and condition.rhs == 1
+
+
+class WatchLoops(TorchFunctionMode):
+    """Finds the sizes of the inputs that a loop or a Python number fixes, and tracing unrolls.
+
+    The live model takes other sizes there. That is not so where an op fixes a size, as a linear
+    layer does its input's width, or where ids are split into their features.
+    """
+
+    def __init__(self, fakes: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.fixed: set[tuple[int, int]] = set()  # the number of an input, and one of its dims
+        self._open = {
+            (number, dim): size
+            for number, fake in enumerate(fakes)
+            for dim, size in enumerate(fake.shape)
+            if dim and isinstance(size, torch.SymInt)
+        }
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **(kwargs or {}))
+        self.fixed |= self._newly_fixed()  # by Python, since the last op
+        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
+        by_op = self._newly_fixed()
+        if name in _RECURRENT or (by_op and name in _SPLITS and args[0].is_floating_point()):
+            self.fixed |= by_op
+        return result
+
+    def _newly_fixed(self) -> set[tuple[int, int]]:
+        found = {place for place, size in self._open.items() if _is_fixed(size)}
+        for place in found:
+            del self._open[place]
+        return found
+
+
+def _is_fixed(size: Any) -> bool:
+    bounds = size.node.shape_env.var_to_range.get(size.node.expr)
+    return bool(size.node.expr.is_number or (bounds is not None and bounds.is_singleton()))
 
 
 class GuardSqueezes(TorchFunctionMode):

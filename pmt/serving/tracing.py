@@ -67,8 +67,9 @@ def trace(
         named = signature.replace_leaves(given, dict(zip(places, inputs, strict=True)).get)
         call = tuple(named.pop(name) for name in positional), named
         redirect = Redirect(others[0], banks, target)
-        with sizes.GuardSqueezes(), redirect:
+        with sizes.WatchLoops(inputs) as loops, sizes.GuardSqueezes(), redirect:
             result = torch.func.functional_call(model, dense, *call)
+        found["unrolled"] = loops.fixed
         found["output"], outputs = signature.flatten_output(result)
         found["lookups"] = redirect.lookups
         return tuple(redirect.whole(output, "its caller") for output in outputs)
@@ -84,6 +85,8 @@ def trace(
         if dynamic_shapes is not None or not batch_of_one:
             raise Error(f"the exported program would not take the example: {error}") from None
         return trace(model, args, kwargs, None, banks, target, batch_of_one=False)
+    if dynamic_shapes is None:
+        _warn_of_unrolled_sizes(described, found["unrolled"])
     if dynamic_shapes is None and batch_of_one:
         _warn_of_fixed_sizes(described)
     constants = {name_of(place): leaf for place, leaf in leaves.items() if place not in places}
@@ -131,14 +134,22 @@ def _export(
     dims: Sequence[Any],
     others: Sequence[Tensor],
 ) -> ExportedProgram:
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
     with torch.inference_mode(False), torch.no_grad(), sizes_may_be_zero_or_one():
-        return torch.export.export(
-            _Module(run, dense, len(inputs)),
-            (*inputs, *others),
-            dynamic_shapes=((*dims, *[None] * len(others)),),
-            strict=False,
-            prefer_deferred_runtime_asserts_over_guards=True,
-        )
+        try:
+            return torch.export.export(
+                _Module(run, dense, len(inputs)),
+                (*inputs, *others),
+                dynamic_shapes=((*dims, *[None] * len(others)),),
+                strict=False,
+                prefer_deferred_runtime_asserts_over_guards=True,
+            )
+        except GuardOnDataDependentSymNode as error:
+            raise Error(
+                "the model branches or loops on the values of a tensor, which an export cannot "
+                "trace; use torch.where, a mask or torch.cond there. The traceback shows the line"
+            ) from error
 
 
 class _Module(nn.Module):
@@ -174,6 +185,19 @@ def _warn_of_fixed_sizes(entries: Sequence[Mapping[str, Any]]) -> None:
                 "if not, pass dynamic_shapes",
                 stacklevel=4,
             )
+
+
+def _warn_of_unrolled_sizes(
+    entries: Sequence[Mapping[str, Any]], places: set[tuple[int, int]]
+) -> None:
+    for number, dim in sorted(places):
+        name, size = entries[number]["name"], entries[number]["example"][dim]
+        warnings.warn(
+            f"the export takes '{name}' only with {size} as its size {dim}, because a loop or a "
+            "recurrent layer runs over that size. Pad requests to it, and pass dynamic_shapes "
+            "to say that it is meant to be fixed",
+            stacklevel=4,
+        )
 
 
 def _dense_tensors(model: nn.Module, banks: Sequence[Bank]) -> dict[str, Tensor]:

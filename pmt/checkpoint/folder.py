@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-from pmt.checkpoint import tensor_file, tree
+from pmt.checkpoint import schema, tensor_file, tree
 from pmt.checkpoint.chunks import Chunk, SavedTable
 from pmt.checkpoint.commit import Draft, contents, data_folders, drafting
 from pmt.checkpoint.manifest import Format, Link, reading
@@ -13,9 +13,27 @@ from pmt.checkpoint.parallel import in_parallel
 from pmt.checkpoint.places import PathLike, Place, place_at
 from pmt.errors import CheckpointError
 from pmt.store.base import Spec
-from pmt.store.init import Init
 
-FORMAT = Format("checkpoint", version=2, writer="save")
+_CHUNKS = [{"file": str, "start": int, "stop": int, "step": int, "held": int}]
+_TABLE = {
+    "rows": int,
+    "dim": int,
+    "dtype": str,
+    "init": (schema.NULL, dict),
+    "delta": bool,
+    "chunks": _CHUNKS,
+    "removed?": _CHUNKS,
+}
+_FIELDS = {
+    "data": str,
+    "base": schema.BASE,
+    "files": schema.FILES,
+    "tensors": str,
+    "tables": {str: _TABLE},
+}
+_OPTIMIZER = {"type": str, "state": {str: dict}, "param_groups": [{"params": [str]}]}
+
+FORMAT = Format("checkpoint", version=2, writer="save", fields=_FIELDS)
 CHECKS_AT_ONCE = 4
 
 
@@ -109,8 +127,8 @@ def _open_chain(links: list[Link], tables: dict[str, SavedTable]) -> Checkpoint:
             folders=[folder for folder, _ in links],
             manifest=manifest,
             tables=tables,
-            model=decode("model"),
-            optimizers=decode("optimizers"),
+            model=schema.checked(decode("model"), {str: object}, "model"),
+            optimizers=schema.checked(decode("optimizers"), [_OPTIMIZER], "optimizers"),
             extra=tree.decode(manifest["extra"], tensor=lambda name: tensors[name].clone()),
         )
 
@@ -120,7 +138,7 @@ def _table(
 ) -> SavedTable:
     entry = manifest["tables"][name]
     spec = Spec(entry["rows"], entry["dim"], tree.dtype_named(entry["dtype"]))
-    init = Init(**tree.decode(entry["init"])) if entry["init"] else None
+    init = None if entry["init"] is None else schema.decode_init(entry["init"])
     chunks = tuple(
         Chunk(folder, c["file"], c["start"], c["stop"], c["step"], c["held"], key == "removed")
         for key in ("removed", "chunks")

@@ -8,12 +8,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 
+from pmt.checkpoint import schema
 from pmt.checkpoint.places import Missing, Place, Unreachable
 from pmt.errors import CheckpointError
 
 T = TypeVar("T")
 
 ATTEMPTS = 10
+
+_DAMAGE = ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError
 
 Link = tuple[Place, dict[str, Any]]
 """A folder and its manifest."""
@@ -43,7 +46,7 @@ def reading(folder: Place, name: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error}") from error
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except _DAMAGE as error:
         raise CheckpointError(f"{path} is damaged: {type(error).__name__}: {error}") from error
 
 
@@ -53,6 +56,7 @@ class Format(NamedTuple):
     kind: str
     version: int  # the newest; every earlier one must stay readable
     writer: str  # what writes one, for messages
+    fields: dict[str, Any]  # the `schema` of all versions
 
     @property
     def manifest(self) -> str:
@@ -72,6 +76,7 @@ class Format(NamedTuple):
                 raise Missing(f"there is no {self.kind} at {folder}: {error}") from None
             if not isinstance(manifest, dict) or manifest.get("format") != f"pmt.{self.kind}":
                 raise CheckpointError(f"{path} is not the manifest of a pmt {self.kind}")
+            schema.check(manifest, {"version": int})
             if manifest["version"] > self.version:
                 raise CheckpointError(
                     f"{path} has format version {manifest['version']}, which is newer than this "
@@ -79,6 +84,7 @@ class Format(NamedTuple):
                 )
             if manifest["checksum"] != _checksum(manifest):
                 raise CheckpointError(f"{path} is damaged: its checksum does not match")
+            schema.check(manifest, self.fields)
         return manifest
 
     def check_current(self, folder: Place, manifest: Mapping[str, Any]) -> None:

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pmt import trainers
-from pmt.checkpoint import live, spread, transfer
+from pmt.checkpoint import live, schema, spread, transfer
 from pmt.checkpoint.chunks import SavedTable
 from pmt.checkpoint.folder import FORMAT
+from pmt.checkpoint.manifest import reading
 from pmt.checkpoint.places import Place
 from pmt.errors import CheckpointError, Error
 from pmt.internals import parameters_of, pytree
@@ -123,6 +124,9 @@ class Plan:
             raise self.mismatch(f"its optimizer is {saved['type']}, not {kind}")
         old_groups = self._match_groups(groups, saved["param_groups"])
         known = {name for old in saved["param_groups"] for name in old["params"]}
+        if type(optimizer).__module__.startswith(("torch.", "pmt.")):
+            with reading(self.folder, FORMAT.manifest):
+                schema.check(saved, _usual_fields(optimizer), "optimizer")
         state: dict[int, Any] = {}
         loaded: dict[str, Any] = {**saved, "state": state, "param_groups": []}
         del loaded["type"]
@@ -207,6 +211,17 @@ class Plan:
             raise self.mismatch(f"{problems[0]}; {_LENIENT}")
         self.differences += problems
         self._listed |= missing | unexpected
+
+
+def _usual_fields(optimizer: Optimizer) -> dict[str, Any]:
+    """The schema for one of torch's or pmt's optimizers. Any other may save what it likes."""
+    number = *schema.NUMBER, Tensor
+    numeric = [name for name, value in optimizer.defaults.items() if type(value) in schema.NUMBER]
+    group = {f"{name}?": number for name in numeric if name in ("lr", "eps", "weight_decay")}
+    state: dict[str, Any] = {"step?": number}
+    if isinstance(optimizer, FusedOptimizer):
+        state |= {"seed?": int} | {f"{n}?": (SavedTable, Tensor) for n in optimizer.tensor_names()}
+    return {"state": {str: state}, "param_groups": [group]}
 
 
 def _is_ledger(optimizer: Optimizer, key: str) -> bool:

@@ -213,6 +213,10 @@ class FusedOptimizer(torch.optim.Optimizer):
                 fitted[name] = wrap(ledger.new_record(table, step))
         return _without_ledger(state) | fitted | {"step": step}
 
+    def tensor_names(self) -> tuple[str, ...]:
+        """The entries of a parameter's state that are tensors."""
+        return *self._STATE, *ledger.NAMES
+
     def state_with_ledger(self, parameter: Tensor) -> State:
         """The state of a lazy table, which it gets now if it has had no step."""
         state = self.state[parameter]

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pmt.checkpoint import tree
+from pmt.checkpoint import schema, tree
 from pmt.serving.lookups import BAD_OFFSETS, Arguments, Lookup, bad_id
 from pmt.serving.program import Program
 from pmt.serving.quantize import QUANTIZERS
 from pmt.serving.stored import MAX_KEYS, StoredBank
 from pmt.store.base import Spec, wide_dtype
-from pmt.store.init import ZEROS, Init
+from pmt.store.init import ZEROS
 from pmt.store.local.backward import MODES
 from pmt.store.local.columns import table_record
 from pmt.store.local.compiled import threads_for
@@ -56,7 +56,7 @@ class _Table:
             bank.keys or 0 <= self.first_key <= len(bank.rows) - self.spec.rows
         ):
             raise ValueError("a table does not fit its array")
-        init = Init(**tree.decode(entry["init"])) if entry["lazy"] else ZEROS
+        init = schema.decode_init(entry["init"]) if entry["lazy"] else ZEROS
         self._initial, overlay = table_record(self.spec, init), bank.overlay
         base = bank.rows.data_ptr(), bank.stride, bank.keys.index if bank.keys else 0
         newer = (overlay.keys.index, overlay.addresses.ctypes.data) if overlay else (0, 0)

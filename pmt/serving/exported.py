@@ -21,7 +21,7 @@ from pmt.serving.folder import FORMAT, read_manifest
 from pmt.serving.inputs import Inputs
 from pmt.serving.lookups import BAD_ID, BAD_OFFSETS
 from pmt.serving.program import Program
-from pmt.serving.signature import unflatten_output
+from pmt.serving.signature import check_output, unflatten_output
 from pmt.serving.stored import StoredBank
 
 _REHEARSALS = 10  # Python specialises a function's code after eight calls
@@ -82,6 +82,7 @@ class _Version:
             self.checksum, self.extra = manifest["checksum"], tree.decode(manifest["extra"])
             self._inputs = Inputs(manifest["signature"])
             self._output, self._stock = manifest["signature"]["output"], files.run_stock
+            check_output(self._output)
             if not self._stock:
                 fields = files.program()
                 self.program = earlier if earlier and earlier.fields == fields else Program(fields)

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pmt.checkpoint import tree
+from pmt.checkpoint import schema, tree
 from pmt.checkpoint.commit import DATA_FOLDER, Draft, contents, data_folders, drafting
 from pmt.checkpoint.description import Description, TableDescription
 from pmt.checkpoint.manifest import Format, again_if_replaced, reading
@@ -21,7 +21,37 @@ from pmt.checkpoint.places import Directory, Missing, PathLike, Place, Unreachab
 from pmt.checkpoint.places.lock import LOCK, locked
 from pmt.errors import CheckpointError
 
-FORMAT = Format("export", version=2, writer="export")
+_SIZE = int, {"symbol": str, "times": int, "plus": int, "min": int, "max": (int, schema.NULL)}
+_SIGNATURE = {
+    "positional": [str],
+    "defaults": dict,
+    "constants": dict,
+    "inputs": [{"name": str, "dtype": str, "shape": [_SIZE], "example?": [int]}],
+    "output": object,
+}
+_TABLE = {
+    **dict.fromkeys(["rows", "dim", "first_key", "stored_rows", "removed_rows?", "bytes"], int),
+    "dtype": str,
+    "lazy": bool,
+    "init?": (schema.NULL, dict),
+    "files": [str],
+    "max_error": schema.NUMBER,
+}
+_FIELDS = {
+    "data?": str,
+    "base?": schema.BASE,
+    "mark?": str,
+    "target": str,
+    "torch": str,
+    "signature": _SIGNATURE,
+    "arrays": [{"file": str, "dtype": str, "shape": [int]}],
+    "tables": {str: _TABLE},
+    "quantize": (schema.NULL, "int8", "int4"),
+    "max_error": schema.NUMBER,
+    "files": schema.FILES,
+}
+
+FORMAT = Format("export", version=2, writer="export", fields=_FIELDS)
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _SWAP_SECONDS = 2  # the longest that a reader waits for a swap that takes several steps

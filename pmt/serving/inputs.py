@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pmt.checkpoint import tree
+from pmt.checkpoint import schema, tree
 from pmt.internals import assert_size
 from pmt.serving import signature
 
 _ID_DTYPES = {torch.int32, torch.int64}
+_CONSTANTS = {str: (schema.NULL, str, bool, *schema.NUMBER)}
 
 
 def describe_input(name: str, fake: Tensor, example: Tensor) -> dict[str, Any]:
@@ -45,8 +46,8 @@ class Inputs:
     def __init__(self, fields: Mapping[str, Any]) -> None:
         """`fields` are a manifest's `signature`."""
         self._positional, self._entries = fields["positional"], fields["inputs"]
-        self._defaults = tree.decode(fields["defaults"])
-        self._constants = tree.decode(fields["constants"])
+        self._defaults = schema.checked(tree.decode(fields["defaults"]), _CONSTANTS, "defaults")
+        self._constants = schema.checked(tree.decode(fields["constants"]), _CONSTANTS, "constants")
         self._dtypes = {each["name"]: tree.dtype_named(each["dtype"]) for each in self._entries}
         # Requests tend to repeat both their structure and their shapes.
         self._name_of = lru_cache(maxsize=4096)(signature.name_of)

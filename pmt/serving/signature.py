@@ -134,6 +134,18 @@ def flatten_output(output: Any) -> tuple[Any, list[Tensor]]:
     return tree.encode(output, "output", other), tensors
 
 
+def check_output(layout: Any) -> None:
+    """Raise at the load, and not in a request, if a manifest's account of the result is damaged."""
+    numbers: list[Any] = []
+
+    def visit(node: Any) -> None:
+        tree.decode(node, tensor=numbers.append, keyed=visit)
+
+    visit(layout)
+    if not numbers or sorted(numbers) != list(range(len(numbers))):
+        raise ValueError("the field 'signature.output' does not number the program's tensors")
+
+
 def unflatten_output(layout: Any, tensors: Sequence[Tensor]) -> Any:
     def keyed(parts: Any) -> Any:
         from torchrec.sparse.jagged_tensor import KeyedTensor

@@ -245,7 +245,48 @@ def aoti() -> Any:
     return _inductor
 
 
+# Accelerators
+
+# The calls in which GradScaler's scale and overflow flag meet a gradient.
+unscale_gradients = torch._amp_foreach_non_finite_check_and_unscale_
+fused_steps = torch._fused_sgd_, torch._fused_adagrad_, torch._fused_adam_, torch._fused_adamw_
+
+
+def is_being_unscaled() -> bool:
+    """Whether GradScaler is reading `.grad`, and may keep its scale on a GPU. It has no hook."""
+    caller = sys._getframe(2).f_code.co_name
+    return caller == "_unscale_grads_" and torch.accelerator.is_available()
+
+
+def wait_for_accelerators() -> None:
+    """Wait for every device that this process has used, and start none that it has not."""
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is not None and accelerator.type != "cuda":
+        torch.accelerator.synchronize()
+    elif torch.cuda.is_initialized():
+        is_started = torch._C._cuda_hasPrimaryContext  # type: ignore[attr-defined, unused-ignore]
+        for index in filter(is_started, range(torch.cuda.device_count())):
+            torch.cuda.synchronize(index)
+
+
 # Modules
+
+
+def is_converting_module() -> bool:
+    """Whether a handler was called for `Module.to` or its like, which has no hook.
+
+    The frames between are the handler, `__torch_function__`, any mode, and `Module.to`'s closure.
+    """
+    frame: Any = sys._getframe(1)
+    for _ in range(8):
+        if frame is None or frame.f_code is nn.Module._apply.__code__:
+            return frame is not None and _is_torchs(frame.f_locals["fn"])
+        frame = frame.f_back
+    return False
+
+
+def _is_torchs(function: Any) -> bool:
+    return getattr(function, "__module__", None) == nn.Module.__module__
 
 
 def parameters_of(module: nn.Module) -> dict[str, Any]:

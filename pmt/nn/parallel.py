@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -50,7 +51,9 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         ignored = internals.hide_from_ddp(module, [*managed, *(f".{name}" for name in managed)])
         # Torch refuses a model with no dense layer to train, such as a matrix factorisation.
         if not any(tensor.requires_grad for name, tensor in state if name not in ignored):
-            module.register_parameter(_ANCHOR, nn.Parameter(torch.zeros(1, device="cpu")))
+            device_ids = args[0] if args else ddp_options.get("device_ids")
+            anchor = torch.zeros(1, device=_device_of(device_ids, managed.values()))
+            module.register_parameter(_ANCHOR, nn.Parameter(anchor))
         try:
             super().__init__(module, *args, **ddp_options)
         finally:
@@ -137,6 +140,13 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                 weight.grad = wrap(mean, coo=id(weight) in self._coo)
             elif gradient._table is not mean:
                 rebind(gradient, mean)
+
+
+def _device_of(device_ids: Any, tables: Iterable[ManagedTensor]) -> torch.device:
+    """Where the dense layers of a model would be, if it had any."""
+    if device_ids:
+        return torch.device(device_ids[0])
+    return next(filter(None, (table._spec.model_device for table in tables)), torch.device("cpu"))
 
 
 def _raise(error: Exception) -> NoReturn:

@@ -1,6 +1,7 @@
 """`ManagedTensor`, and the handlers that give torch's operations their meaning for it."""
 
 # Importing a family of handlers registers them.
+from pmt.tensor import devices  # noqa: F401
 from pmt.tensor.ops import (  # noqa: F401
     copying,
     factories,

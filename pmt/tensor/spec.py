@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from pmt.store.base import Table
@@ -23,6 +24,7 @@ class TensorSpec(NamedTuple):
     coo: bool = False  # a gradient that plain torch would hold as a sparse tensor
     saves_plain: bool = False  # came from a parameter by `detach`, as in a `state_dict`
     tied: bool = False  # a weight that several modules of a model hold
+    model_device: torch.device | None = None  # where plain torch would keep it, if that is known
 
     @classmethod
     def of(cls, window: Window, *, sliced: bool = False) -> TensorSpec:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from pmt.store import blocks
 from pmt.store.base import Ids, Table
+from pmt.store.init import Init
 
 
 def background(table: Table) -> Tensor | None:
@@ -22,6 +23,12 @@ def background(table: Table) -> Tensor | None:
     if not table.lazy or table.init.distribution != "constant":
         return None
     return torch.full((1, 1), table.init.shift, dtype=table.spec.dtype, device=table.store.device)
+
+
+def constant(value: float) -> Init:
+    """The initialiser for one value. An integer that no float can hold stays an integer."""
+    inexact = isinstance(value, int) and float(value) != value
+    return Init("constant", value if inexact else float(value))
 
 
 class Swept(NamedTuple):
@@ -71,9 +78,9 @@ def _sweep_pieces(
     if only is not None:
         written = [blocks.as_tensor(tables[i].written()) for i in dict.fromkeys(only)]
         ids = written[0] if len(written) == 1 else torch.cat(written).unique()
-    results = []
+    results, device = [], tables[0].store.device
     for block in blocks.split(ids, dim):
-        result = function(*(tables[i].read(block) for i in inputs))
+        result = function(*(tables[i].read(block).to(device) for i in inputs))
         if target is None:
             results.append(result)
         else:

@@ -12,7 +12,7 @@ from pmt.errors import Error
 from pmt.store import blocks, host
 from pmt.store.base import Spec, Stats, Store, Table
 from pmt.tensor.spec import TensorSpec
-from pmt.tensor.tensor import ManagedTensor, is_table, table_of, wrap
+from pmt.tensor.tensor import ManagedTensor, is_table, respec, table_of, wrap
 
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 MAX_ROWS = 1 << 48
@@ -51,7 +51,8 @@ def from_tensor(t: Any, storage: Store | None = None) -> ManagedTensor:
     result = table(t.shape[0], t.shape[1], t.dtype, storage)
     with torch.no_grad():
         if is_tensor:
-            result.copy_(t)
+            device = t._spec.model_device if isinstance(t, ManagedTensor) else t.device
+            respec(result, model_device=device).copy_(t)
         else:
             for run in result._window.runs(0):
                 table_of(result).write(run, t.narrow(0, run.start, len(run)))

@@ -17,6 +17,7 @@ from pmt.internals import (
     OpOverloadPacket,
     eager,
     forbid_data_ptr,
+    is_being_unscaled,
     is_composite,
     make_wrapper,
     redispatch,
@@ -25,7 +26,7 @@ from pmt.internals import (
     without_overrides,
 )
 from pmt.store import blocks
-from pmt.store.base import Table
+from pmt.store.base import CPU, Table
 from pmt.tensor.checkpointable import Checkpointable
 from pmt.tensor.spec import TensorSpec, whole_spec
 from pmt.tensor.window import Window
@@ -40,6 +41,7 @@ _GRAD: Any = Tensor.grad
 _OPS: dict[Any, Callable[..., Any]] = {}
 _FAMILIES: list[tuple[Callable[[OpOverload], bool], Callable[..., Any]]] = []
 _REST: list[Callable[..., Any]] = []
+_MIXED: list[Callable[..., Any]] = []
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 
 
@@ -71,11 +73,16 @@ class ManagedTensor(Checkpointable, Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         """Catch the calls whose stock backward would make a dense gradient of the whole table."""
+        in_python = isinstance(func, FunctionType)
+        if not in_python and (_off_cpu(args) or (kwargs and _off_cpu(kwargs.values()))):
+            result = _MIXED[0](func, args, kwargs or {})
+            if result is not NotImplemented:
+                return result
         if handler := _FUNCTIONS.get(func):
             result = handler(func, *args, **(kwargs or {}))
             if result is not NotImplemented:
                 return result
-        if isinstance(func, FunctionType):  # it may make such a call, as F.embedding does
+        if in_python:  # it may make such a call, as F.embedding does
             return redispatch(func, types, args, kwargs)
         with without_overrides():
             return func(*args, **(kwargs or {}))
@@ -91,10 +98,13 @@ class ManagedTensor(Checkpointable, Tensor):
             result = handler(func, *args, **kwargs)
             return _REST[0](func, *args, **kwargs) if result is NotImplemented else result
 
-    def full_tensor(self) -> Tensor:
-        """Copy all the values to a plain tensor. Gradients flow back through the copy."""
+    def full_tensor(self, device: torch.device | str | None = None) -> Tensor:
+        """Copy all the values to a plain tensor on `device`, which is the table's by default.
+
+        Gradients flow back through the copy.
+        """
         blocks.check_walk("full_tensor()", self.numel(), self._table)
-        return torch.empty(self.shape, dtype=self.dtype, device=self.device).copy_(self)
+        return torch.empty(self.shape, dtype=self.dtype, device=device or self.device).copy_(self)
 
     def __copy__(self) -> Tensor:
         """A shallow copy shares the rows, which the default, a round of pickling, would not."""
@@ -110,6 +120,10 @@ class ManagedTensor(Checkpointable, Tensor):
             gradient: Tensor | None = _GRAD.__get__(self)
         if gradient is not None:
             self._table.trained = True
+            if type(gradient) is Tensor and self._spec.whole and is_being_unscaled():
+                # Only a managed gradient can wait for the scale to arrive from a GPU.
+                managed: Any = torch.zeros_like(self).copy_(gradient)
+                self.grad = gradient = respec(managed, coo=gradient.is_sparse, saves_plain=False)
         return gradient
 
     @grad.setter
@@ -126,6 +140,20 @@ class ManagedTensor(Checkpointable, Tensor):
     def is_sparse(self) -> bool:  # type: ignore[override]
         """Mirrors a module's `sparse=True`, by which stock optimizers choose their path."""
         return self._spec.coo and self._table.sparse
+
+
+def _off_cpu(values: Iterable[Any]) -> bool:
+    """Whether any of a call's arguments is on another device than the CPU. It must be quick."""
+    for value in values:
+        if type(value) is ManagedTensor:
+            if value._table.store.device != CPU:
+                return True
+        elif isinstance(value, Tensor):
+            if not value.is_cpu:
+                return True
+        elif type(value) in (list, tuple) and _off_cpu(value):
+            return True
+    return False
 
 
 def wrap(table: Table, *, coo: bool = False) -> ManagedTensor:
@@ -165,7 +193,9 @@ def become(tensor: ManagedTensor, table: Table, spec: TensorSpec) -> None:
         Tensor.data.__set__(tensor, ManagedTensor(table, spec))  # type: ignore[attr-defined]
     old = tensor._spec
     tensor._table = table
-    tensor._spec = spec._replace(coo=old.coo, saves_plain=old.saves_plain, tied=old.tied)
+    tensor._spec = spec._replace(
+        coo=old.coo, saves_plain=old.saves_plain, tied=old.tied, model_device=old.model_device
+    )
 
 
 def rebind(tensor: ManagedTensor, table: Table) -> None:
@@ -233,6 +263,15 @@ def implements_all(belongs: Callable[[OpOverload], bool]) -> Callable[[Handler],
 def handles_the_rest(handler: Handler) -> Handler:
     """Register the handler for ops that have none, or whose own returns `NotImplemented`."""
     _REST[:] = [handler]
+    return handler
+
+
+def handles_mixed_devices(handler: Handler) -> Handler:
+    """Register `handler(function, args, kwargs)` for calls with an operand off the CPU.
+
+    It comes before those of `overrides`, and may return `NotImplemented`.
+    """
+    _MIXED[:] = [handler]
     return handler
 
 

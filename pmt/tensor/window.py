@@ -58,6 +58,16 @@ class Window(NamedTuple):
         """The axis that moves fastest through the rows, along which the view is cut into blocks."""
         return max(range(len(self.size)), key=lambda axis: (self.size[axis] > 1, self.stride[axis]))
 
+    @property
+    def rows(self) -> range | None:
+        """The rows that the view is made of, if it is a matrix of evenly spaced, whole rows."""
+        if self.ids is not None or self.size[1:] != (self._dim,) or self.offset % self._dim:
+            return None
+        first, (step, misaligned) = self.offset // self._dim, divmod(self.stride[0], self._dim)
+        if misaligned or not step or (self._dim > 1 and self.stride[1] != 1):
+            return None
+        return range(first, first + self.size[0] * step, step)
+
     def meta(self) -> Tensor:
         """A tensor of the same geometry, without data."""
         rows, dim, dtype = self.table.spec[:3]
@@ -106,17 +116,30 @@ class Window(NamedTuple):
             spec, device = self.table.spec, self.table.store.device
             return torch.empty(self.size, dtype=spec.dtype, device=device)
         ids, stride, offset = self._footprint()
+        if self._skips_rows(stride):
+            ids, positions = self._scattered()
+            return self.table.read(ids).reshape(-1)[positions]
         return self.table.read(ids).contiguous().as_strided(self.size, stride, offset).contiguous()
 
     def write(self, values: Tensor) -> None:
         if not self.numel:
             return
         ids, stride, offset = self._footprint()
+        if self._skips_rows(stride):
+            return self._write_scattered(values)
         shape = (len(ids), self._dim)
         if values.shape == shape and stride == (self._dim, 1) and values.dtype == self._dtype:
             return self.table.write(ids, values)
         rows = self.table.read(ids).contiguous()
         rows.as_strided(self.size, stride, offset).copy_(values)
+        self.table.write(ids, rows)
+
+    def _write_scattered(self, values: Tensor) -> None:
+        if any(size > 1 and not step for size, step in zip(self.size, self.stride, strict=True)):
+            raise Error("cannot write to an expanded view, whose values share their places")
+        ids, positions = self._scattered()
+        rows = self.table.read(ids).contiguous()
+        rows.view(-1)[positions] = values.to(rows)
         self.table.write(ids, rows)
 
     @property
@@ -140,6 +163,24 @@ class Window(NamedTuple):
         if self.ids is not None:
             return self.ids[first : last + 1 : step].contiguous(), strides, column
         return range(first, last + 1, step), strides, column
+
+    def _skips_rows(self, strides: tuple[int, ...]) -> bool:
+        """Whether a footprint with these strides may have rows that the view does not touch."""
+        covered = 0
+        for stride, size in sorted(zip(strides, self.size, strict=True)):
+            if size > 1 and stride > covered + self._dim:
+                return True
+            covered += (size - 1) * stride
+        return False
+
+    def _scattered(self) -> tuple[Tensor, Tensor]:
+        """Exactly the rows that the view touches, and each value's position in a copy of them."""
+        places = torch.tensor(self.offset, device="cpu")
+        for size, stride in zip(self.size, self.stride, strict=True):
+            places = places[..., None] + torch.arange(size, device="cpu") * stride
+        rows, inverse = (places // self._dim).unique(return_inverse=True)
+        positions = inverse * self._dim + places % self._dim
+        return rows if self.ids is None else self.ids[rows], positions
 
 
 def reach(size: tuple[int, ...], stride: tuple[int, ...] | list[int]) -> int:

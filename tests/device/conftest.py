@@ -1,2 +1,2 @@
-# These import the stand-in device, which would stay for all later tests. test_isolated.py runs them.
+# The stand-in device would stay for all later tests, so test_isolated.py runs these on their own.
 collect_ignore = ["isolated"]

@@ -15,9 +15,9 @@
 #include <mutex>
 #include <set>
 
-// Copies to the device, copies to the host, the bytes of each, and the host's waits.
 extern "C" {
-int64_t standin_counts[5];
+int64_t standin_counts[5];  // copies to the device and to the host, the bytes of each, and waits
+size_t standin_largest;     // the largest allocation on the device, in bytes
 }
 
 namespace {
@@ -41,10 +41,9 @@ struct Allocator final : c10::Allocator {
 
   c10::DataPtr allocate(size_t size) override {
     void* data = c10::alloc_cpu(size);
-    if (data && device == HOST) {
-      Lock lock(mutex);
-      pinned[static_cast<char*>(data)] = size;
-    }
+    Lock lock(mutex);
+    if (device == DEVICE) standin_largest = std::max(standin_largest, size);
+    if (device == HOST && data) pinned[static_cast<char*>(data)] = size;
     return {data, data, device == HOST ? unpin : c10::free_cpu, device};
   }
 

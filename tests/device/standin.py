@@ -77,7 +77,9 @@ def _device_module():
     return module
 
 
-_counts = (ctypes.c_int64 * 5).in_dll(ctypes.CDLL(_build()), "standin_counts")
+_library = ctypes.CDLL(_build())
+_counts = (ctypes.c_int64 * 5).in_dll(_library, "standin_counts")
+_largest = ctypes.c_size_t.in_dll(_library, "standin_largest")
 torch.utils.rename_privateuse1_backend(NAME)
 torch._register_device_module(NAME, _device_module())
 torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
@@ -94,12 +96,14 @@ class Traffic:
     bytes_to_device: int = 0
     bytes_to_host: int = 0
     waits: int = 0
+    largest_allocation: int = 0  # on the device, in bytes
 
 
 @contextlib.contextmanager
 def traffic():
     """Give a `Traffic` that holds the block's counts once the block has ended."""
     counted, before = Traffic(), list(_counts)
+    _largest.value = 0
     yield counted
-    for field, start, end in zip(dataclasses.fields(counted), before, _counts, strict=True):
-        setattr(counted, field.name, end - start)
+    counts = [end - start for start, end in zip(before, _counts, strict=True)]
+    vars(counted).update(vars(Traffic(*counts, _largest.value)))

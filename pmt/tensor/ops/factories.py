@@ -13,6 +13,7 @@ from pmt.store import host
 from pmt.store.init import Init
 from pmt.tensor.ops.pointwise import pointwise
 from pmt.tensor.plain import has_buffer, in_ram
+from pmt.tensor.sweep import constant
 from pmt.tensor.tables import blank
 from pmt.tensor.tensor import (
     ManagedTensor,
@@ -84,7 +85,7 @@ def fill(op: OpOverload, tensor: ManagedTensor, /, *value: Any) -> Any:
         return pointwise(op, tensor, *value)
     value = tuple(fetch(v) if isinstance(v, Tensor) else v for v in value)
     rounded = op(torch.empty((), dtype=tensor.dtype, device="cpu"), *value)
-    tensor._table.fill(Init("constant", float(rounded)))
+    tensor._table.fill(constant(rounded.item()))
     return tensor
 
 

@@ -110,7 +110,7 @@ def getitem(function: Any, tensor: ManagedTensor, key: Any) -> Any:
         return NotImplemented
     if not index.numel() and not isinstance(first, Tensor):  # an empty list has no dtype
         index = index.long()
-    ids = _numbers(tensor, index).to(index.device)
+    ids = _numbers(tensor, index).to(tensor.device)
     if not rest:
         return torch.embedding(tensor, ids)
     distinct, positions = ids.unique(return_inverse=True)
@@ -143,6 +143,7 @@ def _fixed(arguments: Any) -> Any:
 
 
 @overrides(torch.select, Tensor.select, torch.narrow, Tensor.narrow)
+@overrides(torch.diagonal, Tensor.diagonal)
 def select(function: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not _needs_gradient(input):
         return NotImplemented

@@ -12,11 +12,12 @@ from torch import Tensor
 
 from pmt.errors import Error
 from pmt.store import blocks, host
-from pmt.store.base import Spec, Table
+from pmt.store.base import CPU, Spec, Table
 from pmt.store.init import Init
 from pmt.tensor.plain import alias, has_buffer
 from pmt.tensor.spec import TensorSpec
 from pmt.tensor.tensor import ManagedTensor, attributes, overrides, respec, table_of, wrap
+from pmt.tensor.window import Window
 
 # The fields of a spec that a pickle holds, by the names of its attributes there.
 _PICKLED = {"_coo": "coo", "_saves_plain": "saves_plain", "_tied": "tied"}
@@ -47,8 +48,16 @@ class _Rows:
     def __reduce__(self) -> Any:
         table = self.table
         ids = blocks.as_tensor(table.written()) if table.lazy else None
-        rows = wrap(table).full_tensor() if ids is None else table.read(ids)
-        return _unpickle_rows, (table.spec.rows, tuple(table.init), ids, rows.cpu())
+        rows = _on_cpu(Window.of(table, ids))
+        return _unpickle_rows, (table.spec.rows, tuple(table.init), ids, rows)
+
+
+def _on_cpu(window: Window) -> Tensor:
+    """A plain copy, made in blocks so that a table on a GPU is not first copied there."""
+    values = torch.empty(window.size, dtype=window.table.spec.dtype, device=CPU)
+    for run in window.runs(0):
+        values[run.start : run.stop] = window.narrow(0, run).read()
+    return values
 
 
 _being_pickled: weakref.WeakValueDictionary[int, _Rows] = weakref.WeakValueDictionary()
@@ -62,7 +71,8 @@ def reduce(function: Any, tensor: ManagedTensor, protocol: int) -> Any:
     """
     table, parameter = tensor._table, isinstance(tensor, torch.nn.Parameter)
     if not tensor._spec.whole or (tensor._spec.saves_plain and not parameter and not table.lazy):
-        plain = alias(tensor) if tensor._spec.whole and has_buffer(tensor) else tensor.full_tensor()
+        shared = tensor._spec.whole and has_buffer(tensor)
+        plain = alias(tensor) if shared else tensor.full_tensor(CPU)
         return plain.detach().requires_grad_(tensor.requires_grad).__reduce_ex__(protocol)
     rows = _being_pickled.setdefault(id(table), _Rows(table))
     own = {name: getattr(tensor._spec, field) for name, field in _PICKLED.items()}

@@ -13,7 +13,6 @@ from pmt.errors import Error
 from pmt.internals import OpOverload, is_mutable, names_of, run_fallback, schema
 from pmt.store import blocks, host
 from pmt.store.base import Table
-from pmt.store.init import Init
 from pmt.tensor.plain import (
     adopt,
     can_be_plain,
@@ -22,7 +21,7 @@ from pmt.tensor.plain import (
     run_on_small,
     run_plainly,
 )
-from pmt.tensor.sweep import background, sweep
+from pmt.tensor.sweep import background, constant, sweep
 from pmt.tensor.tables import blank, like, table_beside
 from pmt.tensor.tensor import (
     ManagedTensor,
@@ -55,7 +54,7 @@ def _is_pointwise(op: OpOverload) -> bool:
     return name in _UNTAGGED or any(torch.Tag.pointwise in other.tags for other in (op, *siblings))
 
 
-class _Call:
+class Call:
     """A call of an op with holes for its large operands, which pickles for the shards."""
 
     def __init__(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -64,16 +63,20 @@ class _Call:
         self._values: dict[Any, Any] = dict(enumerate(args)) | kwargs
         self._holes = [key for key, value in self._values.items() if isinstance(value, Tensor)]
 
-    def bound(self, operands: Sequence[Tensor | None]) -> _Call:
+    def bound(self, operands: Sequence[Tensor | None]) -> Call:
         """A copy with these values in the holes. Each `None` stays a hole."""
-        call = object.__new__(_Call)
+        call = object.__new__(Call)
         filled = dict(zip(self._holes, operands, strict=True))
         holes = [key for key, value in filled.items() if value is None]
         call.__dict__.update(self.__dict__, _values=self._values | filled, _holes=holes)
         return call
 
     def __call__(self, *operands: Tensor) -> Tensor:
+        """Runs on the first operand's device, which on a shard may not be the caller's."""
         values = self._values | dict(zip(self._holes, operands, strict=True))
+        for key, value in values.items() if operands else ():
+            if isinstance(value, Tensor) and value.dim():
+                values[key] = value.to(operands[0].device)
         args = [values.pop(position) for position in range(self._count)]
         result: Tensor = getattr(getattr(aten, self._op[0]), self._op[1])(*args, **values)
         return result
@@ -94,7 +97,7 @@ def pointwise(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
         return (
             adopt(result, alike[0]._table, alike[0]._spec) if alike and target is None else result
         )
-    call = _Call(op, args, kwargs)
+    call = Call(op, args, kwargs)
     shape = torch.broadcast_shapes(*(operand.shape for operand in operands))
     if target is not None and target.shape != shape:
         raise Error(f"{op} cannot write a result of shape {tuple(shape)} to {tuple(target.shape)}")
@@ -157,14 +160,14 @@ def single_value(operand: Tensor) -> Tensor | None:
 
 
 def _over_tables(
-    op: OpOverload, call: _Call, inputs: list[Table], target: Tensor | None, dtype: torch.dtype
+    op: OpOverload, call: Call, inputs: list[Table], target: Tensor | None, dtype: torch.dtype
 ) -> ManagedTensor:
     """Apply an op to whole tables, on their shards, and to as few rows as gives the same result."""
     backgrounds = [background(table) for table in inputs]
-    constant = all(value is not None for value in backgrounds)
+    uniform = all(value is not None for value in backgrounds)
     if target is None:
         dense = next((table for table in inputs if not table.lazy), inputs[0])
-        if not constant:
+        if not uniform:
             blocks.check_walk(op, dense.spec.rows * dense.spec.dim, dense)
         target = wrap(like(dense, dtype=dtype))
     assert isinstance(target, ManagedTensor)
@@ -172,17 +175,17 @@ def _over_tables(
     if op.overloadpacket in _AFFINE and _keeps_values(call, out, backgrounds[1:]):
         if inputs[1:]:
             sweep(op, call, inputs, target=out, only=inputs[1:])
-    elif constant:
+    elif uniform:
         value = call(*backgrounds).item()  # type: ignore[arg-type]
         sweep(op, call, inputs, target=out, only=inputs)
-        if repr(init := Init("constant", float(value))) != repr(out.init):  # -0.0 is not 0.0
+        if repr(init := constant(value)) != repr(out.init):  # -0.0 is not 0.0
             out.fill(init, keep_written=True)
     else:
         sweep(op, call, inputs, target=out)
     return target
 
 
-def _keeps_values(call: _Call, target: Table, others: list[Tensor | None]) -> bool:
+def _keeps_values(call: Call, target: Table, others: list[Tensor | None]) -> bool:
     """Whether an affine op leaves a row as it is where its other operands are unwritten."""
     known = [value for value in others if value is not None]
     # In fewer bits, a factor that moves other values may leave 1 as it is.
@@ -191,7 +194,7 @@ def _keeps_values(call: _Call, target: Table, others: list[Tensor | None]) -> bo
 
 
 def _over_blocks(
-    op: OpOverload, call: _Call, operands: list[Tensor], target: Tensor, model: ManagedTensor
+    op: OpOverload, call: Call, operands: list[Tensor], target: Tensor, model: ManagedTensor
 ) -> None:
     """Apply an op to views of any geometry and to plain tensors, passing blocks through here."""
     shape = target.shape

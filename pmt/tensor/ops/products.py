@@ -17,8 +17,16 @@ from pmt.tensor.tensor import ManagedTensor, implements, is_large, overrides
 aten = torch.ops.aten
 
 
+def _is_sent(operand: Tensor, *operands: Tensor) -> bool:
+    """Whether an operand is read in blocks: it is not in memory, or the others are on a GPU."""
+    apart = in_ram(operand) and is_large(operand) and not all(x.is_cpu for x in operands)
+    return apart or is_streamed(operand)
+
+
 def _in_blocks(*operands: Tensor) -> bool:
-    return any(map(is_streamed, operands)) and all(x.layout == torch.strided for x in operands)
+    return any(_is_sent(x, *operands) for x in operands) and all(
+        x.layout == torch.strided for x in operands
+    )
 
 
 @implements(aten.mm.default)
@@ -26,7 +34,7 @@ def mm(op: OpOverload, left: Tensor, right: Tensor) -> Any:
     if not _in_blocks(left, right):
         return NotImplemented
     op(*(torch.empty(x.shape, dtype=x.dtype, device="meta") for x in (left, right)))
-    if is_streamed(right):
+    if _is_sent(right, left):
         return _by_blocks(left, right)
     return _by_blocks(right.t(), left.t()).t().contiguous()
 
@@ -34,7 +42,7 @@ def mm(op: OpOverload, left: Tensor, right: Tensor) -> Any:
 def _by_blocks(left: Tensor, right: Any) -> Tensor:
     window = right._window
     blocks.check_walk("a matrix product", window.numel, window.table)
-    device = right.device if isinstance(left, ManagedTensor) else left.device
+    device = right.device if is_large(left) else left.device
     shape = left.shape[0], right.shape[1]
     if window.lead == 1:
         out = torch.empty(shape, dtype=left.dtype, device=device)
@@ -116,7 +124,7 @@ def matmul(function: Any, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     if any(x.layout != torch.strided for x in args):
         return NotImplemented
-    if not any(map(is_streamed, args)):
+    if not _in_blocks(*args):
         return call_plainly(function, *args)
     name, dims = function.__name__, (left.dim(), right.dim())
     if dims != {"mm": (2, 2), "mv": (2, 1)}.get(name, dims):
@@ -139,7 +147,7 @@ def matmul(function: Any, *args: Any, **kwargs: Any) -> Any:
 def linear(function: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if not is_large(weight) or weight.dim() != 2:
         return NotImplemented
-    if in_ram(weight):
+    if in_ram(weight) and input.is_cpu:
         return call_plainly(function, input, weight, bias)
     scores = input @ weight.t()
     return scores if bias is None else scores + bias.to(scores.dtype)

@@ -109,6 +109,7 @@ def _nonzero(block: Tensor) -> Tensor:
 
 
 def _power(order: float, centre: Tensor | float, block: Tensor) -> Tensor:
+    centre = centre.to(block.device) if isinstance(centre, Tensor) else centre
     return (block.double() - centre).abs_().pow_(order)
 
 
@@ -160,11 +161,11 @@ def _block(tensor: Tensor, axis: int, run: range) -> Tensor:
 
 
 def _all_equal(left: Tensor, right: Tensor) -> Tensor:
-    return torch.tensor(torch.equal(left, right))
+    return torch.tensor(torch.equal(left, right.to(left.device)))
 
 
 def _all_close(tolerances: tuple[Any, ...], left: Tensor, right: Tensor) -> Tensor:
-    return torch.tensor(torch.allclose(left, right, *tolerances))
+    return torch.tensor(torch.allclose(left, right.to(left.device), *tolerances))
 
 
 @implements(aten._is_any_true.default)  # for detect_anomaly

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import cmath
 import math
-from typing import Any, cast
+from typing import Any, TypeGuard, cast
 
 import torch
 from torch import Tensor
 
 from pmt.errors import Error
-from pmt.internals import OpOverload, count_entries, raw_indices, raw_values
+from pmt.internals import OpOverload, count_entries, is_mutable, raw_indices, raw_values
 from pmt.store import blocks
 from pmt.store.base import Rule, Table, Update
 from pmt.store.host import ALWAYS_FITS, Host
 from pmt.store.local.gradient import Gradient
-from pmt.tensor.ops.pointwise import pointwise
+from pmt.tensor.ops.pointwise import Call, pointwise
 from pmt.tensor.ops.reductions import reduce
 from pmt.tensor.plain import has_buffer
 from pmt.tensor.spec import TensorSpec
+from pmt.tensor.sweep import sweep
+from pmt.tensor.tables import like
 from pmt.tensor.tensor import (
     ManagedTensor,
+    fetch,
     implements,
     is_large,
     is_table,
@@ -48,10 +52,23 @@ def add(op: OpOverload, left: Tensor, right: Any, /, alpha: Any = 1) -> Any:
         in_place = op is aten.add_.Tensor
         if (total := _add_to_dense(left, right, alpha, in_place)) is None and alpha == 1:
             total = None if in_place else _add_to_dense(right, left, 1, False)
-        return pointwise(op, left, right, alpha=alpha) if total is None else total
+        return add_multiple(op, left, right, alpha=alpha) if total is None else total
     out: Any = left if op is aten.add_.Tensor else left.clone()
     table_of(out).accumulate(table_of(right))
     return respec(out, coo=False) if out._spec.coo and not right._spec.coo else out
+
+
+def _is_coo(tensor: object) -> TypeGuard[ManagedTensor]:
+    """Whether plain torch would hold a table as a sparse tensor, and so skip its absent rows."""
+    return is_table(tensor) and tensor.is_sparse
+
+
+@implements(aten.sub.Tensor, aten.sub_.Tensor)
+def add_multiple(op: OpOverload, left: Tensor, right: Any, /, alpha: Any = 1) -> Any:
+    """An infinite or NaN `alpha` reaches only the rows that a sparse tensor holds."""
+    if not _is_coo(right) or cmath.isfinite(alpha):
+        return pointwise(op, left, right, alpha=alpha)
+    return pointwise(op, left, right * alpha)
 
 
 def _add_to_dense(dense: Any, sparse: Any, alpha: Any, in_place: bool) -> Tensor | None:
@@ -107,7 +124,53 @@ def scale(op: OpOverload, tensor: Tensor, factor: Any) -> Any:
     gradient = _in_memory(tensor) if plain and 0 < factor < math.inf else None
     if gradient and gradient.with_rows(lambda rows: op(rows, factor)) is not None:
         return tensor
-    return pointwise(op, tensor, factor)
+    return multiply(op, tensor, factor)
+
+
+@implements(
+    *(aten.mul.Tensor, aten.mul.Scalar, aten.mul_.Scalar),
+    *(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode),
+    *(aten.div_.Tensor, aten.div_.Scalar, aten.div_.Tensor_mode, aten.div_.Scalar_mode),
+)
+def multiply(op: OpOverload, left: Any, right: Any, /, **options: Any) -> Any:
+    """The rows that a sparse tensor lacks stay zero, also times NaN or divided by zero."""
+    if op is aten.mul.Tensor and _is_coo(right) and not _is_coo(left):
+        left, right = right, left
+    if not _is_coo(left):
+        return pointwise(op, left, right, **options)
+    by_rows = isinstance(right, Tensor) and right.dim() > 0
+    if by_rows and (op.overloadpacket in (aten.div, aten.div_) or not _broadcasts(right, left)):
+        return pointwise(op, left, right, **options)
+    table, factor = left._table, right if by_rows else fetch(right)
+    trial = left.new_empty(1, 1), right.new_empty(1, 1).to(left.device) if by_rows else factor
+    dtype = op(*trial, **options).dtype
+    out = table if is_mutable(op) else like(table, dtype=dtype)
+    if by_rows:
+        _multiply_rows(out, table, factor)
+    else:
+        call = Call(op, (left, factor), options)
+        call = call.bound([None, factor] if isinstance(factor, Tensor) else [None])
+        sweep(op, call, [table], target=out, only=[table])
+    return left if out is table else wrap(out, coo=True)
+
+
+def _broadcasts(factor: Tensor, to: Tensor) -> bool:
+    fits = torch.broadcast_shapes(factor.shape, to.shape) == to.shape
+    return fits and factor.layout == torch.strided
+
+
+def _multiply_rows(out: Table, table: Table, factor: Tensor) -> None:
+    held = blocks.as_tensor(factor._table.written()) if _is_coo(factor) else None
+    if isinstance(factor, ManagedTensor) and factor.shape != table.spec[:2]:
+        factor = fetch(factor)
+    elif isinstance(factor, ManagedTensor) and not factor._spec.whole:
+        factor = factor.contiguous().clone()
+    for ids in map(blocks.as_tensor, blocks.split(table.written(), table.spec.dim)):
+        rows = table.read(ids)
+        product = rows * factor.expand(table.spec[:2])[ids].to(rows.device)
+        if held is not None:
+            product[~torch.isin(ids, held)] = 0
+        out.write(ids, product.to(out.spec.dtype))
 
 
 @implements(aten._amp_foreach_non_finite_check_and_unscale_.default)

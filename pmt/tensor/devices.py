@@ -1,0 +1,137 @@
+"""Calls that mix a table with tensors on another device, as under a model on a GPU.
+
+Rows stay in their store, so such a call first copies some of its operands. That happens above
+autograd, which then takes each gradient back to the device of its tensor.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pmt.internals import (
+    fused_steps,
+    is_converting_module,
+    pytree,
+    unscale_gradients,
+    wait_for_accelerators,
+)
+from pmt.tensor.tensor import (
+    ManagedTensor,
+    handles_mixed_devices,
+    is_large,
+    is_table,
+    overrides,
+    respec,
+)
+
+# In torch too, these take tensors on two devices, or read only the metadata of one.
+_ANY_DEVICE = {
+    *("copy_", "to", "type_as", "new_tensor", "set_", "__set__", "is_set_to", "is_same_size"),
+    *("view_as", "expand_as", "reshape_as", "result_type", "_has_compatible_shallow_copy_type"),
+}
+# These pair up the tensors of some lists, and each pair may have a device of its own.
+_OVER_LISTS = ("_foreach_", "_amp_", "_fused_")
+
+_IN_PLACE_OPERATORS = {"__setitem__"} | {
+    f"__i{name}__"
+    for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
+}
+_PICKING = {"__getitem__", "index_select", "narrow", "select"}
+_LOOKUPS = {torch.embedding, torch.embedding_bag}
+_PRODUCTS = {
+    *(torch.matmul, Tensor.matmul, Tensor.__matmul__, F.linear),
+    *(torch.mm, Tensor.mm, torch.mv, Tensor.mv),
+}
+
+
+@handles_mixed_devices
+def call_on_one_device(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Give the result that torch would if the tables were on the other operands' accelerator."""
+    if len(args) == 1 and not kwargs and isinstance(args[0], Tensor):  # such as `.shape`
+        return NotImplemented
+    name = getattr(function, "__name__", "").partition(".")[0]
+    if name in _ANY_DEVICE or name.startswith(_OVER_LISTS):
+        return NotImplemented
+    if function in _LOOKUPS and is_table(args[0] if args else kwargs["weight"]):
+        return NotImplemented
+    tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+    if len(tensors) < 2 or any(x.is_meta for x in tensors):
+        return NotImplemented
+    large = list(filter(is_large, tensors))
+    # A plain tensor on the CPU is a scalar, an index, or a mistake that torch will name.
+    small = [x for x in tensors if not is_large(x) and (type(x) is ManagedTensor or not x.is_cpu)]
+    device = next((x.device for x in (*small, *large) if not x.is_cpu), None)
+    if device is None:
+        return NotImplemented
+
+    target = _target(name, tensors, kwargs)
+    if isinstance(target, ManagedTensor):
+        place, moving = target.device, small
+    elif target is not None:
+        place, moving = target.device, [x for x in tensors if isinstance(x, ManagedTensor)]
+    elif function in _PRODUCTS and _streams(tensors):
+        place, moving = device, small
+    elif _count(large) <= _count(small):
+        place, moving = device, [*small, *large]
+    else:
+        place, moving = large[0].device, small
+    moved = {id(x): _moved(x, place) for x in moving if x.device != place}
+    if not moved:
+        return NotImplemented
+    args, kwargs = pytree.tree_map_only(Tensor, lambda x: moved.get(id(x), x), (args, kwargs))
+    result = function(*args, **kwargs)
+    if target is not None and name not in _PICKING:
+        return result
+    return pytree.tree_map_only(
+        Tensor, lambda x: x if isinstance(x, ManagedTensor) else x.to(device), result
+    )
+
+
+def _target(name: str, tensors: Sequence[Tensor], kwargs: dict[str, Any]) -> Tensor | None:
+    """The tensor that a call writes to or picks from, for which a copy cannot stand in."""
+    if kwargs.get("out") is not None:
+        out: Tensor = pytree.tree_leaves(kwargs["out"])[0]
+        return out
+    in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+    return tensors[0] if in_place or name in _PICKING else None
+
+
+def _streams(operands: Sequence[Tensor]) -> bool:
+    """Whether a matrix product can send its table to the device block by block."""
+    strided = all(x.layout == torch.strided for x in operands)
+    return strided and any(is_large(x) and x.dim() == 2 for x in operands)
+
+
+def _count(tensors: Sequence[Tensor]) -> int:
+    return sum(x.numel() for x in tensors)
+
+
+def _moved(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.full_tensor(device) if isinstance(tensor, ManagedTensor) else tensor.to(device)
+
+
+@overrides(Tensor.to, Tensor.cpu, Tensor.cuda, Tensor.xpu)
+def follow_module(function: Any, tensor: ManagedTensor, *args: Any, **kwargs: Any) -> Any:
+    """`model.to(device)` leaves the rows where they are, and only notes the device."""
+    if not is_converting_module():
+        return NotImplemented
+    before = torch.empty(0, dtype=tensor.dtype, device=tensor._spec.model_device or tensor.device)
+    after = function(before, *args, **kwargs)
+    if after.is_meta:
+        return NotImplemented
+    respec(tensor, model_device=after.device)
+    return tensor if after.dtype == tensor.dtype else tensor.type(after.dtype)
+
+
+@overrides(unscale_gradients, *fused_steps)
+def wait_for_grad_scaler(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """GradScaler sends its scale and its overflow flag to the CPU, and does not wait for them."""
+    scalers = args[1:] if function is unscale_gradients else [kwargs.get("found_inf")]
+    if any(each is not None and each.is_cpu for each in scalers):
+        wait_for_accelerators()
+    return NotImplemented

@@ -20,7 +20,7 @@ from pmt.ctr.demo import demo
 from pmt.ctr.folder import checkpoint_at
 from pmt.ctr.options import DEFAULT_DIM, Options
 from pmt.ctr.predict import predict
-from pmt.ctr.schema import plain_name
+from pmt.ctr.schema import LIST_SEPARATOR, plain_name
 from pmt.ctr.train import train
 from pmt.optim.ledger import MAX_ADMIT_AFTER
 
@@ -103,8 +103,8 @@ def _parser() -> argparse.ArgumentParser:
         "train",
         _train,
         "train a DLRM on click logs",
-        "It reads Criteo's layout, or CSV, TSV and Parquet with a header, gzipped or not. Columns "
-        "are categorical unless --dense names them, and | separates several values in a cell. "
+        "It reads CSV, TSV and Parquet with a header, Criteo's layout and libFM's one-hot rows, "
+        "compressed or not. Columns are categorical unless --dense names them. "
         "It writes DIR/checkpoints/, DIR/export/ and DIR/metrics.json.",
     )
     _add_train_arguments(command)
@@ -144,11 +144,15 @@ def _add_train_arguments(parser: argparse.ArgumentParser) -> None:
 
     group = parser.add_argument_group("columns")
     option("--label", plain_name, "COL", "0 or 1 (default: the one named label, click or clicked)")
-    for flag, about in ("--dense", "numeric columns"), ("--ignore", "columns to leave out"):
-        about += ", separated by commas"
+    finite = _ranged(float, -sys.float_info.max, math.inf, "a number")
+    option("--threshold", finite, "X", "the label is a number, and counts as 1 from X up")
+    for flag, about in ("--dense", "numbers or vectors"), ("--ignore", "columns to leave out"):
+        about += "; names or patterns such as 'item_*', separated by commas"
         group.add_argument(
             flag, type=_names, action="extend", default=[], metavar="COLS", help=about
         )
+    about = f"separates the values in a cell (default: RUN's, or {LIST_SEPARATOR})"
+    option("--list-separator", _character, "C", about)
 
     group = parser.add_argument_group("training")
     width = _ranged(int, 1, 4097, "from 1 to 4096")
@@ -190,8 +194,15 @@ def _local(text: str) -> Path:
 
 
 def _named(text: str) -> str:
-    if not text:  # as an unset shell variable gives, which must not pass for a cold start
+    if not text:  # an unset shell variable must not silently start training from scratch
         raise argparse.ArgumentTypeError("must be a folder or a URL, not ''")
+    return text
+
+
+def _character(text: str) -> str:
+    text = "\t" if text == r"\t" else text
+    if len(text) != 1 or not (text.isascii() or text.isprintable()):
+        raise argparse.ArgumentTypeError(f"must be one character, not {text!r}")
     return text
 
 

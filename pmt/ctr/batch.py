@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+MAX_IDS = 1 << 18  # in a batch, wherever its size does not affect the result
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -28,6 +30,13 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def lengths(self) -> np.ndarray:
+        """The bags' lengths, [categorical features, rows]."""
+        return np.diff(self.offsets).reshape(-1, len(self))
+
+    def ids_by_feature(self) -> list[np.ndarray]:
+        return np.split(self.ids, self.offsets[len(self) : -1 : len(self)])
 
     def inputs(self) -> tuple[Tensor, Tensor, Tensor]:
         """The model's arguments."""
@@ -54,20 +63,37 @@ def join(spans: Sequence[Span]) -> Batch:
     )
 
 
-def rebatch(blocks: Iterable[Batch], cuts: Iterable[int]) -> Iterator[Batch]:
-    """The rows of a stream from each of the rising `cuts` to the next, until either runs out."""
+def rebatch(
+    blocks: Iterable[Batch], cuts: Iterable[int], max_ids: int | None = None
+) -> Iterator[Batch]:
+    """The rows of a stream from each of the rising `cuts` to the next, until either runs out.
+
+    A batch is split where it would have more than `max_ids` ids, but a row is never split.
+    """
     cuts = iter(cuts)
     row, stop = next(cuts), next(cuts, None)
     first = 0  # the number of the block's first row
     spans: list[Span] = []
+    ids = 0  # in `spans`
     for block in blocks:
         end = first + len(block)
+        if max_ids:
+            before = np.concatenate([[0], block.lengths().sum(0).cumsum()])  # ids before each row
         while stop is not None and row < end:
-            spans.append((block, row - first, min(end, stop) - first))
-            row = min(end, stop)
-            if row == stop:
+            start, last = row - first, min(end, stop) - first
+            full = False
+            if max_ids:
+                fit = int(before.searchsorted(before[start] + max_ids - ids, "right")) - 1
+                if full := fit < last:
+                    last = max(fit, start if spans else start + 1)
+                ids += before[last] - before[start]
+            spans.append((block, start, last))
+            row = first + last
+            if full or row == stop:
                 yield join(spans)
-                spans, stop = [], next(cuts, None)
+                spans, ids = [], 0
+            if row == stop:
+                stop = next(cuts, None)
         if stop is None:
             return
         first = end

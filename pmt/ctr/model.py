@@ -14,7 +14,7 @@ from pmt.ctr.schema import Schema
 Storage = pmt.Host | pmt.Disk | pmt.Sharded
 
 HIDDEN = 64
-INITIAL_STD = 0.01  # an id that was never trained should say next to nothing
+INITIAL_STD = 0.01  # an id that was never trained should barely affect a prediction
 DENSE_LR_SCALE = 0.2  # Adagrad's first steps move every weight by about lr, too far for a layer
 
 
@@ -26,13 +26,12 @@ class DLRM(nn.Module):
     def __init__(self, schema: Schema, dim: int, storage: Storage) -> None:
         super().__init__()
         self.dim = dim
-        # The number keeps names apart from each other and from a module's own attributes.
-        names = [f"{n}_{re.sub(r'[^a-z0-9]', '_', c)}" for n, c in enumerate(schema.categorical)]
+        names = table_names(schema)
         shapes = dict.fromkeys(names, (2**ID_BITS, dim))
         self.tables = pmt.EmbeddingBagCollection(shapes, mode="mean", storage=storage)
         for weight in self.tables.parameters():
             nn.init.normal_(weight, std=INITIAL_STD)
-        self.bottom = _mlp(len(schema.dense), dim) if schema.dense else None
+        self.bottom = _mlp(schema.dense_width, dim) if schema.dense else None
 
         vectors = len(names) + bool(schema.dense)
         first, second = torch.triu_indices(vectors, vectors, offset=1)
@@ -65,6 +64,11 @@ class Probabilities(nn.Module):
 
     def forward(self, dense: Tensor, ids: Tensor, offsets: Tensor) -> Tensor:
         return self.model(dense, ids, offsets).sigmoid()
+
+
+def table_names(schema: Schema) -> list[str]:
+    # The number keeps names apart from each other and from a module's own attributes.
+    return [f"{n}_{re.sub(r'[^a-z0-9]', '_', c)}" for n, c in enumerate(schema.categorical)]
 
 
 def _mlp(inputs: int, outputs: int) -> nn.Sequential:

@@ -19,6 +19,8 @@ class Options:
     label: str | None = None
     dense: Sequence[str] = ()
     ignore: Sequence[str] = ()
+    threshold: float | None = None
+    list_separator: str | None = None  # that of `init_from`, or else the default
     dim: int | None = None  # that of `init_from`, or else the default
     lr: float = 0.05
     batch_size: int = 256

@@ -10,16 +10,26 @@ from torch import Tensor
 
 import pmt
 from pmt.checkpoint.places import PathLike, place_at
+from pmt.ctr import terminal
+from pmt.ctr.batch import MAX_IDS, Batch
 from pmt.ctr.reader import ClickLog
 from pmt.ctr.reader.ids import HASH
-from pmt.ctr.schema import Schema
+from pmt.ctr.schema import LIST_SEPARATOR, Schema
+from pmt.ctr.unseen import UnseenValues
 from pmt.serving import is_export
 
 _BATCH_PRODUCTS = 1 << 22  # bounds a batch's memory, which grows with the features squared
 
 
 def describe_inputs(schema: Schema) -> dict[str, object]:
-    return {"dense": list(schema.dense), "categorical": list(schema.categorical), "hash": HASH}
+    return {
+        "dense": list(schema.dense),
+        "categorical": list(schema.categorical),
+        "vectors": dict(schema.vectors),
+        "list_separator": schema.list_separator,
+        "threshold": schema.threshold,
+        "hash": HASH,
+    }
 
 
 def predict(path: PathLike, files: Sequence[str]) -> Iterator[np.ndarray]:
@@ -33,12 +43,26 @@ def predict(path: PathLike, files: Sequence[str]) -> Iterator[np.ndarray]:
         raise pmt.Error(f"{export} was not written by pmt train, so its columns are unknown")
     if inputs["hash"] != HASH:
         raise pmt.Error(f"{export} hashes ids by {inputs['hash']!r}, which this pmt does not know")
-    schema = Schema(None, tuple(inputs["dense"]), tuple(inputs["categorical"]))
-    return probabilities(model, ClickLog(files, schema))
+    schema = Schema(
+        None,
+        tuple(inputs["dense"]),
+        tuple(inputs["categorical"]),
+        vectors=tuple(inputs.get("vectors", {}).items()),
+        list_separator=inputs.get("list_separator", LIST_SEPARATOR),
+    )
+    logs = [ClickLog([file], schema) for file in files]  # checks every header before any output
+    unseen = UnseenValues(export, model, schema)
+    for file, log in zip(files, logs, strict=True):
+        yield from probabilities(model, log, unseen.count)
+        for warning in unseen.warnings():
+            terminal.warn(f"{file}: {warning}")
 
 
 @torch.no_grad()
-def probabilities(model: Callable[..., Tensor], log: ClickLog) -> Iterator[np.ndarray]:
+def probabilities(
+    model: Callable[..., Tensor], log: ClickLog, watch: Callable[[Batch], None] = lambda batch: None
+) -> Iterator[np.ndarray]:
     size = min(4096, _BATCH_PRODUCTS // len(log.schema.categorical) ** 2)
-    for batch in log.batches(size):
+    for batch in log.batches(size, MAX_IDS):
+        watch(batch)
         yield model(*batch.inputs()).numpy()

@@ -12,17 +12,24 @@ from pmt.ctr import terminal
 from pmt.ctr.folder import RunFolder, checkpoint_at
 from pmt.ctr.options import Options
 from pmt.ctr.reader import ClickLog, column_names
-from pmt.ctr.schema import LogError, Schema, choose_schema, listed
+from pmt.ctr.schema import LIST_SEPARATOR, LogError, Schema, choose_schema, listed, matching
 
-# What holds for a run from before these options existed.
-_IMPLIED = {"--init-from": None, "--admit-after": 1, "--max-rows": None}
+# The values of settings that older checkpoints do not record.
+_IMPLIED: dict[str, object] = {
+    "--init-from": None,
+    "--admit-after": 1,
+    "--max-rows": None,
+    "--threshold": None,
+    "--list-separator": LIST_SEPARATOR,
+    "the length of each vector": {},
+}
 
 
 class SavedRun(NamedTuple):
     checkpoint: Place
     step: int
     settings: dict[str, Any]
-    ignored: list[str]  # the columns that --ignore named
+    ignored: list[str]  # the names and patterns that --ignore gave
 
     @classmethod
     def read(cls, checkpoint: Place) -> SavedRun:
@@ -47,10 +54,17 @@ class SavedRun(NamedTuple):
     @property
     def schema(self) -> Schema:
         dense, categorical = (self.settings[f"the {r} columns"] for r in ("dense", "categorical"))
-        return Schema(self.settings["the label"], tuple(dense), tuple(categorical))
+        return Schema(
+            self.settings["the label"],
+            tuple(dense),
+            tuple(categorical),
+            tuple(self.settings["the length of each vector"].items()),
+            self.settings["--threshold"],
+            self.settings["--list-separator"],
+        )
 
     def inherit(self, options: Options) -> tuple[Options, ClickLog]:
-        """Fill in the width and the columns' roles, and refuse any that the model cannot take."""
+        """Fill in the options that were not given, and refuse any that the model cannot take."""
         if options.dim not in (None, dim := self.settings["--dim"]):
             raise pmt.Error(
                 f"--dim is {options.dim}, but the rows in {self.checkpoint} have width {dim}; "
@@ -61,14 +75,20 @@ class SavedRun(NamedTuple):
         assert label is not None
         names = column_names(file, [label, *theirs.columns])
         ignore = sorted({*options.ignore, *set(self.ignored).difference([label, *dense])})
+        present = [name for name in ignore if matching(names, name) or name in options.ignore]
         expected = theirs._replace(label=label).columns
         if missing := [name for name in expected if name not in names]:
-            new = [name for name in names if name and name not in (*expected, *ignore)]
+            known = {*expected, *(name for text in ignore for name in matching(names, text))}
+            new = [name for name in names if name and name not in known]
             raise self._misfit(file, {"it lacks {}": missing, "it has {} instead": new})
-        present = [name for name in ignore if name in names or name in options.ignore]
-        schema = choose_schema(file, names, label, dense, present)
-        if schema[1:] != theirs[1:]:
-            raise self._misfit(file, _differences(schema, theirs))
+        ours = choose_schema(file, names, label, dense, present)
+        if (ours.dense, ours.categorical) != (theirs.dense, theirs.categorical):
+            raise self._misfit(file, _differences(ours, theirs))
+        threshold = options.threshold
+        if threshold is None and label == theirs.label:
+            threshold = theirs.threshold
+        separator = options.list_separator or theirs.list_separator
+        schema = theirs._replace(label=label, threshold=threshold, list_separator=separator)
         return dataclasses.replace(options, dim=dim, ignore=ignore), ClickLog(options.files, schema)
 
     def _misfit(self, file: str, problems: dict[str, list[str]]) -> LogError:

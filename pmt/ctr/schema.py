@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -15,6 +16,9 @@ CRITEO_FEATURES = CRITEO_DENSE + tuple(f"c{n}" for n in range(1, 27))
 
 # A DLRM multiplies every pair of features, so its size grows with the square of their number.
 MAX_CATEGORICAL = 1_000
+MAX_DENSE = 10_000  # values in a row, counting each element of a vector
+
+LIST_SEPARATOR = "|"
 
 
 class LogError(Error):
@@ -22,11 +26,18 @@ class LogError(Error):
 
 
 class Schema(NamedTuple):
-    """Column names, each as `plain_name` gives it."""
+    """How a log is read. Column names are as `plain_name` gives them."""
 
     label: str | None  # None reads no label
     dense: tuple[str, ...]
     categorical: tuple[str, ...]
+    vectors: tuple[tuple[str, int], ...] = ()  # the dense columns that hold vectors, and lengths
+    threshold: float | None = None  # labels from this number up count as 1
+    list_separator: str = LIST_SEPARATOR
+
+    @property
+    def dense_width(self) -> int:
+        return len(self.dense) + sum(length - 1 for _, length in self.vectors)
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -35,7 +46,7 @@ class Schema(NamedTuple):
 
 
 def plain_name(name: str) -> str:
-    """A column's name without what people do not mean: letter case and stray spaces."""
+    """A column's name in lower case and without stray spaces, so that neither matters."""
     return " ".join(unicodedata.normalize("NFC", name).casefold().split())
 
 
@@ -46,12 +57,14 @@ def choose_schema(
     dense: Sequence[str] = (),
     ignore: Sequence[str] = (),
 ) -> Schema:
-    """Give each of a file's columns its role, from the command's options or else by custom."""
+    """Give each of a file's columns its role, from the command's options or else by its name."""
     if label is None:
         usual = [name for name in USUAL_LABELS if name in names and name not in (*dense, *ignore)]
         if len(usual) != 1:
             raise LogError(f"{file}: say with --label which column is the label: {listed(names)}")
         label = usual[0]
+    ignore = expand(file, names, ignore, taken=[label, *dense])
+    dense = expand(file, names, dense, taken=[label, *ignore])
     if set(CRITEO_FEATURES) <= set(names):
         dense = dense or [name for name in CRITEO_DENSE if name not in (label, *ignore)]
         if "id" in names and "id" not in (label, *dense, *ignore):
@@ -71,6 +84,29 @@ def choose_schema(
             f"{MAX_CATEGORICAL:,}; name some with --dense or --ignore"
         )
     return Schema(label, _ordered(set(dense)), _ordered(categorical))
+
+
+def expand(
+    file: str, names: Sequence[str], given: Sequence[str], taken: Sequence[str]
+) -> list[str]:
+    """Replace each pattern in `given` by the columns that it matches, except those in `taken`."""
+    expanded = []
+    for text in given:
+        if text in names or not {"*", "?"} & set(text):
+            expanded.append(text)
+        elif found := matching(names, text):
+            expanded += [name for name in found if name not in taken]
+        else:
+            raise LogError(f"{file}: no column matches {text!r}; the columns are {listed(names)}")
+    return expanded
+
+
+def matching(names: Sequence[str], pattern: str) -> list[str]:
+    """The column of that name, or else all that fit it, with `*` and `?` as wildcards."""
+    if pattern in names:
+        return [pattern]
+    literal_brackets = pattern.replace("[", "[[]")
+    return [name for name in names if name and fnmatch.fnmatchcase(name, literal_brackets)]
 
 
 def require_columns(file: str, names: Sequence[str], needed: Sequence[str]) -> None:

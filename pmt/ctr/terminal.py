@@ -1,4 +1,4 @@
-"""All that the commands show. Results go to stdout, and progress to stderr if someone is there."""
+"""The commands' output. Results go to stdout, and progress to stderr if it is a terminal."""
 
 from __future__ import annotations
 
@@ -14,12 +14,16 @@ Advance = Callable[[int], None]
 
 
 def printable(text: object) -> str:
-    """A line with control characters spelled out, as text from a file could steer a terminal."""
+    """Escape control characters, so that text from a file cannot send commands to a terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
 def say(message: object) -> None:
     sys.stderr.write(f"pmt: {printable(message)}\n")  # Ray Train would show a `print` twice
+
+
+def warn(message: str) -> None:
+    say(f"warning: {message}")
 
 
 def show(facts: Mapping[str, object]) -> None:

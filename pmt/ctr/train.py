@@ -19,7 +19,7 @@ from pmt.ctr.model import DLRM, Storage
 from pmt.ctr.options import Options
 from pmt.ctr.reader import ClickLog
 from pmt.ctr.saved import SavedRun
-from pmt.ctr.schema import LogError, listed
+from pmt.ctr.schema import LIST_SEPARATOR, LogError, listed
 from pmt.ctr.trainer import Job, Outcome, Trainer
 from pmt.store.sharded import connect
 
@@ -40,9 +40,10 @@ class Result(NamedTuple):
         error = f", largest error {outcome.export_error:.2g}" if job.options.quantize else ""
         origin, rows = job.settings["--init-from"], outcome.table_rows
         inherited = f"{rows.inherited:,} inherited, " if origin else ""
+        threshold = "" if schema.threshold is None else f" >= {schema.threshold:g}"
         return {
             **({"started from": str(origin)} if origin else {}),
-            "label": repr(schema.label),
+            "label": f"{schema.label!r}{threshold}",
             "dense": listed(schema.dense, 6) or "none",
             "categorical": listed(schema.categorical, 6),
             "trained on": f"{job.rows_train:,} rows{speed}",
@@ -112,17 +113,32 @@ def _plan(options: Options, resumed: SavedRun | None) -> Job:
         origin = earlier.checkpoint
         options, log = earlier.inherit(options)
     else:
-        log = ClickLog.discover(options.files, options.label, options.dense, options.ignore)
+        log = ClickLog.discover(
+            options.files,
+            options.label,
+            options.dense,
+            options.ignore,
+            options.threshold,
+            options.list_separator or LIST_SEPARATOR,
+        )
     with terminal.progress("Checking the log") as advance:
-        rows, checksum = log.survey(advance)
+        rows, positives, checksum = log.survey(advance)
     rows_train = int(rows * (1 - Fraction(str(options.holdout))))
     if not rows_train:
         raise LogError(f"{', '.join(options.files)}: {rows} row(s) leave none to train on")
+    if not resumed:
+        for warning in log.warnings():
+            terminal.warn(warning)
+        if (threshold := log.schema.threshold) is not None and positives in (0, rows):
+            terminal.warn(f"with --threshold {threshold:g}, every label is {int(positives > 0)}")
     settings: dict[str, object] = {
         "--init-from": init_from,
         "the label": log.schema.label,
         "the dense columns": list(log.schema.dense),
         "the categorical columns": list(log.schema.categorical),
+        "the length of each vector": dict(log.schema.vectors),
+        "--threshold": log.schema.threshold,
+        "--list-separator": log.schema.list_separator,
         "the number of rows": rows,
         "the checksum of the rows": checksum,
         "--dim": options.width,

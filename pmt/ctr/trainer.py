@@ -58,7 +58,8 @@ class Job(NamedTuple):
     def evicts_after(self, step: int) -> bool:
         """Evictions change the result, so they depend on nothing but the step and the settings.
 
-        There is none for Ctrl-C, and one after every epoch, since a resumed run may have more.
+        So Ctrl-C causes none. Every epoch ends with one, since a finished run, which has evicted
+        at its end, may be resumed with more epochs.
         """
         if self.options.max_rows is None:
             return False
@@ -102,9 +103,9 @@ class Outcome(NamedTuple):
     logloss: float | None
     export_bytes: int
     export_error: float
-    rows: int  # that this trainer's steps covered, so not those before a resume
+    rows: int  # trained on since this trainer started or resumed
     seconds: float  # for those steps
-    waiting: float  # of those seconds, for the reader
+    waiting: float  # the part of those seconds spent waiting for the reader
     table_rows: TableRows
 
 
@@ -120,7 +121,7 @@ class Trainer:
         self.optimizer = self.model.optimizer(self.options.lr, self.options.admit_after)
         self.step, self.waiting = 0, 0.0
         self.inherited = self.evicted = 0
-        # The last epoch's pass goes on into the holdout, which saves parsing up to it once more.
+        # Scoring continues the last epoch's pass, so the training rows are not parsed again.
         self._pass = job.batches(job.rows_train)
         if checkpoint:
             extra = self._load(checkpoint)

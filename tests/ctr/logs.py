@@ -5,10 +5,13 @@ import io
 import random
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
 
 from pmt.ctr.batch import join
 from pmt.ctr.reader import ClickLog
-from pmt.ctr.schema import CRITEO_FEATURES
+from pmt.ctr.schema import CRITEO_FEATURES, LogError
 
 HEADER = ["clicked", "user", "item", "tags", "price", "age"]
 DENSE = ["price", "age"]
@@ -64,6 +67,19 @@ def contents(log):
 
 def read(*files, **options):
     return contents(ClickLog.discover(files, **options))
+
+
+def refusal(file, **options):
+    """The error for a file, without the file's name that it starts with."""
+    with pytest.raises(LogError) as error:
+        read(file, **options)
+    assert str(error.value).startswith(file)
+    return str(error.value).removeprefix(file)
+
+
+def write_parquet(path, columns, **options):
+    pq.write_table(pa.table(columns), path, **options)
+    return str(path)
 
 
 def fnv(text):

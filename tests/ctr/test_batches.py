@@ -2,12 +2,15 @@
 
 import itertools
 import threading
+import zlib
 
 import numpy as np
 import pytest
 
 from pmt.ctr.batch import Batch, join, rebatch
+from pmt.ctr.reader import first_pass, parquet
 from pmt.ctr.reader.ahead import ahead
+from tests.ctr.logs import write_parquet
 
 
 def numbered(start, stop):
@@ -54,3 +57,34 @@ def test_an_error_comes_after_the_items_before_it():
     assert [next(reader), next(reader)] == [1, 1]
     with pytest.raises(ZeroDivisionError):
         next(reader)
+
+
+@pytest.mark.parametrize("max_ids", [1, 2, 4, 7, 1000])
+def test_batches_are_split_to_bound_their_ids(max_ids):
+    blocks = itertools.starmap(numbered, itertools.pairwise([0, 5, 6, 13, 20]))
+    batches = list(rebatch(blocks, [1, 9, 20], max_ids))
+    cuts = [1, *(int(batch.labels[-1]) + 1 for batch in batches)]
+    assert {9, 20} <= set(cuts)
+    for batch, (start, stop) in zip(batches, itertools.pairwise(cuts), strict=True):
+        assert as_lists(batch) == as_lists(numbered(start, stop))
+        assert len(batch.ids) <= max_ids or len(batch) == 1
+        assert stop in (9, 20) or len(numbered(start, stop + 1).ids) > max_ids
+
+
+@pytest.mark.parametrize("max_ids", [500, 10**6])
+def test_the_checksum_is_that_of_whole_batches(monkeypatch, max_ids):
+    checksum = 0
+    for batch in numbered(0, 4096), numbered(4096, 5000):
+        for values in vars(batch).values():
+            checksum = zlib.crc32(values.tobytes(), checksum)
+    monkeypatch.setattr(first_pass, "MAX_IDS", max_ids)
+    found = first_pass.survey([numbered(0, 3000), numbered(3000, 5000)], lambda rows: None)
+    assert (found.rows, found.checksum) == (5000, checksum)
+
+
+@pytest.mark.parametrize("cell", [[7] * 500, "7|" * 500], ids=["list", "repeated text"])
+def test_parquet_blocks_are_bounded_by_values(tmp_path, monkeypatch, cell):
+    monkeypatch.setattr(parquet, "BLOCK_CELLS", 5000)
+    monkeypatch.setattr(parquet, "BLOCK_BYTES", 11_000 if isinstance(cell, str) else 10**9)
+    file = write_parquet(tmp_path / "log", {"x": [cell] * 100})
+    assert [len(column.rows) for (column,) in parquet.Parquet(file).blocks(["x"])] == [10] * 10

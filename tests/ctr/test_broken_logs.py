@@ -7,18 +7,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pmt.ctr.reader import delimited
+from pmt.ctr.reader import text as text_file
 from pmt.ctr.schema import LogError
-from tests.ctr.logs import as_text, criteo_rows, read, write
+from tests.ctr.logs import as_text, criteo_rows, read, refusal, write
 
 GOOD = "label;user;price\n1;a;1\n\n  \n0;b;2\n"  # five rows, as a spreadsheet counts them
-
-
-def refusal(file, **options):
-    with pytest.raises(LogError) as error:
-        read(file, **options)
-    assert str(error.value).startswith(file)
-    return str(error.value).removeprefix(file)
 
 
 @pytest.mark.parametrize(
@@ -54,20 +47,15 @@ def test_a_bad_cell_is_named(tmp_path, rows, message):
 
 
 def test_rows_are_numbered_across_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr(delimited, "MAX_ROW_BYTES", 64)
+    monkeypatch.setattr(text_file, "MAX_ROW_BYTES", 64)
     file = write(tmp_path / "log", "Title\r\nlabel,x\r\n" + "1,a\r\n\r\n" * 100 + "2,a\r\n")
     assert refusal(file).startswith(", row 203, column 'label'")
 
 
 def test_a_late_decimal_comma_cannot_change_what_earlier_cells_meant(tmp_path, monkeypatch):
-    monkeypatch.setattr(delimited, "MAX_ROW_BYTES", 64)
+    monkeypatch.setattr(text_file, "MAX_ROW_BYTES", 64)
     file = write(tmp_path / "log", "label;x;y\n" + "1;a;1.234\n" * 20 + "1;a;1\n" * 20 + "1;a;2,5")
     assert refusal(file, dense=["y"]).startswith(", row 42, column 'y': '2,5' is not a number")
-
-
-def test_another_encoding(tmp_path):
-    file = write(tmp_path / "log", (GOOD + "1;café;3\n").encode("cp1252"))
-    assert refusal(file).startswith(", row 6, column 'user': 'caf\ufffd' is not UTF-8")
 
 
 def test_a_repeated_header(tmp_path):
@@ -88,7 +76,7 @@ def test_a_cut_off_gzip(tmp_path, cut):
     packed = packed[: len(packed) // 2 if cut == 0.5 else cut]
     found = refusal(write(tmp_path / "log", packed))
     row = int(found.removeprefix(", row ").partition(": the file is cut off or damaged")[0])
-    assert row == {20: 1, 0.5: pytest.approx(1000, abs=50), -3: 2001}[cut]
+    assert row == {20: 1, 0.5: pytest.approx(1000, abs=50), -3: 2000}[cut]
 
 
 def test_broken_parquet(tmp_path):

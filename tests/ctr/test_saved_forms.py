@@ -12,7 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pmt.ctr.reader import ClickLog, delimited, stream
+from pmt.ctr.reader import ClickLog, stream
+from pmt.ctr.reader import text as text_file
 from pmt.ctr.schema import CRITEO_DENSE, CRITEO_FEATURES, Schema
 from tests.ctr.logs import (
     CRITEO_HEADER,
@@ -170,7 +171,7 @@ def test_a_block_may_end_anywhere(tmp_path, monkeypatch, capsys, line_end, size)
     file = write(tmp_path / "log", as_text(rows, lineterminator=line_end))
     log = ClickLog.discover([file], dense=DENSE, ignore=["note"])
     monkeypatch.setattr(stream, "CHUNK", 7)
-    monkeypatch.setattr(delimited, "MAX_ROW_BYTES", size)
+    monkeypatch.setattr(text_file, "MAX_ROW_BYTES", size)
     assert contents(log) == SHOP_READ
     assert capsys.readouterr().err == ""
 

@@ -6,25 +6,31 @@ import contextlib
 import itertools
 import os
 import stat
-import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from pmt.ctr.batch import Batch, rebatch
 from pmt.ctr.reader import parquet, stream
+from pmt.ctr.reader.advice import advise
 from pmt.ctr.reader.ahead import ahead
 from pmt.ctr.reader.delimited import Delimited
+from pmt.ctr.reader.dense import find_vectors, read_dense
+from pmt.ctr.reader.first_pass import Survey, survey
 from pmt.ctr.reader.ids import read_bags
-from pmt.ctr.reader.numbers import DenseReader, read_labels
+from pmt.ctr.reader.labels import LabelReader
+from pmt.ctr.reader.libfm import LibFM, first_libsvm_line
+from pmt.ctr.reader.numbers import NumberReader
 from pmt.ctr.reader.source import MAX_COLUMNS, Source
-from pmt.ctr.schema import USUAL_LABELS, LogError, Schema, choose_schema, require_columns
-
-
-class Survey(NamedTuple):
-    rows: int
-    checksum: int  # of the values read, so it does not depend on how they were saved
+from pmt.ctr.reader.text import TextFile
+from pmt.ctr.schema import (
+    LIST_SEPARATOR,
+    USUAL_LABELS,
+    LogError,
+    Schema,
+    choose_schema,
+    require_columns,
+)
 
 
 class ClickLog:
@@ -43,14 +49,20 @@ class ClickLog:
         label: str | None = None,
         dense: Sequence[str] = (),
         ignore: Sequence[str] = (),
+        threshold: float | None = None,
+        list_separator: str = LIST_SEPARATOR,
     ) -> ClickLog:
         """Open files with the schema that these options give for the first of them."""
         expected = [*(USUAL_LABELS if label is None else [label]), *dense, *ignore]
         names = column_names(files[0], expected)
-        return cls(files, choose_schema(files[0], names, label, dense, ignore))
+        schema = choose_schema(files[0], names, label, dense, ignore)
+        log = cls(files, schema._replace(threshold=threshold, list_separator=list_separator))
+        log.schema = log.schema._replace(vectors=find_vectors(log._sources, log.schema))
+        return log
 
-    def batches(self, size: int) -> Iterator[Batch]:
-        return self.between(itertools.count(0, size))
+    def batches(self, size: int, max_ids: int | None = None) -> Iterator[Batch]:
+        """Batches of `size` rows, or of fewer where those have more than `max_ids` ids."""
+        return rebatch(ahead(self._blocks()), itertools.count(0, size), max_ids)
 
     def between(self, cuts: Iterable[int]) -> Iterator[Batch]:
         """A batch from each row in `cuts` to the next, counted from 0 over all files."""
@@ -58,26 +70,28 @@ class ClickLog:
 
     def survey(self, advance: Callable[[int], None] = lambda rows: None) -> Survey:
         """Read every row, so that a broken one is found before any work is spent on the others."""
-        rows = checksum = 0
-        for batch in self.batches(4096):
-            for values in batch.labels, batch.dense, batch.ids, batch.offsets:
-                checksum = zlib.crc32(values.ravel().data, checksum)
-            rows += len(batch)
-            advance(len(batch))
-        return Survey(rows, checksum)
+        return survey(ahead(self._blocks()), advance)
+
+    def warnings(self) -> Iterator[str]:
+        """A line for each categorical column whose first cells look like numbers or lists."""
+        blocks = (b for source in self._sources for b in source.blocks(self.schema.categorical))
+        for column in next(blocks, []):
+            if advice := advise(column, self.schema.list_separator):
+                yield f"{column.file}: column {column.name!r} {advice}"
 
     def _blocks(self) -> Iterator[Batch]:
         schema = self.schema
         for source in self._sources:
-            numbers = DenseReader()
+            numbers = NumberReader()
+            label_reader = LabelReader(schema.threshold, numbers)
             for block in ahead(source.blocks(schema.columns), depth=1):
                 columns, rows = {column.name: column for column in block}, len(block[0].rows)
+                dense = read_dense([columns[name] for name in schema.dense], rows, schema, numbers)
                 if schema.label is None:
                     labels = np.zeros(rows, np.float32)
                 else:
-                    labels = read_labels(columns[schema.label])
-                dense = numbers.read([columns[name] for name in schema.dense], rows)
-                bags = [read_bags(columns[name]) for name in schema.categorical]
+                    labels = label_reader.read(columns[schema.label])
+                bags = [read_bags(columns[n], schema.list_separator) for n in schema.categorical]
                 ids, lengths = zip(*bags, strict=True)
                 yield Batch.from_lengths(labels, dense, ids, np.stack(lengths))
 
@@ -95,9 +109,16 @@ def _open(file: str, expected: Collection[str]) -> Source:
     except OSError as error:
         raise LogError(f"{file}: {error.strerror}") from None
     start = b""
-    with contextlib.suppress(*stream.DAMAGE):  # the text reader will say where
+    with contextlib.suppress(stream.Damaged):  # the text reader will say where
         start = next(stream.decompressed(file), b"")
-    source = parquet.Parquet(file) if start.startswith(parquet.MAGIC) else Delimited(file, expected)
+    source = parquet.Parquet(file) if start.startswith(parquet.MAGIC) else _text(file, expected)
     if len(source.names) > MAX_COLUMNS:
         raise LogError(f"{file}: it has more than the limit of {MAX_COLUMNS:,} columns")
     return source
+
+
+def _text(file: str, expected: Collection[str]) -> Source:
+    text = TextFile(file)
+    head = text.head()
+    words = first_libsvm_line(head)
+    return LibFM(text, words) if words else Delimited(text, head, expected)

@@ -9,79 +9,45 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from pmt.ctr import terminal
-from pmt.ctr.reader import stream
-from pmt.ctr.reader.layout import HEAD_ROWS, Layout, find_layout
+from pmt.ctr.reader.layout import find_layout
 from pmt.ctr.reader.source import Column
+from pmt.ctr.reader.text import TextFile, is_endless
 from pmt.ctr.schema import LogError
-
-MAX_ROW_BYTES = 4 << 20  # also the size of a block
 
 
 class Delimited:
-    """A text file. Rows are numbered as a spreadsheet would: header and empty rows count."""
-
-    def __init__(self, file: str, expected: Collection[str]) -> None:
-        self.file = file
-        self._layout = self._find_layout(expected)
-        self.names = self._layout.names
-        self._read_before = False
+    def __init__(self, text: TextFile, head: bytes, expected: Collection[str]) -> None:
+        self.file, self._text = text.file, text
+        if not head.strip():
+            raise LogError(f"{self.file}: it is empty")
+        if not (layout := find_layout(head, expected)):
+            raise text.too_long(1) if is_endless(head) else self._open_quote(1)
+        self._layout, self.names = layout, layout.names
 
     def blocks(self, names: Sequence[str]) -> Iterator[list[Column]]:
         grammar, row, empty = self._layout.grammar, self._layout.first_row, 0
-        chunks = stream.utf8(self.file)
-        text = self._fill(b"", chunks, self._layout.start, 1)[self._layout.start :]
-        while text := self._fill(text, chunks, MAX_ROW_BYTES + 1, row):
-            if len(text) <= MAX_ROW_BYTES and not text.endswith(b"\n"):
-                text += b"\n"
-            size = grammar.whole_rows(text[:MAX_ROW_BYTES])
-            if not size:
-                raise self._endless_row(text, row, self.names[grammar.closed_cells(text) :])
-            table, rows, count = self._parse(grammar.unpad(text[:size]), row)
-            text, row, empty = text[size:], row + count, empty + count - len(rows)
+
+        def next_row() -> int:
+            return row
+
+        def cut(text: bytes) -> int:
+            if not (size := grammar.whole_rows(text)) and not is_endless(text):
+                raise self._open_quote(row, self.names[grammar.closed_cells(text) :])
+            return size
+
+        for block in self._text.blocks(self._layout.start, next_row, cut):
+            table, rows, count = self._parse(grammar.unpad(block), row)
+            row, empty = row + count, empty + count - len(rows)
             if len(rows):
                 cells = (table.column(self.names.index(name)).chunk(0) for name in names)
                 yield [Column(self.file, *pair, rows) for pair in zip(names, cells, strict=True)]
-        skipped = {"title row(s)": self._layout.titles, "empty row(s)": empty}
-        for what, count in skipped.items():
-            if count and not self._read_before:
-                terminal.say(f"{self.file}: skipped {count:,} {what}")
-        self._read_before = True
+        self._text.report({"title row(s)": self._layout.titles, "empty row(s)": empty})
 
-    def _find_layout(self, expected: Collection[str]) -> Layout:
-        chunks, head = stream.utf8(self.file), b""
-        for size in stream.CHUNK, MAX_ROW_BYTES:
-            if head.count(b"\n") < HEAD_ROWS:
-                head = self._fill(head, chunks, size, 1)
-                ended = len(head) < size
-        if b"\0" in head[:16] or head.startswith((b"PK\3\4", b"\x28\xb5\x2f\xfd")):
-            raise LogError(
-                f"{self.file}: this is not a CSV, TSV or Parquet file, nor a gzip of one"
-            )
-        if layout := find_layout(head + b"\n" if ended else head, expected):
-            return layout
-        raise self._endless_row(head, 1) if head.strip() else LogError(f"{self.file}: it is empty")
-
-    def _fill(self, text: bytes, chunks: Iterator[bytes], size: int, row: int) -> bytes:
-        """Extend `text`, which starts at `row`, to at least `size` bytes or the end of the file."""
-        parts, length = [text], len(text)
-        try:
-            while length < size and (chunk := next(chunks, None)) is not None:
-                parts.append(chunk)
-                length += len(chunk)
-        except stream.DAMAGE as error:
-            row += sum(part.count(b"\n") for part in parts)
-            raise LogError(
-                f"{self.file}, row {row}: the file is cut off or damaged here ({error})"
-            ) from None
-        return b"".join(parts)
-
-    def _endless_row(self, text: bytes, row: int, open_names: Sequence[str] = ()) -> LogError:
-        place = f"{self.file}, row {row}"
-        if len(text.splitlines()[0]) >= MAX_ROW_BYTES - 1:
-            return LogError(f"{place}: the row is over the limit of {MAX_ROW_BYTES >> 20} MiB")
-        place += f", column {open_names[0]!r}" if open_names else ""
-        return LogError(f"{place}: the cell opens a quote and does not close it")
+    def _open_quote(self, row: int, open_names: Sequence[str] = ()) -> LogError:
+        column = f", column {open_names[0]!r}" if open_names else ""
+        return LogError(
+            f"{self.file}, row {row}{column}: the cell opens a quote and does not close it"
+        )
 
     def _parse(self, text: bytes, first_row: int) -> tuple[pa.Table, np.ndarray, int]:
         """Give the rows that are not empty, their numbers, and how many rows there were in all."""
@@ -124,7 +90,7 @@ class Delimited:
 
     @staticmethod
     def _rows_like(table: pa.Table, cells: Sequence[str]) -> np.ndarray:
-        """The rows that hold just these cells. A column or two rule out nearly all others."""
+        """The rows that equal `cells`. Each column is compared only in the rows still left."""
         found = np.arange(len(table))
         for column, cell in zip(table.columns, cells, strict=True):
             if not len(found):

@@ -18,22 +18,24 @@ ID_BITS = 40
 MAX_VALUES = 100_000  # in one cell
 
 
-def read_bags(column: Column) -> tuple[np.ndarray, np.ndarray]:
+def read_bags(column: Column, separator: str) -> tuple[np.ndarray, np.ndarray]:
     """Give the ids of all cells, and how many each cell has. An empty value has no id."""
-    values = column.text()
+    values = column.text(separator)
     content = all_bytes(values)
-    if b"|" not in content:
+    if separator == " " and not content.isascii():
+        values = pc.replace_substring_regex(values, r"\pZ", " ")
+    elif separator.encode() not in content:
         return _hash_all(_respell(values, content))
-    counts = pc.count_substring(values, "|").to_numpy() + 1
+    counts = pc.count_substring(values, separator).to_numpy() + 1
     if counts.max() > MAX_VALUES:
         raise column.error(counts.argmax(), f"has more than the limit of {MAX_VALUES:,} values")
-    values = pc.utf8_trim_whitespace(pc.split_pattern(values, "|").flatten())
+    values = pc.utf8_trim_whitespace(pc.split_pattern(values, separator).flatten())
     ids, present = _hash_all(_respell(values, content))
     return ids, np.add.reduceat(present, np.cumsum(counts) - counts)
 
 
 def _respell(values: pa.Array, content: bytes) -> pa.Array:
-    """Undo what programs do to a value as they save it. `content` shows which steps are idle."""
+    """Undo what programs do to a value as they save it, skipping steps that `content` rules out."""
     if not content.isascii():
         values = pc.replace_substring_regex(pc.utf8_normalize(values, "NFC"), r"\pZ", " ")
     if b"." in content or b"," in content:

@@ -9,17 +9,18 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from pmt.ctr.reader.source import MAX_COLUMNS
+from pmt.ctr.reader.text import HEAD_ROWS, whole_lines
 from pmt.ctr.schema import CRITEO_FEATURES, plain_name
 
 SEPARATORS = ",\t;|"
-HEAD_ROWS = 100  # the header must be among these
+_VALUE = re.compile(r"[-+\d.,e]+|true|false|yes|no")
 
 
 class Grammar:
     """Finds where cells and rows end.
 
-    pyarrow lets a quote that is never closed swallow the rows after it without a word. Here a
-    quoted cell may span lines only if its closing quote also ends the cell.
+    After a quote that is never closed, pyarrow silently reads the following rows as one cell. Here
+    a quoted cell may span lines only if its closing quote also ends the cell.
     """
 
     def __init__(self, separator: str) -> None:
@@ -28,7 +29,7 @@ class Grammar:
         rest = rf"[^{mark}\r\n]*+"
         quoted = r'"(?:[^"]++|"")*+"'
         cell = rf'(?! *"){rest}| *+{quoted} *+(?=[{mark}\r\n])| *+"(?:[^"\r\n]++|"")*+"{rest}'
-        line_end = r"\r\n|\n|\r(?!\Z)"  # the other half of a last \r may be still to come
+        line_end = r"\r\n|\n|\r(?!\Z)"  # a last CR may be half of a CRLF
         self._cell = re.compile(f"({cell})(?:{mark}|({line_end}))".encode())
         self._rows = re.compile(f"(?:(?:{cell})(?:{mark}(?:{cell}))*+(?:{line_end}))*+".encode())
         self._padded = re.compile(rf"(?<![^{mark}\r\n]) *+({quoted})".encode())
@@ -36,7 +37,7 @@ class Grammar:
     def whole_rows(self, text: bytes) -> int:
         """The length of the complete rows at the start of `text`."""
         if b'"' not in text:
-            return max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1
+            return whole_lines(text)
         match = self._rows.match(text)
         return match.end() if match else 0
 
@@ -84,34 +85,58 @@ class Layout(NamedTuple):
     first_row: int  # its row, counted from 1
 
 
+class _Header(NamedTuple):
+    """A row that may be the header."""
+
+    layout: Layout
+    start: int
+    table: set[int]  # where the rows with as many cells start; empty if it has only one cell
+
+    @property
+    def likelihood(self) -> tuple[int, int]:
+        words = sum(bool(name) and not _VALUE.fullmatch(name) for name in self.layout.names)
+        return len(self.table), words
+
+    def is_data_under(self, other: _Header) -> bool:
+        """Whether this is a row of a longer table, split at a mark that is inside its cells."""
+        return self.start in other.table and len(self.table) < len(other.table)
+
+
 def find_layout(head: bytes, expected: Collection[str]) -> Layout | None:
     """Read the layout from the start of a file, whose header should have some `expected` names.
 
     If it has none of them and is not Criteo's, this gives the likeliest header, for the caller to
     say what is missing. If there is no row with any text, it gives None.
     """
-    headers: list[Layout] = []
+    headers: list[_Header] = []
     criteo: list[Layout] = []
     for grammar in map(Grammar, SEPARATORS):
         rows = list(itertools.islice(grammar.split(head), HEAD_ROWS))
         headers += _possible_headers(grammar, rows)
         criteo += _headerless_criteo(grammar, rows)
+    if not headers:
+        return None
 
-    def fit(layout: Layout) -> tuple[int, int]:
-        return len(set(layout.names).intersection(expected)), len(layout.names)
+    def matches(header: _Header) -> int:
+        return len(set(header.layout.names).intersection(expected))
 
-    best = max(headers, key=fit, default=None)
-    return criteo[0] if criteo and not (best and fit(best)[0]) else best
+    likeliest = max(headers, key=lambda header: header.likelihood)
+    # One expected name, such as "click", may be a value in a list. Several are no accident.
+    headers = [h for h in headers if matches(h) > 1 or not h.is_data_under(likeliest)]
+    best = max(headers, key=lambda header: (matches(header), header.likelihood))
+    return criteo[0] if criteo and not matches(best) else best.layout
 
 
-def _possible_headers(grammar: Grammar, rows: list[Row]) -> Iterator[Layout]:
+def _possible_headers(grammar: Grammar, rows: list[Row]) -> Iterator[_Header]:
     """Each row that has more text cells than any above it, as a header has under a title."""
     most = titles = 0
     for index, row in enumerate(rows):
         if row.filled > most:
             most = row.filled
             names = _fit_trailing_separator(row.cells, rows[index + 1 :])
-            yield Layout(grammar, names, titles, row.end, index + 2)
+            table = {row.start, *(r.start for r in rows if len(r.cells) == len(names))}
+            layout = Layout(grammar, names, titles, row.end, index + 2)
+            yield _Header(layout, row.start, table if len(names) > 1 else set())
         titles += bool(row.filled)
 
 
@@ -132,9 +157,7 @@ def _is_title(row: Row) -> bool:
     """Whether a row cannot be data, not even a broken row of it."""
     first = next(filter(None, row.cells), None)
     return first is None or (
-        row.filled <= 2
-        and first == row.cells[0]
-        and not re.fullmatch(r"[-+\d.,e]+|true|false|yes|no", first)
+        row.filled <= 2 and first == row.cells[0] and not _VALUE.fullmatch(first)
     )
 
 

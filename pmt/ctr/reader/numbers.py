@@ -1,4 +1,4 @@
-"""Turns cells into labels and dense values."""
+"""Turns cells into numbers, however their decimals and thousands are written."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from pmt.ctr.reader.source import Column, all_bytes
 
-_TRUTHS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
+TRUTHS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 _MISSING = pa.array(["", "na", "n/a", "nan", "null", "none", r"\n"])
 
 _GROUPING = {".": r"[,'\pZ]", ",": r"[.'\pZ]"}  # between thousands, by decimal mark
@@ -21,45 +21,28 @@ _NUMBER = {
 }
 
 
-def read_labels(column: Column) -> np.ndarray:
-    encoded = column.text().dictionary_encode()
-    values = np.array([_label(word) for word in encoded.dictionary.to_pylist()])
-    labels = values[encoded.indices.to_numpy()]
-    if (bad := (labels != 0) & (labels != 1)).any():
-        raise column.error(bad.argmax(), "is not a label: 0 or 1, true or false, yes or no")
-    return labels.astype(np.float32)
-
-
-def _label(word: str) -> float:
-    try:
-        return float(word.replace(",", "."))
-    except ValueError:
-        return _TRUTHS.get(word.lower(), np.nan)
-
-
-class DenseReader:
-    """Reads the dense columns of one file, whose decimal mark it learns from their cells."""
+class NumberReader:
+    """Reads the numeric columns of one file, whose decimal mark it learns from their cells."""
 
     def __init__(self) -> None:
         self._mark: str | None = None
 
-    def read(self, columns: Sequence[Column], rows: int) -> np.ndarray:
-        """Give [rows, columns] values, with 0 for a missing one."""
-        texts = {column.name: column.text() for column in columns if not _is_numeric(column)}
+    def read(self, columns: Sequence[Column]) -> list[np.ndarray]:
+        """Give each column's values as float64, with 0 or NaN for a missing one."""
+        texts = {column.name: column.text() for column in columns if not is_numeric(column)}
         if self._mark is None:
             marked = [(c, texts[c.name]) for c in columns if _has_marks(texts.get(c.name))]
             self._mark = _decimal_mark(marked) if marked else None
-        dense = np.empty((len(columns), rows), np.float32)
-        for index, column in enumerate(columns):
+        numbers = []
+        for column in columns:
             cells = (
                 self._parse(column, texts[column.name]) if column.name in texts else column.cells
             )
             values = cells.cast(pa.float64(), safe=False).fill_null(0.0).to_numpy()
             if (bad := np.abs(values) > np.finfo(np.float32).max).any():
-                raise column.error(bad.argmax(), "is infinite or too large for a dense value")
-            dense[index] = values
-        dense[np.isnan(dense)] = 0
-        return np.ascontiguousarray(dense.T)
+                raise column.error(bad.argmax(), "is infinite or too large for float32")
+            numbers.append(values)
+        return numbers
 
     def _parse(self, column: Column, text: pa.Array) -> pa.Array:
         mark = self._mark or "."
@@ -67,9 +50,9 @@ class DenseReader:
             with contextlib.suppress(pa.ArrowInvalid):  # nearly every file stops here
                 return pc.if_else(pc.equal(text, ""), None, text).cast(pa.float64())
 
-        text = pc.replace_substring(pc.utf8_lower(text), "\N{MINUS SIGN}", "-")
+        text = _plain(text)
         text = pc.if_else(pc.is_in(text, _MISSING), "0", text)
-        for word, value in _TRUTHS.items():
+        for word, value in TRUTHS.items():
             text = pc.if_else(pc.equal(text, word), str(int(value)), text)
         if (bad := ~_matches(text, _NUMBER[mark])).any():
             index, other = bad.argmax(), "," if mark == "." else "."
@@ -80,7 +63,20 @@ class DenseReader:
         return pc.replace_substring(text, ",", ".").cast(pa.float64())
 
 
-def _is_numeric(column: Column) -> bool:
+def is_missing(text: pa.Array) -> np.ndarray:
+    return pc.is_in(pc.ascii_lower(text), _MISSING).to_numpy(zero_copy_only=False)
+
+
+def is_number(text: pa.Array) -> np.ndarray:
+    """Which cells are numbers, with either decimal mark."""
+    return _matches(_plain(text), "|".join(_NUMBER.values()))
+
+
+def _plain(text: pa.Array) -> pa.Array:
+    return pc.replace_substring(pc.utf8_lower(text), "\N{MINUS SIGN}", "-")
+
+
+def is_numeric(column: Column) -> bool:
     kind = column.cells.type
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
 
@@ -91,12 +87,13 @@ def _has_marks(text: pa.Array | None) -> bool:
 
 
 def _decimal_mark(columns: Sequence[tuple[Column, pa.Array]]) -> str:
-    """The mark of the first cell that is a number with only one of the two."""
+    """The decimal mark of the first cell that can be read with only one of the two marks."""
     for _, text in columns:
         point, comma = (_matches(pc.utf8_lower(text), _NUMBER[mark]) for mark in ".,")
         if (evident := point != comma).any():
             return "." if point[evident.argmax()] else ","
-    # With nothing to go by, 1,234 is ambiguous. So is 1.234, but only among numbers like 987.
+    # No cell settles it, so 1,234 is ambiguous. 1.234 counts as ambiguous only beside numbers
+    # like 987, which suggest that the column holds whole numbers.
     for column, text in columns:
         marks = ".," if _matches(text, r"^[-+]?\d\d\d$").any() else ","
         if (bad := _matches(text, rf"^[-+]?[1-9]\d?\d?[{marks}]\d\d\d$")).any():

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pmt.ctr.schema import LogError, quoted
+from pmt.ctr.schema import LIST_SEPARATOR, LogError, quoted
 
 MAX_COLUMNS = 10_000
 
@@ -23,7 +23,10 @@ class Column(NamedTuple):
     rows: np.ndarray  # each cell's row in the file, counted from 1
 
     def error(self, index: int | np.integer, problem: str) -> LogError:
-        value = self.cells[int(index)].as_py()
+        try:
+            value = self.cells[int(index)].as_py()
+        except (ValueError, OverflowError):  # invalid UTF-8, or a date that Python cannot hold
+            value = "\N{REPLACEMENT CHARACTER}"
         if isinstance(value, bytes):
             value = value.decode(errors="replace")
         cell = "an empty cell" if value in (None, "") else quoted(value)
@@ -31,20 +34,23 @@ class Column(NamedTuple):
             f"{self.file}, row {self.rows[index]}, column {self.name!r}: {cell} {problem}"
         )
 
-    def text(self) -> pa.Array:
+    def text(self, separator: str = LIST_SEPARATOR) -> pa.Array:
         """The cells as a CSV file would spell them, without nulls or spaces around them."""
         if self.cells.type == pa.binary() and not self.cells.null_count:
-            # As signed bytes, everything that needs checking or trimming is at most a space.
+            # Read as signed, the bytes of spaces and of all that is not ASCII are 32 or less.
             content = np.frombuffer(all_bytes(self.cells), np.int8)
             if content.min(initial=127) > ord(" "):
                 return self.cells.view(pa.string())
         try:
-            return pc.utf8_trim_whitespace(_spell(self.cells))
+            spelled = _spell(self.cells, separator).view(pa.binary())
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-            for index, value in enumerate(self.cells.to_pylist()):
-                if isinstance(value, bytes) and value.decode(errors="ignore").encode() != value:
-                    raise self.error(index, "is not UTF-8; save the file as UTF-8") from None
             raise self.error(0, f"has type {self.cells.type}, which cannot be read") from None
+        try:
+            return pc.utf8_trim_whitespace(spelled.cast(pa.string()))  # the cast validates
+        except pa.ArrowInvalid:
+            valid = [cell.decode(errors="ignore").encode() == cell for cell in spelled.to_pylist()]
+            problem = "is not UTF-8, or is damaged; save the whole file as UTF-8"
+            raise self._replace(cells=spelled).error(valid.index(False), problem) from None
 
 
 class Source(Protocol):
@@ -63,12 +69,20 @@ def all_bytes(text: pa.Array) -> bytes:
     return b"" if data is None else data.to_pybytes()
 
 
-def _spell(cells: pa.Array) -> pa.Array:
+def is_list(kind: pa.DataType) -> bool:
+    return (
+        pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+    )
+
+
+def _spell(cells: pa.Array, separator: str) -> pa.Array:
+    """The cells as strings, which may not be valid UTF-8."""
     kind = cells.type
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+    if is_list(kind):
         lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
         offsets = np.concatenate([[0], np.cumsum(lengths)])
-        return pc.binary_join(pa.ListArray.from_arrays(offsets, _spell(cells.flatten())), "|")
+        values = _spell(cells.flatten(), separator)
+        return pc.binary_join(pa.ListArray.from_arrays(offsets, values), separator)
     if pa.types.is_floating(kind):
         # pandas keeps whole numbers as floats once one is missing, and Arrow would write 1e+15.
         numbers = cells.cast(pa.float64())
@@ -76,4 +90,4 @@ def _spell(cells: pa.Array) -> pa.Array:
         digits = pc.if_else(whole, numbers, 0.0).cast(pa.int64()).cast(pa.string())
         others = pc.if_else(pc.is_nan(numbers), "", cells.cast(pa.string()))
         cells = pc.if_else(whole, digits, others)
-    return cells.cast(pa.string()).fill_null("")
+    return cells.cast(pa.string(), safe=False).fill_null("")

@@ -1,0 +1,95 @@
+"""What all text formats share: reading a file in blocks of whole rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from pmt.ctr import terminal
+from pmt.ctr.reader import stream
+from pmt.ctr.schema import LogError
+
+MAX_ROW_BYTES = 4 << 20  # also the size of a block
+HEAD_ROWS = 100  # the header must be among these
+
+
+class TextFile:
+    """Rows are numbered as a spreadsheet would number them, so titles and empty rows count."""
+
+    def __init__(self, file: str) -> None:
+        self.file = file
+        self._encoding: str | None = None
+        self._reported = False
+
+    def head(self) -> bytes:
+        """The start of the file, with `HEAD_ROWS` lines unless they are very long."""
+        chunks, head = self._chunks(), b""
+        for size in stream.CHUNK, MAX_ROW_BYTES:
+            if head.count(b"\n") < HEAD_ROWS:
+                head = self._fill(head, chunks, size, 1)
+                ended = len(head) < size
+        if b"\0" in head[:16] or head.startswith(b"PK\3\4"):
+            raise LogError(
+                f"{self.file}: this is not a CSV, TSV or Parquet file, "
+                "plain or compressed with gzip, bzip2, xz or zstd"
+            )
+        return head + b"\n" if ended else head
+
+    def blocks(
+        self, start: int, next_row: Callable[[], int], cut: Callable[[bytes], int]
+    ) -> Iterator[bytes]:
+        """The text from byte `start` on, in blocks that end where `cut` says a row ends.
+
+        `next_row` gives the row number for an error, since only the caller can count rows.
+        """
+        chunks = self._chunks()
+        text = self._fill(b"", chunks, start, 1)[start:]
+        while text := self._fill(text, chunks, MAX_ROW_BYTES + 1, next_row()):
+            if len(text) <= MAX_ROW_BYTES and not text.endswith(b"\n"):
+                text += b"\n"
+            block = text[:MAX_ROW_BYTES]
+            if not (size := cut(block)):
+                raise self.too_long(next_row())
+            yield block[:size]
+            text = text[size:]
+
+    def too_long(self, row: int) -> LogError:
+        limit = MAX_ROW_BYTES >> 20
+        return LogError(f"{self.file}, row {row}: the row is over the limit of {limit} MiB")
+
+    def report(self, skipped: dict[str, int]) -> None:
+        """Say, after the first pass only, how the file was decoded and what was skipped."""
+        notes = [f"read as {self._encoding}"] if self._encoding else []
+        notes += [f"skipped {count:,} {what}" for what, count in skipped.items() if count]
+        for note in () if self._reported else notes:
+            terminal.say(f"{self.file}: {note}")
+        self._reported = True
+
+    def _chunks(self) -> Iterator[bytes]:
+        return stream.utf8(self.file, self._note_encoding)
+
+    def _note_encoding(self, name: str) -> None:
+        self._encoding = name
+
+    def _fill(self, text: bytes, chunks: Iterator[bytes], size: int, row: int) -> bytes:
+        """Extend `text`, which starts at `row`, to at least `size` bytes or the end of the file."""
+        parts, length = [text], len(text)
+        try:
+            while length < size and (chunk := next(chunks, None)) is not None:
+                parts.append(chunk)
+                length += len(chunk)
+        except stream.Damaged as error:
+            row += sum(part.count(b"\n") for part in parts)
+            raise LogError(
+                f"{self.file}, row {row}: the file is cut off or damaged here ({error})"
+            ) from None
+        return b"".join(parts)
+
+
+def whole_lines(text: bytes) -> int:
+    """The length of the complete lines in `text`. A last CR may be half of a CRLF."""
+    return max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1
+
+
+def is_endless(text: bytes) -> bool:
+    """Whether the first line of `text` fills a whole block."""
+    return len(text.splitlines()[0]) >= MAX_ROW_BYTES - 1

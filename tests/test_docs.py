@@ -17,13 +17,27 @@ def program(page):
 
 
 @pytest.mark.filterwarnings("ignore:The given buffer is not writable")
-@pytest.mark.parametrize("page", list(filter(program, PAGES)))
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.slow] * (page == "sharded.md"))
+        for page in filter(program, PAGES)
+    ],
+)
 def test_the_examples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if page == "sharded.md":  # it is a whole program, with a Ray of its own
         run_python(program(page))
     else:
         exec(compile(program(page), page, "exec"), {"__name__": "example"})
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_no_example_escapes_by_its_fence(page):
+    """An indented block, or one marked `py` or not at all, would not be run."""
+    fences = re.findall(r"^( *)```(.*)", PAGES[page].read_text(), re.M)
+    for indent, language in fences[::2]:
+        assert language in ("sh", "text") or (indent, language) == ("", "python")
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -88,11 +88,11 @@ def test_no_path_leads_out_of_the_folder(folder, way):
     assert_refused(folder, "leads out of")
 
 
-@pytest.mark.parametrize("last_id", [50, -1])
+@pytest.mark.parametrize("last_id", [50, -1, "repeated"])
 def test_a_chunk_with_a_bad_id_is_refused_although_its_checksum_is_right(folder, last_id):
     path = next(folder.glob("*/table0-*"))
     tensors = {name: t.clone() for name, t in safetensors.torch.load_file(path).items()}
-    tensors["ids"][-1] = last_id
+    tensors["ids"][-1] = tensors["ids"][-2] if last_id == "repeated" else last_id
     safetensors.torch.save_file(tensors, path)
     name = str(path.relative_to(folder))
     digest = {"bytes": path.stat().st_size, "crc32": zlib.crc32(path.read_bytes())}

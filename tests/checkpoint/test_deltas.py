@@ -168,7 +168,19 @@ def holder(storage, rows=30):
     return model
 
 
-def test_nor_one_to_state_that_began_as_a_gradient(tmp_path):
+@pytest.mark.parametrize("storage", ["lazy", "2 lazy by row"])
+def test_a_row_may_come_and_go_many_times_in_one_chain(tmp_path, storage):
+    saved, loaded = holder(storage), holder(storage)
+    for link in range(6):
+        saved.rows[7 + link % 2] = link + 1.0
+        pmt.evict(saved.rows, ids=[8 - link % 2])
+        pmt.save(tmp_path / str(link), saved, base=tmp_path / str(link - 1) if link else None)
+        pmt.load(tmp_path / str(link), loaded)
+        assert pmt.held_ids(loaded.rows).tolist() == [7 + link % 2]
+        assert_same(snapshot(loaded), snapshot(saved))
+
+
+def test_a_delta_misses_no_write_to_state_that_began_as_a_gradient(tmp_path):
     models = [pmt.Embedding(30, 4, storage=pmt.Host(lazy=True)) for _ in range(2)]
     saved, loaded = [(m, torch.optim.SGD(m.parameters(), 0.1, momentum=0.9)) for m in models]
     models[0](torch.tensor([1, 2])).sum().backward()

@@ -223,3 +223,13 @@ def test_a_table_that_a_state_dict_hook_copies_is_still_loaded(tmp_path):
     pmt.save(tmp_path, saved)
     pmt.load(tmp_path, loaded)
     assert torch.equal(loaded.weight, saved.weight.half().float())
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+def test_a_graph_that_saved_the_old_rows_fails_after_a_load_as_in_torch(tmp_path, storage):
+    model = pmt.EmbeddingBag(9, 4, mode="sum", storage=STORAGES[storage]())
+    pmt.save(tmp_path, model)
+    out = model(torch.tensor([[1, 2]]), per_sample_weights=torch.ones(1, 2, requires_grad=True))
+    pmt.load(tmp_path, model)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()

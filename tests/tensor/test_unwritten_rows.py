@@ -177,3 +177,12 @@ def test_a_checkpoint_keeps_such_an_integer(tmp_path):
     pmt.save(tmp_path / "run", module(2**53 + 1))
     pmt.load(tmp_path / "run", loaded := module(0))
     assert loaded.stamps[7, 1].item() == 2**53 + 1
+
+
+@pytest.mark.parametrize("same", [torch.equal, torch.allclose])
+@pytest.mark.parametrize("start", [lambda w, n: w.fill_(n), lambda w, n: w.normal_(n)])
+def test_tables_that_differ_only_in_their_initial_values_are_not_equal(storage, same, start):
+    a, b = (start(pmt.table(20, 4, storage=storage), number) for number in (1, 2))
+    a[3] = b[3] = 5.0
+    assert not same(a, b)
+    assert same(a, a.clone())

@@ -1,8 +1,8 @@
-"""Making a change whole or nothing.
+"""All-or-nothing changes to tables and optimizers.
 
-A change first reserves all that it needs, which may fail and harms nothing. It then runs in
-`commit`, where Ctrl-C waits. If it stops halfway all the same, what it was changing is *torn*, and
-refuses all use until `pmt.load` rewrites it.
+A change first reserves all that it needs, which may fail but changes no value. It then runs in
+`commit`, which defers Ctrl-C. If it still stops halfway, the objects that it was changing are
+*torn*: any use of them raises an error until `pmt.load` rewrites them.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ def check_whole(things: Iterable[object]) -> None:
 
 
 def mend(things: Iterable[object]) -> None:
-    """Allow the use of things that are being rewritten."""
+    """Clear the torn mark of some tables and optimizers, which the caller is about to rewrite."""
     for thing in things:
         _torn.pop(thing, None)
 
@@ -60,7 +60,7 @@ def _tear(things: Iterable[object], cause: str) -> None:
 
 
 def _after_fork() -> None:
-    """The child has no thread that would finish the other threads' changes."""
+    """Mark other threads' running changes as torn, since those threads do not survive a fork."""
     for thread in _running.keys() - {threading.get_ident()}:
         what, things = _running.pop(thread)
         _tear(things, f"this process was forked during {what}")
@@ -70,9 +70,9 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 def uninterrupted(action: Callable[[], T]) -> T:
-    """Hold Ctrl-C back until an action has ended, unless it is pressed again.
+    """Defer Ctrl-C until an action has ended, unless it is pressed a second time.
 
-    So too a handler of SIGTERM, which is likely to save the model.
+    A SIGTERM handler is deferred too, since it is likely to save the model.
     """
     if threading.get_ident() != threading.main_thread().ident:
         return action()

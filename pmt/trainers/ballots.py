@@ -17,10 +17,10 @@ from pmt.store.sharded.team import Change, SharedTable
 
 
 def ballots(change: Change, key: int, shards: range) -> list[Ballot]:
-    """One for each shard.
+    """Describe a change, with one ballot for each shard.
 
-    Until a table has had a gradient, the first trainer's values hold, as they do for the layers
-    in DistributedDataParallel. From then on, all trainers must want the same.
+    Until a table has had a gradient, values are not compared and rank 0's are used, as they are for
+    the layers in DistributedDataParallel. From then on, all trainers must give the same values.
     """
     writes = [table for table in change.writes if table.name is None]
     reads: list[SharedTable] = []
@@ -39,13 +39,15 @@ def _on(shard: int, tables: Sequence[SharedTable]) -> list[int]:
 
 
 class _Outline(cloudpickle.Pickler):
-    """A digest of some objects, with their floats set aside."""
+    """Hashes some objects, but collects their floats apart, to be compared with a tolerance."""
 
     def __init__(self, names: list[Any]) -> None:
         self._stream = io.BytesIO()
-        self._stream.write(marshal.dumps(names, 2))  # that version ignores which objects are one
+        # Equal values must give equal bytes, whether or not they are the same object. So neither
+        # serialiser may write back-references: hence marshal's version 2, and pickle's fast mode.
+        self._stream.write(marshal.dumps(names, 2))
         super().__init__(self._stream)
-        self.fast = True  # and so does this
+        self.fast = True
         self._numbers: list[float] = []
 
     def persistent_id(self, item: Any) -> Any:

@@ -1,8 +1,8 @@
-"""All that the trainers of one sharded store agree on.
+"""Keeping the trainers of one sharded store in step.
 
-They run the same program. To create, save or restore, they meet, and the first one acts while the
-others wait. To average gradients or change a table, as every step does, each one asks the shards,
-which act once when all have asked.
+They run the same program. To create, save or restore tables, they wait at a barrier (a meeting),
+and rank 0 acts for all. To average gradients or change a table, as every step does, each one sends
+its request to the shards, which act once when they have every trainer's (a poll).
 """
 
 from __future__ import annotations
@@ -46,12 +46,12 @@ class Coordinator(Meetings, Team):
         links = attempt(lambda: reach(fleet, self.rank))
         note = all(links.near) if isinstance(links, Links) else links
         near = self.meet(None, "reach the shards", note)
-        vars(self).setdefault("near", all(near))  # it affects rounding, so new shards leave it
+        vars(self).setdefault("near", all(near))  # set only once, since it affects rounding
         assert isinstance(links, Links)
         return Session(links, self.rank, self.size)
 
     def part(self, session: Session) -> None:
-        if sys.exception() is None:  # a trainer that is failing cannot count on the rest
+        if sys.exception() is None:  # after an error, the others may never reach the barrier
             self.end(session)
 
     def create(self, settings: str, table: SharedTable, allocate: Callable[[], None]) -> None:
@@ -66,7 +66,7 @@ class Coordinator(Meetings, Team):
         tables: Sequence[SharedTable],
         action: Callable[[], None] = lambda: None,
     ) -> None:
-        """Act in the first trainer, whose version of some tables then becomes everyone's."""
+        """Run `action` on rank 0, and then make all trainers share rank 0's copy of `tables`."""
         if self.alone:
             return action()
         notes = self.arrive(session, purpose, lambda: [(t.key, t.name) for t in tables])
@@ -93,13 +93,13 @@ class Coordinator(Meetings, Team):
         *,
         despite_loss: bool = False,
     ) -> list[Any]:
-        """Meet the other trainers once the shards have caught up with this one, and swap notes."""
+        """Flush this trainer's pending calls, wait for all trainers, and return their notes."""
 
         def caught_up() -> Any:
             try:
                 session.flush()
             except Error:
-                if session.loss is None:  # the meeting itself spreads the news of a loss
+                if session.loss is None:  # a lost shard is reported to all by the meeting
                     raise
             return note()
 
@@ -109,8 +109,8 @@ class Coordinator(Meetings, Team):
         session = (change.writes or change.reads)[0].handle.session
         if not self._concerns_all(change):
             return session.call(change.calls)
-        # Only own tables can be alike on one shard and not on another. Without any, all shards
-        # come to the same verdict, and need not hear of one another's.
+        # The trainers' private tables may match on one shard and differ on another, so a change
+        # that reads any needs a second phase. Otherwise all shards decide alike and can commit now.
         at_once = all(table.name is not None for table in change.reads)
         handle, turn, replies = self._propose(session, change, at_once)
         if not at_once:
@@ -128,7 +128,7 @@ class Coordinator(Meetings, Team):
         handle, turn, _ = self._propose(session, change, at_once=False)
 
         def commit() -> None:
-            # The first message to reach a shard makes the change, so one trainer sends it at once.
+            # A shard applies the change at the first commit, so only one trainer sends its own now.
             call, shards = ("commit", handle.key), {shard for shard, _ in change.calls}
             session.defer([s for s in shards if s % self.size != self.rank], call)
             session.post([(s, call) for s in shards if s % self.size == self.rank])
@@ -142,7 +142,7 @@ class Coordinator(Meetings, Team):
     def _propose(
         self, session: Session, change: Change, at_once: bool
     ) -> tuple[Handle, int, list[Any]]:
-        """Have every shard find that all agree. Unless `at_once`, none changes a row yet."""
+        """Have each shard check that the trainers agree. It commits only if `at_once`."""
         handle = Handle(session, session.shards)
         checks, calls = (by_shard(() if self.rank else c) for c in (change.checks, change.calls))
         votes = [
@@ -154,14 +154,14 @@ class Coordinator(Meetings, Team):
     def _poll(
         self, session: Session, purpose: str, method: str, votes: Sequence[tuple[Any, ...]]
     ) -> tuple[int, list[Any]]:
-        """Give each shard this trainer's vote, and wait for the answers. Also gives the turn."""
+        """Send each shard this trainer's vote, and return the turn's number and the answers."""
         turn = next(session.turns)
         seat: Seat = turn, self.rank, self.size, purpose
         try:
             return turn, session.call([(s, (method, seat, *vote)) for s, vote in enumerate(votes)])
         except OutOfStep:
             pass
-        self.meet(session, purpose, turn=turn)  # which tells each what the others want
+        self.meet(session, purpose, turn=turn)  # raises an error that names both purposes
         raise AssertionError("the trainers' purposes differ")
 
     def average(

@@ -11,11 +11,15 @@ T = TypeVar("T")
 
 
 def launch(function: Callable[[], T], trainers: int, *, address: str | None = None) -> T:
-    """Call `function()` in that many Ray Train workers, and return the first one's result.
+    """Call `function()` in Ray Train workers, and return rank 0's result.
 
-    Each has torch.distributed ready, and the variables that `torchrun` sets, such as RANK. The
-    first runs on this node if that has a CPU to spare. A trainer's exception is raised here as it
-    is, and a trainer that dies is a `ShardError`.
+    There are `trainers` workers. In each, torch.distributed is initialised with gloo, and the
+    environment has `torchrun`'s variables, such as RANK. Create the `Sharded` storage and the model
+    inside `function`. Rank 0 runs on this node if that has a free CPU.
+
+    If the program has not initialised Ray, this connects to the cluster at `address` or at
+    RAY_ADDRESS, or else starts a private Ray. An exception in a trainer is raised here, and a
+    trainer that dies raises `ShardError`.
     """
     if not isinstance(trainers, int) or trainers < 1:
         raise ValueError(f"trainers must be a positive integer, not {trainers!r}")

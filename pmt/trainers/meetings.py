@@ -1,7 +1,7 @@
-"""Where the trainers wait for one another: the ranks of torch.distributed, or just this process.
+"""Barriers among the trainers, which are the ranks of torch.distributed or just this process.
 
-A meeting is one small all-reduce, which shows whether all is well. Objects travel only if it is
-not, or if the trainers have notes to swap.
+A meeting is one small all-reduce. It shows whether the trainers all came for the same purpose, with
+no error and no value (a note) to share. Only if not do they also gather pickled objects.
 """
 
 from __future__ import annotations
@@ -21,13 +21,13 @@ from pmt.store.sharded.worker import portable
 
 T = TypeVar("T")
 
-# The others wait while one saves or evaluates. A trainer that dies ends the wait at once.
+# Long, since one trainer may save or evaluate meanwhile. A trainer that dies ends the wait at once.
 _PATIENCE = timedelta(days=1)
-_SUSPICION = timedelta(seconds=1)  # after which the others may be waiting in a poll instead
+_SUSPICION = timedelta(seconds=1)  # a longer wait suggests that the others are in a poll
 
 
 class Meetings:
-    # While the first trainer acts for all, it must not try to meet them, for any store.
+    # Set while rank 0 acts for all. The others are waiting, so a meeting on any store would hang.
     _acting = False
 
     def __init__(self) -> None:
@@ -49,10 +49,10 @@ class Meetings:
         despite_loss: bool = False,
         turn: int | None = None,
     ) -> list[Any]:
-        """Wait for all trainers, and return their notes. An exception as a note is raised by all.
+        """Wait for all trainers, and return their notes. If a note is an exception, all raise it.
 
-        A loss that one of them has seen becomes known to all. A trainer that comes `despite_loss`
-        then waits on, until the others have had their `ShardError` and followed it.
+        If any trainer has lost a shard, all raise `ShardError`, except those that came with
+        `despite_loss`. Those keep waiting until the others have caught the error and joined them.
         """
         if self.alone:
             return [_raise_or_return(note)]

@@ -55,7 +55,7 @@ def fit(function: Callable[[], T], trainers: int) -> T:
     # A trainer asks for less than one CPU only where there are too few, as on a laptop.
     cpus = sum(map(int, cores_by_node().values())) or trainers  # an autoscaler may yet add some
     share = math.floor(1000 / math.ceil(trainers / cpus)) / 1000
-    # That watcher is one more actor to start, and nothing here would act on its warnings.
+    # Ray's preemption watcher is one more actor to start, and pmt does not use its warnings.
     unwatched = mock.patch.dict(os.environ, RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0")
     quiet: Any = {"logging_config": LoggingConfig("CRITICAL")}  # errors are raised, not logged too
     places: Any = {"label_selector": [_this_node(share)] + [{}] * (trainers - 1)}
@@ -83,7 +83,7 @@ def fit(function: Callable[[], T], trainers: int) -> T:
 
 
 def _this_node(cpus: float) -> dict[str, str]:
-    """Keep the first trainer, which writes checkpoints, where its caller will look for them."""
+    """A label selector for this node, so that rank 0 writes checkpoints to the caller's disk."""
     node = ray.get_runtime_context().get_node_id()
     free = ray._private.state.available_resources_per_node().get(node, {}).get("CPU", 0)
     return {"ray.io/node-id": node} if free >= cpus else {}
@@ -102,13 +102,13 @@ class _Trainer(TorchTrainer):
     _controller: Any = None
 
     def _create_default_callbacks(self) -> list[Any]:
-        """Leave out two that each start an actor. One needs the dashboard, the other Ray Data."""
+        """Drop two callbacks that start actors. One needs the dashboard, the other Ray Data."""
         unwanted = ("PlacementGroupCleanerCallback", "DatasetsCallback")
         callbacks = super()._create_default_callbacks()  # type: ignore[misc]
         return [callback for callback in callbacks if type(callback).__name__ not in unwanted]
 
     def _register_sigint_handler(self, controller: Any) -> None:
-        """Ray's handler would stay for good, and make Ctrl-C end the program as a success."""
+        """Install no handler. Ray never removes its own, which makes Ctrl-C exit with status 0."""
         self._controller = controller
 
     def abort(self) -> None:
@@ -134,7 +134,7 @@ class _Backend(_TorchBackend):
 
 
 def _open_rendezvous() -> str | tuple[str, int]:
-    """A port on this node's address; or, where Ray keeps to loopback, a file in Ray's folder."""
+    """Open a port on this node's address. If Ray is on loopback, give a file's path instead."""
     global _listener
     host = ray.util.get_node_ip_address()
     if ipaddress.ip_address(host).is_loopback:  # a TCPStore would also ask DNS for its peers' names
@@ -156,7 +156,7 @@ def _join(place: str | tuple[str, int], rank: int, nodes: list[str], seconds: fl
         "GROUP_RANK": list(dict.fromkeys(nodes)).index(node),
     }
     os.environ.update({name: str(number) for name, number in numbers.items()})
-    # Gloo would listen where the host's name leads, which on Debian is 127.0.1.1.
+    # By default gloo listens on the address of the host name, which on Debian is 127.0.1.1.
     if interface := _interface_of(ray.util.get_node_ip_address()):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     store: dist.Store

@@ -19,14 +19,14 @@ from pmt.checkpoint.places import client
 from pmt.checkpoint.places.base import Digest, Missing, Place
 from pmt.errors import CheckpointError
 
-PART_BYTES = 5 << 20  # the least that S3 takes
-MAX_PARTS = 9_000  # S3 takes 10,000
+PART_BYTES = 5 << 20  # S3's minimum for a part of a multipart upload
+MAX_PARTS = 9_000  # S3's limit is 10,000
 REQUESTS_AT_ONCE = 8
-PROBES = "probes"  # a folder in a data folder, while that is being filled
+PROBES = "probes"  # the subfolder in which shards test their access while a save is running
 
 Version = dict[str, str]
 
-_failed_probes: dict[str, float] = {}  # when, by bucket
+_failed_probes: dict[str, float] = {}  # the time of each bucket's last failed probe
 
 
 @dataclass(frozen=True)
@@ -109,26 +109,26 @@ class Bucket(Place):
         return self._probe(attempt)
 
     def mark(self) -> None:
-        """Let `can_write` tell this new folder from its namesake on another server."""
+        """Write a marker, by which `can_write` checks that a shard reaches the same server."""
         self.write(f"{PROBES}/first", [])
 
     def unmark(self) -> None:
         self.remove([PROBES])
 
     def version(self, name: str) -> Version | None:
-        """What tells a file's present contents from any other, or None if there is no such file."""
+        """A file's ETag and version id, or None if there is no such file."""
         with suppress(Missing), self._request("read", name) as store:
             found = store.head(name)
             return {key: found[key] for key in ("e_tag", "version") if found[key]}
         return None
 
     def swap(self, name: str, expected: Version | None, data: bytes) -> bool:
-        """Put a small file in place, unless another has taken the place of the expected one."""
+        """Compare and swap: write a small file only if its version is still `expected`."""
         try:
             with self._request("write", name) as store:
                 store.put(name, data, mode="create" if expected is None else expected)
         except client.Conflict:
-            # If a reply was lost, the request was sent again and conflicts with itself.
+            # If the reply was lost, the retry conflicts with our own write, which did succeed.
             return self.has(name) and self.read(name) == data
         return True
 
@@ -140,10 +140,11 @@ class Bucket(Place):
             with open_writer(store, name, buffer_size=step, max_concurrency=2) as file:
                 for data in parts:
                     for start in range(0, len(data), step):
-                        file.write(bytes(data[start : start + step]))  # it keeps what it is given
+                        # A copy, since obstore keeps the buffer and the caller may reuse it.
+                        file.write(bytes(data[start : start + step]))
 
     def _scan(self, files: Mapping[str, Digest], use: Callable[[str, int, Any], None]) -> None:
-        """Fetch and verify files in parts, several at once, which `use` gets in any order."""
+        """Download files in parallel parts and verify them. `use` gets the parts in any order."""
 
         def fetch(name: str, start: int) -> tuple[str, int, int]:
             with self._request("read", name) as store:
@@ -160,9 +161,12 @@ class Bucket(Place):
             self._check_crc(name, expected, crcs[name])
 
     def _probe(self, attempt: Callable[[Bucket], object]) -> bool:
-        """Try something once and briefly. A failure counts for a minute, to spare other tables."""
+        """Whether a request succeeds with a short timeout and no retry.
+
+        A failure is remembered for a minute, so that each table does not wait for it again.
+        """
         if self.settings.own_endpoint and not client.has_own_endpoint():
-            return False  # the request would go to a public cloud
+            return False  # this process lacks the caller's endpoint, so it would ask the cloud
         if time.monotonic() < _failed_probes.get(self.root, -60) + 60:
             return False
         settings = self.settings._replace(timeout=self.settings.timeout / 4, retry=False)

@@ -1,4 +1,4 @@
-"""Reaching object stores through obstore: how long to wait, and what to say when it fails."""
+"""The obstore client for object stores: its timeouts, retries and error messages."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Conflict(CheckpointError):
 
 
 class Settings(NamedTuple):
-    """What the caller tells its shards. Credentials never travel: each process has its own."""
+    """The settings that are sent to shards. They hold no credentials: each process has its own."""
 
     timeout: float  # of one request, in seconds
     own_endpoint: bool  # whether the environment names a server in place of the cloud's
@@ -50,9 +50,9 @@ def has_own_endpoint() -> bool:
 
 @contextmanager
 def request(url: str, settings: Settings, action: str, name: str = "") -> Iterator[Any]:
-    """Lend obstore's store for a URL, and turn its errors into pmt's.
+    """Yield obstore's store for a URL, and turn its errors into pmt's.
 
-    They are not chained, since their text can hold credentials.
+    The original errors are not chained, since their text can hold credentials.
     """
     try:
         from obstore import exceptions
@@ -85,6 +85,7 @@ def request(url: str, settings: Settings, action: str, name: str = "") -> Iterat
 
 @functools.cache
 def _first_user() -> int:
+    """The PID of the process that first used a URL. A forked child inherits the cached value."""
     return os.getpid()
 
 
@@ -94,7 +95,7 @@ def _variables() -> dict[str, str]:
 
 @functools.lru_cache(maxsize=32)
 def _connect(url: str, settings: Settings, variables: object) -> Any:
-    """A store keeps its connections, and the credentials that it found in the `variables`."""
+    """Cached to reuse connections. `variables` is in the key, so new credentials take effect."""
     from obstore.store import from_url
 
     timeout = timedelta(seconds=settings.timeout)
@@ -113,7 +114,7 @@ def _connect(url: str, settings: Settings, variables: object) -> Any:
 
 
 def _without_secrets(text: str) -> str:
-    """The gist of an error. A URL may be signed, and a server's reply may quote the request."""
+    """Shorten an error to drop its secrets: URLs may be signed, and replies may quote requests."""
     code = re.search(r"<Code>(\w+)</Code>", text)
     gist = re.split(r"[\n<{]", text, maxsplit=1)[0]
     gist = re.sub(r"(\w+://)(?:\S*@)?([^\s/?]*)\S*", r"\1\2", gist)

@@ -16,16 +16,16 @@ LOCK = ".pmt-lock"
 
 
 def is_lock(name: str) -> bool:
-    """NFS gives a removed file a name of its own for as long as it is open."""
+    """Whether a name is the lock file's. NFS renames a deleted file to .nfs* while it is open."""
     return name == LOCK or name.startswith(".nfs")
 
 
 @contextmanager
 def locked(folder: Path, writer: str, lock: Path | None = None) -> Iterator[None]:
-    """Claim a folder, so that no other writer takes its files for leftovers and removes them.
+    """Lock a folder, so that no other writer mistakes our files for leftovers and removes them.
 
-    NFS passes a lock to its server only for a regular file that is open for writing, so one
-    exists for the while. One that a killed writer has left is no longer locked, and is taken over.
+    The lock is on a temporary file and not on the folder, because NFS passes a lock to its server
+    only for a regular file that is open for writing. A killed writer's file is unlocked and reused.
     """
     lock = lock or folder / LOCK
     with lock.open("ab") as file:

@@ -1,4 +1,4 @@
-"""From what the user gives, a path or a URL, to a place. No error here repeats a URL's secrets."""
+"""Turning a path or a URL into a `Place`. Errors never quote a URL, which may hold a secret."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from pmt.errors import CheckpointError
 PathLike = str | os.PathLike[str] | Place
 
 _NAME = r"[\w.-]+"
-# What may follow "scheme://". In Azure's container@account, the first part is no user's name.
+# What may follow "scheme://". Azure's container@account is allowed: it names no user.
 _HOSTS = {
     **dict.fromkeys(["s3", "s3a", "gs"], _NAME),
     **dict.fromkeys(["az", "azure", "adl", "abfs", "abfss"], rf"([a-z0-9-]+@)?{_NAME}"),

@@ -1,6 +1,6 @@
-"""Memory that one process lends to others on its node, block by block.
+"""Shared memory, from which one process allocates blocks that others on its node can map.
 
-It is one sparse file without a name, so it ends with the processes, however those do.
+It is a sparse memfd, so the system frees it when the processes end, even if they are killed.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ class _Watch(weakref.ref[memoryview]):
 
 
 class Mirror:
-    """A mapping of an arena's file, which knows when a block's last tensor has gone."""
+    """A mapping of an arena's file, which notices when the last tensor on a block is freed."""
 
     def __init__(self, file: int) -> None:
         self.file = file
@@ -47,14 +47,14 @@ class Mirror:
             self._mapping = mmap.mmap(self.file, 0)
             self._bytes = memoryview(self._mapping)
         view = self._bytes[offset : offset + size]
-        # The callback runs no Python, in which Ctrl-C would be lost.
+        # The callback is a C method, since a KeyboardInterrupt in a Python one would be ignored.
         watch = _Watch(view, self._dropped.append)
         watch.offset, watch.size = offset, size
         self._watches[id(watch)] = watch
         return torch.frombuffer(view, dtype=dtype)
 
     def dropped(self) -> Iterator[tuple[int, int]]:
-        """The offset and size of each block that has gone since the last call."""
+        """The offset and size of each block that has been freed since the last call."""
         while self._dropped:
             watch = self._watches.pop(id(self._dropped.pop()))
             yield watch.offset, watch.size
@@ -72,7 +72,7 @@ class Arena(Mirror):
         self._cold: dict[int, list[int]] = defaultdict(list)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Shared:
-        """An uninitialised tensor, which has at least one value."""
+        """Allocate an uninitialised tensor. The shape must have at least one element."""
         size = math.prod(shape) * dtype.itemsize
         with self._lock:
             offset = self._take(_rounded(size))
@@ -104,5 +104,5 @@ class Arena(Mirror):
 
 
 def _rounded(size: int) -> int:
-    """Few sizes make blocks easy to reuse, and pages that nobody touches cost nothing."""
+    """Round up to a power of two, so that blocks are easy to reuse. Unused pages take no RAM."""
     return max(mmap.PAGESIZE, 1 << (size - 1).bit_length())

@@ -45,7 +45,7 @@ class Batch:
         return torch.from_numpy(offsets)
 
     def distinct_rows(self, features: Features, num_shards: int) -> tuple[np.ndarray, ...]:
-        """The last answer is kept, since the plan and then its route often ask the same."""
+        """Find the distinct rows on each shard. Cached, since planning and routing both ask."""
         if self._distinct is None or list(self._distinct[0]) != list(features):
             order = np.array([feature for own in features.values() for feature in own])
             tables = np.array([(len(o), t.shards[0], len(t.shards)) for t, o in features.items()])
@@ -70,7 +70,8 @@ class Columns:
         self._spans = [(starts[first], starts[end]) for first, end in _runs(features)]
         self._widths = [end - start for start, end in self._spans]
         gaps = {b[0] - a[0] for a, b in itertools.pairwise(self._spans)}
-        # Like tables are dealt out in turn. One view then has all their spans, and copies faster.
+        # Equal tables go to the shards round-robin, so a shard's spans are often evenly spaced.
+        # One strided view then covers them all, and copies faster.
         self._gap = max(0, *gaps) if len(gaps) == len(set(self._widths)) == 1 else 0
 
     def _views(self, whole: Tensor) -> list[Tensor]:
@@ -86,10 +87,10 @@ class Columns:
             target.copy_(source.view(target.shape))
 
     def take(self, whole: Tensor) -> Tensor:
-        """The part, which may be a view of the whole."""
+        """These features' columns of `whole`, possibly as a view."""
         views = self._views(whole)
         return views[0].flatten(1) if len(views) == 1 else torch.cat(views, 1)
 
     def pack(self, whole: Tensor) -> Joined:
-        """The part for a message, where `flatten(1)` gives it its shape."""
+        """Like `take`, but for a message and with no copy. The receiver must `flatten(1)` it."""
         return Joined(self._views(whole), 1)

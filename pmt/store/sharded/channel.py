@@ -1,7 +1,7 @@
-"""How messages travel between one trainer and one shard: over a socket, and taking turns.
+"""The socket between one trainer and one shard, on which requests and replies alternate.
 
 Between nodes it is TCP. Within a node it is a Unix socket, and tensors stay in shared memory.
-A shard listens only until its trainer has shown a secret, which both were given through Ray.
+A shard listens only until its trainer has connected with the secret that it sent through Ray.
 """
 
 from __future__ import annotations
@@ -35,7 +35,10 @@ _GREETING_SECONDS = 5
 
 
 class Channel:
-    """One end. With an `arena` it lends tensors, and keeps each until the other end drops it."""
+    """One end of a connection. With an `arena`, it sends tensors by reference to shared memory.
+
+    It keeps each such tensor alive until the other end reports that it has dropped it.
+    """
 
     def __init__(
         self, connection: socket.socket, arena: Arena | None = None, mirror: Mirror | None = None
@@ -53,7 +56,7 @@ class Channel:
         return self._arena is not None
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):  # a forked child has the socket too
+        with contextlib.suppress(OSError):  # shut it down, since a forked child may hold it open
             self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
 
@@ -111,7 +114,7 @@ class Channel:
 
 
 def listen(host: str | None) -> socket.socket:
-    """On a free port of an address, or else on a Unix socket that leaves no file behind."""
+    """Listen on a free port of `host`, or without one on an abstract Unix socket."""
     if host is None:
         return socket.create_server(f"\0pmt-{secrets.token_hex(16)}", family=socket.AF_UNIX)
     return socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0])
@@ -135,7 +138,7 @@ def accept(listener: socket.socket, secret: bytes, seconds: float) -> Channel:
 
 
 def dial(address: Address, secret: bytes, arena: Arena | None, timeout: float) -> Channel:
-    """Reach a shard, which from then on may stall a transfer for `timeout` seconds at most."""
+    """Connect to a shard. Any later send or receive fails if it stalls for `timeout` seconds."""
     if isinstance(address, tuple):
         connection = socket.create_connection(address, timeout)
         connection.sendall(secret)

@@ -1,4 +1,4 @@
-"""Reaching Ray."""
+"""Connecting to Ray."""
 
 from __future__ import annotations
 

@@ -25,10 +25,11 @@ import ray
 from ray._private import ray_constants, services
 from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
-# Ray's sockets lie 70 characters below its folder, and a socket's path may have about 104.
+# Ray adds 70 characters to its folder for a socket's path, which is limited to about 104.
 _MAX_PARENT_LENGTH = 20
 
-# It knows the processes by descriptors, which unlike their numbers cannot pass to others.
+# Waits for the program to end, then kills Ray's agents and removes Ray's folder. It is given
+# pidfds, because another process could be given a dead one's PID.
 _JANITOR = """
 import contextlib, select, shutil, signal, sys
 program, *agents = map(int, sys.argv[2:])
@@ -44,7 +45,7 @@ shutil.rmtree(sys.argv[1], ignore_errors=True)
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Keep the Ray nodes that start in this block, and their workers, to this machine."""
+    """Confine the Ray nodes that start in this block, and their workers, to loopback."""
     ray_constants.ENABLE_RAY_CLUSTER = False
     os.environ.update(
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on Linux too, this selects the loopback address
@@ -53,7 +54,7 @@ def quiet() -> Iterator[None]:
         RAY_AUTH_MODE="token",  # other users of this machine can reach the loopback address too
     )
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    # Ray may have read the last two before.
+    # Ray may have cached the auth mode and the token, so make it read them again.
     Config.initialize("")
     AuthenticationTokenLoader.instance().reset_cache()
     # The API server probes for a cloud even with the dashboard and the usage reports switched off.
@@ -65,7 +66,7 @@ def start() -> None:
     """Start a private Ray that ends with this program."""
     if threading.current_thread() is threading.main_thread():
         return _start()
-    # Linux ends Ray's processes with the thread that started them, so that one must stay.
+    # Ray's processes are killed when the thread that started them ends, so use one that never does.
     started: Future[None] = Future()
 
     def start_and_stay() -> None:
@@ -96,14 +97,14 @@ def _start() -> None:
 
 
 def _start_janitor(folder: str) -> None:
-    """After a SIGKILL, the raylet's two agents would linger for a minute and the logs for ever."""
+    """Clean up after a SIGKILL, which leaves Ray's logs, and its two agents for a minute."""
     [raylet] = _node().all_processes["raylet"]
     agents = services.psutil.Process(raylet.process.pid).children()
     processes = [os.pidfd_open(pid) for pid in (os.getpid(), *(agent.pid for agent in agents))]
     command = [sys.executable, "-I", "-S", "-c", _JANITOR, folder, *map(str, processes)]
     nowhere: Any = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     janitor = subprocess.Popen(command, pass_fds=processes, start_new_session=True, **nowhere)
-    atexit.register(janitor.poll)  # keeps the object, whose collection would warn of a leak
+    atexit.register(janitor.poll)  # keeps the Popen alive, to avoid a ResourceWarning
     for process in processes:
         os.close(process)
 

@@ -45,14 +45,14 @@ class RayLinks(Links):
 
         with self._reaching(shard):
             if self._arena is not None and self.nodes[shard] == self._here:
-                with contextlib.suppress(ConnectionRefusedError):  # it is in another container
+                with contextlib.suppress(ConnectionRefusedError):  # same node, other container
                     return dial(near=True)
             return dial(near=False)
 
     @contextlib.contextmanager
     def _reaching(self, shard: int) -> Iterator[None]:
         try:
-            if not ray.is_initialized():  # any other call would start a Ray with its defaults
+            if not ray.is_initialized():  # any Ray call would now start a new, default Ray
                 raise ConnectionError("Ray has been shut down")
             yield
         except (RayError, RuntimeError, ValueError, OSError) as error:
@@ -86,7 +86,7 @@ class RayLinks(Links):
                 with self._reaching(shard):
                     if shard not in pings or ray.wait([pings[shard][0]], timeout=0)[0]:
                         if shard in pings:
-                            ray.get(pings[shard][0])  # a failed ping is ready too
+                            ray.get(pings[shard][0])  # raises if the ping failed
                         pings[shard] = self._actors[shard].ping.remote(), time.monotonic()
                     elif time.monotonic() - pings[shard][1] > self._timeout - 3 * interval:
                         raise TimeoutError

@@ -25,9 +25,9 @@ from pmt_kernels import routing
 
 Gradients = dict[ShardedTable, int]  # the key of each one that is wanted
 
-# With this many times more ids than sums, the distinct rows are not worth counting.
+# With this many times more ids than sums, send sums without counting the distinct rows.
 _MAX_REPEATS = 4
-# A whole table's rows cost the trainer work that its sums do not, so they must save this much.
+# Fetching rows makes the trainer pool them, so for an unsplit table they must save this much.
 _MIN_SAVED_BYTES, _MIN_SAVED_SHARE = 32 << 10, 0.25
 
 
@@ -41,7 +41,7 @@ class Lookup:
         self._routes = list(_plan(session, self._batch, near))
 
     def pool(self) -> Tensor:
-        """Autograd keeps the lookup from its output, so the lookup must not keep the output."""
+        """Run the lookup. It must not keep the output, whose grad_fn refers to it in turn."""
         batch, routes = self._batch, self._routes
         shape, dtype = (batch.size, batch.columns[-1]), batch.tables[0].spec.dtype
         shared = self._session.links.empty(shape, dtype) if type(routes[0]) is _InPlace else None
@@ -87,7 +87,10 @@ def _plan(session: Session, batch: Batch, near: bool) -> Iterator[_Route]:
 
 
 def _better_as_rows(batch: Batch, features: Features, shards: int, near: bool) -> set[ShardedTable]:
-    """The two ways round differently, so the choice must not depend on which node has a shard."""
+    """Choose the tables that travel as distinct rows, and not as sums of bags.
+
+    The two forms round differently, so the choice must not depend on which node has a shard.
+    """
     chosen, doubtful, worth = set(), {}, []
     for table, own in features.items():
         spread = len(table.handle.shards)
@@ -112,7 +115,7 @@ def _better_as_rows(batch: Batch, features: Features, shards: int, near: bool) -
 
 
 class _Route(ABC):
-    """The way of some tables' features to the shards and back."""
+    """How some tables' features are sent to the shards, and how their results come back."""
 
     def __init__(self, handle: Handle, features: Features) -> None:
         self.keys = handle.session.keys_of(features)
@@ -151,7 +154,7 @@ class _InPlace(_Route):
 
 
 class _Sums(_Route):
-    """Each shard pools what it has of every bag. For tables with the same shards."""
+    """Each shard pools its own rows of every bag. The tables must be on the same shards."""
 
     _lengths: Tensor | None = None  # [batch, features], where the trainer has to take the mean
 
@@ -199,7 +202,7 @@ class _Sums(_Route):
 
 
 class _Rows(_Route):
-    """The trainer fetches each row once, and pools. For tables of the same width."""
+    """The trainer fetches each distinct row once and pools. The tables must have the same width."""
 
     def request(self, batch: Batch, output: Shared | None) -> Calls:
         self._features = features = [feature for own in self._group.values() for feature in own]

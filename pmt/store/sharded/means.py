@@ -25,7 +25,7 @@ def means(
     for own in gradients:
         if not own:
             yield None
-        elif own.count(own[0]) == trainers:  # an earlier mean, to which nobody has added
+        elif own.count(own[0]) == trainers:  # all still hold an earlier mean, unchanged
             yield own[0]
         elif all(gradient.sparse for gradient in own):
             parts = [(divided(b), feature) for each in own for b, feature in _parts_of(each)]
@@ -55,7 +55,8 @@ def own_copy(store: LocalStore, mean: Table, keep_rows: bool) -> Table:
     """A gradient that one trainer may change, while the others still hold the mean."""
     own = store.gradient_of(mean, []) if mean.lazy else store.create(mean.spec, lazy=False)
     if keep_rows and mean.sparse:
-        mean.written()  # sums it, or the rounding would depend on whether another has read it yet
+        # Sum its parts now, or rounding would depend on whether another trainer had read it yet.
+        mean.written()
         own.accumulate(mean)
     elif keep_rows:
         blocks.copy(own, mean)

@@ -1,6 +1,6 @@
 """Which shards hold a table, and which of them holds a row.
 
-A table's place is a range of shards. Of n, the ith holds rows i, i + n, ... as its rows 0, 1, ...
+A table is on a range of n shards. The ith holds rows i, i + n, ... as its own rows 0, 1, ...
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ SPLIT_BYTES = 64 << 20
 
 
 def choose(spec: Spec, by: str, num_shards: int, placed: Iterable[tuple[Spec, range]]) -> range:
-    """Spread a table over all shards, or put it on the one that has least to do so far."""
+    """Spread a table over all shards, or put it on the least loaded one."""
     if by == "row" or (by == "auto" and _bytes(spec) > SPLIT_BYTES):
         return range(max(1, min(num_shards, spec.rows)))
     burden = [0.0] * num_shards

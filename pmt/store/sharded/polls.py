@@ -1,7 +1,7 @@
-"""How a shard waits for all trainers, before it does something once for them all.
+"""A poll is a barrier on a shard, which waits for every trainer's vote and then acts once.
 
-Trainers count their *turns*: the moments at which each of them must be doing the same thing. Most
-are a poll on every shard, and the others are meetings of the trainers themselves.
+Trainers count their *turns*: the points at which all of them must be doing the same thing. Most
+are a poll on every shard. The others are meetings, which are barriers among the trainers.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from pmt.store.base import Table
 T = TypeVar("T")
 
 Seat = tuple[int, int, int, str | None]
-"""A turn, a trainer's rank, the number of trainers, and what that one wants; None in a meeting."""
+"""(turn, rank, number of trainers, purpose). The purpose is None for a trainer in a meeting."""
 
 # Trainers on different kinds of CPU may round a number such as a clipping factor differently.
 _TOLERANCE = 1e-5
@@ -37,13 +37,13 @@ class OutOfStep(Error):
 
 
 class Ballot(NamedTuple):
-    """One trainer's side of a change to shared tables. Keys are of this shard's tables."""
+    """One trainer's description of a change to shared tables. Its keys are this shard's."""
 
-    key: int  # under which it will commit the change
-    outline: bytes  # the change without its floats, which must be equal for all
+    key: int  # by which the trainer will commit the change
+    outline: bytes  # a hash of the change without its floats, which must be equal for all
     numbers: Tensor | None  # those floats, which must be close
-    reads: Sequence[int]  # its own tables that go into the change, which must be close too
-    writes: Sequence[int]  # its own tables that the change makes shared
+    reads: Sequence[int]  # the trainer's private tables that it reads, which must be close too
+    writes: Sequence[int]  # the trainer's private tables that it turns into shared ones
 
 
 class _Poll:
@@ -54,7 +54,7 @@ class _Poll:
 
 
 class Polls:
-    """Callers hold `lock`, which they give up while they wait."""
+    """A shard's open polls. Callers hold `lock`, which is released while they wait."""
 
     def __init__(self, lock: threading.Lock) -> None:
         self._changed = threading.Condition(lock)
@@ -127,7 +127,7 @@ def _close(a: Tensor | None, b: Tensor | None) -> bool:
 
 
 def _alike(a: Table, b: Table) -> bool:
-    """The outlines have shown that they have the same spec and initial values."""
+    """Whether two tables hold close rows. Equal outlines imply equal specs and initialisers."""
     ours, theirs = a.written(), b.written()
     if len(ours) != len(theirs):
         return False

@@ -1,4 +1,4 @@
-"""One trainer's conversation with one set of shards, from their start to their loss or end."""
+"""One trainer's calls to one set of shards, from their start until they are lost or closed."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _LOST = "The tables cannot be used until pmt.load restores them from a checkpoin
 
 
 class Links(ABC):
-    """The way to each shard's `Worker`. A shard has one message in hand at most.
+    """The transport to each shard's `Worker`. Each link has at most one unanswered message.
 
     A method that cannot reach a shard raises `ShardError`.
     """
@@ -36,10 +36,10 @@ class Links(ABC):
 
     @abstractmethod
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Shared:
-        """A tensor with at least one value, which near shards can read and write."""
+        """Allocate a non-empty tensor in the memory that is shared with near shards."""
 
     def share(self, values: Joined) -> Shared | Joined:
-        """Copy values once, for any number of near shards."""
+        """Copy values to shared memory, where any number of near shards can read them."""
         if 0 in (shape := values.shape):
             return values
         shared = self.empty(shape, values.parts[0].dtype)
@@ -62,11 +62,11 @@ class Links(ABC):
 
     @abstractmethod
     def tell(self, call: Call) -> None:
-        """Get a call to all the shards that are left, past any message that they have in hand."""
+        """Send a call to every live shard out of band, so that it overtakes a blocked message."""
 
     @abstractmethod
     def close(self) -> None:
-        """Let go of the shards, and end them if they are this trainer's."""
+        """Disconnect from the shards, and kill them if this trainer started them."""
 
 
 class Session:
@@ -91,7 +91,7 @@ class Session:
             raise Error("sharded tables cannot be used in a forked process")
 
     def keys_of(self, tables: Collection[Any]) -> dict[Any, int]:
-        """Each table's `key`, with fewer checks for each."""
+        """Each table's `key`, but faster, since the checks run once for all of them."""
         self.check()
         check_whole(tables)
         return {t: t.handle.key if t.handle.session is self else t.key for t in tables}
@@ -107,12 +107,12 @@ class Session:
             self.links.close()
 
     def defer(self, shards: Iterable[int], call: Call) -> None:
-        """Let a call ride with each shard's next message."""
+        """Queue a call, to be sent with each shard's next message."""
         for shard in shards:
             self._deferred[shard].append(call)
 
     def deliver(self, calls: Calls) -> None:
-        """`post` calls, but `defer` those for near shards that carry only shared memory."""
+        """Send calls without waiting. Those whose tensors are in shared memory are deferred."""
         far = []
         for shard, call in calls:
             if any(type(argument) is Shared for argument in call):
@@ -130,7 +130,7 @@ class Session:
             self._holding(grouped, lambda: self._send(messages))
 
     def call(self, calls: Calls, *, flush: bool = False) -> list[Any]:
-        """Run calls on all their shards at once. `flush` also brings the others up to date."""
+        """Run calls on their shards in parallel. `flush` also sends all shards' queued calls."""
         grouped = by_shard(calls)
         if flush:
             grouped = {s: [] for s in self.shards if self._deferred[s] or self.freed[s]} | grouped
@@ -158,10 +158,10 @@ class Session:
 
     def _send(self, messages: dict[int, tuple[list[Call], list[Call]]]) -> None:
         self._collect(messages)
-        # All is pickled before anything is sent, so that a bad task leaves no shard ahead.
+        # Pickle every message first, so that if one cannot be pickled, no shard gets its own.
         parcels = {}
         for shard, (posted, asked) in messages.items():
-            freed = self.freed[shard][:]  # before the calls, any of which may use those keys
+            freed = self.freed[shard][:]  # copied first, so no call that uses a key is missed
             taken = self._deferred[shard][:]
             parcel = Parcel([*taken, ("free", freed), *posted], asked)
             parcels[shard] = parcel, len(taken), len(freed)

@@ -28,7 +28,7 @@ class ShardedTable(SharedTable):
         self.store, self.team, self.handle, self.spec, self.lazy = store, team, handle, spec, lazy
 
     def new_gradient(self) -> ShardedTable:
-        """A sparse table beside this one, which some call is yet to put on the shards."""
+        """A handle for a gradient of this table. A later call creates it on the shards."""
         self.trained, own = True, self.handle
         return ShardedTable(self.store, self.team, Handle(own.session, own.shards), self.spec, True)
 
@@ -42,7 +42,7 @@ class ShardedTable(SharedTable):
         rows = torch.empty(len(ids), self.spec.dim, dtype=self.spec.dtype, device="cpu")
         replies = self.handle.session.call([(s, ("read", key, own)) for s, _, own in routes])
         for (_, positions, _), reply in zip(routes, replies, strict=True):
-            # Not by torch, whose threads would be woken and stopped again for every block.
+            # NumPy copies them, since torch would wake and stop its threads for every block.
             _bytes(rows)[positions] = _bytes(reply)
         return rows
 
@@ -65,7 +65,7 @@ class ShardedTable(SharedTable):
             self.init = init
 
         if self.role != "own":
-            # Trainers draw different seeds, and the first one's holds.
+            # Trainers draw different seeds, so those are not compared, and rank 0's is used.
             terms = tuple(init._replace(seed=0)), keep_written
             change = Change("fill a table", self.to_all(call), [self], terms=terms)
             self.init = self.team.apply(change)[0]
@@ -99,7 +99,8 @@ class ShardedTable(SharedTable):
 
     def accumulate(self, other: Table) -> None:
         addend = sharded(other)
-        # This runs in backward, where a trainer must not fail alone: a new loss can wait.
+        # This runs in backward, where a trainer that raised alone would leave the others waiting.
+        # So only a table from replaced shards raises here; a later call reports a new loss.
         if self.handle.session is not addend.handle.session:
             self.handle.session.check()
             addend.handle.session.check()
@@ -118,7 +119,7 @@ class ShardedTable(SharedTable):
         self._defer(("rename", self.handle.key, label))
 
     def leave_mean(self, *, keep_rows: bool = True) -> None:
-        """Become this trainer's own gradient, if this is the one that all trainers share."""
+        """If this is the mean gradient that all trainers share, switch to a private copy."""
         if self.role == "mean":
             self._defer(("unshare", self.handle.key, keep_rows))
             self.role, self.name = "own", None
@@ -140,7 +141,7 @@ def sharded(table: Table) -> ShardedTable:
 
 
 def _merged(pieces: Sequence[Tensor]) -> Tensor:
-    """Each piece's own rising ids, as rising ids of the whole table."""
+    """Merge the pieces' sorted local ids into sorted ids of the whole table."""
     ids = torch.cat([own * len(pieces) + number for number, own in enumerate(pieces)])
     ids.numpy().sort(kind="stable")  # which merges sorted runs in linear time
     return ids

@@ -11,14 +11,14 @@ from pmt.store.base import Table
 from pmt.store.sharded.session import Calls, Handle, Links, Session
 
 Name = tuple[int, int]
-"""The turn in which the trainers came to share a table, and its number among those of that turn."""
+"""A shared table's name on all trainers: the turn that shared it, and its number in that turn."""
 
 Role = Literal["own", "shared", "mean"]
-"""Whose a table is, which matters only with several trainers.
+"""Who owns a table, which matters only with several trainers.
 
-"own": one trainer's, like any tensor. "shared": every trainer's and changed once for all, as
-weights and optimizer state are. "mean": a shared gradient, which a trainer leaves for one of its
-own by clearing it or adding to it.
+"own": private to one trainer, like any tensor.
+"shared": common to all trainers and changed once for all, as weights and optimizer state are.
+"mean": a shared, averaged gradient. A trainer that clears it or adds to it gets a private copy.
 """
 
 
@@ -27,7 +27,7 @@ class SharedTable(Table):
 
     handle: Handle
     role: Role = "own"
-    name: Name | None = None  # unless it is this trainer's own
+    name: Name | None = None  # None while the table is private
 
     @property
     def shards(self) -> range:
@@ -35,7 +35,7 @@ class SharedTable(Table):
 
     @property
     def key(self) -> int:
-        """What the shards call it. Asking proves that they still have it, and that it is whole."""
+        """The table's key on the shards. Raises if they are lost or the table is torn."""
         self.handle.session.check()
         check_whole([self])
         return self.handle.key
@@ -49,7 +49,7 @@ class Change(NamedTuple):
     writes: Sequence[SharedTable]
     reads: Sequence[SharedTable] = ()
     terms: Any = None  # what else the result depends on
-    checks: Calls = ()  # which change no value, and after which `calls` cannot fail
+    checks: Calls = ()  # run first and change no value; if they pass, `calls` cannot fail
 
 
 class Team(ABC):

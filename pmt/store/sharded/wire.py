@@ -22,7 +22,7 @@ _ALIGNMENT = 64
 
 @dataclass
 class Joined:
-    """Arrives as `torch.cat(parts, dim)`, without having been copied together before it left."""
+    """Arrives as `torch.cat(parts, dim)`, but spares the sender that copy."""
 
     parts: Sequence[Tensor]
     dim: int = 0
@@ -50,7 +50,7 @@ class Shared:
 
 @dataclass
 class Task:
-    """Arrives as its function, which may be a lambda or a closure. Those are slow to pickle."""
+    """Arrives as its function. Only this uses cloudpickle, which is slow but takes closures."""
 
     function: Callable[..., Any]
 
@@ -90,7 +90,7 @@ class Parcel:
             joined.write(_view(start, shape, joined.parts[0].dtype, buffer))
 
     def pieces(self) -> Iterator[Any]:
-        """The same bytes in pieces, for which contiguous tensors need no copy."""
+        """The bytes that `write` would give, in pieces. Contiguous tensors are not copied."""
         for joined, _, shape in self._contents:
             parts: Sequence[Tensor] = joined.parts
             if joined.dim or not all(part.is_cpu and part.is_contiguous() for part in parts):

@@ -32,11 +32,11 @@ class Failure(NamedTuple):
     """Takes the place of a reply's results."""
 
     error: BaseException
-    deferred: bool  # the failed call's sender has moved on, believing that it worked
+    deferred: bool  # the sender did not wait for the failed call, and assumes that it worked
 
 
 class Worker:
-    """Serves one message at a time, except that trainers who wait in a poll let others pass."""
+    """Serves one message at a time, except that one that waits in a poll lets others run."""
 
     def __init__(self, store: LocalStore) -> None:
         self._store = store
@@ -56,7 +56,7 @@ class Worker:
             return Parcel(Failure(portable(error), deferred))
 
     def hear(self, call: Call) -> None:
-        """Run a call that has come from outside the order of the messages."""
+        """Run a call that arrived out of band, through `Links.tell`."""
         with self._lock:
             self._run([call])
 
@@ -163,7 +163,8 @@ class Worker:
     def average(self, seat: Seat, keys: list[int], given: list[bool]) -> list[bool | None]:
         """Put the mean of each table's gradients under every trainer's key, and say if it is lazy.
 
-        A trainer has `given` some of its keys a gradient. Where none has, the answer is None.
+        `given` says for which keys this trainer has a gradient. If no trainer has one for a table,
+        the answer for it is None.
         """
 
         def decide(votes: list[Any]) -> list[bool | None]:
@@ -183,7 +184,7 @@ class Worker:
     def propose(
         self, seat: Seat, ballot: Ballot, checks: list[Call], calls: list[Call], at_once: bool
     ) -> list[Any]:
-        """Agree on a change, which is the first trainer's, and hold it ready for `commit`."""
+        """Check that all trainers want the same change, and keep rank 0's ready for `commit`."""
         self._polls.vote(seat, (ballot, checks, calls), self._agree)
         return self.commit(ballot.key) if at_once else []
 
@@ -203,7 +204,7 @@ class Worker:
         return results
 
     def absent(self, seat: Seat) -> None:
-        """A trainer spends this turn in a meeting."""
+        """Record that a trainer is in a meeting in this turn, which fails any poll of the turn."""
         self._polls.enter(seat)
 
     def abandon(self, cause: str) -> None:

@@ -15,7 +15,7 @@ from pmt.nn.embedding import EmbeddingBag
 from pmt.nn.jagged import in_order
 from pmt.store.base import Store
 from pmt.tensor import table_of
-from pmt.tensor.bags import check_offsets, own_integers, refuse_tracing
+from pmt.tensor.bags import check_offsets, device_for, own_integers, refuse_tracing
 from pmt.tensor.ops.lookups import fuses, left_to_torch, pool
 
 
@@ -100,7 +100,7 @@ def pool_features(
         arguments = weights, ids, offsets, scales, mode
         return torch.overrides.handle_torch_function(pool_features, weights, *arguments)
     refuse_tracing()
-    ends, count = own_integers("offsets", offsets), len(ids)
+    ends, count = own_integers("offsets", offsets, device_for(weights, ids)), len(ids)
     end = check_offsets(ends, count)
     batch, rest = divmod(len(ends) - 1, len(weights))
     if rest:

@@ -91,8 +91,11 @@ def _milliseconds(serve: Serve, request: Sequence[Any]) -> float:
 
 
 @torch.no_grad()
-def _race(title: str, contenders: Contenders, atol: float) -> None:
-    """Each has the same requests in its own form. They take turns, and the first is the peer."""
+def _race(title: str, contenders: Contenders, atol: float) -> float:
+    """Each has the same requests in its own form. They take turns, and the first is the peer.
+
+    Returns the second one's speed relative to the peer.
+    """
     expected, *others = (serve(*requests[0]) for serve, requests in contenders.values())
     for other in others:
         torch.testing.assert_close(other, expected, rtol=0, atol=atol)
@@ -103,9 +106,10 @@ def _race(title: str, contenders: Contenders, atol: float) -> None:
     (peer, theirs), *ours = ((name, statistics.median(own)) for name, own in times.items())
     figures = [f"{name} {own:6.3f} ms = {theirs / own:4.2f}x" for name, own in ours]
     print(f"  {title:18} {peer} {theirs:6.3f} ms   " + "   ".join(figures), flush=True)
+    return theirs / ours[0][1]
 
 
-def _race_pooling(quantize: str | None, lazy: bool) -> None:
+def race_pooling(quantize: str | None, lazy: bool) -> float:
     rows, offsets = torch.rand(WORK.tables, WORK.rows, WORK.dim), WORK.offsets()
     batches = [ids.view(-1) for ids in WORK.batches(40)]
     requests = [(_hashed(ids, lazy), offsets) for ids in batches]
@@ -117,13 +121,13 @@ def _race_pooling(quantize: str | None, lazy: bool) -> None:
             "torch alone": (torch_alone(folder), requests),
         }
         atol = 1e-4 + WORK.ids_per_bag * report.max_error
-        _race(f"{quantize or 'float32'}{', lazy' * lazy}", contenders, atol)
+        return _race(f"{quantize or 'float32'}{', lazy' * lazy}", contenders, atol)
 
 
 def pooling() -> None:
     """26 tables of 100,000 x 64, batch 256, 20 Zipf ids in a bag"""
     for case in (None, False), ("int8", False), ("int4", False), ("int8", True):
-        in_fresh_process(_race_pooling, *case, **PEERS_BEST)
+        in_fresh_process(race_pooling, *case, **PEERS_BEST)
 
 
 class Ranker(nn.Module):

@@ -1,14 +1,11 @@
-"""A training step in pmt, FBGEMM and plain torch, and the chart that the README shows.
+"""A training step in pmt, FBGEMM and plain torch.
 
-    python -m bench.step [WORKLOAD ...]
-
-Only a run of all the workloads redraws the chart.
+python -m bench.step [WORKLOAD ...]
 """
 
 from __future__ import annotations
 
 import sys
-from pathlib import Path
 
 import torch
 
@@ -16,9 +13,6 @@ import pmt
 from bench.floor import floor
 from bench.processes import PEERS_BEST, in_fresh_process
 from bench.workloads import WORKLOADS, Timing, Workload, collection, fbgemm, modules, race, turns_of
-
-CHART = Path(__file__).parents[1] / "docs" / "step.svg"
-COLOURS = {"nn.EmbeddingBag": "#b8bcc4", "FBGEMM": "#6b7280", "pmt": "#e4572e"}
 
 
 def compare(work: Workload, sgd: bool) -> tuple[dict[str, Timing], float]:
@@ -39,7 +33,7 @@ def compare(work: Workload, sgd: bool) -> tuple[dict[str, Timing], float]:
     return timings, gap
 
 
-def report(name: str, sgd: bool) -> dict[str, Timing]:
+def report(name: str, sgd: bool) -> None:
     timings, gap = in_fresh_process(compare, WORKLOADS[name], sgd, **PEERS_BEST)
     print(f"\n{name}, {'SGD' if sgd else 'Adagrad'}; weights agree within {gap:.0e}")
     least, ours = timings.pop("floor"), timings["pmt"]
@@ -51,35 +45,13 @@ def report(name: str, sgd: bool) -> dict[str, Timing]:
             f"   forward {own.forward:6.2f} ms = {own.forward / ours.forward:5.2f}x pmt's",
             flush=True,
         )
-    return timings
-
-
-def draw(results: dict[str, dict[str, Timing]]) -> None:
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(10, 2), layout="constrained")
-    panels = figure.subplots(1, len(results), sharey=True)
-    for axes, (name, timings) in zip(panels, results.items(), strict=True):
-        steps = [timings[library].step for library in COLOURS]
-        bars = axes.barh(list(COLOURS), steps, color=list(COLOURS.values()))
-        axes.bar_label(bars, [f"{step:.3g}" for step in steps], padding=3)
-        axes.set(title=name, xticks=[], xlim=(0, 1.25 * max(steps)))
-        axes.tick_params(left=False)
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.supxlabel("milliseconds for a training step with Adagrad; less is better", size="medium")
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "pmt"}):
-        figure.savefig(CHART, metadata={"Date": None})
 
 
 def main() -> None:
-    results = {}
     print(f"{torch.get_num_threads()} threads. Medians, and half the range between the quartiles.")
     for name in sys.argv[1:] or WORKLOADS:
-        results[name] = report(name, False)
+        report(name, False)
         report(name, True)
-    if not sys.argv[1:]:
-        draw(results)
 
 
 if __name__ == "__main__":

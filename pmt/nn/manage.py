@@ -97,13 +97,13 @@ def _choose(
 def unmanage(model: Model) -> Model:
     """Turn each managed parameter back into a plain one, in place, and return `model`.
 
-    All of its rows are copied to the device that the parameter reports, so they must fit there.
-    That is the CPU for host and disk tables, even after `model.cuda()`; call that again to move
-    the plain weights. Each parameter stays the same Python object, and keeps its gradient.
+    The rows go to the device where plain torch would have them, such as the GPU after
+    `model.cuda()`, so they must fit there. Each parameter stays the same Python object, and keeps
+    its gradient.
     """
     managed = [p for p in model.parameters() if isinstance(p, ManagedTensor)]
     plain = {table_of(weight): weight for weight in managed}
-    copies = {rows: weight.full_tensor().detach() for rows, weight in plain.items()}
+    copies = {rows: w.full_tensor(w._spec.model_device).detach() for rows, w in plain.items()}
     _swap([(weight, copies[table_of(weight)]) for weight in managed])
     for module in model.modules():
         hooks = load_hooks_of(module)

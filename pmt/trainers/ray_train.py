@@ -10,6 +10,7 @@ import socket
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -39,7 +40,7 @@ class _Failed(Exception):
     """Carries a trainer's exception, and the time of it, through Ray Train."""
 
 
-def fit(function: Callable[[], T], trainers: int) -> T:
+def fit(function: Callable[[], T], trainers: int, gpus: float) -> T:
     folder = os.getcwd()
 
     def train() -> Any:
@@ -55,17 +56,23 @@ def fit(function: Callable[[], T], trainers: int) -> T:
     # A trainer asks for less than one CPU only where there are too few, as on a laptop.
     cpus = sum(map(int, cores_by_node().values())) or trainers  # an autoscaler may yet add some
     share = math.floor(1000 / math.ceil(trainers / cpus)) / 1000
+    resources = {"CPU": share, "GPU": gpus}
+    if gpus:
+        _check_gpus(trainers, gpus)
+    # NCCL refuses two ranks on one GPU.
+    backend = "cpu:gloo,cuda:nccl" if gpus == 1 and dist.is_nccl_available() else "gloo"
     # Ray's preemption watcher is one more actor to start, and pmt does not use its warnings.
     unwatched = mock.patch.dict(os.environ, RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0")
     quiet: Any = {"logging_config": LoggingConfig("CRITICAL")}  # errors are raised, not logged too
-    places: Any = {"label_selector": [_this_node(share)] + [{}] * (trainers - 1)}
+    places: Any = {"label_selector": [_this_node(resources)] + [{}] * (trainers - 1)}
     with unwatched, tempfile.TemporaryDirectory(prefix="pmt-") as storage:
         trainer = _Trainer(
             train,
-            torch_config=_Config(),
+            torch_config=_Config(backend),
             scaling_config=ScalingConfig(
                 num_workers=trainers,
-                resources_per_worker={"CPU": share},
+                use_gpu=gpus > 0,
+                resources_per_worker=resources,
                 placement_strategy="SPREAD",
                 **places,
             ),
@@ -82,11 +89,27 @@ def fit(function: Callable[[], T], trainers: int) -> T:
             raise
 
 
-def _this_node(cpus: float) -> dict[str, str]:
+def _check_gpus(trainers: int, gpus: float) -> None:
+    """Ray Train would wait for missing GPUs for ever, and in silence."""
+    present = int(ray.cluster_resources().get("GPU", 0))
+    if present * int(1 / gpus) >= trainers:
+        return
+    problem = f"Ray has {present} GPUs, too few for {trainers} trainers with gpus={gpus:g}"
+    if _is_on_loopback():  # no other node can join
+        raise ShardError(problem)
+    warnings.warn(f"{problem}; waiting for more nodes to join", stacklevel=4)
+
+
+def _is_on_loopback() -> bool:
+    return ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback
+
+
+def _this_node(needed: dict[str, float]) -> dict[str, str]:
     """A label selector for this node, so that rank 0 writes checkpoints to the caller's disk."""
     node = ray.get_runtime_context().get_node_id()
-    free = ray._private.state.available_resources_per_node().get(node, {}).get("CPU", 0)
-    return {"ray.io/node-id": node} if free >= cpus else {}
+    free = ray._private.state.available_resources_per_node().get(node, {})
+    fits = all(free.get(name, 0) >= amount for name, amount in needed.items())
+    return {"ray.io/node-id": node} if fits else {}
 
 
 def _cause(failures: dict[int, Exception]) -> BaseException:
@@ -129,25 +152,25 @@ class _Backend(_TorchBackend):
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
         nodes = worker_group.execute(lambda: ray.get_runtime_context().get_node_id())
         place = worker_group.execute_single(0, _open_rendezvous)
-        join, seconds = worker_group.execute_single_async, backend_config.timeout_s
-        ray.get([join(rank, _join, place, rank, nodes, seconds) for rank in range(len(nodes))])
+        run, ranks = worker_group.execute_single_async, range(len(nodes))
+        ray.get([run(rank, _join, place, rank, nodes, backend_config) for rank in ranks])
 
 
 def _open_rendezvous() -> str | tuple[str, int]:
     """Open a port on this node's address. If Ray is on loopback, give a file's path instead."""
     global _listener
-    host = ray.util.get_node_ip_address()
-    if ipaddress.ip_address(host).is_loopback:  # a TCPStore would also ask DNS for its peers' names
+    if _is_on_loopback():  # a TCPStore would also ask DNS for its peers' names
         return os.path.join(tempfile.mkdtemp(dir=embedded.session_folder()), "rendezvous")
+    host = ray.util.get_node_ip_address()
     _listener = socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0])
     return _listener.getsockname()[:2]
 
 
-def _join(place: str | tuple[str, int], rank: int, nodes: list[str], seconds: float) -> None:
+def _join(place: str | tuple[str, int], rank: int, nodes: list[str], config: Any) -> None:
     # Ray would give a trainer one thread, for the one CPU that it asked for.
     cpus = cores_by_node()[nodes[rank]]
     torch.set_num_threads(max(1, int(cpus) // nodes.count(nodes[rank])))
-    size, timeout, node = len(nodes), timedelta(seconds=seconds), nodes[rank]
+    size, timeout, node = len(nodes), timedelta(seconds=config.timeout_s), nodes[rank]
     numbers = {
         "RANK": rank,
         "WORLD_SIZE": size,
@@ -161,13 +184,14 @@ def _join(place: str | tuple[str, int], rank: int, nodes: list[str], seconds: fl
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     store: dist.Store
     if isinstance(place, str):
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
         store = dist.FileStore(place, size)
     else:
         os.environ.update(MASTER_ADDR=place[0], MASTER_PORT=str(place[1]))
         listener = None if _listener is None else _listener.detach()
         store = dist.TCPStore(*place, size, rank == 0, timeout, master_listen_fd=listener)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
+    dist.init_process_group(config.backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
 
 def _interface_of(host: str) -> str | None:

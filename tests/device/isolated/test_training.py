@@ -154,3 +154,26 @@ def test_data_parallelism_takes_a_model_that_has_only_tables(one_rank, storage, 
     for model in wrapped, plain:
         train(model, sgd(model.parameters()), range(3))
     assert_same_models(managed, plain, check_device=False)
+
+
+def test_unmanage_gives_weights_and_gradients_on_the_models_device(storage):
+    managed, plain = models = twins(storage, Model())
+    for model in models:
+        model(batch(0)).sum().backward()
+    pmt.unmanage(managed)
+    for ours, theirs in zip(managed.parameters(), plain.parameters(), strict=True):
+        assert type(ours) is nn.Parameter
+        assert_same((ours, ours.grad), (theirs, theirs.grad))
+    assert_same(managed(batch(1)), plain(batch(1)))
+
+
+class Positions(Model):
+    def forward(self, ids):
+        places = torch.arange(ids.shape[1], device=self.rows.weight.device)
+        return self.bags(ids.to(self.bags.weight.device)) + self.rows(places).sum(0)
+
+
+def test_a_model_that_reads_its_tables_device_is_exported(storage, tmp_path):
+    managed, plain = twins(storage, Positions())
+    pmt.export(managed, (batch(0),), tmp_path / "export")
+    assert_same(pmt.load_exported(tmp_path / "export")(batch(1).cpu()), plain(batch(1)).cpu())

@@ -6,7 +6,6 @@ python -m bench.paths
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -19,7 +18,9 @@ CHART = Path(__file__).parents[1] / "docs" / "paths.svg"
 
 Speeds = dict[str, float]  # the peer's time over pmt's, for each case
 
-run: Callable[..., Any] = partial(in_fresh_process, **PEERS_BEST)
+
+def run(function: Callable[..., Any], *args: Any) -> Any:
+    return in_fresh_process(function, *args, **PEERS_BEST)
 
 
 def one_line() -> Speeds:

@@ -278,7 +278,7 @@ def is_converting_module() -> bool:
     The frames between are the handler, `__torch_function__`, any mode, and `Module.to`'s closure.
     """
     frame: Any = sys._getframe(1)
-    for _ in range(8):
+    for _ in range(12):
         if frame is None or frame.f_code is nn.Module._apply.__code__:
             return frame is not None and _is_torchs(frame.f_locals["fn"])
         frame = frame.f_back
@@ -286,7 +286,7 @@ def is_converting_module() -> bool:
 
 
 def _is_torchs(function: Any) -> bool:
-    return getattr(function, "__module__", None) == nn.Module.__module__
+    return getattr(function, "__module__", "").startswith("torch.")
 
 
 def parameters_of(module: nn.Module) -> dict[str, Any]:

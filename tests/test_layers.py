@@ -80,7 +80,8 @@ def test_kernels_know_nothing_of_torch():
 
 
 def test_importing_pmt_loads_no_library_that_only_some_programs_need():
-    loaded = run_python("import sys, pmt; print(*sys.modules)").split()
+    added = "import sys, torch; had = {*sys.modules}; import pmt; print(*sys.modules.keys() - had)"
+    loaded = run_python(added).split()
     assert "pmt.store.sharded" in loaded
     optional = "ray fbgemm_gpu torchrec pyarrow obstore zlib_ng triton cuda.bindings torch._dynamo"
     assert not {*optional.split()} & {*loaded}

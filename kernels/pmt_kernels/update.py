@@ -132,8 +132,10 @@ def _update_rows(
     table, settings = record_at(task.table, TABLE), record_at(job.settings, SETTINGS)
     wide, width, rule = widened(format), table.width, job.rule
     eps, decay, steps = settings.eps, settings.weight_decay, np.float64(task.step)
-    rate = settings.lr * math.sqrt(1 - settings.beta2**steps) / (1 - settings.beta1**steps)
-    kept = 1 - settings.lr * decay if rule == ADAM else 1.0
+    rate, kept = settings.lr, 1.0
+    if rule == ADAM:
+        rate = settings.lr * math.sqrt(1 - settings.beta2**steps) / (1 - settings.beta1**steps)
+        kept = 1 - settings.lr * decay
     claimed = for_state = _claim(format, task.table, ids, np.bool_(True))
     if task.state and record_at(task.state, TABLE).index != table.index:
         for_state = _claim(format, task.state, ids, np.bool_(False))

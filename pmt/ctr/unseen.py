@@ -22,7 +22,7 @@ class UnseenValues:
     """Counts, for each categorical column, the values that have no row in an export."""
 
     def __init__(self, export: Place, model: Exported, schema: Schema) -> None:
-        entries, banks = read_manifest(export)["tables"], model._version.banks
+        entries, banks = read_manifest(export)["tables"], model._current.banks
         by_table = {name.split(".")[-2]: entry for name, entry in entries.items()}
         self._tables = {
             column: (banks[by_table[name]["files"][0]], by_table[name]["first_key"])

@@ -38,7 +38,7 @@ class Exported:
         self._switch_to(again_if_replaced(partial(_load, folder, warm)))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._version.serve(args, kwargs)
+        return self._current.serve(args, kwargs)
 
     def update(self, path: PathLike) -> None:
         """Move to a full export, or to a delta whose base is the export that is being served.
@@ -47,8 +47,8 @@ class Exported:
         new export is verified first. After an error, the old model is still being served.
         """
         with self._updating:
-            version = again_if_replaced(partial(_next, place_at(path), self._version))
-            if version is not self._version:
+            version = again_if_replaced(partial(_next, place_at(path), self._current))
+            if version is not self._current:
                 version.compile()
                 self._switch_to(version)
 
@@ -56,7 +56,7 @@ class Exported:
         if self._warm:
             version.compile()
             version.rehearse()
-        self._version = version
+        self._current = version
         self.extra = version.extra
 
 
@@ -64,7 +64,7 @@ def load_exported(path: PathLike, *, warm: bool = False) -> Exported:
     """Open an export, or a delta with its bases. The rows are mapped, so processes share them.
 
     With `warm`, they are read and verified at once and the code is made ready, so that the first
-    request is as fast as later ones. From a URL, the export is first downloaded to temporary files,
+    request waits for neither. From a URL, the export is first downloaded to temporary files,
     which last as long as they are served. An export is a program, so load only those you trust.
     """
     return Exported(place_at(path), warm)

@@ -78,8 +78,9 @@ def call_on_one_device(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         place, moving = device, small
     elif _count(large) <= _count(small):
         place, moving = device, [*small, *large]
-    else:
-        place, moving = large[0].device, small
+    else:  # tables on two devices can meet in blocks, but autograd cannot follow that
+        tracked = torch.is_grad_enabled() and any(x.requires_grad for x in large)
+        place, moving = large[0].device, [*small, *large] if tracked else small
     moved = {id(x): _moved(x, place) for x in moving if x.device != place}
     if not moved:
         return NotImplemented
@@ -116,12 +117,15 @@ def _moved(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 @overrides(Tensor.to, Tensor.cpu, Tensor.cuda, Tensor.xpu)
-def follow_module(function: Any, tensor: ManagedTensor, *args: Any, **kwargs: Any) -> Any:
+def convert(function: Any, tensor: ManagedTensor, *args: Any, **kwargs: Any) -> Any:
     """`model.to(device)` leaves the rows where they are, and only notes the device."""
-    if not is_converting_module():
+    in_module = is_converting_module()
+    if not in_module and (tensor.is_cpu or not (tensor.requires_grad and torch.is_grad_enabled())):
         return NotImplemented
-    before = torch.empty(0, dtype=tensor.dtype, device=tensor._spec.model_device or tensor.device)
-    after = function(before, *args, **kwargs)
+    device = (in_module and tensor._spec.model_device) or tensor.device
+    after = function(torch.empty(0, dtype=tensor.dtype, device=device), *args, **kwargs)
+    if not in_module:  # the gradient of a table on the CPU would stay there
+        return tensor.full_tensor(after.device).to(after.dtype) if after.is_cpu else NotImplemented
     if after.is_meta:
         return NotImplemented
     respec(tensor, model_device=after.device)

@@ -191,7 +191,9 @@ def _join(place: str | tuple[str, int], rank: int, nodes: list[str], config: Any
         os.environ.update(MASTER_ADDR=place[0], MASTER_PORT=str(place[1]))
         listener = None if _listener is None else _listener.detach()
         store = dist.TCPStore(*place, size, rank == 0, timeout, master_listen_fd=listener)
-    dist.init_process_group(config.backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    dist.init_process_group(
+        config.backend, store=store, rank=rank, world_size=size, timeout=timeout
+    )
 
 
 def _interface_of(host: str) -> str | None:

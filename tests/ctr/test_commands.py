@@ -25,11 +25,11 @@ def run(reference, tmp_path):
     return shutil.copytree(reference, tmp_path / "run")
 
 
-def predict(capsys, export, file):
+def predict(capsys, export, file, warnings=0):
     capsys.readouterr()
     assert main(["predict", str(export), file]) == 0
     out, err = capsys.readouterr()
-    assert err == ""
+    assert err.count("\n") == err.count("new to the model") == warnings
     return np.array(out.splitlines(), float)
 
 
@@ -59,7 +59,8 @@ def test_predict_serves_a_delta(run, log, capsys):
     example = next(ClickLog([log], schema).batches(1000)).inputs()
     pmt.export(model, example, run / "delta", base=run / "export", extra=full.extra)
     expected = model(*example).detach().numpy()
-    assert predict(capsys, run / "delta", log) == pytest.approx(expected, abs=1e-6)
+    served = predict(capsys, run / "delta", log, warnings=3)  # the new model has no rows
+    assert served == pytest.approx(expected, abs=1e-6)
 
 
 def test_only_the_last_checkpoints_are_kept(reference):

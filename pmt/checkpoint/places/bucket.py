@@ -12,8 +12,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from zlib_ng.zlib_ng import crc32, crc32_combine
-
 from pmt.checkpoint.parallel import in_parallel
 from pmt.checkpoint.places import client
 from pmt.checkpoint.places.base import Digest, Missing, Place
@@ -145,6 +143,7 @@ class Bucket(Place):
 
     def _scan(self, files: Mapping[str, Digest], use: Callable[[str, int, Any], None]) -> None:
         """Download files in parallel parts and verify them. `use` gets the parts in any order."""
+        from zlib_ng.zlib_ng import crc32, crc32_combine
 
         def fetch(name: str, start: int) -> tuple[str, int, int]:
             with self._request("read", name) as store:

@@ -27,7 +27,7 @@ _ENCODINGS = {
     "utf_16_be": "UTF-16",
 }
 # Up to the end of the first line that is not ASCII, but not into the middle of a UTF-16 emoji.
-_SAMPLE = re.compile(rb"[\x01-\x7f]*+.*?[\r\n](?![\xdc-\xdf])\0{,3}", re.S)
+_SAMPLE = re.compile(rb"[\x01-\x7f]*+.*?[\r\n](?![\xdc-\xdf])", re.S)
 _TABLE = re.compile(r"[^\0]*[,\t;|\r\n]")
 _MAX_SAMPLE = 8 << 20
 
@@ -87,7 +87,7 @@ def utf8(file: str, converting: Callable[[str], None]) -> Iterator[bytes]:
 
 def _encoding(text: bytes) -> str:
     sample = next(_SAMPLE.finditer(text + b"\n"))[0]
-    sample += b" " * (-len(sample) % 4)  # whole code units in every encoding
+    sample += (b"\0" if b"\0" in text[:4] else b" ") * (-len(sample) % 4)  # whole code units
     # The library ranks readings by how much they resemble prose, which ids do not: its best for a
     # UTF-8 "€5" is Windows-1252. So all are asked for, and the first that gives a table is taken.
     readings = from_bytes(

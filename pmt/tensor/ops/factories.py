@@ -83,7 +83,7 @@ def _covers(tensor: Tensor) -> bool:
 def fill(op: OpOverload, tensor: ManagedTensor, /, *value: Any) -> Any:
     if not _covers(tensor) or in_ram(tensor):
         return pointwise(op, tensor, *value)
-    value = tuple(fetch(v) if isinstance(v, Tensor) else v for v in value)
+    value = tuple(fetch(v).cpu() if isinstance(v, Tensor) else v for v in value)
     rounded = op(torch.empty((), dtype=tensor.dtype, device="cpu"), *value)
     tensor._table.fill(constant(rounded.item()))
     return tensor

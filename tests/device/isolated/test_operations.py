@@ -20,9 +20,9 @@ MOVED = {name: x.to(DEVICE) if isinstance(x, torch.Tensor) else x for name, x in
 # Each has an operand on the device, and so must give its result there.
 MIXED = """
     w[ids] | w[-ids] | w[ids.int()] | w[ids.view(2, 2)] | w[mask] | w[ids[:0]] | w[ids, 1:]
-    w[ids, ids % 4] | w[2:][ids] | w[:5][ids % 5] | w[:, ids % 4] | w[full > 0] | w.T[ids % 4]
+    w[ids, ids % 4] | w[2:][ids] | w[:5][ids % 5]
     w.index_select(0, ids) | torch.index_select(input=w, dim=0, index=ids)
-    w.index_select(1, ids % 4) | x + w[:3] | w[:3] + x | x - w[4] | w[:3] * x[0, 0] | x * w[1, 2]
+    x + w[:3] | w[:3] + x | x - w[4] | w[:3] * x[0, 0] | x * w[1, 2]
     x.clone().add_(w[:3]) | full.clone().mul_(w) | torch.cat([w[:2], x]) | torch.stack((x, w[:3]))
     torch.where(x > 0, w[:3], x) | w - full | w[None] * x[:, None] | torch.lerp(w, full, 0.3)
     x.clone().index_copy_(0, ids[3:], w[:1]) | F.cosine_similarity(x, w[:3]) | F.mse_loss(w, full)
@@ -31,6 +31,10 @@ MIXED = """
     w @ x[0] | x[0] @ w.t() | p @ w | w @ x.T | torch.mm(x, w.T) | torch.mv(w, x[0])
     torch.addmm(p, x, w.T, beta=2) | torch.einsum('bd,nd->bn', x, w) | w @ x.T.expand(2, 4, 3)
     w[:3].to(x.device) | w.full_tensor(x.device) if hasattr(w, 'full_tensor') else w.clone()
+"""
+ON_A_BUFFER = """
+    torch.cdist(x, w) | torch.cat([w, x]) | torch.sparse.mm(p.to_sparse(), w) | w[:, ids % 4]
+    w[full > 0] | w.T[ids % 4] | w.index_select(1, ids % 4)
 """
 # These stay tables, wherever the other operand is.
 TABLES = "w * x[0] | w * p[0, :, None] | w * x[0, 0] | w[ids[0]] | w.narrow(0, ids[0], 2)"
@@ -105,10 +109,10 @@ def test_tables_on_two_devices_combine(storage, expression):
     assert torch.equal(b.detach().copy_(a.detach()), a)
 
 
-def test_the_result_of_an_op_that_needs_a_buffer_is_on_the_device():
+@pytest.mark.parametrize("expression", each(ON_A_BUFFER))
+def test_the_result_of_an_op_that_needs_a_buffer_is_on_the_device(expression):
     w, plain = twins(pmt.Host(), requires_grad=True)
-    for expression in "torch.cdist(x, w)", "torch.cat([w, x])", "torch.sparse.mm(p.to_sparse(), w)":
-        assert check_value_and_gradient(expression, w, plain).device == DEVICE
+    assert check_value_and_gradient(expression, w, plain).device == DEVICE
 
 
 def test_rows_picked_by_ids_on_the_device_cross_alone():

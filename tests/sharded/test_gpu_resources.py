@@ -76,6 +76,6 @@ def test_shards_on_gpus_ask_ray_for_one_each(on_gpus):
             return len(storage.session.links.nodes)
 
     assert on_gpus(start, 2) == 2
-    with pytest.raises(pmt.ShardError, match="3 shards that each need .*GPU"):
+    with pytest.raises(pmt.ShardError, match=r"3 shards that each need .*GPU"):
         on_gpus(start, 3)
     assert on_gpus(lambda: start(3, resources={"GPU": 0.5})) == 3

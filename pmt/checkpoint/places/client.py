@@ -58,7 +58,7 @@ def request(url: str, settings: Settings, action: str, name: str = "") -> Iterat
         from obstore import exceptions
     except ImportError:
         raise CheckpointError(
-            f"{url} needs pmt's 'urls' extra: pip install 'torch-pmt[urls]'"
+            f"{url} needs pmt's 'urls' extra, which is obstore: pip install obstore"
         ) from None
     if _first_user() != os.getpid():
         raise CheckpointError(

@@ -6,7 +6,10 @@ class Error(RuntimeError):
 
 
 class ShardError(Error):
-    """A shard died, stopped answering or could not be started."""
+    """A shard or a trainer died, stopped answering or could not be started.
+
+    After a shard is lost, its tables refuse all use until `pmt.load` restores them on new shards.
+    """
 
 
 class CheckpointError(Error):

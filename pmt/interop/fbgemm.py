@@ -19,7 +19,11 @@ from pmt.tensor.tables import like
 def copy_from_fbgemm(
     tbe: Any, weights: Iterable[Tensor], optimizer: RowWiseAdagrad | None = None
 ) -> None:
-    """Copy a TBE's tables into managed `weights`, one for each, and its state into `optimizer`."""
+    """Copy a TBE's tables into managed `weights`, one for each, and its state into `optimizer`.
+
+    `tbe` is a `SplitTableBatchedEmbeddingBagsCodegen`, and `weights` are in the order of its
+    tables. The learning rate and other options are not copied.
+    """
     for weight, rows, sums in _match(tbe, list(weights), optimizer):
         weight.copy_(rows)
         if optimizer is not None:
@@ -32,7 +36,7 @@ def copy_from_fbgemm(
 def copy_to_fbgemm(
     tbe: Any, weights: Iterable[Tensor], optimizer: RowWiseAdagrad | None = None
 ) -> None:
-    """Copy managed `weights` into a TBE's tables, one for each, and the state in `optimizer`."""
+    """The reverse of `copy_from_fbgemm`: copy `weights`, and their state, into a TBE's tables."""
     for weight, rows, sums in _match(tbe, list(weights), optimizer):
         rows.copy_(weight)
         if optimizer is not None:

@@ -24,6 +24,8 @@ class Host(LocalStore):
     """Keeps rows in RAM.
 
     With `lazy=True` a row takes memory only once it is written, so a table may have 2**48 of them.
+    Until then it reads as its initial value, which is computed from a seed. A table that is not
+    lazy holds all its rows in one buffer, and takes every torch operation.
     """
 
     def __init__(self, lazy: bool = False) -> None:

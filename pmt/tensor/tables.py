@@ -21,7 +21,11 @@ MAX_ROWS = 1 << 48
 def table(
     rows: int, dim: int, dtype: torch.dtype = torch.float32, storage: Store | None = None
 ) -> ManagedTensor:
-    """Make a [rows, dim] table of zeros in `storage`, which is `pmt.Host()` by default."""
+    """Make a [rows, dim] table of zeros in `storage`, which is `pmt.Host()` by default.
+
+    It may have up to 2**48 rows if the storage is lazy. `dtype` is float32, float64, float16 or
+    bfloat16. To train it, initialise it with `nn.init` and wrap it in `nn.Parameter`.
+    """
     rows, dim = operator.index(rows), operator.index(dim)
     if not 0 <= rows <= MAX_ROWS or dim < 1 or rows * dim >= 1 << 60:
         raise ValueError(
@@ -36,7 +40,7 @@ def table(
 
 
 def from_tensor(t: Any, storage: Store | None = None) -> ManagedTensor:
-    """Copy a matrix to a new table, in blocks.
+    """Copy a matrix to a new table in `storage`, which is `pmt.Host()` by default, in blocks.
 
     `t` is a tensor, or has a tensor's `shape`, `dtype` and `narrow`, as FBGEMM's
     PartiallyMaterializedTensor does.

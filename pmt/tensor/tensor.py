@@ -46,7 +46,12 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 
 
 class ManagedTensor(Checkpointable, Tensor):
-    """A matrix whose rows live in a store, or a view of one. Make it with `pmt.table`."""
+    """A matrix whose rows live in a store, or a view of one.
+
+    Make one with `pmt.table`, `pmt.from_tensor` or `pmt.manage`. An operation on it gives what it
+    would on a plain tensor, or raises `pmt.Error`. A lookup's gradient holds only the rows that
+    were used. `full_tensor()` gives a plain copy, for the operations that need all rows at once.
+    """
 
     _table: Table
     _spec: TensorSpec

@@ -208,3 +208,13 @@ def test_a_zero_gradient_leaves_a_float16_model_unchanged(storage, kind):
     kind(managed.parameters(), lr=0.1).step()
     for ours, theirs in zip(managed.parameters(), plain.parameters(), strict=True):
         assert torch.equal(dense(ours), theirs)
+
+
+@pytest.mark.parametrize(
+    ("kind", "eps"), [(pmt.optim.Adagrad, 1e-10), (pmt.optim.RowWiseAdagrad, 1e-8)]
+)
+def test_the_default_eps_is_torchs_or_fbgemms(kind, eps):
+    w = pmt.table(1, 4).requires_grad_()
+    (eps * w[torch.tensor([0])]).sum().backward()
+    kind([w], lr=1).step()
+    torch.testing.assert_close(w.detach().full_tensor(), torch.full((1, 4), -0.5))

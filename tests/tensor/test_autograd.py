@@ -305,3 +305,13 @@ def test_anomaly_detection_sees_a_tables_gradient():
         w[torch.tensor([1])].sum().backward()
         with pytest.raises(RuntimeError, match="nan values"):
             w[torch.tensor([1])].backward(torch.full((1, 4), torch.nan))
+
+
+@pytest.mark.parametrize("kinds", [(True, False), (False, True), (True, True)], ids=str)
+def test_a_sum_of_gradients_is_sparse_only_if_all_of_them_are(storage, kinds):
+    w, plain = twin_tables(storage, requires_grad=True)
+    for weight in w, plain:
+        for row, sparse in enumerate(kinds):
+            F.embedding(torch.tensor([row]), weight, sparse=sparse).sum().backward()
+    assert w.grad.is_sparse == plain.grad.is_sparse
+    assert_same(w.grad, plain.grad)

@@ -86,7 +86,7 @@ def test_a_url_with_a_secret_is_refused_without_repeating_it(s3, url):
 
 def test_without_obstore_the_error_names_the_extra(s3, monkeypatch):
     monkeypatch.setitem(sys.modules, "obstore", None)
-    assert_refused(s3, r"torch-pmt\[urls\]")
+    assert_refused(s3, "'urls' extra.*pip install obstore")
 
 
 def test_working_files_cannot_be_in_a_bucket(tmp_path, monkeypatch):

@@ -12,7 +12,6 @@ from torch import nn
 
 import pmt
 from tests.helpers import assert_same, assert_same_models, dense, run_python, twins
-from tests.ray_fixtures import in_process
 
 pytestmark = pytest.mark.slow
 
@@ -39,7 +38,7 @@ def replicas(folder):
                 train(nn.parallel.DistributedDataParallel(model), kind(model.parameters(), lr=0.1))
             assert_same_models(managed, plain)
     with pytest.raises(pmt.Error, match=r"pmt\.DistributedDataParallel"):
-        nn.parallel.DistributedDataParallel(pmt.manage(network(), in_process(2)))
+        nn.parallel.DistributedDataParallel(pmt.manage(network(), pmt.Host(lazy=True)))
 
 
 def fully_sharded(folder):

@@ -84,6 +84,15 @@ def assert_same(plain, managed):
 PLACEMENTS = pytest.mark.parametrize("by", ["row", "table"])
 
 
+def test_torch_s_own_wrapper_is_refused_with_advice(both):
+    def check(rank, storage):
+        model = pmt.manage(Model(), storage)
+        with pytest.raises(pmt.Error, match=r"pmt\.DistributedDataParallel"):
+            nn.parallel.DistributedDataParallel(model)
+
+    both(check)
+
+
 @PLACEMENTS
 @pytest.mark.parametrize("score", [False, True], ids=["lookups", "dense gradient"])
 def test_grad_is_local_under_no_sync_and_then_the_mean(both, score, by):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Iterable, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,11 +27,16 @@ def differences(
     if base is None:
         piece.mark(mark)
         return [piece.written()], []
-    removed: list[Ids] = []
-    return _compare(piece, Reader(base, piece.spec), removed), removed
+    # One buffer, since a small tensor kept for each block would pin the freed blocks in the heap.
+    removed = array("q")
+    return _compare(piece, Reader(base, piece.spec), removed), map(_as_ids, [removed])
 
 
-def _compare(piece: Table, base: Reader, removed: list[Ids]) -> Iterator[Ids]:
+def _as_ids(ids: array[int]) -> Tensor:
+    return torch.from_numpy(np.asarray(ids))
+
+
+def _compare(piece: Table, base: Reader, removed: array[int]) -> Iterator[Ids]:
     """The rows whose bits differ from the base's. This is exact whatever has happened since."""
     for ids in split(piece.written(), piece.spec.dim):
         yield _compare_below(piece, base, as_tensor(ids), int(ids[-1]) + 1, removed)
@@ -37,7 +44,7 @@ def _compare(piece: Table, base: Reader, removed: list[Ids]) -> Iterator[Ids]:
 
 
 def _compare_below(
-    piece: Table, base: Reader, ids: Tensor, high: int, removed: list[Ids]
+    piece: Table, base: Reader, ids: Tensor, high: int, removed: array[int]
 ) -> Tensor:
     """Compare the base's next rows, up to `high`, of which the piece holds `ids`."""
     bits = _bits(piece.read(ids).cpu())
@@ -51,7 +58,7 @@ def _compare_below(
             gone.append(old_ids[~held])
             at, old_bits = at[held], old_bits[held]
         changed[at] = (bits.index_select(0, at) != old_bits).any(1)
-    removed.append(torch.cat(gone).unique())
+    removed.extend(torch.cat(gone).unique().tolist())
     return ids[changed]
 
 

@@ -222,7 +222,7 @@ def _embedding_bag(
     if ids.dim() == 2 and offsets is None:
         bags = ids.shape[0]
     elif ids.dim() == 1 and offsets is not None and offsets.dim() == 1:
-        bags = offsets.shape[0] - include_last_offset
+        bags = offsets.shape[0] - int(include_last_offset)
     else:
         raise ValueError("a bag takes 1-D ids with offsets, or 2-D ids without")
     if mode not in ("sum", "mean", "max"):

@@ -123,7 +123,8 @@ class GuardSqueezes(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "").rstrip("_")
-        given = [self._doubts.get(id(leaf)) for leaf in pytree.tree_leaves((args, kwargs))]
+        leaves = pytree.tree_leaves((args, kwargs))
+        given = [self._doubts.get(id(leaf)) for leaf in leaves if isinstance(leaf, Tensor)]
         sizes = [size for doubt in given if doubt for size in doubt[1]]
         if name == "squeeze":
             sizes += _kept_by_squeeze(args[0], pytree.tree_leaves([args[1:], kwargs]))
@@ -140,11 +141,14 @@ class GuardSqueezes(TorchFunctionMode):
 
 
 def _kept_by_squeeze(tensor: Tensor, dims: Sequence[int]) -> list[torch.SymInt]:
-    """A size of 1 that the model names, as in `ids[:, 2:3].squeeze(1)`, must stay 1."""
+    """A size of 1 that the model names, as in `ids[:, 2:3].squeeze(1)`, must stay 1.
+
+    A size that tracing cannot tell counts as 1 there. On torch 2.11, that slice's is such a size.
+    """
     kept: list[torch.SymInt] = []
     for dim in (dims or range(tensor.dim())) if tensor.dim() else ():
         if isinstance(size := tensor.shape[dim], torch.SymInt):
-            if dims and dim % tensor.dim() and size.node.hint == 1:
+            if dims and dim % tensor.dim() and size.node.hint in (1, None):
                 assert_size(size == 1)
             else:
                 kept.append(size)

@@ -3,6 +3,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
 import torch
 
 import pmt
@@ -57,6 +58,7 @@ def test_threads_work_without_openmp(monkeypatch):
     assert torch.equal(bag(IDS[0]), expected)
 
 
+@pytest.mark.slow
 def test_code_is_cached_for_a_plain_cpu_and_a_package_that_cannot_be_written(tmp_path):
     package = tmp_path / "site" / "pmt_kernels"
     source = Path(pmt_kernels.__file__).parent

@@ -18,6 +18,8 @@ import pmt
 from pmt.store.sharded import connect
 from pmt.trainers import once
 
+pytestmark = pytest.mark.slow
+
 
 class Trainer:
     def __init__(self, rank, rendezvous):

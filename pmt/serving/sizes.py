@@ -141,14 +141,11 @@ class GuardSqueezes(TorchFunctionMode):
 
 
 def _kept_by_squeeze(tensor: Tensor, dims: Sequence[int]) -> list[torch.SymInt]:
-    """A size of 1 that the model names, as in `ids[:, 2:3].squeeze(1)`, must stay 1.
-
-    A size that tracing cannot tell counts as 1 there. On torch 2.11, that slice's is such a size.
-    """
+    """A size of 1 that the model names, as in `ids[:, 2:3].squeeze(1)`, must stay 1."""
     kept: list[torch.SymInt] = []
     for dim in (dims or range(tensor.dim())) if tensor.dim() else ():
         if isinstance(size := tensor.shape[dim], torch.SymInt):
-            if dims and dim % tensor.dim() and size.node.hint in (1, None):
+            if dims and dim % tensor.dim() and size.node.hint == 1:
                 assert_size(size == 1)
             else:
                 kept.append(size)

@@ -127,6 +127,14 @@ def test_a_slice_of_one_column_may_be_squeezed(tmp_path):
             torch.testing.assert_close(serve(ids), model(ids))
 
 
+def test_a_squeezed_size_that_depends_on_values_may_vary(tmp_path):
+    model = Using(lambda m, ids: m.a(ids[ids > 2][None]).squeeze(1).sigmoid())
+    pmt.export(model, (torch.tensor([3, 1, 4]),), tmp_path)
+    for serve in pmt.load_exported(tmp_path), torch_alone(tmp_path):
+        for ids in torch.tensor([3, 1, 1]), torch.arange(9):
+            torch.testing.assert_close(serve(ids), model(ids))
+
+
 class Using(nn.Module):
     def __init__(self, use, dtype=torch.float32):
         super().__init__()

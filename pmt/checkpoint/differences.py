@@ -28,6 +28,7 @@ def differences(
         piece.mark(mark)
         return [piece.written()], []
     # One buffer, since a small tensor kept for each block would pin the freed blocks in the heap.
+    # `map` is lazy, and so converts it only once it is filled.
     removed = array("q")
     return _compare(piece, Reader(base, piece.spec), removed), map(_as_ids, [removed])
 

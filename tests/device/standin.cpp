@@ -9,6 +9,7 @@
 #include <c10/core/impl/alloc_cpu.h>
 #include <torch/library.h>
 
+#include <atomic>
 #include <cstring>
 #include <deque>
 #include <map>
@@ -18,6 +19,8 @@
 extern "C" {
 int64_t standin_counts[5];  // copies to the device and to the host, the bytes of each, and waits
 size_t standin_largest;     // the largest allocation on the device, in bytes
+uint64_t standin_streams;   // a bit for each stream that has been given work
+int64_t standin_allowed = -1;  // the allocations left before the device is full, or -1 for no end
 }
 
 namespace {
@@ -34,14 +37,20 @@ constexpr int JUNK = 0xFF;  // NaN as a float of any width, and -1 as an integer
 auto& mutex = *new std::recursive_mutex;
 auto& pinned = *new std::map<const char*, size_t>;
 
+thread_local c10::StreamId current_stream = 0;
+
 // Memory
 
 struct Allocator final : c10::Allocator {
   explicit Allocator(c10::Device device) : device(device) {}
 
   c10::DataPtr allocate(size_t size) override {
-    void* data = c10::alloc_cpu(size);
     Lock lock(mutex);
+    if (device == DEVICE && size) {
+      TORCH_CHECK_WITH(OutOfMemoryError, standin_allowed, "the stand-in is out of memory");
+      if (standin_allowed > 0) standin_allowed--;
+    }
+    void* data = c10::alloc_cpu(size);
     if (device == DEVICE) standin_largest = std::max(standin_largest, size);
     if (device == HOST && data) pinned[static_cast<char*>(data)] = size;
     return {data, data, device == HOST ? unpin : c10::free_cpu, device};
@@ -201,6 +210,7 @@ int64_t issued() {
 // Work on the device is in order, so it sees the copies to the device that came before it.
 void land_on_device() {
   Lock lock(mutex);
+  standin_streams |= uint64_t{1} << current_stream;
   for (auto& transfer : transfers) {
     if (!transfer.to.is_cpu()) transfer.land();
   }
@@ -308,10 +318,15 @@ void run_on_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch:
   }
 }
 
-// The runtime: one device with one stream. An event is the number of transfers issued before it.
+// The runtime: one device, whose streams share one queue. An event is the number of transfers
+// issued before it.
 
 struct Guard final : c10::impl::DeviceGuardImplInterface {
-  static c10::Stream stream() { return c10::Stream(c10::Stream::DEFAULT, DEVICE); }
+  static c10::Stream stream(c10::StreamId id) { return c10::Stream(c10::Stream::UNSAFE, DEVICE, id); }
+  static c10::Stream pooled() {
+    static std::atomic<int64_t> made = 0;
+    return stream(1 + made++ % 32);
+  }
   static int64_t position(void* event) { return reinterpret_cast<intptr_t>(event) - 1; }
 
   c10::DeviceType type() const override { return TYPE; }
@@ -320,11 +335,13 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::Device exchangeDevice(c10::Device) const override { return DEVICE; }
   void setDevice(c10::Device) const override {}
   void uncheckedSetDevice(c10::Device) const noexcept override {}
-  c10::Stream getStream(c10::Device) const override { return stream(); }
-  c10::Stream getDefaultStream(c10::Device) const override { return stream(); }
-  c10::Stream getNewStream(c10::Device, int) const override { return stream(); }
-  c10::Stream getStreamFromGlobalPool(c10::Device, bool) const override { return stream(); }
-  c10::Stream exchangeStream(c10::Stream) const override { return stream(); }
+  c10::Stream getStream(c10::Device) const override { return stream(current_stream); }
+  c10::Stream getDefaultStream(c10::Device) const override { return stream(0); }
+  c10::Stream getNewStream(c10::Device, int) const override { return pooled(); }
+  c10::Stream getStreamFromGlobalPool(c10::Device, bool) const override { return pooled(); }
+  c10::Stream exchangeStream(c10::Stream next) const override {
+    return stream(std::exchange(current_stream, next.id()));
+  }
 
   void record(void** event, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {
     *event = reinterpret_cast<void*>(issued() + 1);

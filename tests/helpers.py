@@ -11,6 +11,7 @@ import torch
 
 import pmt
 from pmt.store.local import reference
+from pmt.store.local.store import LocalStore
 
 INTERPRETED_TILE = 1 << 15
 
@@ -31,6 +32,10 @@ class UvmOnCpu(pmt.Uvm):
     def _engine(self, format):
         return reference if torch.cuda.is_available() else Interpreted
 
+    def prepare(self, rule, updates):
+        kind = LocalStore if torch.cuda.is_available() else pmt.Uvm
+        return kind.prepare(self, rule, updates)
+
 
 class Interpreted:
     """The interpreter's state is global, and its cost is for each program, however large."""
@@ -38,18 +43,27 @@ class Interpreted:
     lock = threading.RLock()
 
     @classmethod
-    def run(cls, name, *args):
-        from pmt.store.gpu import engine, launching
+    def run(cls, function, *args):
+        from pmt.store.gpu import launching
 
         with (
             cls.lock,
             mock.patch.object(launching, "TILE", INTERPRETED_TILE),
             np.errstate(all="ignore"),
         ):
-            return getattr(engine, name)(*args)
+            return function(*args)
 
-    pool = functools.partialmethod(run, "pool")
-    update = functools.partialmethod(run, "update")
+    @classmethod
+    def pool(cls, *args):
+        from pmt.store.gpu import engine
+
+        return cls.run(engine.pool, *args)
+
+    @classmethod
+    def prepare(cls, *args):
+        from pmt.store.gpu import engine
+
+        return functools.partial(cls.run, cls.run(engine.prepare, *args))
 
 
 def dense(tensor):

@@ -1,4 +1,6 @@
-"""The four updates, each fused with the sum of its gradient."""
+"""The four updates: fused with the sum of the gradient, or from rows that are summed already."""
+
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -30,50 +32,24 @@ def _setting(table: tl.tensor, NUMBER: tl.constexpr, DTYPE: tl.constexpr) -> tl.
     return tl.load(table + 7 + NUMBER).to(tl.float64, bitcast=True).to(DTYPE)[:, None]
 
 
-@kernel
-def update(
-    tables: tl.int64,
-    table_count: tl.int64,
-    count: tl.int64,
-    keys: tl.int64,
-    order: tl.int64,
-    sources: tl.int64,
-    scales: tl.int64,
-    winners: tl.int64,
-    sums: tl.int64,
+@triton.jit
+def _step(
+    table: tl.tensor,
+    id: tl.tensor,
+    addresses: tl.tuple,
+    change: tl.tensor,
+    live: tl.tensor,
     RULE: tl.constexpr,
     STORED: tl.constexpr,
-    KEY: tl.constexpr,
-    DTYPE: tl.constexpr,
-    MAX: tl.constexpr,
     DIM: tl.constexpr,
     ALIGN: tl.constexpr,
-    ROWS: tl.constexpr,
 ) -> None:
-    """A program takes ROWS sorted terms, and alone updates each row whose run starts among them.
-
-    The rows are of the dtype STORED, and their gradients of DTYPE.
-    """
-    WIDE: tl.constexpr = wide(DTYPE)
-    place, sorted_keys = places(ROWS), array(keys, KEY)
-    key = tl.load(sorted_keys + tl.minimum(place, count - 1)).to(tl.int64)
-    live = place < count
-    live &= tl.load(sorted_keys + place - 1, live & (place > 0), other=-1) != key
-    if tl.max(live.to(tl.int32)) == 0:
-        return
-
-    table = array(tables, tl.int64)
-    table += 13 * last_at_most(table, 13, table_count, key)
-    id = key - tl.load(table)
-    rows = tl.load(table + 1) + id * (DIM * size_of(STORED))
+    """Apply the gradients `change`, given the addresses of each row and of its two states."""
+    WIDE: tl.constexpr = wide(change.dtype)
+    rows, state, second = addresses
     row = load_rows(rows, live, STORED, DIM, ALIGN)
-    terms = order, sources, scales, winners
-    change = sum_runs(sorted_keys, count, terms, sums, place, live, DTYPE, DIM, ALIGN, MAX)
-
     eps, decay = _setting(table, 1, WIDE), _setting(table, 2, WIDE)
-    state = tl.load(table + 2) + id * ((1 if RULE == "rowwise_adagrad" else DIM) * size_of(WIDE))
     if RULE == "adam":
-        second = tl.load(table + 3) + id * (DIM * size_of(WIDE))
         mean, power = (
             load_rows(state, live, WIDE, DIM, ALIGN),
             load_rows(second, live, WIDE, DIM, ALIGN),
@@ -103,3 +79,94 @@ def update(
         outer = tl.load(table + 5) + id * tl.load(table + 6)
         row = round_randomly(row, outer, tl.load(table + 4), STORED)
     store_rows(rows, live, row, STORED, DIM, ALIGN)
+
+
+@triton.constexpr_function
+def _state_size(rule: str, dtype: Any, dim: int) -> Any:
+    return (1 if rule == "rowwise_adagrad" else dim) * size_of(wide(dtype))
+
+
+@kernel
+def update(
+    tables: tl.int64,
+    table_count: tl.int64,
+    count: tl.int64,
+    keys: tl.int64,
+    order: tl.int64,
+    sources: tl.int64,
+    scales: tl.int64,
+    winners: tl.int64,
+    sums: tl.int64,
+    RULE: tl.constexpr,
+    STORED: tl.constexpr,
+    KEY: tl.constexpr,
+    DTYPE: tl.constexpr,
+    MAX: tl.constexpr,
+    DIM: tl.constexpr,
+    ALIGN: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """A program takes ROWS sorted terms, and alone updates each row whose run starts among them.
+
+    The rows are of the dtype STORED, and their gradients of DTYPE.
+    """
+    place, sorted_keys = places(ROWS), array(keys, KEY)
+    live = place < count
+    key = tl.load(sorted_keys + place, live, other=0).to(tl.int64)
+    live &= tl.load(sorted_keys + place - 1, live & (place > 0), other=-1) != key
+    if tl.max(live.to(tl.int32)) == 0:
+        return
+
+    table = array(tables, tl.int64)
+    table += 13 * last_at_most(table, 13, table_count, key)
+    id = key - tl.load(table)
+    rows = tl.load(table + 1) + id * (DIM * size_of(STORED))
+    state = id * _state_size(RULE, DTYPE, DIM)
+    addresses = rows, tl.load(table + 2) + state, tl.load(table + 3) + state
+    terms = order, sources, scales, winners
+    change = sum_runs(sorted_keys, count, terms, sums, place, live, DTYPE, DIM, ALIGN, MAX)
+    _step(table, id, addresses, change, live, RULE, STORED, DIM, ALIGN)
+
+
+@triton.jit
+def _listed(values: tl.tensor, place: tl.tensor, live: tl.tensor, default: tl.tensor) -> tl.tensor:
+    """The int64 values at some places of an array, or the default if its address is 0."""
+    found = tl.load(array(values, tl.int64) + place, live & (values != 0), other=0)
+    return tl.where(values != 0, found, default)
+
+
+@kernel
+def update_rows(
+    record: tl.int64,
+    count: tl.int64,
+    ids: tl.int64,
+    gradient_slots: tl.int64,
+    row_slots: tl.int64,
+    state_slots: tl.int64,
+    gradient: tl.int64,
+    rows: tl.int64,
+    state: tl.int64,
+    second: tl.int64,
+    RULE: tl.constexpr,
+    STORED: tl.constexpr,
+    DTYPE: tl.constexpr,
+    DIM: tl.constexpr,
+    ALIGN: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """A program alone updates ROWS of `count` distinct ids, whose gradient is summed already.
+
+    The last four addresses are of matrices with a row in each slot, and take the place of those in
+    the TABLE `record`. The ids and the slots are int64 [count]. If their address is 0, the ids are
+    0, 1, ..., and an id is its own slot. A gradient slot of -1 stands for zeros.
+    """
+    place = places(ROWS)
+    live = place < count
+    id = _listed(ids, place, live, place)
+    slot = _listed(gradient_slots, place, live, id)
+    sources = gradient + slot * (DIM * size_of(DTYPE))
+    change = load_rows(sources, live & (slot >= 0), DTYPE, DIM, ALIGN)
+    own = rows + _listed(row_slots, place, live, id) * (DIM * size_of(STORED))
+    offset = _listed(state_slots, place, live, id) * _state_size(RULE, DTYPE, DIM)
+    table = array(record, tl.int64) + tl.zeros_like(place)
+    _step(table, id, (own, state + offset, second + offset), change, live, RULE, STORED, DIM, ALIGN)

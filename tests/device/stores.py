@@ -9,6 +9,7 @@ from pmt.store.local import reference
 from pmt.store.local.memory import Heap
 from pmt.store.local.store import LocalStore
 from tests.device.standin import DEVICE
+from tests.helpers import Interpreted
 from tests.ray_fixtures import in_process
 
 
@@ -23,6 +24,16 @@ class OnDevice(LocalStore):
 
     def _engine(self, format):
         return reference
+
+
+class GpuOnStandIn(pmt.Gpu):
+    """All of `Gpu`, with its rows on the stand-in and its kernels in Triton's interpreter."""
+
+    def _open(self, device):
+        return DEVICE
+
+    def _engine(self, format):
+        return Interpreted
 
 
 STORAGES = {

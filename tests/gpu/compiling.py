@@ -10,8 +10,7 @@ from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 import pmt
-from pmt.store.base import Bags, Rule, Spec, Update, wide_dtype
-from pmt.store.gpu.engine import _Terms
+from pmt.store.base import ADD, Bags, Rule, Spec, Update, wide_dtype
 from tests.kernels.test_against_reference import STATE
 
 
@@ -55,9 +54,10 @@ def main():
         out, pullback = store.pool([table], bags)
         state = [store.create(Spec(3, width or dim, wide_dtype(dtype))) for width in STATE[name]]
         store.update(Rule(name, 0.1), [Update(table, pullback(out, [table])[0], tuple(state))])
+        store.update(Rule(name, 0.1), [Update(table, store.create(table.spec), tuple(state))])
     huge = store.create(Spec(2**48, 64, torch.bfloat16), lazy=True)
     out, pullback = store.pool([huge], Bags(ids, torch.arange(41)))
-    _Terms([huge], [pullback(out, [huge])[0].parts]).sums()
+    store.update(ADD, [Update(huge, pullback(out, [huge])[0])])
     print(json.dumps(found))
 
 

@@ -1,7 +1,7 @@
 """Lookups and updates by the Triton kernels. The caller has locked the tables.
 
 Tables of one dtype and width share their launches. The index of a lazy table, such as a gradient
-that has been read, is on the host. So its rows are copied to where the kernels can number them.
+that has been read, is on the host. So a lookup copies its rows to where the kernel can number them.
 """
 
 from __future__ import annotations
@@ -9,16 +9,16 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pmt.store.base import ADD, CPU, Bags, Rule, Spec, wide_dtype
+from pmt.store.base import ADD, CPU, Bags, Rule, wide_dtype
 from pmt.store.crossing import moved
-from pmt.store.gpu.launching import launch, tiling, triton_dtype, upload
-from pmt.store.local import reference
+from pmt.store.gpu import summed
+from pmt.store.gpu.launching import launch, load, table_record, tiling, triton_dtype, upload
 from pmt.store.local.backward import Part, address, count_ids
 from pmt.store.local.plan import Plan
 from pmt_triton import pool as pooling
@@ -67,38 +67,38 @@ def pool(features: Sequence[Any], plan: Plan, bags: Bags, out: Tensor) -> Tensor
     return winners
 
 
-def update(rule: Rule, work: Sequence[tuple[Any, Sequence[Part]]]) -> None:
-    """Apply each `Update`'s parts."""
-    fused = defaultdict(list)
-    for job, parts in work:
-        if not count_ids(parts):
+def prepare(rule: Rule, updates: Sequence[Any]) -> Callable[[], None]:
+    """Sort, allocate and compile all that some `Update`s need, and return what launches them."""
+    launches, fused = [], defaultdict(list)
+    for job in updates:
+        parts = None if rule.moves_held else getattr(job.gradient, "parts", None)
+        if parts is None:
+            launches.append(summed.prepare(rule, job, summed.of_table(rule, job)))
+        elif not count_ids(parts):
             continue
-        if job.grows:
-            reference.apply(rule, job, *_Terms([job.table], [parts]).sums())
+        elif job.grows:
+            launches.append(summed.prepare(rule, job, _Terms([job.table], [parts]).sums()))
         else:
             fused[job.table.spec.dtype, job.table.spec.dim].append((job, parts))
     for (dtype, _), own in fused.items():
         terms = _Terms([job.table for job, _ in own], [parts for _, parts in own])
         records = [
-            _table(
+            table_record(
                 rule, key, job.table.spec, job.step, job.seed, *_addresses(job.table, *job.state)
             )
             for (job, _), key in zip(own, terms.first_keys, strict=True)
         ]
-        terms.apply(rule, records, terms.keys, dtype)
+        launches.append(terms.prepare(rule, records, terms.keys, dtype))
+
+    def update() -> None:
+        for each in launches:
+            each()
+
+    return update
 
 
 def _addresses(*tables: Any) -> list[int]:
     return [table.column.memory.address() for table in tables]
-
-
-def _table(
-    rule: Rule, key: int, spec: Spec, step: int, seed: int, rows: int, one: int = 0, two: int = 0
-) -> tuple[float, ...]:
-    """A TABLE record."""
-    decay = rule.weight_decay, 1 - rule.lr * rule.weight_decay
-    settings = rule.rate(step), rule.eps, *decay, 1 - rule.beta1, 1 - rule.beta2
-    return key, rows, one, two, seed, spec.first, spec.step, *settings
 
 
 class _Terms:
@@ -109,6 +109,7 @@ class _Terms:
 
     def __init__(self, tables: Sequence[Any], parts: Sequence[Sequence[Part]]) -> None:
         self._device, self._spec = tables[0].store.device, tables[0].spec
+        self._parts = parts  # the terms point into their gradients
         device, (_, dim, dtype, *_) = self._device, self._spec
         *self.first_keys, end = itertools.accumulate([t.spec.rows for t in tables], initial=0)
         on_device = functools.cache(lambda backward: backward.bags.to(device))
@@ -139,22 +140,32 @@ class _Terms:
         self._options = tiling(dim, dtype, places) | kinds
         launch(summing.sum_chunks, device, chunks, count, self.keys, *self._arrays, **self._options)
 
-    def apply(
+    def prepare(
         self, rule: Rule, tables: Sequence[Sequence[float]], keys: Tensor, stored: torch.dtype
-    ) -> None:
-        """Update the tables of some TABLE records, whose rows have the dtype `stored`."""
-        given = upload(updating.TABLE, tables, self._device), len(tables), len(keys), keys
+    ) -> Callable[[], None]:
+        """Return what updates the tables of some TABLE records, whose rows are of `stored`."""
+        given = upload(updating.TABLE, tables, self._device), len(tables)
         options = self._options | {"RULE": rule.name, "STORED": triton_dtype(stored)}
-        launch(updating.update, self._device, len(keys), *given, *self._arrays, **options)
+        load(updating.update, self._device, *given, 0, keys, *self._arrays, **options)
+        return lambda: launch(
+            updating.update,
+            self._device,
+            len(keys),
+            *given,
+            len(keys),
+            keys,
+            *self._arrays,
+            **options,
+        )
 
-    def sums(self) -> tuple[Tensor, Tensor]:
-        """For one table: its distinct ids, on the host, and the sum of each one's terms."""
+    def sums(self) -> summed.Summed:
+        """For one table: the sum of each id's terms."""
         ids, ranks = self.keys.unique_consecutive(return_inverse=True)
         dtype = wide_dtype(self._spec.dtype)
         sums = torch.zeros(len(ids), self._spec.dim, dtype=dtype, device=self._device)
-        table = _table(ADD, 0, self._spec, 1, 0, sums.data_ptr())
-        self.apply(ADD, [table], ranks.to(self.keys.dtype), dtype)
-        return moved(ids, CPU).long(), sums
+        table = table_record(ADD, 0, self._spec, 1, 0, sums.data_ptr())
+        self.prepare(ADD, [table], ranks.to(self.keys.dtype), dtype)()
+        return summed.Summed(moved(ids, CPU).long(), torch.arange(len(ids), device=CPU), sums)
 
 
 def _part(backward: Any, bags: Bags, feature: int) -> tuple[int, ...]:

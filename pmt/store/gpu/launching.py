@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import struct
+import subprocess
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -13,7 +14,9 @@ import triton.language as tl
 from torch import Tensor
 
 from pmt.errors import Error
+from pmt.store.base import Rule, Spec
 from pmt.store.crossing import moved
+from pmt.store.gpu import toolchain
 
 TILE = 512  # values, which give each thread of four warps one 16-byte load of float32
 _MAX_DIM = 1 << 16  # a program holds whole rows
@@ -38,6 +41,22 @@ def tiling(dim: int, dtype: torch.dtype, places: Iterable[int]) -> dict[str, Any
     }
 
 
+def table_record(
+    rule: Rule,
+    key: int,
+    spec: Spec,
+    step: int,
+    seed: int,
+    rows: int = 0,
+    one: int = 0,
+    two: int = 0,
+) -> tuple[float, ...]:
+    """The fields of a TABLE record."""
+    decay = rule.weight_decay, 1 - rule.lr * rule.weight_decay
+    settings = rule.rate(step), rule.eps, *decay, 1 - rule.beta1, 1 - rule.beta2
+    return key, rows, one, two, seed, spec.first, spec.step, *settings
+
+
 def upload(format: str, records: Sequence[Sequence[float]], device: torch.device) -> Tensor:
     data = bytearray().join([struct.pack(format, *record) for record in records])
     return moved(torch.frombuffer(data, dtype=torch.int64), device)
@@ -49,7 +68,23 @@ def launch(kernel: Any, device: torch.device, count: int, *args: Any, **options:
     Tensors become addresses, and None becomes 0. Torch reuses memory in the order of a stream, so
     a tensor has to live only until its kernel is launched.
     """
-    if count:
-        numbers = [arg.data_ptr() if isinstance(arg, Tensor) else arg or 0 for arg in args]
+    if not count:
+        return
+    numbers = [arg.data_ptr() if isinstance(arg, Tensor) else arg or 0 for arg in args]
+    try:
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
             kernel[(-(-count // options["ROWS"]),)](*numbers, **options)
+    except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
+        if (
+            advice := toolchain.missing()
+        ):  # Triton's cache had some of its modules, but not this one
+            raise Error(f"a table on a GPU {advice}") from error
+        raise
+
+
+def load(kernel: Any, device: torch.device, *args: Any, **options: Any) -> None:
+    """Run one program with arguments that give it no work, so that the next launch cannot fail.
+
+    At a kernel's first launch, Triton compiles it, and CUDA allocates its code and local memory.
+    """
+    launch(kernel, device, 1, *args, **options)

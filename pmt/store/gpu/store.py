@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from abc import abstractmethod
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -11,9 +13,10 @@ import torch
 from torch import Tensor
 
 from pmt.errors import Error
-from pmt.store.base import Spec
+from pmt.store.base import Rule, Spec
 from pmt.store.local.memory import Heap, Memory
-from pmt.store.local.store import LocalStore
+from pmt.store.local.store import LocalStore, reserve
+from pmt.store.locks import locked
 from pmt_kernels.rows import Format
 
 
@@ -41,6 +44,9 @@ class DeviceStore(LocalStore):
         if index >= (count := torch.cuda.device_count()):
             raise Error(f"{name} cannot use '{device}': this process sees {count} GPUs")
         self._engine(None)
+        from pmt.store.gpu import toolchain
+
+        toolchain.check(name)
         return torch.device("cuda", index)
 
     @abstractmethod
@@ -49,6 +55,16 @@ class DeviceStore(LocalStore):
 
     def _allocate(self, size: int) -> Memory:
         return Heap(self._bytes, size)
+
+    def prepare(self, rule: Rule, updates: Sequence[Any]) -> Callable[[], None]:
+        """The kernels need scratch memory, and may have to be compiled. Both happen here."""
+        tables = [table for update in updates for table in (update.gradient, *update.changed)]
+
+        def prepare() -> Any:
+            reserve(rule, [update for update in updates if update.grows])
+            return self._engine(None).prepare(rule, updates)
+
+        return functools.partial(locked, tables, locked(tables, prepare))
 
     def _engine(self, format: Format | None) -> ModuleType:
         try:

@@ -6,7 +6,7 @@ on the CPU, and all arithmetic is on the store's device.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -112,10 +112,8 @@ def update(rule: Rule, work: Sequence[tuple[Update, Sequence[Part]]]) -> None:
 def apply(rule: Rule, job: Update, ids: Tensor, change: Tensor) -> None:
     """Update the rows of some distinct ids, given their summed gradients, which it overwrites."""
     if len(job.ledger) > 1:
-        admitted = admissible(rule, job, ids)
-        counts = job.ledger[1].read(ids[~admitted]) % (1 << COUNT_BITS) + 1
-        job.ledger[1].write(ids[~admitted], counts + (job.step << COUNT_BITS))
-        job.ledger[1].remove(ids[admitted & ~torch.isin(ids, as_tensor(job.table.written()))])
+        admitted, count_waiting = admit(rule, job, ids)
+        count_waiting()
         ids, change = ids[admitted], change[admitted]
     if job.ledger:
         job.ledger[0].write(ids, torch.full((len(ids), 1), job.step))
@@ -140,6 +138,19 @@ def apply(rule: Rule, job: Update, ids: Tensor, change: Tensor) -> None:
         rows = _round_randomly(rows, keys[:, None], spec.dtype)
     for table, values in zip((job.table, *job.state), (rows, *state), strict=True):
         table.write(ids, values.to(table.spec.dtype))
+
+
+def admit(rule: Rule, job: Update, ids: Tensor) -> tuple[Tensor, Callable[[], None]]:
+    """Which of some distinct ids are admitted, and what counts this step for the others."""
+    admitted, counters = admissible(rule, job, ids), job.ledger[1]
+    counts = counters.read(ids[~admitted]).cpu() % (1 << COUNT_BITS) + 1
+    new = ids[admitted & ~torch.isin(ids, as_tensor(job.table.written()))]
+
+    def count_waiting() -> None:
+        counters.write(ids[~admitted], counts + (job.step << COUNT_BITS))
+        counters.remove(new)
+
+    return admitted, count_waiting
 
 
 def admissible(rule: Rule, job: Update, ids: Tensor) -> Tensor:

@@ -58,7 +58,7 @@ class LocalStore(Store):
         return Heap(functools.partial(torch.empty, dtype=torch.uint8, device=self.device), size)
 
     def _engine(self, format: Format | None) -> ModuleType:
-        """The module whose `pool` and `update` serve rows of a format."""
+        """The module that does the lookups and updates for rows of a format."""
         return compiled if format else reference
 
     def create(self, spec: Spec, *, lazy: bool | None = None, beside: Table | None = None) -> Table:
@@ -152,13 +152,13 @@ class LocalStore(Store):
         # A dense table in memory has all that it needs.
         needy = updates if self.on_disk else [update for update in updates if update.grows]
         if needy:
-            locked(tables, _reserve, rule, needy)
+            locked(tables, reserve, rule, needy)
         formats = {weight.column.layout.format for weight in weights}
         engines = {format: self._engine(format) for format in formats}
         compiled.prepare([format for format in formats if engines[format] is compiled])
 
         def update() -> None:
-            _reserve(rule, needy)  # finds nothing to do, unless another thread has taken the room
+            reserve(rule, needy)  # finds nothing to do, unless another thread has taken the room
             self._update(rule, updates, engines)
 
         return functools.partial(locked, tables, update)
@@ -201,7 +201,7 @@ def _rows_of(gradient: Table) -> Tensor | range:
     return gradient.written() if gradient.sparse else range(gradient.spec.rows)
 
 
-def _reserve(rule: Rule, updates: Sequence[Any]) -> None:
+def reserve(rule: Rule, updates: Sequence[Any]) -> None:
     """Do all that can fail, for want of room or of the right to write."""
     for update in updates:
         for each in update.changed:

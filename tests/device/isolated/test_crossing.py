@@ -9,24 +9,11 @@ import torch.nn.functional as F
 import pmt
 from bench import gpu
 from bench.workloads import Workload
-from pmt.store.gpu import engine
 from tests.device.standin import DEVICE, traffic
 from tests.helpers import UvmOnCpu, assert_same, random_bags
 from tests.ray_fixtures import in_process
 
 TABLES = {"a": (50, 4), "b": (70, 4), "c": (50, 7)}
-
-
-@pytest.fixture(autouse=True)
-def kernels_follow_copies(monkeypatch):
-    """As on a stream. The stand-in lands its copies before its own ops, which these are not."""
-    launch = engine.launch
-
-    def in_order(kernel, device, *args, **options):
-        torch.zeros(1, device=device).add_(1)
-        launch(kernel, device, *args, **options)
-
-    monkeypatch.setattr(engine, "launch", in_order)
 
 
 def step_of(storage, bags):

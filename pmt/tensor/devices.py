@@ -20,6 +20,7 @@ from pmt.internals import (
     unscale_gradients,
     wait_for_accelerators,
 )
+from pmt.tensor import autocast
 from pmt.tensor.tensor import (
     ManagedTensor,
     handles_mixed_devices,
@@ -70,6 +71,10 @@ def call_on_one_device(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return NotImplemented
 
     target = _target(name, tensors, kwargs)
+    if large and target is None and (dtype := autocast.dtype_for(name, [*small, *large], device)):
+        cast = {id(x): _cast(x, dtype, device) for x in (*small, *large) if autocast.is_eligible(x)}
+        with torch.autocast(device.type, enabled=False):
+            return _call_with(cast, function, args, kwargs)
     if isinstance(target, ManagedTensor):
         place, moving = target.device, small
     elif target is not None:
@@ -84,13 +89,28 @@ def call_on_one_device(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     moved = {id(x): _moved(x, place) for x in moving if x.device != place}
     if not moved:
         return NotImplemented
-    args, kwargs = pytree.tree_map_only(Tensor, lambda x: moved.get(id(x), x), (args, kwargs))
-    result = function(*args, **kwargs)
+    if torch.is_autocast_enabled("cpu"):  # which does not reach a call on the device
+        with torch.autocast("cpu", enabled=False):
+            result = _call_with(moved, function, args, kwargs)
+    else:
+        result = _call_with(moved, function, args, kwargs)
     if target is not None and name not in _PICKING:
         return result
     return pytree.tree_map_only(
         Tensor, lambda x: x if isinstance(x, ManagedTensor) else x.to(device), result
     )
+
+
+def _call_with(copies: dict[int, Tensor], function: Any, args: Any, kwargs: Any) -> Any:
+    """Call a function with copies in place of some tensors, which are given by their `id`."""
+    args, kwargs = pytree.tree_map_only(Tensor, lambda x: copies.get(id(x), x), (args, kwargs))
+    return function(*args, **kwargs)
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A table's copy stays in its store. That of a slice may be plain, and then has to move."""
+    copy = tensor.to(dtype)
+    return copy.to(device) if copy.is_cpu and not isinstance(copy, ManagedTensor) else copy
 
 
 def _target(name: str, tensors: Sequence[Tensor], kwargs: dict[str, Any]) -> Tensor | None:

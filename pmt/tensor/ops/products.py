@@ -117,7 +117,11 @@ def _product_like(template: ManagedTensor | None, left: Tensor, right: Tensor) -
 
 @overrides(torch.matmul, Tensor.matmul, Tensor.__matmul__, torch.mm, Tensor.mm, torch.mv, Tensor.mv)
 def matmul(function: Any, *args: Any, **kwargs: Any) -> Any:
-    if kwargs or not all(isinstance(x, Tensor) and x.dim() for x in args):
+    names = "input", {"mm": "mat2", "mv": "vec"}.get(function.__name__, "other")
+    if kwargs.keys() != set(names[len(args) :]):
+        return NotImplemented
+    args += tuple(kwargs[name] for name in names[len(args) :])
+    if len(args) != 2 or not all(isinstance(x, Tensor) and x.dim() for x in args):
         return NotImplemented
     left, right = args
     if not any(is_large(x) and x.dim() == 2 for x in args):
@@ -145,7 +149,8 @@ def matmul(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 @overrides(F.linear)
 def linear(function: Any, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    if not is_large(weight) or weight.dim() != 2:
+    crosses = is_large(input) and input.device != weight.device
+    if not crosses and (not is_large(weight) or weight.dim() != 2):
         return NotImplemented
     if in_ram(weight) and input.is_cpu:
         return call_plainly(function, input, weight, bias)

@@ -30,6 +30,7 @@ MIXED = """
     x @ w.T | x @ w[:5].T | F.linear(x, w) | F.linear(x[None], w, p[0]) | F.linear(x, w, w[:, 0])
     w @ x[0] | x[0] @ w.t() | p @ w | w @ x.T | torch.mm(x, w.T) | torch.mv(w, x[0])
     torch.addmm(p, x, w.T, beta=2) | torch.einsum('bd,nd->bn', x, w) | w @ x.T.expand(2, 4, 3)
+    torch.matmul(input=x, other=w.T) | torch.mm(x, mat2=w.T) | F.linear(w, x) | F.linear(w, x[0])
     w[:3].to(x.device) | w.full_tensor(x.device) if hasattr(w, 'full_tensor') else w.clone()
 """
 ON_A_BUFFER = """

@@ -7,6 +7,7 @@ version, start here.
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -77,9 +78,9 @@ def _without_own_check(function: FunctionType) -> Callable[..., Any]:
 
         return unseen
     names = function.__globals__ | dict.fromkeys(checks, lambda *_: False)
-    copy = FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
+    twin = FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
 
 
 def _redispatch(function: FunctionType, types: Any, args: Any, kwargs: Any) -> Any:
@@ -258,15 +259,36 @@ def is_being_unscaled() -> bool:
     return caller == "_unscale_grads_" and torch.accelerator.is_available()
 
 
+def _started_gpus() -> list[int]:
+    """The CUDA devices that this process has used. Touching another would take memory on it."""
+    if not torch.cuda.is_initialized():
+        return []
+    is_started = torch._C._cuda_hasPrimaryContext  # type: ignore[attr-defined, unused-ignore]
+    return list(filter(is_started, range(torch.cuda.device_count())))
+
+
 def wait_for_accelerators() -> None:
     """Wait for every device that this process has used, and start none that it has not."""
     accelerator = torch.accelerator.current_accelerator()
     if accelerator is not None and accelerator.type != "cuda":
         torch.accelerator.synchronize()
-    elif torch.cuda.is_initialized():
-        is_started = torch._C._cuda_hasPrimaryContext  # type: ignore[attr-defined, unused-ignore]
-        for index in filter(is_started, range(torch.cuda.device_count())):
+    else:
+        for index in _started_gpus():
             torch.cuda.synchronize(index)
+
+
+def current_streams() -> list[torch.Stream]:
+    """This thread's stream on each device in use. The current device's comes last."""
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is None:
+        return []
+    if accelerator.type == "cuda":
+        devices = _started_gpus()
+    else:  # Apple's GPUs, which have one stream, lack this function
+        is_started = getattr(torch.get_device_module(accelerator), "is_initialized", None)
+        devices = [*range(torch.accelerator.device_count())] if is_started and is_started() else []
+    devices.sort(key=lambda index: index == torch.accelerator.current_device_index())
+    return [torch.accelerator.current_stream(index) for index in devices]
 
 
 # Modules
@@ -334,11 +356,67 @@ def run_last_before_step(optimizer: torch.optim.Optimizer, hook: Callable[..., A
 active_ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module
 
 
-def is_being_fully_sharded() -> bool:
-    """Whether `fully_shard` is checking a parameter that it will replace. It has no hook."""
-    if "torch.distributed.fsdp" not in sys.modules:
-        return False
-    return sys._getframe(3).f_code.co_name == "_verify_managed_param"
+def before_fully_shard(check: Callable[[Sequence[Tensor]], None]) -> None:
+    """Show `check` the parameters that `fully_shard` will replace, before it changes any.
+
+    FSDP has no hook, and does nothing to a parameter that other code does not until it has replaced
+    the earlier ones. So this wraps the function in which it lists them.
+    """
+
+    def install(fsdp: Any) -> None:
+        list_states = fsdp._get_managed_states
+
+        @functools.wraps(list_states)
+        def checked(modules: Sequence[nn.Module], *args: Any, **kwargs: Any) -> Any:
+            states = list_states(modules, *args, **kwargs)
+            try:
+                check(states[0])
+            except Exception:
+                _unmark_for_fsdp(modules)
+                raise
+            return states
+
+        fsdp._get_managed_states = checked
+
+    _AfterImport("torch.distributed.fsdp._fully_shard._fsdp_init", install)
+
+
+def _unmark_for_fsdp(modules: Sequence[nn.Module]) -> None:
+    """`fully_shard` marks its module first of all, and takes no marked module a second time."""
+    from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
+    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+
+    for module in modules:  # which leave out those that are sharded already
+        states = vars(module).get(STATE_KEY, {})
+        for function in [each for each, state in states.items() if isinstance(state, FSDPState)]:
+            del states[function], vars(module)[REGISTRY_KEY][function.__name__]
+
+
+class _AfterImport:
+    """Runs an action on a module as soon as it is imported. Importing FSDP would take a second."""
+
+    def __init__(self, name: str, action: Callable[[Any], None]) -> None:
+        self._name, self._action = name, action
+        if name in sys.modules:
+            action(sys.modules[name])
+        else:
+            sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name != self._name:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec: Any = next(filter(None, (each.find_spec(name, path, target) for each in later)), None)
+        if spec is not None:
+            execute = spec.loader.exec_module
+
+            def exec_module(module: Any) -> None:
+                execute(module)
+                self._action(module)
+
+            spec.loader = copy.copy(spec.loader)  # one loader may serve many modules
+            spec.loader.exec_module = exec_module
+        return spec
 
 
 # The tensors in a model's output, also inside dataclasses, as DistributedDataParallel finds them.

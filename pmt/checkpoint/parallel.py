@@ -12,13 +12,22 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+import torch
+
+from pmt.internals import current_streams
+
 T = TypeVar("T")
 
 
 def in_parallel(
     function: Callable[..., T], calls: Iterable[tuple[Any, ...]], threads: int
 ) -> list[T]:
-    """Give the result of each call. After an error, calls that have not begun are dropped."""
+    """Give the result of each call. After an error, calls that have not begun are dropped.
+
+    All calls put their GPU work on the caller's streams. So it follows what the caller has queued,
+    and comes before what the caller queues next.
+    """
+    streams = current_streams()
     pending = deque(enumerate(calls))
     results: dict[int, T] = {}
     errors: list[BaseException] = []
@@ -35,6 +44,8 @@ def in_parallel(
     def assist(busy: _thread.LockType) -> None:
         with busy:
             try:
+                for stream in streams:  # a new thread starts on the default ones
+                    torch.accelerator.set_stream(stream)
                 work()
             except BaseException as error:
                 errors.append(error)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -10,8 +11,8 @@ from torch import Tensor
 from pmt.errors import Error
 from pmt.internals import (
     OpOverload,
+    before_fully_shard,
     format_values,
-    is_being_fully_sharded,
     may_share_data,
     without_overrides_or_modes,
 )
@@ -154,11 +155,11 @@ def needs_memory(function: Any, *args: Any, **kwargs: Any) -> Any:
     return args[0] if result is first else result
 
 
-@overrides(Tensor.shape.__get__)  # type: ignore[attr-defined]
-def guard_against_fully_shard(function: Any, tensor: ManagedTensor) -> Any:
-    if is_being_fully_sharded():
-        raise Error(
-            f"fully_shard would replace {tensor._table.title} with a plain tensor; pass the "
-            "managed tables as ignored_params, or shard only the dense layers"
-        )
-    return NotImplemented
+@before_fully_shard
+def guard_against_fully_shard(parameters: Sequence[Tensor]) -> None:
+    for parameter in parameters:
+        if isinstance(parameter, ManagedTensor):
+            raise Error(
+                f"fully_shard would replace {parameter._table.title} with a plain tensor; pass the "
+                "managed tables as ignored_params, or shard only the dense layers"
+            )

@@ -6,18 +6,11 @@ from dataclasses import dataclass, field
 
 import pytest
 import torch
-from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import (
-    RuleBasedStateMachine,
-    initialize,
-    invariant,
-    precondition,
-    rule,
-    run_state_machine_as_test,
-)
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import pmt
+from tests.machines import run_machine
 from tests.ray_fixtures import in_process
 
 ROWS, DIM, LR = 2**40, 3, 0.5
@@ -69,17 +62,17 @@ class Dictionary:
         self.waiting = {id: each for id, each in self.waiting.items() if each[1] >= before}
 
     def evict_idle(self, idle):
-        recent = range(max(0, self.step - idle) + 1, self.step + 1)
-        self.forget_counters(recent.start)
-        return self.forget([id for id in self.rows if self.last.get(id, 0) not in recent])
+        self.forget_counters(self.step - idle + 1)
+        return self.forget([id for id in self.rows if self.step - self.last[id] >= idle])
 
     def keep(self, count):
-        ranked = sorted(self.rows, key=lambda id: (-self.last.get(id, 0), id))
-        if not count:
-            self.waiting = {}
-        elif len(ranked) > count:
-            self.forget_counters(self.last.get(ranked[count - 1], 0))
-        return self.forget(ranked[count:])
+        ranked = sorted(self.rows, key=lambda id: (-self.last[id], id))
+        if 0 < count < len(ranked):
+            self.forget_counters(self.last[ranked[count - 1]])
+        removed = self.forget(ranked[count:])
+        recent = sorted(self.waiting, key=lambda id: (-self.waiting[id][1], id))[: 4 * count]
+        self.waiting = {id: self.waiting[id] for id in recent}
+        return removed
 
 
 class Lifecycle(RuleBasedStateMachine):
@@ -113,6 +106,7 @@ class Lifecycle(RuleBasedStateMachine):
     def write(self, id, value):
         self.model.weight.data[id] = value
         self.expected.rows[id] = torch.full((DIM,), value, dtype=torch.float64)
+        self.expected.last.setdefault(id, self.expected.step)
 
     @rule(ids=some_ids, names_optimizer=st.booleans())
     def evict_ids(self, ids, names_optimizer):
@@ -166,8 +160,4 @@ class Lifecycle(RuleBasedStateMachine):
 
 @pytest.mark.parametrize("kind", STORAGES)
 def test_random_lifecycles_agree(kind, tmp_path_factory):
-    options = {"max_examples": 15, "stateful_step_count": 25, "deadline": None, "database": None}
-    run_state_machine_as_test(
-        lambda: Lifecycle(kind, tmp_path_factory.mktemp("life")),
-        settings=settings(derandomize=True, **options),
-    )
+    run_machine(lambda: Lifecycle(kind, tmp_path_factory.mktemp("life")), examples=15, steps=25)

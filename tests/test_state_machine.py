@@ -5,20 +5,13 @@ import pickle
 
 import torch
 import torch.nn.functional as F
-from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import (
-    RuleBasedStateMachine,
-    initialize,
-    invariant,
-    precondition,
-    rule,
-    run_state_machine_as_test,
-)
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from torch import nn
 
 import pmt
 from tests.helpers import assert_same, twins
+from tests.machines import run_machine
 
 ROWS, DIM = 12, 4
 row = st.integers(0, ROWS - 1)
@@ -141,7 +134,4 @@ class Twins(RuleBasedStateMachine):
 
 
 def test_random_programs_agree(storage, small_blocks):
-    options = {"max_examples": 20, "stateful_step_count": 30, "deadline": None, "database": None}
-    run_state_machine_as_test(
-        lambda: Twins(storage), settings=settings(derandomize=True, **options)
-    )
+    run_machine(lambda: Twins(storage), examples=20, steps=30)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pmt.internals import COMPILED_MODULE, children_of
+from pmt.optim.base import FusedOptimizer
 from pmt.store.base import Store
 from pmt.tensor import ManagedTensor, table_of
 
@@ -54,6 +55,12 @@ def parameter_names(model: nn.Module, optimizer: Optimizer) -> list[list[str]]:
             "pass a module that holds all of them, such as an nn.ModuleDict"
         )
     return [[names[id(p)] for p in group] for group in groups]
+
+
+def state_of(optimizer: Optimizer) -> dict[str, Any]:
+    """Its state_dict, without the state that pmt's would first make for parameters that lack it."""
+    makes_state = type(optimizer).state_dict is FusedOptimizer.state_dict
+    return Optimizer.state_dict(optimizer) if makes_state else optimizer.state_dict()
 
 
 def identity(weight: Tensor) -> int:

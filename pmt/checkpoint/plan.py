@@ -35,11 +35,10 @@ class Plan:
         self.following = partial(FORMAT.following, folder, manifest)
         self.rows: list[tuple[Tensor, Saved]] = []  # pairs that have a table on either side
         self._listed: set[str] = set()  # the names that those mention
-        self.resized: dict[
-            int, int
-        ] = {}  # the saved rows of the parameters that have more or fewer
+        self.resized: dict[int, int] = {}  # the saved rows of parameters that have more or fewer
         # Lays out the lazy state of pmt's optimizers, which spares a step from moving its rows.
         self.layouts: dict[Table, Callable[[], None]] = {}
+        self.ages: dict[Table, tuple[Table, int]] = {}  # each with its weight and its step
 
     def tables(self) -> list[tuple[Table, Saved]]:
         return [(table_of(t), saved) for t, saved in self.rows if isinstance(t, ManagedTensor)]
@@ -58,7 +57,10 @@ class Plan:
 
     def _read_tables(self, rows: list[tuple[Table, Saved]]) -> None:
         with self.following():
-            transfer.read_tables(rows, [self.layouts[t] for t, _ in rows if t in self.layouts])
+            transfer.read_tables(rows, self.layouts)
+        for table, _ in rows:
+            if table in self.ages:
+                ledger.date_after_load(table, *self.ages[table])
 
     def _read_tensor(self, target: Tensor, saved: SavedTable) -> Tensor:
         with self.following():
@@ -145,6 +147,8 @@ class Plan:
                         for key, value in saved["state"][name].items()
                         if keeps_ledger or not _is_ledger(optimizer, key)
                     }
+                    if keeps_ledger and isinstance(optimizer, FusedOptimizer):
+                        self._lay_out(table_of(p), state[number])
                 elif name not in known and p in optimizer.state:
                     state[number] = optimizer.state[p]
         if isinstance(optimizer, FusedOptimizer):
@@ -191,14 +195,21 @@ class Plan:
         elif not _suits(target, spec, weight := table_of(p)):
             # Stock optimizers rely on lazy state to leave untouched rows alone.
             was_lazy = isinstance(saved, SavedTable) and saved.init is not None
-            lazy = weight.lazy or (was_lazy and not isinstance(optimizer, FusedOptimizer))
+            fused = isinstance(optimizer, FusedOptimizer) and p.requires_grad
+            lazy = weight.lazy or (was_lazy and not fused)
             target = wrap(weight.store.create(spec, lazy=lazy, beside=weight))
-        if managed and isinstance(optimizer, FusedOptimizer) and (own := table_of(target)).lazy:
-            self.layouts[own] = (
-                own.pack if key == ledger.WAITING else partial(own.join, table_of(p))
-            )
         self.rows.append((target, saved))
         return target
+
+    def _lay_out(self, weight: Table, state: dict[str, Any]) -> None:
+        for key, value in state.items():
+            if not is_table(value) or not (own := table_of(value)).lazy:
+                continue
+            if key == ledger.LAST_STEP:
+                self.layouts[own] = partial(ledger.date, own, weight, ledger.NO_AGE)
+                self.ages[own] = weight, int(state.get("step", 0))
+            else:
+                self.layouts[own] = own.pack if key == ledger.WAITING else partial(own.join, weight)
 
     def _match_names(self, ours: Collection[str], saved: Collection[str], owner: str) -> None:
         missing, unexpected = set(ours) - set(saved), set(saved) - set(ours)
@@ -220,7 +231,8 @@ def _usual_fields(optimizer: Optimizer) -> dict[str, Any]:
     group = {f"{name}?": number for name in numeric if name in ("lr", "eps", "weight_decay")}
     state: dict[str, Any] = {"step?": number}
     if isinstance(optimizer, FusedOptimizer):
-        state |= {"seed?": int} | {f"{n}?": (SavedTable, Tensor) for n in optimizer.tensor_names()}
+        state["seed?"] = int, Tensor
+        state |= {f"{name}?": (SavedTable, Tensor) for name in optimizer.tensor_names()}
     return {"state": {str: state}, "param_groups": [group]}
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
@@ -47,13 +47,18 @@ def write_table(
 
 
 def read_tables(
-    pairs: Sequence[tuple[Table, SavedTable | Tensor]], ready: Iterable[Callable[[], Any]]
+    pairs: Sequence[tuple[Table, SavedTable | Tensor]], layouts: Mapping[Table, Callable[[], Any]]
 ) -> None:
-    """Overwrite each table, as far as the saved one has rows. `ready` runs while they are empty."""
+    """Overwrite each table, as far as the saved one has rows.
+
+    Those that have a layout come last. It runs while they are empty and the others are read.
+    """
     in_parallel(_clear, pairs)
-    for action in ready:
-        action()
-    in_parallel(_read_table, pairs)
+    in_parallel(_read_table, [pair for pair in pairs if pair[0] not in layouts])
+    later = [pair for pair in pairs if pair[0] in layouts]
+    for table, _ in later:
+        layouts[table]()
+    in_parallel(_read_table, later)
     for table, saved in pairs:  # after all of them, since some share one record of changes
         if isinstance(saved, SavedTable) and (saved.spec, saved.init) == (table.spec, table.init):
             table.mark(saved.mark)

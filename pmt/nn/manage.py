@@ -17,7 +17,7 @@ from pmt.store.base import Store
 from pmt.tensor import ManagedTensor, from_tensor, is_table, table, table_of
 from pmt.tensor.plain import in_ram, is_streamed
 from pmt.tensor.tables import blank
-from pmt.tensor.tensor import attributes, respec
+from pmt.tensor.tensor import attributes, note_padding, respec
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -118,6 +118,8 @@ def _swap(moves: list[tuple[Tensor, Tensor]]) -> None:
     for old, values in moves:
         new = nn.Parameter(values, old.requires_grad)
         vars(new).update({k: v for k, v in attributes(old).items() if k != PARAMETER_MARK})
+        if isinstance(old, ManagedTensor):
+            note_padding(new, *old._spec.padding)
         if old.grad_dtype != old.dtype:
             new.grad_dtype = old.grad_dtype
         if old.grad is not None:
@@ -147,8 +149,10 @@ def _gradient_for(weight: Tensor, gradient: Tensor) -> Tensor:
     return gradient.to(weight.device)
 
 
-def keep_managed(module: nn.Module) -> None:
-    """Stop `load_state_dict(assign=True)` from putting a plain tensor in a managed one's place."""
+def keep_managed(module: nn.Embedding | nn.EmbeddingBag) -> None:
+    """Tell a module's weight of its padding row, and stop `load_state_dict(assign=True)` from
+    putting a plain tensor in that weight's place."""
+    note_padding(module.weight, module.padding_idx)
     if not any(map(_is_ours, load_hooks_of(module).values())):
         module.register_load_state_dict_pre_hook(_adopt)
 
@@ -173,4 +177,5 @@ def _adopt(
             and (weight._spec.tied or is_tied_in_load(weight, value))
         ):
             raise Error(f"assign=True would untie '{prefix}weight'; load without it")
-        state[prefix + "weight"] = value if in_place else from_tensor(value, store)
+        state[prefix + "weight"] = value = value if in_place else from_tensor(value, store)
+        note_padding(value, *cast(ManagedTensor, weight)._spec.padding)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
 from pmt import atomic
@@ -16,13 +16,22 @@ from pmt.errors import Error
 from pmt.internals import eager, without_overrides
 from pmt.optim import ledger, options
 from pmt.optim.registry import remember
+from pmt.optim.state import (
+    State,
+    fitted_to,
+    is_counter,
+    seed_from,
+    update_state,
+    usable_table,
+    with_counters,
+    with_seed,
+    without_ledger,
+)
 from pmt.store import blocks
 from pmt.store.base import Rule, Store, Table, Update, wide_dtype
 from pmt.tensor import ManagedTensor, is_table, table_of, wrap
-from pmt.tensor.tables import like, table_beside
+from pmt.tensor.tables import like
 from pmt.tensor.tensor import get_grad, set_grad
-
-State = dict[str, Any]
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -96,7 +105,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             for state in step.states:
                 state["step"] += 1
             for parameter, entries in step.new_state.items():
-                self.state[parameter].update(entries)
+                update_state(self.state[parameter], entries)
             if step.plain:
                 self._step_all_plain(step.plain)
 
@@ -132,8 +141,10 @@ class FusedOptimizer(torch.optim.Optimizer):
                     step.new_state[parameter] = self._plain_state(parameter, state)
                     step.plain.append((rule, parameter, gradient))
                     continue
-                if admits and not (parameter._table.lazy and ledger.WAITING in state):
-                    state = _with_counters(parameter._table, state)
+                if admits:
+                    _check_admission(parameter._table)
+                if admits and ledger.WAITING not in state:
+                    state = with_counters(parameter._table, state)
                     update = None
                 else:
                     update = self._usual_update(parameter._table, gradient, state)
@@ -160,14 +171,15 @@ class FusedOptimizer(torch.optim.Optimizer):
         """A table's update, if its gradient and state can be used as they are."""
         _, dim, dtype, _, _ = table.spec
         own, step, seed = usable_table(table, gradient, dim, dtype), state.get("step"), 0
-        if own is None or type(step) is not int:
+        if own is None or not (type(step) is int or is_counter(step)):
             return None
+        step = int(step)
         if table.lazy and not own.sparse:
             blocks.check_walk("a step with a dense gradient", table.spec.rows * dim, table, own)
         if dtype.itemsize == 2:
             if "seed" not in state:
                 return None
-            dtype, seed = torch.float32, _hash(state["seed"], step + 1)
+            dtype, seed = torch.float32, seed_from(int(state["seed"]), step + 1)
         tables: tuple[Table, ...] = ()
         for name in self._STATE:
             each = usable_table(table, state.get(name), 1 if self._ROW_WISE else dim, dtype)
@@ -188,40 +200,68 @@ class FusedOptimizer(torch.optim.Optimizer):
         self, table: Table, gradient: Tensor, state: State, number: int
     ) -> tuple[Update, State]:
         """A table's update in any other case, and its state as it will be after the step."""
-        gradient = _fitted("gradient", gradient, table, table.spec.dim, table.spec.dtype)
-        state = self._fitted_state(table, state)
-        if table.spec.dtype.itemsize == 2:  # derived, so the program's random numbers stay the same
-            state.setdefault("seed", _hash(torch.initial_seed(), number))
+        gradient = fitted_to("gradient", gradient, table, table.spec.dim, table.spec.dtype)
+        state = with_seed(table, self._fitted_state(table, state), number)
         update = self._usual_update(table, gradient, state)
         assert update is not None
         return update, state | {"step": update.step}
 
-    def _fitted_state(self, table: Table, state: State) -> State:
-        """A copy that has all that a table needs, and suits a weight that may have moved."""
+    def _fitted_state(self, table: Table, state: State, *, frozen: bool = False) -> State:
+        """A copy that has all that a table needs, and suits a weight that may have moved.
+
+        A frozen table's state may be lazy, so that it takes no memory before its first step.
+        """
         dim, dtype = 1 if self._ROW_WISE else table.spec.dim, wide_dtype(table.spec.dtype)
-        fitted = {
-            name: _fitted(name, state[name], table, dim, dtype, table.lazy)
+        lazy = None if frozen and not table.lazy else table.lazy
+        fitted: State = {
+            name: fitted_to(name, state[name], table, dim, dtype, lazy)
             if name in state
-            else wrap(like(table, dim=dim, dtype=dtype))
+            else wrap(like(table, lazy=frozen or table.lazy, dim=dim, dtype=dtype))
             for name in self._STATE
         }
-        step = int(state.get("step", 0))
         for name in ledger.NAMES if table.lazy else ():
             if name in state:
-                fitted[name] = _fitted(name, state[name], table, 1, torch.int64, True)
+                fitted[name] = fitted_to(name, state[name], table, 1, torch.int64, True)
+                table_of(fitted[name]).is_counters = name == ledger.WAITING
             elif name == ledger.LAST_STEP:
-                fitted[name] = wrap(ledger.new_record(table, step))
-        return _without_ledger(state) | fitted | {"step": step}
+                fitted[name] = wrap(ledger.new_record(table))
+        step = state.get("step", 0)
+        return without_ledger(state) | fitted | {"step": step if is_counter(step) else int(step)}
 
     def tensor_names(self) -> tuple[str, ...]:
         """The entries of a parameter's state that are tensors."""
         return *self._STATE, *ledger.NAMES
 
-    def state_with_ledger(self, parameter: Tensor) -> State:
-        """The state of a lazy table, which it gets now if it has had no step."""
+    def fit_state(self, parameter: Tensor) -> State:
+        """The whole state of a table, beside its rows, as its next step would make it."""
         state = self.state[parameter]
-        state.update(self._fitted_state(table_of(parameter), state))
+        update_state(state, self._fitted_state(table_of(parameter), state))
         return state
+
+    @torch.inference_mode(False)
+    def state_dict(self) -> dict[str, Any]:
+        """As torch's, with state also for the parameters that have had no step yet.
+
+        `torch.distributed.checkpoint` loads only into the tensors that it finds here, in place.
+        So that state is made now, and its numbers become tensors that later steps update.
+        """
+        pairs = [(group, p) for group in self.param_groups for p in group["params"]]
+        for number, (group, parameter) in enumerate(pairs):
+            state = self.state.get(parameter, {})
+            if is_table(parameter):
+                table, frozen = table_of(parameter), not parameter.requires_grad
+                if table.lazy and group.get("admit_after", 1) != 1:
+                    state = with_counters(table, state)
+                if "step" not in state:
+                    state = self._fitted_state(table, state, frozen=frozen)
+                state = with_seed(table, state, number)
+            elif parameter.requires_grad and not state and not is_lazy(parameter):
+                state = self._plain_state(parameter, state)
+            if state:
+                numbers = [name for name in ("step", "seed") if name in state]
+                tensors = {name: torch.as_tensor(state[name], device="cpu") for name in numbers}
+                self.state[parameter].update(state | tensors)
+        return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As torch's, but a table's state goes beside its rows and keeps its precision.
@@ -272,11 +312,12 @@ class FusedOptimizer(torch.optim.Optimizer):
             if not rest.get(number):
                 continue
             if is_table(parameter):
-                kept[parameter] = self._fitted_state(table_of(parameter), rest.pop(number))
+                table, frozen = table_of(parameter), not parameter.requires_grad
+                kept[parameter] = self._fitted_state(table, rest.pop(number), frozen=frozen)
             elif self._widens(parameter):
-                kept[parameter] = self._plain_state(parameter, _without_ledger(rest.pop(number)))
+                kept[parameter] = self._plain_state(parameter, without_ledger(rest.pop(number)))
             else:
-                rest[number] = _without_ledger(rest[number])
+                rest[number] = without_ledger(rest[number])
         return state_dict
 
 
@@ -298,17 +339,17 @@ class _Step:
             self.fused.append((store, rule, own))
 
 
-def _with_counters(table: Table, state: State) -> State:
+def _check_admission(table: Table) -> None:
     if not table.lazy:
         raise Error(
             f"admit_after concerns lazy tables, but {table.title} is dense and has every row; "
             "make it lazy, or put it in a parameter group with admit_after=1"
         )
-    return state | {ledger.WAITING: wrap(ledger.new_record(table))}
-
-
-def _without_ledger(state: State) -> State:
-    return {name: value for name, value in state.items() if name not in ledger.NAMES}
+    if table.has_max_norm:
+        raise Error(
+            f"{table.title} has both admit_after and max_norm, whose lookups write rows and so "
+            "would admit ids at once; leave out one of the two"
+        )
 
 
 def by_store(updates: list[Update]) -> list[tuple[Store, list[Update]]]:
@@ -322,30 +363,3 @@ def by_store(updates: list[Update]) -> list[tuple[Store, list[Update]]]:
             later.append(update)
     first = [(store, list(own.values())) for store, own in calls.items()]
     return first + by_store(later) if later else first
-
-
-def usable_table(table: Table, values: object, dim: int, dtype: torch.dtype) -> Table | None:
-    """The table behind a gradient or some state, if a step can use it as it is."""
-    if isinstance(values, ManagedTensor) and values._spec.whole:
-        own = values._table
-        if own.spec.dim == dim and own.spec.dtype is dtype and own.beside(table):
-            return own
-    return None
-
-
-def _fitted(
-    what: str, values: Tensor, table: Table, dim: int, dtype: torch.dtype, lazy: bool | None = None
-) -> Tensor:
-    """A gradient or some state, copied beside `table` if it is not there."""
-    shape = table.spec.rows, dim
-    if values.shape != shape:
-        raise Error(
-            f"the optimizer's {what!r} has shape {tuple(values.shape)}, but its table needs {shape}"
-        )
-    own = table_beside(table, values, dtype, lazy)
-    return values if is_table(values) and table_of(values) is own else wrap(own)
-
-
-def _hash(*numbers: int) -> int:
-    """A seed that is positive and fits in 63 bits."""
-    return int.from_bytes(hashlib.blake2b(repr(numbers).encode(), digest_size=8).digest()) >> 1 | 1

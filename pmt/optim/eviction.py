@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,22 +13,29 @@ from torch.optim import Optimizer
 
 from pmt.atomic import check_whole, uninterrupted
 from pmt.errors import Error
-from pmt.internals import without_overrides
+from pmt.internals import parameters_of, without_overrides
 from pmt.optim import ledger
 from pmt.optim.base import FusedOptimizer
 from pmt.optim.registry import known_optimizers
-from pmt.store.base import Table
+from pmt.store.base import CPU, Table
 from pmt.store.blocks import as_tensor
-from pmt.tensor import ManagedTensor, is_table, table_of
+from pmt.tensor import ManagedTensor, is_table, table_of, wrap
 from pmt.tensor.bags import as_integers, out_of_range
+from pmt.tensor.tables import MAX_ROWS, table_beside
+from pmt.tensor.tensor import note_padding
 from pmt_kernels.constants import COUNT_BITS
+
+COUNTERS_PER_ROW = 4  # `keep=n` leaves at most so many times n ids waiting for admission
+
+Ages = Callable[..., tuple[Tensor, Tensor]]
+"""Takes the pieces of a job's tables, and gives some of their rising ids, each with a step."""
 
 
 class _Cut(NamedTuple):
-    """Rows stay if they were last updated after `step`, or in it and with an id up to `id`."""
+    """Ids stay if their step is after `step`, or is that step and they are at most `id`."""
 
     step: int
-    id: int
+    id: int = MAX_ROWS
 
 
 def evict(
@@ -41,9 +48,13 @@ def evict(
 ) -> int:
     """Remove ids from a lazy table, or from each one of a module, and give the rows removed.
 
-    `ids` removes those ids. `idle=n` removes the ids that were in the gradient of none of the
-    table's last n steps. `keep=n` removes all but the n most recently updated rows; in a tie the
-    lower id stays. The last two need the `pmt.optim` optimizer that trains the table.
+    `ids` removes those ids. `idle=n` removes the rows that the table's last n steps have not
+    updated. `keep=n` removes all but the n most recently updated rows, and all but the 4n most
+    recent counters of admission; in a tie the lower id stays. A row that has never been updated
+    counts from the step after which it was written.
+
+    `idle` and `keep` need the `pmt.optim` optimizer that trains the table. They spare padding rows,
+    which do not count towards n, and a module's frozen tables.
 
     An evicted id is as if it had never been seen: it has its initial value, no optimizer state
     and no count towards admission. With several trainers, every rank calls this.
@@ -59,15 +70,13 @@ def evict(
         optimizers = [] if by_age else known_optimizers()
     else:
         optimizers = [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer)
-    weights = _lazy_weights(target)
     with without_overrides():
-        jobs = [_Job(weight, optimizers, ids, by_age) for weight in weights]
-
-        def remove() -> int:
-            torch.autograd.graph.increment_version(weights)
-            return sum(job.run(idle, keep) for job in jobs)
-
-        return uninterrupted(remove)
+        jobs = []
+        for weights in _lazy_weights(target):
+            frozen = isinstance(target, nn.Module) and not any(w.requires_grad for w in weights)
+            if ids is not None or not frozen:
+                jobs.append(_Job(weights, optimizers, ids, by_age and not frozen))
+        return uninterrupted(lambda: sum(job.run(idle, keep) for job in jobs))
 
 
 def _count(name: str, value: int | None) -> int | None:
@@ -76,10 +85,16 @@ def _count(name: str, value: int | None) -> int | None:
     return None if value is None else operator.index(value)
 
 
-def _lazy_weights(target: Tensor | nn.Module) -> list[ManagedTensor]:
+def _lazy_weights(target: Tensor | nn.Module) -> list[list[ManagedTensor]]:
+    """For each lazy table, the tensors by which the target holds it."""
     if isinstance(target, nn.Module):
-        tensors = *target.parameters(), *target.buffers()
-        lazy = {t._table: t for t in tensors if is_table(t) and t._table.lazy}
+        for module in target.modules():  # whose `padding_idx` may have been set since it was made
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+                note_padding(parameters_of(module).get("weight"), module.padding_idx)
+        lazy: dict[Table, list[ManagedTensor]] = {}
+        for tensor in (*target.parameters(), *target.buffers()):
+            if is_table(tensor) and tensor._table.lazy:
+                lazy.setdefault(tensor._table, []).append(tensor)
         if not lazy:
             raise Error(f"this {type(target).__name__} has no lazy table to evict from")
         return list(lazy.values())
@@ -89,17 +104,21 @@ def _lazy_weights(target: Tensor | nn.Module) -> list[ManagedTensor]:
             "such as one in pmt.Host(lazy=True)"
         )
     assert isinstance(target, ManagedTensor)
-    return [target]
+    return [[target]]
 
 
 class _Job:
     """One table's eviction. Making it checks all that could be refused, and changes no value."""
 
     def __init__(
-        self, weight: ManagedTensor, optimizers: list[Optimizer], ids: Tensor | None, by_age: bool
+        self,
+        weights: list[ManagedTensor],
+        optimizers: list[Optimizer],
+        ids: Tensor | None,
+        by_age: bool,
     ) -> None:
-        self.table = table = weight._table
-        self.ids, rows = ids, table.spec.rows
+        self.table = table = weights[0]._table
+        self.weights, self.ids, rows = weights, ids, table.spec.rows
         if ids is not None and len(bad := ids[(ids < 0) | (ids >= rows)]):
             raise out_of_range(int(bad[0]), table, rows)
         owners = [
@@ -110,7 +129,9 @@ class _Job:
             if is_table(parameter) and parameter._table is table
         ]
         check_whole([table, *(optimizer for optimizer, _ in owners)])
-        self.records: list[Table] = []
+        holders = *weights, *(parameter for _, parameter in owners)
+        self.padding = sorted({row for each in holders for row in each._spec.padding})
+        self.records: list[Table] = []  # the ages, and any counters
         if by_age:
             fused = {pair: 0 for pair in owners if isinstance(pair[0], FusedOptimizer)}
             if len(fused) != 1:
@@ -120,56 +141,71 @@ class _Job:
                 )
             [(optimizer, parameter)] = fused
             assert isinstance(optimizer, FusedOptimizer)
-            state = optimizer.state_with_ledger(parameter)
-            self.step = state["step"]
+            state = optimizer.fit_state(parameter)
+            self.step = int(state["step"])
             self.records = [table_of(state[name]) for name in ledger.NAMES if name in state]
-        others = [each for o, p in owners for each in _by_row(table, o.state.get(p, {}))]
+            ledger.date(self.records[0], table, self.step)
+        others = [each for owner in owners for each in _by_row(*owner)]
         self.tables = list(dict.fromkeys([table, *self.records, *others]))
 
     def run(self, idle: int | None, keep: int | None) -> int:
-        removed = 0
+        removed, rows = 0, functools.partial(_row_ages, self.padding)
         self.table.trained = True
+        torch.autograd.graph.increment_version(self.weights)
         if self.ids is not None:
-            removed += self._remove(functools.partial(_remove_ids, self.ids.unique()))
-        if idle is not None:
-            removed += self._remove_before(_Cut(max(0, self.step - idle) + 1, self.table.spec.rows))
-        if keep is not None and (cut := self._cut_that_keeps(keep)):
-            removed += self._remove_before(cut)
+            removed += self._change(_remove_ids, self.ids.unique(), self.padding)
+        if idle is not None and self.records:
+            cut = _Cut(max(0, self.step - idle + 1))
+            self._drop_counters(cut)
+            removed += self._change(_remove_rows, rows, cut)
+        if keep is not None and self.records:
+            if row_cut := self._cut_that_keeps(keep, rows):
+                self._drop_counters(_Cut(row_cut.step))
+                removed += self._change(_remove_rows, rows, row_cut)
+            if self.records[1:]:
+                self._drop_counters(self._cut_that_keeps(COUNTERS_PER_ROW * keep, _counter_ages))
         return removed
 
-    def _remove(self, task: Any) -> int:
-        return sum(self.table.store.visit(task, self.tables, writes=self.tables))
+    def _change(self, task: Callable[..., int], *arguments: Any) -> int:
+        bound = functools.partial(task, *arguments)
+        return sum(self.table.store.visit(bound, self.tables, writes=self.tables))
 
-    def _remove_before(self, cut: _Cut) -> int:
-        return self._remove(functools.partial(_remove_before, cut, len(self.records) > 1))
+    def _drop_counters(self, cut: _Cut | None) -> None:
+        if cut is not None and self.records[1:]:
+            self._change(_remove_counters, cut)
 
-    def _cut_that_keeps(self, keep: int) -> _Cut | None:
-        """Shards tell how many rows each step has, and then list only the ids of a tie."""
+    def _cut_that_keeps(self, keep: int, ages: Ages) -> _Cut | None:
+        """Shards tell how many ids each step has, and then list only the ids of a tie."""
         if not keep:
-            return _Cut(self.step + 1, -1)
-        visit = functools.partial(self.table.store.visit, tables=[self.table, self.records[0]])
-        steps, counts = map(torch.cat, zip(*visit(_rows_by_step), strict=True))
+            return _Cut(self.step + 1)
+        visit = functools.partial(self.table.store.visit, tables=[self.table, *self.records])
+        by_shard = visit(functools.partial(_count_by_step, ages))
+        steps, counts = map(torch.cat, zip(*by_shard, strict=True))
         if counts.sum() <= keep:
             return None
         steps, order = steps.sort(descending=True)
         counts = counts[order]
         step = int(steps[torch.searchsorted(counts.cumsum(0), keep)])
         room = keep - int(counts[steps > step].sum())
-        tied = torch.cat(visit(functools.partial(_lowest_ids, step, room)))
+        tied = torch.cat(visit(functools.partial(_lowest_ids, ages, step, room)))
         return _Cut(step, int(tied.kthvalue(room).values))
 
 
-def _by_row(weight: Table, state: dict[str, Any]) -> list[Table]:
-    """The tables in an optimizer's state for a weight."""
-    found = []
+def _by_row(optimizer: Optimizer, parameter: ManagedTensor) -> list[Table]:
+    """The tables in an optimizer's state for a weight, which follow it if it has moved."""
+    weight, state, found = parameter._table, optimizer.state.get(parameter, {}), []
+    if state and isinstance(optimizer, FusedOptimizer):
+        optimizer.fit_state(parameter)
     for name, value in state.items():
         if isinstance(value, Tensor) and value.dim() == 2 and len(value) == weight.spec.rows:
-            if not is_table(value) or not value._table.lazy or not value._table.beside(weight):
+            if not is_table(value) or not value._table.lazy:
                 raise Error(
-                    f"the optimizer's {name!r} for {weight.title} is not a lazy table beside it, "
+                    f"the optimizer's {name!r} for {weight.title} is not a lazy table, "
                     "so no id can be evicted from that"
                 )
-            found.append(value._table)
+            if not value._table.beside(weight):
+                state[name] = wrap(table_beside(weight, value), coo=value._spec.coo)
+            found.append(table_of(state[name]))
     return found
 
 
@@ -180,33 +216,53 @@ def _outer(piece: Table, ids: Tensor) -> Tensor:
     return ids * piece.spec.step + piece.spec.first
 
 
-def _last_steps(weight: Table, record: Table) -> tuple[Tensor, Tensor]:
+def _is_among(piece: Table, ids: Tensor, outer: list[int]) -> Tensor:
+    return torch.isin(_outer(piece, ids), ids.new_tensor(outer))
+
+
+def _row_ages(padding: list[int], weight: Table, ages: Table, *_: Table) -> tuple[Tensor, Tensor]:
     ids = as_tensor(weight.written())
-    return ids, record.read(ids)[:, 0].cpu()
+    ids = ids[~_is_among(weight, ids, padding)]
+    return ids, ages.read(ids)[:, 0].cpu()
 
 
-def _rows_by_step(weight: Table, record: Table) -> tuple[Tensor, Tensor]:
-    steps, counts = _last_steps(weight, record)[1].unique(return_counts=True)
+def _counter_ages(weight: Table, ages: Table, counters: Table, *_: Table) -> tuple[Tensor, Tensor]:
+    ids = as_tensor(counters.written())
+    return ids, counters.read(ids)[:, 0].cpu() >> COUNT_BITS
+
+
+def _count_by_step(ages: Ages, *pieces: Table) -> tuple[Tensor, Tensor]:
+    steps, counts = ages(*pieces)[1].unique(return_counts=True)
     return steps, counts
 
 
-def _lowest_ids(step: int, count: int, weight: Table, record: Table) -> Tensor:
-    ids, steps = _last_steps(weight, record)
-    return _outer(weight, ids[steps == step][:count])
+def _lowest_ids(ages: Ages, step: int, count: int, *pieces: Table) -> Tensor:
+    ids, steps = ages(*pieces)
+    return _outer(pieces[0], ids[steps == step][:count])
 
 
-def _remove_ids(outer: Tensor, weight: Table, *state: Table) -> int:
+def _cut_off(ages: Ages, cut: _Cut, *pieces: Table) -> Tensor:
+    ids, steps = ages(*pieces)
+    return ids[(steps < cut.step) | ((steps == cut.step) & (_outer(pieces[0], ids) > cut.id))]
+
+
+def _remove_counters(cut: _Cut, *pieces: Table) -> int:
+    return pieces[2].remove(_cut_off(_counter_ages, cut, *pieces))
+
+
+def _remove_rows(ages: Ages, cut: _Cut, *pieces: Table) -> int:
+    return _remove(_cut_off(ages, cut, *pieces), *pieces)
+
+
+def _remove_ids(outer: Tensor, padding: list[int], weight: Table, *state: Table) -> int:
+    """A padding row starts as zeros, which is not what the table's initialiser would give it."""
     offsets, step = outer - weight.spec.first, weight.spec.step
-    return _remove(offsets[offsets % step == 0] // step, weight, *state)
-
-
-def _remove_before(cut: _Cut, has_counters: bool, weight: Table, *state: Table) -> int:
-    ids, steps = _last_steps(weight, state[0])
-    tied = (steps == cut.step) & (_outer(weight, ids) > cut.id)
-    if has_counters:
-        waiting = as_tensor(state[1].written())
-        state[1].remove(waiting[state[1].read(waiting)[:, 0].cpu() >> COUNT_BITS < cut.step])
-    return _remove(ids[(steps < cut.step) | tied], weight, *state)
+    ids = offsets[offsets % step == 0] // step
+    pads = _is_among(weight, ids, padding)
+    for row in ids[pads].split(1) if pads.any() else ():
+        if _remove(row, weight, *state):
+            weight.write(row, torch.zeros(1, weight.spec.dim, dtype=weight.spec.dtype, device=CPU))
+    return _remove(ids[~pads], weight, *state)
 
 
 def _remove(ids: Tensor, weight: Table, *state: Table) -> int:

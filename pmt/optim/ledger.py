@@ -15,11 +15,12 @@ from pmt.store.base import Table
 from pmt.tensor.tables import like
 from pmt_kernels.constants import COUNT_BITS
 
-LAST_STEP = "last_step"  # of each row, the last step whose gradient held it; 0 if none has
+LAST_STEP = "last_step"  # of each row, the last step that updated it, or after which it was written
 WAITING = "waiting"  # of each id without a row, that step << COUNT_BITS | the number of such steps
 NAMES = LAST_STEP, WAITING
 
 MAX_ADMIT_AFTER = 1 << COUNT_BITS
+NO_AGE = -1  # stands for a row's last step while a checkpoint is being read
 
 
 def check_admit_after(value: object) -> int:
@@ -30,14 +31,26 @@ def check_admit_after(value: object) -> int:
     return value
 
 
-def new_record(weight: Table, step: int = 0) -> Table:
-    """If the state has had steps without this record, all rows count as updated in the last."""
-    record = like(weight, dim=1, dtype=torch.int64)
-    if step:
-        weight.store.visit(functools.partial(_stamp, step), [record, weight], writes=[record])
-    return record
+def new_record(weight: Table) -> Table:
+    return like(weight, dim=1, dtype=torch.int64)
 
 
-def _stamp(step: int, record: Table, weight: Table) -> None:
-    for ids in blocks.split(weight.written(), 1):
-        record.write(ids, torch.full((len(ids), 1), step, device="cpu"))
+def date(ages: Table, weight: Table, step: int) -> None:
+    """Give `step` to the rows that have no age, and to those written before the next step."""
+    weight.store.visit(functools.partial(_date, step), [ages, weight], writes=[ages])
+
+
+def date_after_load(ages: Table, weight: Table, step: int) -> None:
+    """Like `date`, for ages that were all `NO_AGE` before a checkpoint's were written over them."""
+    weight.store.visit(functools.partial(_date_after_load, step), [ages, weight], writes=[ages])
+
+
+def _date(step: int, ages: Table, weight: Table) -> None:
+    ages.date(weight, step)
+
+
+def _date_after_load(step: int, ages: Table, weight: Table) -> None:
+    ages.date(weight, step)
+    for ids in map(blocks.as_tensor, blocks.split(weight.written(), 1)):
+        missing = ids[ages.read(ids)[:, 0].cpu() == NO_AGE]
+        ages.write(missing, torch.full((len(missing), 1), step, device="cpu"))

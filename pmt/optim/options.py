@@ -17,9 +17,11 @@ OF_ADAM = _COMMON | {"amsgrad", "capturable"}
 def refuse_any(group: Mapping[str, Any], lacking: frozenset[str], optimizer: str) -> None:
     for name in sorted(lacking.intersection(group)):
         if group[name]:
+            cycled = name == "momentum" and "max_momentum" in group  # by OneCycleLR or CyclicLR
+            advice = "pass cycle_momentum=False to the scheduler" if cycled else "remove it"
             raise Error(
                 f"a parameter group has {name}={group[name]!r}, which pmt's {optimizer} does not "
-                "implement; remove it, or use torch's optimizer, which takes managed tables too"
+                f"implement; {advice}, or use torch's optimizer, which takes managed tables too"
             )
 
 
@@ -37,6 +39,6 @@ def from_saved(group: Mapping[str, Any], admit_after: int, has_state: bool) -> d
     own = {"weight_decay": 0, "admit_after": admit_after, **group}  # SparseAdam has no decay
     if "amsgrad" in own:  # before torch 2.6, a state did not tell Adam's decay from AdamW's
         own.setdefault("decoupled_weight_decay", False)
-    if has_state:  # the saved sums started from that value, so it has done its work
+    if has_state and "admit_after" not in group:  # torch's sums have started from that value
         own.pop("initial_accumulator_value", None)
     return own

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import weakref
 
 from torch.optim import Optimizer
@@ -15,5 +16,11 @@ def remember(optimizer: Optimizer) -> None:
 
 
 def known_optimizers() -> list[Optimizer]:
-    """pmt's own, and all others that have taken a step, oldest first."""
+    """Every optimizer in this process. Those that have taken a step come oldest first.
+
+    Torch has no hook for one that has only been made or loaded, so the collector has to find it.
+    """
+    for each in gc.get_objects():
+        if Optimizer in type(each).__mro__ and "param_groups" in vars(each):
+            remember(each)
     return list(_known.values())

@@ -16,7 +16,7 @@ from pmt.store.base import Rule
 
 
 def _steps_before(state: dict[str, Any]) -> list[Tensor]:
-    return [torch.tensor(state["step"] - 1, dtype=torch.float64, device="cpu")]
+    return [torch.tensor(int(state["step"]) - 1, dtype=torch.float64, device="cpu")]
 
 
 def _decayed(rule: Rule, parameter: Tensor, gradient: Tensor) -> Tensor:
@@ -40,6 +40,8 @@ class SGD(FusedOptimizer):
         self, params: ParamsT, lr: float, weight_decay: float = 0, *, admit_after: int = 1
     ) -> None:
         super().__init__(params, lr=lr, weight_decay=weight_decay, admit_after=admit_after)
+        # A scheduler that cycles momentum then sets it, and the step says which option to pass.
+        self.defaults["momentum"] = 0
 
     def _rule(self, group: dict[str, Any]) -> Rule:
         return Rule("sgd", float(group["lr"]), weight_decay=float(group["weight_decay"]))

@@ -16,10 +16,13 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from pmt.errors import Error
 from pmt.internals import eager, run_last_before_step, without_overrides
 from pmt.optim.registry import remember
 from pmt.optim.stock_rules import KINDS, Kind, Pass
+from pmt.store.blocks import MAX_LAZY_WALK
 from pmt.tensor import ManagedTensor, is_table
+from pmt.tensor.sweep import background
 
 
 def _kind_of(optimizer: type[Optimizer]) -> Kind | None:
@@ -38,10 +41,33 @@ def _notice(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if torch.compiler.is_compiling():
         return
     remember(optimizer)
-    if _kind_of(type(optimizer)) is None:
+    if not _is_torchs(type(optimizer)):
         return
     if any(isinstance(p, ManagedTensor) for g in optimizer.param_groups for p in g["params"]):
-        run_last_before_step(optimizer, _divert)
+        _refuse_endless_decay(optimizer, has_closure=any((*args[1:], kwargs.get("closure"))))
+        if _kind_of(type(optimizer)) is not None:
+            run_last_before_step(optimizer, _divert)
+
+
+def _is_torchs(optimizer: type[Optimizer]) -> bool:
+    rules = optimizer.__mro__[: optimizer.__mro__.index(Optimizer)]
+    return any(each.__module__.startswith("torch.optim.") for each in rules)
+
+
+def _refuse_endless_decay(optimizer: Optimizer, has_closure: bool) -> None:
+    """Torch would fail at the table too, but in terms of some op, and halfway through the step."""
+    for group in optimizer.param_groups:
+        for weight in filter(is_table, group["params"] if group.get("weight_decay") else ()):
+            table = weight._table
+            if table.spec.rows * table.spec.dim <= MAX_LAZY_WALK or background(table) is not None:
+                continue
+            if table.lazy and (weight.grad is not None or (has_closure and weight.requires_grad)):
+                raise Error(
+                    f"{type(optimizer).__name__}'s weight decay (weight_decay="
+                    f"{group['weight_decay']}) would move all {table.spec.rows:,} rows of "
+                    f"{table.title}, which is lazy; give the table weight_decay=0, or use "
+                    "pmt.optim.LazyAdam or another of pmt.optim, which decay only a batch's rows"
+                )
 
 
 def _divert(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:

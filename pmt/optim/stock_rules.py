@@ -18,7 +18,8 @@ from torch.optim.adagrad import adagrad
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
-from pmt.optim.base import State, by_store, usable_table
+from pmt.optim.base import by_store
+from pmt.optim.state import State, usable_table
 from pmt.store import host
 from pmt.store.base import ADD, Rule, Table, Update
 from pmt.tensor import ManagedTensor, is_table, rebind

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -100,7 +100,7 @@ class Update(NamedTuple):
     state: tuple[Table, ...] = ()
     step: int = 1  # counted from 1, for Adam's bias correction
     seed: int = 0  # rounds 16-bit rows stochastically; 0 rounds to nearest
-    # A lazy table may have each row's last step, and then the counters of the ids that wait for
+    # A lazy table may have each row's age, and then the counters of the ids that wait for
     # admission. Both are int64 [rows, 1], and `admit_after` above 1 needs both.
     ledger: tuple[Table, ...] = ()
 
@@ -147,6 +147,12 @@ class Table(ABC):
     buffer: Tensor | None = None  # all the rows, if they are one [rows, dim] tensor on the CPU
     in_ram = False  # whether there is a buffer, and it is not mapped from a file
     trained = False  # whether it has had a gradient, after which all trainers must treat it alike
+    has_max_norm = False  # whether it has had a lookup with `max_norm`, which writes rows
+    is_counters = False  # whether it counts ids for admission, and so has no dense form
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """A table is a handle. Whoever copies a tensor copies its rows, and then its attributes."""
+        return self
 
     @abstractmethod
     def read(self, ids: Ids) -> Tensor:
@@ -179,10 +185,18 @@ class Table(ABC):
         raise NotImplementedError
 
     def join(self, weight: Table) -> None:  # noqa: B027
-        """Share the index of a lazy table `beside` this lazy one. No value changes.
+        """Share the index of a lazy table `beside` this lazy one, if that holds all its rows.
 
-        From then on the two hold the same rows, until either is reset by `fill`.
+        No value changes, and `weight` gains no row. They part again when either is reset by `fill`,
+        or when this one is given a row that `weight` lacks.
         """
+
+    def date(self, weight: Table, step: int) -> None:
+        """Make this local, lazy int64 column hold a step for exactly the rows of `weight`.
+
+        Rows that have none get `step`, and so do the rows that `weight` gains from now on.
+        """
+        raise NotImplementedError
 
     def pack(self) -> None:  # noqa: B027
         """Keep a lazy table of counters in as little memory as can be. No value changes."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from pmt.errors import Error
+from pmt.internals import OpOverload
 from pmt.store.base import Ids, Table
 
 BLOCK_ELEMENTS = 1 << 20
@@ -34,8 +35,9 @@ def check_walk(what: object, elements: int, *tables: Table) -> None:
     """Refuse at once to visit that many elements of tables which exist only lazily."""
     if elements > MAX_LAZY_WALK and all(table.lazy for table in tables):
         rows, dim = tables[0].spec[:2]
+        name = what.overloadpacket.__name__ if isinstance(what, OpOverload) else what
         raise Error(
-            f"{what} would visit {elements:,} values of a lazy table of {rows:,} x {dim}; "
+            f"{name} would visit {elements:,} values of a lazy table of {rows:,} x {dim}; "
             "index the rows that you need instead"
         )
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pmt.errors import Error
 from pmt.store import blocks
 from pmt.tensor.window import Window
 
@@ -22,6 +23,11 @@ class Checkpointable:
         from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
         window = self._window
+        if window.table.is_counters:
+            raise Error(
+                "torch.distributed.checkpoint stores every row of a table, so it cannot keep which "
+                "ids are waiting under admit_after; use pmt.save and pmt.load"
+            )
         blocks.check_walk("torch.distributed.checkpoint", window.numel, window.table)
         return [
             ChunkStorageMetadata(

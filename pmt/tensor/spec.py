@@ -25,6 +25,7 @@ class TensorSpec(NamedTuple):
     saves_plain: bool = False  # came from a parameter by `detach`, as in a `state_dict`
     tied: bool = False  # a weight that several modules of a model hold
     model_device: torch.device | None = None  # where plain torch would keep it, if that is known
+    padding: tuple[int, ...] = ()  # rows that a module or a lookup has named as its `padding_idx`
 
     @classmethod
     def of(cls, window: Window, *, sliced: bool = False) -> TensorSpec:

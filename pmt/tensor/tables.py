@@ -7,6 +7,7 @@ from typing import Any, overload
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from pmt.errors import Error
 from pmt.store import blocks, host
@@ -71,14 +72,25 @@ def held_ids(w: Tensor) -> Tensor:
 @overload
 def stats(w: Tensor) -> list[Stats]: ...
 @overload
-def stats(w: nn.Module) -> dict[str, list[Stats]]: ...
-def stats(w: Tensor | nn.Module) -> list[Stats] | dict[str, list[Stats]]:
+def stats(w: nn.Module | Optimizer) -> dict[str, list[Stats]]: ...
+def stats(w: Tensor | nn.Module | Optimizer) -> list[Stats] | dict[str, list[Stats]]:
     """Describe what each shard holds of a table and of its `.grad`; one record if it is local.
 
-    For a module, give those records for each parameter that is a table, by its name.
+    For a module, give those records for each parameter that is a table, by its name. For an
+    optimizer, give them for each table in its state, under a key such as "0.sum". That starts with
+    the parameter's name if the optimizer was given names, and else with its number.
     """
     if isinstance(w, nn.Module):
         return {name: stats(each) for name, each in w.named_parameters() if is_table(each)}
+    if isinstance(w, Optimizer):
+        parameters = [each for group in w.param_groups for each in group["params"]]
+        names = [name for group in w.param_groups for name in group.get("param_names", ())]
+        return {
+            f"{name}.{key}": stats(value)
+            for name, parameter in zip(names or range(len(parameters)), parameters, strict=True)
+            for key, value in w.state.get(parameter, {}).items()
+            if is_table(value)
+        }
     own = table_of(w)
     gradient = w.grad if w.is_leaf or w.retains_grad else None
     return own.store.stats(own, None if gradient is None else table_beside(own, gradient))

@@ -171,6 +171,14 @@ def respec(tensor: ManagedTensor, **changes: Any) -> ManagedTensor:
     return tensor
 
 
+def note_padding(weight: object, *rows: int | None) -> None:
+    """Remember a table's padding rows, which eviction has to spare."""
+    if is_table(weight) and (count := weight._table.spec.rows):
+        known = weight._spec.padding
+        if new := {row % count for row in rows if row is not None}.difference(known):
+            respec(weight, padding=(*known, *new))
+
+
 # Reads and writes `.grad` at C's speed, but only within `without_overrides`.
 get_grad, set_grad = _GRAD.__get__, _GRAD.__set__
 
@@ -196,11 +204,9 @@ def become(tensor: ManagedTensor, table: Table, spec: TensorSpec) -> None:
     """Give a tensor another table or another spec, as assigning to `.data` does."""
     with without_overrides():
         Tensor.data.__set__(tensor, ManagedTensor(table, spec))  # type: ignore[attr-defined]
-    old = tensor._spec
+    kept = "coo", "saves_plain", "tied", "model_device", "padding"
     tensor._table = table
-    tensor._spec = spec._replace(
-        coo=old.coo, saves_plain=old.saves_plain, tied=old.tied, model_device=old.model_device
-    )
+    tensor._spec = spec._replace(**{name: getattr(tensor._spec, name) for name in kept})
 
 
 def rebind(tensor: ManagedTensor, table: Table) -> None:
@@ -319,6 +325,8 @@ def written_arguments(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list
 def refuse(what: str, tensor: ManagedTensor) -> Error:
     table = tensor._table
     advice = "index the rows that you need, or call .full_tensor() for a plain copy of all of them"
+    if what == "data_ptr()":
+        advice += ". In place of torch.distributed.checkpoint's async_save, use pmt.save"
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         advice += ". For several trainers, use pmt.DistributedDataParallel with pmt.Sharded"
     return Error(

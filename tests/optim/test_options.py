@@ -144,7 +144,8 @@ def test_a_state_that_would_change_its_meaning_is_refused_whole(ours, theirs, se
     before = copy.deepcopy(target.state_dict())
     with pytest.raises(pmt.Error, match=message):
         target.load_state_dict(source.state_dict())
-    assert target.state_dict() == before
+    assert target.state_dict()["param_groups"] == before["param_groups"]
+    torch.testing.assert_close(target.state_dict()["state"], before["state"], rtol=0, atol=0)
 
 
 def test_a_decay_that_an_old_torch_saved_without_its_kind_is_refused_until_it_is_named():

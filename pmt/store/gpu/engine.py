@@ -21,6 +21,7 @@ from pmt.store.gpu import summed
 from pmt.store.gpu.launching import launch, load, table_record, tiling, triton_dtype, upload
 from pmt.store.local.backward import Part, address, count_ids
 from pmt.store.local.plan import Plan
+from pmt.store.local.room import advance_clocks
 from pmt_triton import pool as pooling
 from pmt_triton import terms as summing
 from pmt_triton import update as updating
@@ -93,6 +94,7 @@ def prepare(rule: Rule, updates: Sequence[Any]) -> Callable[[], None]:
     def update() -> None:
         for each in launches:
             each()
+        advance_clocks(updates)
 
     return update
 

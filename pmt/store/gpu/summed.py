@@ -18,6 +18,7 @@ from pmt.store.crossing import moved
 from pmt.store.gpu.launching import launch, load, table_record, tiling, triton_dtype, upload
 from pmt.store.local import reference
 from pmt.store.local.backward import address
+from pmt.store.local.room import reserve
 from pmt_triton import update as updating
 
 
@@ -50,22 +51,24 @@ def prepare(rule: Rule, job: Any, summed: Summed) -> Callable[[], None]:
     """Give the lazy tables of an `Update` their new rows, and return the launch."""
     table, device = job.table, job.table.store.device
     ids, sources, matrix = summed
-    lazy = [each for each in (table, *job.state, *job.ledger[:1]) if each.lazy]
-    slots = count_waiting = None
+    # The state has one index, which need not be the table's.
+    lazy = {at: each for at, each in enumerate((table, *job.state[:1])) if each.lazy}
+    count_waiting = None
     if lazy:
         ids = blocks.as_tensor(ids)
-        if len(job.ledger) > 1:
-            admitted, count_waiting = reference.admit(rule, job, ids)
-            ids, sources = ids[admitted], (ids if sources is None else sources)[admitted]
-        for each in lazy[1:]:
-            each.join(lazy[0])
-        lazy[0].hold(ids)
-        slots = lazy[0].column.index.find(ids)
+    if len(job.ledger) > 1:
+        assert isinstance(ids, Tensor)
+        admitted, count_waiting = reference.admit(rule, job, ids)
+        ids, sources = ids[admitted], (ids if sources is None else sources)[admitted]
+    for each in lazy.values():
+        each.hold(ids)
+    slots = {at: each.column.index.find(ids) for at, each in lazy.items()}
+
     if not len(ids):
         return count_waiting or (lambda: None)
 
-    sent = [moved(x, device) if isinstance(x, Tensor) else None for x in (ids, sources, slots)]
-    arrays = *sent[:2], sent[2] if table.lazy else None, sent[2]
+    on_host = ids, sources, slots.get(0), slots.get(1)
+    arrays = [moved(x, device) if isinstance(x, Tensor) else None for x in on_host]
     record = upload(updating.TABLE, [table_record(rule, 0, table.spec, job.step, job.seed)], device)
     options = tiling(table.spec.dim, table.spec.dtype, [address(matrix)]) | {
         "RULE": rule.name,
@@ -75,17 +78,17 @@ def prepare(rule: Rule, job: Any, summed: Summed) -> Callable[[], None]:
     load(updating.update_rows, device, record, 0, *arrays, matrix, 0, 0, 0, **options)
 
     def update() -> None:
-        if slots is not None:
-            numbers = blocks.as_tensor(ids)
-            if not all(each.column.index.find(numbers).equal(slots) for each in lazy):
-                return prepare(rule, job, summed)()  # another thread has removed some of the rows
-            lazy[0].column.index.note(numbers, slots)
+        if not all(each.column.index.find(ids).equal(slots[at]) for at, each in lazy.items()):
+            reserve(rule, [job])  # another thread has removed some of the rows
+            return prepare(rule, job, summed)()
+        for at, each in lazy.items():
+            each.column.index.note(ids, slots[at])
         # A lazy table's memory moves when it grows, so these are read at the last moment.
         addresses = [*(each.column.memory.address() for each in (table, *job.state)), 0, 0][:3]
         given = record, len(ids), *arrays, matrix, *addresses
         launch(updating.update_rows, device, len(ids), *given, **options)
         for steps in job.ledger[:1]:
-            steps.column.matrix(steps.column.index.room).index_fill_(0, sent[2], job.step)
+            steps.column.matrix(steps.column.index.room).index_fill_(0, arrays[2], job.step)
         if count_waiting:
             count_waiting()
 

@@ -1,6 +1,7 @@
 """Where a local table's rows are: in the slots of a column, which an index may map ids to.
 
 A lazy weight and its optimizer state are columns of one index, so that a step finds a row once.
+That index has the rows which the weight holds, so state for any other row needs one of its own.
 Each column has memory of its own. Slots that no id has hold zeros in every column.
 
 Callers hold the lock of a table that has the column.
@@ -118,6 +119,9 @@ class LazyColumn(Column):
     """A column of an index. Ids without a slot read as `init` says."""
 
     index: Index
+    weight: weakref.ref[LazyColumn] | None = None  # the column whose index it has joined
+    apart_from: object = None  # the `identity` of a column that it could not join
+    clock: int | None = None  # in a column of ages, the value that a new row gets
 
     def __init__(
         self, spec: Spec, init: Init, allocate: Callable[[int], Memory], index: Index | None = None
@@ -130,6 +134,20 @@ class LazyColumn(Column):
             self.grow(self.index.room)
         self.set_init(init)
         self.index.columns.add(self)
+
+    def joined(self) -> LazyColumn | None:
+        """The weight's column whose index this one shares, for as long as that is in use."""
+        return None if self.weight is None else self.weight()
+
+    def first_values(self, ids: Tensor) -> Tensor:
+        """What this column holds for ids that another column has just brought into the index."""
+        if self.clock is None:
+            return initial_rows(self.spec, self.init, ids)
+        return torch.full((len(ids), 1), self.clock, device="cpu")
+
+    @property
+    def starts_as_zeros(self) -> bool:
+        return self.init == ZEROS and not self.clock
 
     def set_init(self, init: Init) -> None:
         _published(self, lambda: setattr(self, "init", init))
@@ -264,7 +282,7 @@ class Index:
     def add(self, ids: Tensor, given: LazyColumn | None = None, rows: Tensor | None = None) -> None:
         """Give slots to distinct ids that have none and for which there is room.
 
-        They hold `rows` in the `given` column, and initial values in the others.
+        They hold `rows` in the `given` column, and their `first_values` in the others.
         """
         self.before_write()
         slots = torch.full_like(ids, -1)
@@ -274,10 +292,10 @@ class Index:
             for column in self.columns:
                 if column is given and rows is not None:
                     column.put(slots, rows)
-                elif column.init != ZEROS:
+                elif not column.starts_as_zeros:
                     for run in split(range(len(ids)), column.spec.dim):
                         own = slice(run[0], run[-1] + 1)
-                        column.put(slots[own], initial_rows(column.spec, column.init, ids[own]))
+                        column.put(slots[own], column.first_values(ids[own]))
         except BaseException:
             self.remove(ids)
             raise

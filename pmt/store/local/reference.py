@@ -115,8 +115,6 @@ def apply(rule: Rule, job: Update, ids: Tensor, change: Tensor) -> None:
         admitted, count_waiting = admit(rule, job, ids)
         count_waiting()
         ids, change = ids[admitted], change[admitted]
-    if job.ledger:
-        job.ledger[0].write(ids, torch.full((len(ids), 1), job.step))
     rows = job.table.read(ids).to(change.dtype)
     state = [table.read(ids) for table in job.state]
     if rule.name == "adam":
@@ -138,6 +136,8 @@ def apply(rule: Rule, job: Update, ids: Tensor, change: Tensor) -> None:
         rows = _round_randomly(rows, keys[:, None], spec.dtype)
     for table, values in zip((job.table, *job.state), (rows, *state), strict=True):
         table.write(ids, values.to(table.spec.dtype))
+    if job.ledger:
+        job.ledger[0].write(ids, torch.full((len(ids), 1), job.step))
 
 
 def admit(rule: Rule, job: Update, ids: Tensor) -> tuple[Tensor, Callable[[], None]]:

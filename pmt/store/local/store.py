@@ -15,25 +15,20 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from pmt.errors import Error
 from pmt.store.base import CPU, Bags, Pullback, Rule, Spec, Stats, Store, Table
 from pmt.store.blocks import as_tensor, split
 from pmt.store.crossing import buffer_for, moved, send
-from pmt.store.init import ZEROS
 from pmt.store.local import compiled, reference
-from pmt.store.local.backward import Backward, Part, count_ids, ids_of, snapshot
-from pmt.store.local.counters import Counters
+from pmt.store.local.backward import Backward, Part, ids_of, snapshot
 from pmt.store.local.gradient import Gradient
 from pmt.store.local.memory import SMALL, Heap, Memory, Ram
 from pmt.store.local.plan import Plan, gap, plan_for
+from pmt.store.local.room import advance_clocks, reserve, rows_of
 from pmt.store.local.table import DenseTable, LazyTable
 from pmt.store.locks import locked
-from pmt_kernels.index import distinct_at_most
 from pmt_kernels.rows import Format
 
 T = TypeVar("T")
-
-_FEW_IDS = 4096  # room for that many rows costs less than finding out how many are distinct
 
 
 class LocalStore(Store):
@@ -160,6 +155,7 @@ class LocalStore(Store):
         def update() -> None:
             reserve(rule, needy)  # finds nothing to do, unless another thread has taken the room
             self._update(rule, updates, engines)
+            advance_clocks(needy)
 
         return functools.partial(locked, tables, update)
 
@@ -171,7 +167,7 @@ class LocalStore(Store):
             if parts := None if rule.moves_held else getattr(gradient, "parts", None):
                 fused[engine].append((update, parts))
             elif parts is None:
-                moving = _rows_of(gradient)
+                moving = rows_of(gradient)
                 if rule.moves_held:
                     moving = torch.cat([as_tensor(moving), update.state[0].written()]).unique()
                 for ids in split(moving, table.spec.dim):
@@ -195,50 +191,3 @@ class LocalStore(Store):
     def stats(self, table: Any, gradient: Any) -> list[Stats]:
         held = table.count(), table.nbytes(), 0 if gradient is None else gradient.count()
         return [Stats(*held, socket.gethostname(), os.getpid())]
-
-
-def _rows_of(gradient: Table) -> Tensor | range:
-    return gradient.written() if gradient.sparse else range(gradient.spec.rows)
-
-
-def reserve(rule: Rule, updates: Sequence[Any]) -> None:
-    """Do all that can fail, for want of room or of the right to write."""
-    for update in updates:
-        for each in update.changed:
-            each.column.before_write()
-        if lazy := _by_slot(update):
-            _make_room(rule, update, *lazy)
-    for update in updates:
-        if len({each.column.index for each in _by_slot(update)}) > 1:
-            raise Error(f"{update.table.title} shares its optimizer state with another table")
-
-
-def _by_slot(update: Any) -> list[LazyTable]:
-    """The lazy tables that a step finds through one index."""
-    return [each for each in (update.table, *update.state, *update.ledger[:1]) if each.lazy]
-
-
-def _make_room(rule: Rule, update: Any, table: LazyTable, *others: LazyTable) -> None:
-    """Ready the lazy ones of a weight and its state. The kernel initialises only the weight."""
-    column, index, gradient = update.table.column, table.column.index, update.gradient
-    for each in others:
-        if each.column.index is not index:
-            each.join(table)
-    growing = [table, *update.ledger[1:]]
-    for counters in growing[1:]:
-        if not isinstance(counters.column, Counters):
-            counters.pack()
-    parts = gradient.parts if isinstance(gradient, Gradient) else None
-    if parts is None:
-        more = gradient.count() if gradient.sparse else table.spec.rows
-    else:
-        more = count_ids(parts)
-        for own in [each.column.index for each in growing]:
-            if not own.fits(more) and more > max(own.count, _FEW_IDS):
-                more = distinct_at_most(ids_of(parts).numpy())
-                break
-    for each in growing:
-        each.reserve(more)
-    if more and any(other is not column and other.init != ZEROS for other in index.columns):
-        ids = as_tensor(_rows_of(gradient)) if parts is None else ids_of(parts).unique()
-        table.hold(ids[reference.admissible(rule, update, ids)] if growing[1:] else ids)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from abc import abstractmethod
 from collections.abc import Callable
 
@@ -13,7 +14,7 @@ from pmt.errors import Error
 from pmt.store.base import ADD, Ids, Spec, Store, Table, Update
 from pmt.store.blocks import as_tensor, split
 from pmt.store.init import ZEROS, Init
-from pmt.store.local.columns import NO_ROOM, Column, LazyColumn, initial_rows
+from pmt.store.local.columns import NO_ROOM, Column, Index, LazyColumn, initial_rows
 from pmt.store.local.counters import Counters
 from pmt.store.local.memory import Borrowed, Memory
 from pmt.store.locks import Lockable, locked, locking
@@ -139,12 +140,15 @@ class LazyTable(LocalTable):
 
     @locking
     def write(self, ids: Ids, rows: Tensor) -> None:
-        column, ids = self.column, as_tensor(ids)
-        column.before_write()
-        column.read_ahead(ids)
-        slots = column.index.find(ids)
-        self.reserve(int((slots < 0).sum()))
-        column.write(ids, slots, rows)
+        ids = as_tensor(ids)
+        self.column.before_write()
+        self.column.read_ahead(ids)
+        slots = self.column.index.find(ids)
+        if (new := int((slots < 0).sum())) and self.column.joined():
+            self.leave()
+            slots = self.column.index.find(ids)
+        self.reserve(new)
+        self.column.write(ids, slots, rows)
 
     @locking
     def remove(self, ids: Tensor) -> int:
@@ -176,16 +180,53 @@ class LazyTable(LocalTable):
             locked((self, weight), self._join, weight)
 
     def _join(self, weight: LazyTable) -> None:
-        old, index = self.column, weight.column.index
-        if old.index is index:
+        own, theirs = self.column, weight.column
+        if own.index is theirs.index or own.apart_from is theirs.identity:
             return
-        weight.hold(old.index.ids())
+        if (theirs.index.find(own.index.ids()) >= 0).all():
+            self._move_to(theirs.index, own.read, theirs)
+        else:
+            self.leave()
+            self.column.apart_from = theirs.identity
+
+    def date(self, weight: Table, step: int) -> None:
+        assert isinstance(weight, LazyTable)
+        locked((self, weight), self._date, weight, step)
+
+    def _date(self, weight: LazyTable, step: int) -> None:
+        own, theirs = self.column, weight.column
+
+        def ages(ids: Tensor) -> Tensor:
+            return own.read(ids).cpu().masked_fill_(own.index.find(ids)[:, None] < 0, step)
+
+        if own.index is not theirs.index:
+            self._move_to(theirs.index, ages, theirs)
+        self.column.clock = step
+
+    def leave(self) -> None:
+        """Take an index of its own, if it has joined a weight's. The caller holds the lock."""
+        if self.column.joined():
+            apart = LazyTable(self.store, self.spec, self.column.allocate)
+            apart.label = self.label
+            self.share_index(apart)
+
+    def share_index(self, other: LazyTable) -> None:
+        """Join other state, which gains this one's rows. The caller holds the lock."""
+        if self.column.index is not other.column.index:
+            other.hold(self.column.index.ids())
+            self._move_to(other.column.index, self.column.read)
+
+    def _move_to(
+        self, index: Index, values: Callable[[Tensor], Tensor], weight: LazyColumn | None = None
+    ) -> None:
+        """Become a column of another index, with `values(ids)` for all the ids that it has."""
         try:
-            new = LazyColumn(self.spec, old.init, old.allocate, index)
+            new = LazyColumn(self.spec, self.init, self.column.allocate, index)
         except NO_ROOM as error:
             raise self._full(index.room, error) from error
-        for ids in split((old.index if old.init == ZEROS else index).ids(), self.spec.dim):
-            new.put(index.find(as_tensor(ids)), old.read(ids))
+        for ids in map(as_tensor, split(index.ids(), self.spec.dim)):
+            new.put(index.find(ids), values(ids))
+        new.weight = None if weight is None else weakref.ref(weight)
         self.column = new
 
     @locking

@@ -84,9 +84,16 @@ def along(op: OpOverload, tensor: Tensor, dim: int, ids: Tensor, /, *args: Any, 
 
 @implements(aten.embedding_renorm_.default)  # for max_norm
 def renorm(op: OpOverload, tensor: Tensor, ids: Tensor, /, *args: Any) -> Any:
+    """Only the rows that shrink are written, so a lazy table does not come to hold the others."""
     if not _by_rows(tensor):
         return NotImplemented
-    return _on_rows(op, tensor, _numbers(tensor, ids, wraps=False), lambda at: ((at, *args), {}))
+    ids = _numbers(tensor, ids, wraps=False).unique()
+    before = tensor._window.take(ids).read()
+    after = op(before.clone(), torch.arange(len(ids), device=before.device), *args)
+    changed = (after != before).any(1)
+    tensor._table.has_max_norm = True
+    tensor._window.take(ids[changed.cpu()]).write(after[changed])
+    return tensor
 
 
 def _needs_gradient(tensor: object) -> bool:

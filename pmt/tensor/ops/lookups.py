@@ -40,6 +40,7 @@ from pmt.tensor.tensor import (
     ManagedTensor,
     is_slice,
     is_table,
+    note_padding,
     overrides,
     refuse,
     wrap,
@@ -153,6 +154,7 @@ def pool(
             check_weights(scales, ids, dtype, mode)
         kept: Any = None
         if padding is not None:
+            note_padding(features[0], padding)
             kept = (ids[: offsets[-1]] != padding).nonzero()[:, 0]
             offsets = torch.searchsorted(kept, offsets)
         elif end is not None and end < ids.numel():

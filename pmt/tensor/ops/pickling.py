@@ -14,13 +14,13 @@ from pmt.errors import Error
 from pmt.store import blocks, host
 from pmt.store.base import CPU, Spec, Table
 from pmt.store.init import Init
-from pmt.tensor.plain import alias, has_buffer
+from pmt.tensor.plain import alias, can_borrow, has_buffer
 from pmt.tensor.spec import TensorSpec
 from pmt.tensor.tensor import ManagedTensor, attributes, overrides, respec, table_of, wrap
 from pmt.tensor.window import Window
 
 # The fields of a spec that a pickle holds, by the names of its attributes there.
-_PICKLED = {"_coo": "coo", "_saves_plain": "saves_plain", "_tied": "tied"}
+_PICKLED = {"_coo": "coo", "_saves_plain": "saves_plain", "_tied": "tied", "_padding": "padding"}
 
 
 @overrides(Tensor.__deepcopy__)
@@ -48,7 +48,8 @@ class _Rows:
     def __reduce__(self) -> Any:
         table = self.table
         ids = blocks.as_tensor(table.written()) if table.lazy else None
-        rows = _on_cpu(Window.of(table, ids))
+        # The buffer itself, so that `torch.save` sees the plain tensors that share it.
+        rows = table.expose() if table.in_ram else _on_cpu(Window.of(table, ids))
         return _unpickle_rows, (table.spec.rows, tuple(table.init), ids, rows)
 
 
@@ -113,6 +114,8 @@ ForkingPickler.register(ManagedTensor, _send)
 def _unpickle_rows(count: int, init: tuple[Any, ...], ids: Tensor | None, rows: Tensor) -> Tensor:
     if rows.is_meta:
         return rows.new_empty(count, rows.shape[1])
+    if ids is None and can_borrow(rows, rows.dtype):
+        return wrap(host.DEFAULT.borrow(rows))
     table = (host.DEFAULT if ids is None else host.DEFAULT_LAZY).create(
         Spec(count, rows.shape[1], rows.dtype)
     )
@@ -127,7 +130,7 @@ def _unpickle_rows(count: int, init: tuple[Any, ...], ids: Tensor | None, rows: 
 def _unpickle(rows: Tensor, requires_grad: bool, attributes: dict[str, Any]) -> Tensor:
     tensor = rows.detach().requires_grad_(requires_grad)
     others = dict(attributes)
-    own = {field: others.pop(name, False) for name, field in _PICKLED.items()}
+    own = {field: others.pop(name) for name, field in _PICKLED.items() if name in others}
     label = others.pop("_label", None)
     if isinstance(tensor, ManagedTensor):
         respec(tensor, **own)._table.rename(label)

@@ -1,5 +1,14 @@
 """Embedding tables of any size, held anywhere, as ordinary PyTorch parameters."""
 
+import os
+import sys
+
+if sys.platform == "win32" or not hasattr(os, "register_at_fork"):
+    raise ImportError(
+        "pmt does not run on Windows or any other system without fork and POSIX file locks. "
+        "Use Linux: x86-64 Linux is the only system on which pmt has been run"
+    )
+
 from pmt import interop, optim
 from pmt.checkpoint import load, save
 from pmt.errors import CheckpointError, Error, ShardError

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from pmt.checkpoint.parallel import in_parallel
-from pmt.checkpoint.places import client
+from pmt.checkpoint.places import client, environment
 from pmt.checkpoint.places.base import Digest, Missing, Place
 from pmt.errors import CheckpointError
 
@@ -164,7 +164,7 @@ class Bucket(Place):
 
         A failure is remembered for a minute, so that each table does not wait for it again.
         """
-        if self.settings.own_endpoint and not client.has_own_endpoint():
+        if self.settings.own_endpoint and not environment.has_own_endpoint(self.root):
             return False  # this process lacks the caller's endpoint, so it would ask the cloud
         if time.monotonic() < _failed_probes.get(self.root, -60) + 60:
             return False

@@ -12,14 +12,13 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
+from pmt.checkpoint.places import environment
 from pmt.checkpoint.places.base import Missing, Unreachable
 from pmt.errors import CheckpointError
 
 TIMEOUT = "PMT_URL_TIMEOUT"
 
-_ENDPOINT = re.compile(r"(AWS|AZURE|GOOGLE)_.*(ENDPOINT|BASE_URL)")
 _SECRET = re.compile(r"(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN|SAS)")
-_OPTION = re.compile(r"(?:AWS|AZURE|GOOGLE)_(ALLOW_HTTP|ALLOW_INVALID_CERTIFICATES|PROXY_\w+)")
 
 
 class Conflict(CheckpointError):
@@ -34,18 +33,14 @@ class Settings(NamedTuple):
     retry: bool = True
 
     @classmethod
-    def from_environment(cls) -> Settings:
+    def from_environment(cls, url: str) -> Settings:
         try:
             timeout = float(os.environ.get(TIMEOUT, 20))
         except ValueError:
             timeout = math.nan
         if not 0 < timeout < 1e6:
             raise CheckpointError(f"{TIMEOUT} must be a positive number of seconds")
-        return cls(timeout, has_own_endpoint())
-
-
-def has_own_endpoint() -> bool:
-    return any(map(_ENDPOINT.match, os.environ))
+        return cls(timeout, environment.has_own_endpoint(url))
 
 
 @contextmanager
@@ -67,7 +62,7 @@ def request(url: str, settings: Settings, action: str, name: str = "") -> Iterat
         )
     where = f"{url}/{name}".rstrip("/")
     try:
-        yield _connect(url, settings, frozenset(_variables().items()))
+        yield _connect(url, settings, frozenset(environment.variables().items()))
     except (exceptions.PreconditionError, exceptions.AlreadyExistsError):
         raise Conflict(f"{where} has changed") from None
     except (exceptions.BaseError, OSError, NotImplementedError) as error:
@@ -89,10 +84,6 @@ def _first_user() -> int:
     return os.getpid()
 
 
-def _variables() -> dict[str, str]:
-    return {k: os.environ[k] for k in os.environ if k.startswith(("AWS_", "AZURE_", "GOOGLE_"))}
-
-
 @functools.lru_cache(maxsize=32)
 def _connect(url: str, settings: Settings, variables: object) -> Any:
     """Cached to reuse connections. `variables` is in the key, so new credentials take effect."""
@@ -100,7 +91,7 @@ def _connect(url: str, settings: Settings, variables: object) -> Any:
 
     timeout = timedelta(seconds=settings.timeout)
     # Once it is given any option of its HTTP client, obstore reads none from the environment.
-    options: Any = {m[1].lower(): os.environ[m[0]] for m in map(_OPTION.fullmatch, os.environ) if m}
+    options: Any = environment.http_options(url)
     options["timeout"] = timeout
     return from_url(
         quote(url, safe=":/@"),
@@ -118,7 +109,7 @@ def _without_secrets(text: str) -> str:
     code = re.search(r"<Code>(\w+)</Code>", text)
     gist = re.split(r"[\n<{]", text, maxsplit=1)[0]
     gist = re.sub(r"(\w+://)(?:\S*@)?([^\s/?]*)\S*", r"\1\2", gist)
-    for name, value in _variables().items():
+    for name, value in environment.variables().items():
         if _SECRET.match(name) and len(value) > 3:
             gist = gist.replace(value, f"${name}")
     return gist.rstrip(": ") + (f": {code[1]}" if code else "")

@@ -55,7 +55,8 @@ def place_at(path: PathLike) -> Place:
             "'#'; credentials belong in the environment"
         )
     key = posixpath.normpath("/" + (unquote(key) if "http" in scheme else key)).strip("/")
-    return Bucket(f"{scheme}://{host}", key, client.Settings.from_environment())
+    root = f"{scheme}://{host}"
+    return Bucket(root, key, client.Settings.from_environment(root))
 
 
 def _directory(text: str) -> Directory:

@@ -87,7 +87,8 @@ def s3(s3_server, monkeypatch, tmp_path):
 class Proxy(http.server.ThreadingHTTPServer):
     """Calls `intercept(method, path, forward)` for each request, and sends the reply that it gives.
 
-    A reply is (status, headers, body). For None, the connection is dropped.
+    A reply is (status, headers, body). For None, the connection is dropped. A body is bytes, or
+    an iterator of them, each of which is sent as it comes.
     """
 
     request_queue_size = 64
@@ -136,7 +137,8 @@ class _Relay(http.server.BaseHTTPRequestHandler):
                 if name.lower() not in ("transfer-encoding", "connection"):
                     self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(reply[2])
+            for data in [reply[2]] if isinstance(reply[2], bytes) else reply[2]:
+                self.wfile.write(data)
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from pmt.checkpoint.parallel import in_parallel
-from pmt.checkpoint.places import client, environment
-from pmt.checkpoint.places.base import Digest, Missing, Place
+from pmt.checkpoint.places import client, environment, multipart
+from pmt.checkpoint.places.base import Digest, Missing, Place, Unreachable
 from pmt.errors import CheckpointError
 
 PART_BYTES = 5 << 20  # S3's minimum for a part of a multipart upload
@@ -121,25 +121,38 @@ class Bucket(Place):
         return None
 
     def swap(self, name: str, expected: Version | None, data: bytes) -> bool:
-        """Compare and swap: write a small file only if its version is still `expected`."""
-        try:
-            with self._request("write", name) as store:
-                store.put(name, data, mode="create" if expected is None else expected)
-        except client.Conflict:
-            # If the reply was lost, the retry conflicts with our own write, which did succeed.
-            return self.has(name) and self.read(name) == data
-        return True
+        """Compare and swap: write a small file only if its version is still `expected`.
+
+        A refusal does not prove that the version has changed: S3 also refuses a write that merely
+        overlaps with another request. So the write is repeated while the version stays the same.
+        """
+        deadline = time.monotonic() + self.settings.retry_seconds
+        pause, failure = self.settings.timeout / 200, None
+        while self.version(name) == expected:
+            if failure and time.monotonic() > deadline:
+                raise failure
+            try:
+                with self._request("write", name) as store:
+                    store.put(name, data, mode="create" if expected is None else expected)
+                return True
+            except (client.Conflict, Unreachable) as error:
+                failure = error
+            time.sleep(pause)
+            pause = min(2 * pause, self.settings.timeout / 4)
+        # The change may be our own write, whose reply was lost.
+        return self.has(name) and self.read(name) == data
 
     def _store(self, name: str, parts: Iterable[memoryview], size: int) -> None:
-        with self._request("write", name) as store:
-            from obstore import open_writer
-
-            step = max(PART_BYTES, size // MAX_PARTS)
-            with open_writer(store, name, buffer_size=step, max_concurrency=2) as file:
-                for data in parts:
-                    for start in range(0, len(data), step):
-                        # A copy, since obstore keeps the buffer and the caller may reuse it.
-                        file.write(bytes(data[start : start + step]))
+        self._check_name(name)
+        step = max(PART_BYTES, size // MAX_PARTS)
+        # Copies, since obstore keeps a buffer and the caller may reuse it.
+        copies = (bytes(data[at : at + step]) for data in parts for at in range(0, len(data), step))
+        if size >= PART_BYTES:
+            multipart.upload(str(self), self.settings, name, copies, step, lambda: self.has(name))
+        else:
+            content = b"".join(copies)
+            with self._request("write", name) as store:
+                store.put(name, content, use_multipart=False)
 
     def _scan(self, files: Mapping[str, Digest], use: Callable[[str, int, Any], None]) -> None:
         """Download files in parallel parts and verify them. `use` gets the parts in any order."""
@@ -168,15 +181,17 @@ class Bucket(Place):
             return False  # this process lacks the caller's endpoint, so it would ask the cloud
         if time.monotonic() < _failed_probes.get(self.root, -60) + 60:
             return False
-        settings = self.settings._replace(timeout=self.settings.timeout / 4, retry=False)
         try:
-            attempt(replace(self, settings=settings))
+            attempt(self._with(timeout=self.settings.timeout / 4, retry=False))
         except Missing:
             return False
         except CheckpointError:
             _failed_probes[self.root] = time.monotonic()
             return False
         return True
+
+    def _with(self, **settings: Any) -> Bucket:
+        return replace(self, settings=self.settings._replace(**settings))
 
     def _check_name(self, name: str) -> None:
         if {"", ".", ".."} & set(name.split("/")):

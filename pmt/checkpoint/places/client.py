@@ -17,12 +17,13 @@ from pmt.checkpoint.places.base import Missing, Unreachable
 from pmt.errors import CheckpointError
 
 TIMEOUT = "PMT_URL_TIMEOUT"
+COMPLETION_TIMEOUTS = 30  # S3 may take minutes to join the parts of an upload
 
 _SECRET = re.compile(r"(AWS|AZURE|GOOGLE)_.*(KEY|SECRET|TOKEN|SAS)")
 
 
 class Conflict(CheckpointError):
-    """The condition of a conditional write does not hold."""
+    """A conditional write was refused: its condition is false, or it met another request."""
 
 
 class Settings(NamedTuple):
@@ -31,6 +32,12 @@ class Settings(NamedTuple):
     timeout: float  # of one request, in seconds
     own_endpoint: bool  # whether the environment names a server in place of the cloud's
     retry: bool = True
+    patient: bool = False  # for multipart uploads, whose caller watches the server meanwhile
+
+    @property
+    def retry_seconds(self) -> float:
+        """Long enough that a request that times out gets a second try."""
+        return 1.5 * self.timeout
 
     @classmethod
     def from_environment(cls, url: str) -> Settings:
@@ -63,10 +70,11 @@ def request(url: str, settings: Settings, action: str, name: str = "") -> Iterat
     where = f"{url}/{name}".rstrip("/")
     try:
         yield _connect(url, settings, frozenset(environment.variables().items()))
-    except (exceptions.PreconditionError, exceptions.AlreadyExistsError):
-        raise Conflict(f"{where} has changed") from None
     except (exceptions.BaseError, OSError, NotImplementedError) as error:
         text = str(error)
+        failure = f"cannot {action} {where}: {_without_secrets(text)}"
+        if isinstance(error, exceptions.PreconditionError | exceptions.AlreadyExistsError):
+            raise Conflict(failure) from None
         if isinstance(error, FileNotFoundError | exceptions.NotFoundError) and action == "read":
             raise Missing(f"{where} is missing") from None
         if re.search(r"error sending request|timed ?out|body error", text, re.IGNORECASE):
@@ -75,7 +83,7 @@ def request(url: str, settings: Settings, action: str, name: str = "") -> Iterat
                 f"{settings.timeout:g} s ({TIMEOUT}): {_without_secrets(text)}"
             ) from None
         hint = "; an http:// endpoint needs AWS_ALLOW_HTTP=true" * ("BadScheme" in text)
-        raise CheckpointError(f"cannot {action} {where}: {_without_secrets(text)}{hint}") from None
+        raise CheckpointError(failure + hint) from None
 
 
 @functools.cache
@@ -93,15 +101,20 @@ def _connect(url: str, settings: Settings, variables: object) -> Any:
     # Once it is given any option of its HTTP client, obstore reads none from the environment.
     options: Any = environment.http_options(url)
     options["timeout"] = timeout
-    return from_url(
-        quote(url, safe=":/@"),
-        client_options=options,
-        retry_config={
-            "max_retries": 200 if settings.retry else 0,
-            "retry_timeout": 1.5 * timeout,  # so that a request that times out gets a second try
-            "backoff": {"init_backoff": timeout / 200, "max_backoff": timeout / 4, "base": 2},
-        },
-    )
+    retries: Any = {
+        "max_retries": 200 if settings.retry else 0,
+        "retry_timeout": timedelta(seconds=settings.retry_seconds),
+        "backoff": {"init_backoff": timeout / 200, "max_backoff": timeout / 4, "base": 2},
+    }
+    if settings.patient:
+        # A completion must not run out of time, since obstore then aborts the upload. S3 sends
+        # spaces while it works, which restart `read_timeout`; a silent server is asked again.
+        # Errors that come at once use up the retries about as fast as they do for other requests.
+        longest = COMPLETION_TIMEOUTS * timeout
+        options |= {"timeout": longest, "read_timeout": 3 * timeout}
+        backoff = {"init_backoff": timeout / 40, "max_backoff": timeout / 10, "base": 2}
+        retries = {"max_retries": 25, "retry_timeout": longest, "backoff": backoff}
+    return from_url(quote(url, safe=":/@"), client_options=options, retry_config=retries)
 
 
 def _without_secrets(text: str) -> str:

@@ -96,6 +96,7 @@ class Proxy(http.server.ThreadingHTTPServer):
     def __init__(self, server):
         super().__init__(("127.0.0.1", 0), _Relay)
         self.target, self.endpoint = server, f"http://127.0.0.1:{self.server_port}"
+        self.current = threading.local()  # its `body` is that of the request being intercepted
         self.relay()
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
@@ -131,6 +132,7 @@ class _Relay(http.server.BaseHTTPRequestHandler):
         request = self.server.target, self.command, self.path, body, self.headers
         if len(body) < size:
             return
+        self.server.current.body = body
         if reply := self.server.intercept(self.command, self.path, lambda: send(*request)):
             self.send_response_only(reply[0])
             for name, value in reply[1]:

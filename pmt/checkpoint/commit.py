@@ -2,6 +2,7 @@
 
 A writer fills a data folder with a random name, and then puts in place a manifest that names it.
 Of two writers one is refused: in a directory by a lock, and in a bucket by a conditional write.
+Some file systems have no locks, or keep them to one machine, so no data depends on the lock.
 """
 
 from __future__ import annotations
@@ -15,10 +16,12 @@ from typing import Any, NamedTuple
 
 from pmt.checkpoint.manifest import Format
 from pmt.checkpoint.places import Bucket, Directory, Place, Unreachable
+from pmt.checkpoint.places.bucket import PROBES
 from pmt.checkpoint.places.lock import is_lock, locked
 from pmt.errors import CheckpointError
 
 DATA_FOLDER = re.compile(r"data-[0-9a-f]{16}")
+_PENDING = ".pending"  # ends the name of the file that will become a data folder's manifest
 
 Replaceable = Callable[[Place], set[str]]
 """Gives the names in a place that a commit makes useless, or raises if it holds something else."""
@@ -35,7 +38,19 @@ def data_folders(names: set[str]) -> set[str]:
 
 
 def contents(place: Place) -> set[str]:
-    return {name for name in place.names() if not is_lock(name)}
+    return {name for name in place.names() if not is_lock(name) and not _is_pending(name)}
+
+
+def _is_pending(name: str) -> bool:
+    return name.endswith(_PENDING) and bool(DATA_FOLDER.fullmatch(name.removesuffix(_PENDING)))
+
+
+def overtaken(place: Place, form: Format) -> CheckpointError:
+    """The error of a writer whose files a later one has removed."""
+    return CheckpointError(
+        f"another {form.writer} is writing to {place} and has stopped this one, "
+        "since the file system's locks did not keep them apart"
+    )
 
 
 def drafting(place: Place, form: Format, replaceable: Replaceable) -> AbstractContextManager[Draft]:
@@ -50,33 +65,65 @@ def drafting(place: Place, form: Format, replaceable: Replaceable) -> AbstractCo
 
 @contextmanager
 def _under_lock(place: Directory, form: Format, name: str) -> Iterator[Draft]:
-    data, existed = place / name, place.path.exists()
-
-    def commit(fields: Mapping[str, Any]) -> int:
-        digest = data.write(form.manifest, [form.encode({"data": name, **fields})])
-        data.sync()
-        os.replace(data.path / form.manifest, place.path / form.manifest)
-        place.sync()
-        return digest["bytes"]
-
-    def remove_unused() -> None:
-        with suppress(CheckpointError):  # a damaged manifest may refer to any of them
-            used = form.read(place).get("data") if place.has(form.manifest) else None
-            place.remove(data_folders(place.names()) - {used})
-
+    existed = place.path.exists()
     place.make()
     try:
-        with locked(place.path, form.writer):
-            try:
-                remove_unused()
-                data.make()
-                yield Draft(data, name, commit)
-            finally:
-                remove_unused()
+        with locked(place.path, form.writer), _by_renaming(place, form, name) as draft:
+            yield draft
     finally:
         if not existed:
             with suppress(OSError):  # unless it is empty
                 place.path.rmdir()
+
+
+@contextmanager
+def _by_renaming(place: Directory, form: Format, name: str) -> Iterator[Draft]:
+    """A writer makes an empty pending file before its data folder, and commits by renaming it.
+
+    Once that file has been removed, the folder can never be committed. So a folder is safe to
+    remove if its pending file is gone and the manifest, read after that, does not name it.
+    """
+    data, pending = place / name, place.path / f"{name}{_PENDING}"
+    may_be_in_use = durable = False
+
+    def commit(fields: Mapping[str, Any]) -> int:
+        nonlocal may_be_in_use, durable
+        manifest = form.encode({"data": name, **fields})
+        with pending.open("r+b") as file:  # which does not create it again
+            file.write(manifest)
+            file.flush()
+            os.fsync(file.fileno())
+        data.sync()
+        may_be_in_use = True
+        os.replace(pending, place.path / form.manifest)
+        place.sync()
+        durable = True
+        return len(manifest)
+
+    def unused(folders: set[str]) -> set[str]:
+        with suppress(CheckpointError):  # a damaged manifest may refer to any of them
+            return folders - {form.read(place).get("data") if place.has(form.manifest) else None}
+        return set()
+
+    found = data_folders(place.names())
+    # Listed again, since a listing can show a new folder and miss the file made before it.
+    stuck = place.try_remove(filter(_is_pending, place.names()))
+    place.warn_of_leftovers(stuck)
+    earlier = {each for each in found if f"{each}{_PENDING}" not in stuck}
+    place.try_remove(unused(earlier))  # makes room; what remains is tried again after the commit
+    pending.touch(exist_ok=False)
+    try:
+        data.make()
+        yield Draft(data, name, commit)
+    except Exception as error:
+        if not pending.exists() and (not may_be_in_use or unused({name})):
+            raise overtaken(place, form) from error
+        raise
+    finally:
+        if durable:
+            place.remove(earlier)
+        else:
+            place.remove([pending.name, *(unused({name}) if may_be_in_use else [name])])
 
 
 @contextmanager
@@ -94,15 +141,19 @@ def _conditionally(
     def commit(fields: Mapping[str, Any]) -> int:
         nonlocal may_be_in_use
         manifest = form.encode({"data": name, **fields})
-        data.unmark()
         useless = replaceable(place) - {name}
         may_be_in_use = True  # a request that seems to have failed can still arrive
-        if not place.swap(form.manifest, version, manifest):
+        try:
+            won = place.swap(form.manifest, version, manifest)
+        except CheckpointError as error:
+            doubt = f"this was the commit, so the {form.writer} may have taken effect all the same"
+            raise type(error)(f"{error}; {doubt}") from None
+        if not won:
             may_be_in_use = False
             raise CheckpointError(
                 f"another {form.writer} has written to {place} since this one began, and is kept"
             )
-        place.remove(useless)
+        place.remove([*useless, f"{name}/{PROBES}"])
         return len(manifest)
 
     try:

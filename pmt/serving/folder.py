@@ -8,13 +8,13 @@ import os
 import secrets
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pmt.checkpoint import schema, tree
-from pmt.checkpoint.commit import DATA_FOLDER, Draft, contents, data_folders, drafting
+from pmt.checkpoint.commit import DATA_FOLDER, Draft, contents, data_folders, drafting, overtaken
 from pmt.checkpoint.description import Description, TableDescription
 from pmt.checkpoint.manifest import Format, again_if_replaced, reading
 from pmt.checkpoint.places import Directory, Missing, PathLike, Place, Unreachable, place_at
@@ -112,7 +112,8 @@ def replaceable(folder: Place) -> set[str]:
             pass
     if names - ours:
         raise CheckpointError(
-            f"{folder} holds something other than an export; export to a new or empty folder"
+            f"{folder} holds something other than an export, such as '{min(names - ours)}'; "
+            "export to a new or empty folder"
         )
     return names - {FORMAT.manifest}
 
@@ -129,8 +130,10 @@ def _swapping(folder: Directory) -> Iterator[Draft]:
     """Lend a hidden folder, whose commit makes it take the place of `folder`."""
     parent, hidden = folder / "..", f".{folder.path.name}"
     staged = parent / f"{hidden}.pmt-{secrets.token_hex(8)}"
+    committed = False
 
     def commit(fields: Mapping[str, Any]) -> int:
+        nonlocal committed
         digest = staged.write(FORMAT.manifest, [FORMAT.encode(fields)])
         staged.sync()
         replaceable(folder)
@@ -138,26 +141,56 @@ def _swapping(folder: Directory) -> Iterator[Draft]:
             _exchange(staged.path, folder.path)
         else:
             staged.path.rename(folder.path)
+        committed = True
         parent.sync()
         return digest["bytes"]
 
     parent.make()
     with locked(folder.path, FORMAT.writer, lock=parent.path / f"{hidden}{LOCK}"):
-        parent.remove([path.name for path in _staged_for(folder)])  # left by killed exports
+        _remove_staged(folder)
+        # An export that was killed within a swap has left the only whole one aside.
+        replaced = [*(path.name for path in _staged_for(folder, ".old")), f"{staged.path.name}.old"]
+        staged.path.mkdir()
         try:
-            staged.path.mkdir()
             yield Draft(staged, ".", commit)
+        except Exception as error:
+            if not committed and not staged.path.exists():
+                raise overtaken(folder, FORMAT) from error
+            raise
         finally:
-            parent.remove([staged.path.name])
+            parent.remove([staged.path.name, *(replaced if committed else [])])
+
+
+def _remove_staged(folder: Directory) -> None:
+    """Remove what killed exports have left.
+
+    Without locks, such a folder may be a live export's. It is renamed first, so that its owner
+    either commits all of it or fails.
+    """
+    parent, stuck = folder / "..", {}
+    for path in _staged_for(folder):
+        try:
+            path.rename(f"{path}.unused")
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            stuck[path.name] = str(error)
+    unused = [path.name for path in _staged_for(folder, ".unused")]
+    parent.warn_of_leftovers(stuck | parent.try_remove(unused))
 
 
 def _exchange(new: Path, old: Path) -> None:
-    """Swap two folders, in one step where the system can."""
+    """Swap two folders in one step where the system can. Otherwise `old` goes to `new` + ".old"."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None)
     if rename is None or rename(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(old), _RENAME_EXCHANGE):
-        aside = old.rename(f"{new}.old")
-        new.rename(old)
-        aside.rename(new)
+        aside = Path(f"{new}.old")
+        try:
+            old.rename(aside)
+            new.rename(old)
+        except BaseException:
+            with suppress(OSError):  # refused if a whole export is there
+                aside.rename(old)
+            raise
 
 
 def describe(path: PathLike) -> Description:

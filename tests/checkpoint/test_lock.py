@@ -1,19 +1,24 @@
 """A directory has one writer at a time, also on NFS, and its readers follow a replacement."""
 
+import ctypes
+import errno
 import fcntl
 import os
+import shutil
 import stat
+import threading
 
 import pytest
 import torch
 
 import pmt
 from pmt.checkpoint import folder, transfer
-from pmt.checkpoint.places import place_at
+from pmt.checkpoint.places import Directory, place_at
 from pmt.checkpoint.places.lock import LOCK, locked
 from pmt.ctr.folder import RunFolder
 from pmt.serving.folder import replacing
 from tests.checkpoint.models import Model, assert_same, snapshot
+from tests.urls.writers import both, export, extra_at, save
 
 WRITERS = {
     "save": lambda path: folder.staging(place_at(path)),
@@ -56,6 +61,96 @@ def test_a_lock_on_a_file_that_its_last_holder_removed_does_not_count(tmp_path, 
     monkeypatch.setattr(fcntl, "flock", after_another_took_over)
     with pytest.raises(pmt.CheckpointError, match="another save"), locked(tmp_path, "save"):
         pass
+
+
+@pytest.fixture
+def no_locks(monkeypatch):
+    """Such a file system cannot swap two folders in one step either."""
+
+    def flock(file, operation):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    monkeypatch.setattr(ctypes, "CDLL", lambda n, *a, load=ctypes.CDLL, **k: n and load(n, *a, **k))
+
+
+@both
+@pytest.mark.parametrize("moment", ["_store", "sync"])
+def test_without_locks_a_later_writer_stops_the_earlier(
+    tmp_path, monkeypatch, no_locks, write, moment
+):
+    def overtaken(place, *arguments):
+        method(place, *arguments)
+        if place.path not in (tmp_path, path) and not others:
+            others.append(place)
+            write(path, "later")
+
+    path, others, method = tmp_path / "run", [], getattr(Directory, moment)
+    write(path, "old")
+    files = len(list(tmp_path.rglob("*")))
+    monkeypatch.setattr(Directory, moment, overtaken)
+    with pytest.raises(pmt.CheckpointError, match=f"another {write.__name__} is writing"):
+        write(path, "earlier")
+    assert extra_at(path, write) == "later" and len(list(tmp_path.rglob("*"))) == files
+
+
+@both
+def test_without_locks_a_writer_cannot_commit_what_another_is_removing(
+    tmp_path, monkeypatch, no_locks, write
+):
+    def remove_slowly(folder, rmtree=shutil.rmtree, **options):
+        if threading.current_thread() is later and not removing.is_set():
+            next(each for each in folder.iterdir() if each.name[:4] in ("tabl", "rows")).unlink()
+            removing.set()
+            checked.wait(60)
+        rmtree(folder, **options)
+
+    def before_the_commit(place, sync=Directory.sync):
+        sync(place)
+        if place.path not in (tmp_path, path) and later.ident is None:
+            later.start()
+            assert removing.wait(60)
+
+    path, later = tmp_path / "run", threading.Thread(target=lambda: write(path, "later"))
+    removing, checked = threading.Event(), threading.Event()
+    write(path, "old")
+    monkeypatch.setattr(shutil, "rmtree", remove_slowly)
+    monkeypatch.setattr(Directory, "sync", before_the_commit)
+    try:
+        with pytest.raises(pmt.CheckpointError, match="another"):
+            write(path, "earlier")
+        assert extra_at(path, write) == "old"
+    finally:
+        checked.set()
+        later.join()
+    assert extra_at(path, write) == "later"
+
+
+def test_without_locks_a_slow_clean_up_spares_the_next_save(tmp_path, monkeypatch, no_locks):
+    def then_begin_another(*arguments, replace=os.replace):
+        replace(*arguments)
+        if not drafts:
+            drafts.append(following.__enter__())
+
+    drafts, following = [], folder.staging(place_at(tmp_path))
+    monkeypatch.setattr(os, "replace", then_begin_another)
+    save(tmp_path, "first")
+    assert drafts[0].data.path.is_dir()
+    following.__exit__(None, None, None)
+    assert extra_at(tmp_path, save) == "first" and len(os.listdir(tmp_path)) == 2
+
+
+def test_a_swap_in_steps_that_fails_puts_the_old_export_back(tmp_path, monkeypatch, no_locks):
+    def rename(source, target, rename=os.rename):
+        if target == tmp_path / "run" and not str(source).endswith(".old"):
+            raise OSError(errno.EIO, "Input/output error")
+        rename(source, target)
+
+    export(tmp_path / "run", "old")
+    monkeypatch.setattr(os, "rename", rename)
+    with pytest.raises(pmt.CheckpointError, match="Input/output"):
+        export(tmp_path / "run", "new")
+    assert extra_at(tmp_path / "run", export) == "old" and os.listdir(tmp_path) == ["run"]
 
 
 def test_a_load_that_a_save_overtakes_gives_the_new_checkpoint(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -15,6 +16,8 @@ from pmt.checkpoint.places.crc import crc32
 from pmt.errors import CheckpointError
 
 Block = bytes | Tensor
+
+_NAMES_SHOWN = 20
 
 
 class Digest(TypedDict):
@@ -74,8 +77,8 @@ class Place(ABC):
         """Lend a local folder that has the files. What is mapped from it stays valid afterwards."""
 
     @abstractmethod
-    def remove(self, names: Iterable[str]) -> None:
-        """Remove files and whole folders, as far as that is possible."""
+    def try_remove(self, names: Iterable[str]) -> dict[str, str]:
+        """Remove files and whole folders. Gives the names of what remains, each with the reason."""
 
     @abstractmethod
     def can_read(self, names: Sequence[str]) -> bool:
@@ -101,6 +104,25 @@ class Place(ABC):
 
         self._store(name, parts(), size)
         return digest
+
+    def remove(self, names: Iterable[str]) -> None:
+        """Remove as much as possible, and warn of the rest. It never raises."""
+        self.warn_of_leftovers(self.try_remove(names))
+
+    def warn_of_leftovers(self, reasons: Mapping[str, str]) -> None:
+        if not reasons:
+            return
+        names = sorted(reasons)
+        more = f" and {len(names) - _NAMES_SHOWN:,} more" * (len(names) > _NAMES_SHOWN)
+        message = (
+            f"pmt could not remove {', '.join(names[:_NAMES_SHOWN])}{more} from {self}: "
+            f"{reasons[names[0]]}. Nothing uses them, so you may delete them"
+        )
+        try:
+            warnings.warn(message, stacklevel=2)
+        except UserWarning as warning:
+            # With warnings as errors, a save that has been committed would seem to have failed.
+            warnings.showwarning(warning, UserWarning, __file__, 0)
 
     def check_size(self, name: str, expected: Digest) -> None:
         if (found := self.size(name)) != (size := expected["bytes"]):

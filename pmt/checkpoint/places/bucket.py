@@ -15,6 +15,7 @@ from typing import Any
 from pmt.checkpoint.parallel import in_parallel
 from pmt.checkpoint.places import client, environment, multipart
 from pmt.checkpoint.places.base import Digest, Missing, Place, Unreachable
+from pmt.checkpoint.places.removal import Removal
 from pmt.errors import CheckpointError
 
 PART_BYTES = 5 << 20  # S3's minimum for a part of a multipart upload
@@ -89,12 +90,10 @@ class Bucket(Place):
                 ) from error
             yield folder
 
-    def remove(self, names: Iterable[str]) -> None:
-        with suppress(CheckpointError), self._request("remove") as store:
-            for name in names:
-                inside = [each["path"] for batch in store.list(name) for each in batch]
-                with suppress(FileNotFoundError):
-                    store.delete(inside or name)
+    def try_remove(self, names: Iterable[str]) -> dict[str, str]:
+        removal = Removal(str(self), self.settings)
+        removal.remove(names)
+        return removal.left
 
     def can_read(self, names: Sequence[str]) -> bool:
         return self._probe(lambda hasty: hasty.size(names[0]))
@@ -109,9 +108,6 @@ class Bucket(Place):
     def mark(self) -> None:
         """Write a marker, by which `can_write` checks that a shard reaches the same server."""
         self.write(f"{PROBES}/first", [])
-
-    def unmark(self) -> None:
-        self.remove([PROBES])
 
     def version(self, name: str) -> Version | None:
         """A file's ETag and version id, or None if there is no such file."""

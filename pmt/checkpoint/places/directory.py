@@ -6,7 +6,7 @@ import mmap
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -78,11 +78,24 @@ class Directory(Place):
             self.check_size(name, expected)
         yield self.path
 
-    def remove(self, names: Iterable[str]) -> None:
-        for name in names:
-            shutil.rmtree(self.path / name, ignore_errors=True)
-            with suppress(OSError):
-                os.unlink(self.path / name)
+    def try_remove(self, names: Iterable[str]) -> dict[str, str]:
+        left: dict[str, str] = {}
+
+        def note(path: str | Path, error: BaseException) -> None:
+            name = os.path.relpath(path, self.path)
+            explained = any(each.startswith(f"{name}/") for each in left)
+            if not explained and not isinstance(error, FileNotFoundError):
+                left[name] = getattr(error, "strerror", None) or str(error)
+
+        for path in (self.path / name for name in names):
+            try:
+                if path.is_dir() and not path.is_symlink():
+                    shutil.rmtree(path, onerror=lambda _, where, info: note(where, info[1]))
+                else:
+                    os.unlink(path)
+            except OSError as error:
+                note(path, error)
+        return left
 
     def can_read(self, names: Sequence[str]) -> bool:
         return all(os.access(self.path / name, os.R_OK) for name in names)

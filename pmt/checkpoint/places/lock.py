@@ -22,7 +22,7 @@ def is_lock(name: str) -> bool:
 
 @contextmanager
 def locked(folder: Path, writer: str, lock: Path | None = None) -> Iterator[None]:
-    """Lock a folder, so that no other writer mistakes our files for leftovers and removes them.
+    """Lock a folder, so that a second writer is refused before it starts.
 
     The lock is on a temporary file and not on the folder, because NFS passes a lock to its server
     only for a regular file that is open for writing. A killed writer's file is unlocked and reused.

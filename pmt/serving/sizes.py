@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.export import Dim
@@ -118,6 +119,7 @@ class GuardSqueezes(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._doubts: dict[int, tuple[Tensor, list[torch.SymInt]]] = {}
+        self._example = _ExampleSizes()
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -127,29 +129,66 @@ class GuardSqueezes(TorchFunctionMode):
         given = [self._doubts.get(id(leaf)) for leaf in leaves if isinstance(leaf, Tensor)]
         sizes = [size for doubt in given if doubt for size in doubt[1]]
         if name == "squeeze":
-            sizes += _kept_by_squeeze(args[0], pytree.tree_leaves([args[1:], kwargs]))
+            sizes += self._kept_by_squeeze(args[0], pytree.tree_leaves([args[1:], kwargs]))
         elif sizes and not _ignores_rank(name):
             for size in sizes:
-                if size.node.hint == 1:
+                if self._example.of(size) == 1:
                     raise Error(_SQUEEZED)
                 assert_size(size != 1)
             sizes = []
         result = func(*args, **kwargs)
+        if func is Tensor.__getitem__:
+            self._example.note_slice(args[0], args[1], result)
         if sizes and isinstance(result, Tensor) and name not in _RESHAPES:
             self._doubts[id(result)] = result, sizes
         return result
 
+    def _kept_by_squeeze(self, tensor: Tensor, dims: Sequence[int]) -> list[torch.SymInt]:
+        """A size of 1 that the model names, as in `ids[:, 2:3].squeeze(1)`, must stay 1."""
+        kept: list[torch.SymInt] = []
+        for dim in (dims or range(tensor.dim())) if tensor.dim() else ():
+            if isinstance(size := tensor.shape[dim], torch.SymInt):
+                if dims and dim % tensor.dim() and self._example.of(size) == 1:
+                    assert_size(size == 1)
+                else:
+                    kept.append(size)
+        return kept
 
-def _kept_by_squeeze(tensor: Tensor, dims: Sequence[int]) -> list[torch.SymInt]:
-    """A size of 1 that the model names, as in `ids[:, 2:3].squeeze(1)`, must stay 1."""
-    kept: list[torch.SymInt] = []
-    for dim in (dims or range(tensor.dim())) if tensor.dim() else ():
-        if isinstance(size := tensor.shape[dim], torch.SymInt):
-            if dims and dim % tensor.dim() and size.node.hint == 1:
-                assert_size(size == 1)
-            else:
-                kept.append(size)
-    return kept
+
+class _ExampleSizes:
+    """The value that a dynamic size has in the example.
+
+    Tracing knows most of them. But torch 2.11 gives a slice of a dynamic size a new symbol with no
+    value, as if it depended on the data, so those are worked out here.
+    """
+
+    def __init__(self) -> None:
+        self._sliced: dict[Any, int] = {}  # by symbol
+
+    def of(self, size: Any) -> Any:
+        """None if the size depends on the data. Anything but a dynamic size stays as it is."""
+        if not isinstance(size, torch.SymInt):
+            return size
+        if size.node.hint is not None:
+            return size.node.hint
+        value = size.node.expr.subs(self._sliced)
+        return int(value) if value.is_number else None
+
+    def note_slice(self, source: Tensor, index: Any, result: Tensor) -> None:
+        if None not in map(self.of, result.shape):
+            return
+        items: list[Any] = []
+        for item in index if isinstance(index, tuple) else [index]:
+            parts = [item.start, item.stop, item.step] if isinstance(item, slice) else [item]
+            if not all(p is None or p is ... or isinstance(self.of(p), int) for p in parts):
+                return  # the index depends on the data
+            items.append(slice(*map(self.of, parts)) if isinstance(item, slice) else self.of(item))
+        shape = list(map(self.of, source.shape))
+        if None not in shape:
+            sliced = np.broadcast_to(0, shape)[tuple(items)]  # a view, which takes no memory
+            for size, value in zip(result.shape, sliced.shape, strict=True):
+                if isinstance(size, torch.SymInt) and self.of(size) is None:
+                    self._sliced[size.node.expr] = value
 
 
 def _ignores_rank(name: str) -> bool:

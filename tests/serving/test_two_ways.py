@@ -127,6 +127,23 @@ def test_a_slice_of_one_column_may_be_squeezed(tmp_path):
             torch.testing.assert_close(serve(ids), model(ids))
 
 
+@pytest.mark.parametrize(
+    "column",
+    [
+        lambda ids: ids[..., -1:],
+        lambda ids: ids[:, 1:][:, :1],
+        lambda ids: ids[:, None, 2:3][:, 0],
+        lambda ids: ids[:, ids.shape[1] - 2 : ids.shape[1] - 1],
+    ],
+)
+def test_a_column_may_be_sliced_in_other_ways_and_squeezed(tmp_path, column):
+    model = Using(lambda m, ids: m.a(column(ids)).squeeze(1) - m.b(ids[:, 0]))
+    pmt.export(model, (torch.ones(2, 3).long(),), tmp_path)
+    served = pmt.load_exported(tmp_path)
+    for ids in torch.randint(9, (1, 3)), torch.randint(9, (5, 4)):
+        torch.testing.assert_close(served(ids), model(ids))
+
+
 def test_a_squeezed_size_that_depends_on_values_may_vary(tmp_path):
     model = Using(lambda m, ids: m.a(ids[ids > 2][None]).squeeze(1).sigmoid())
     pmt.export(model, (torch.tensor([3, 1, 4]),), tmp_path)

@@ -65,7 +65,19 @@ class Aoti(Target):
 
     def open(self, path: Path, arrays: Sequence[Tensor]) -> Run:
         model = aoti().aoti_load_package(str(path))
-        return lambda inputs: model(*inputs, *arrays)
+
+        def run(inputs: Sequence[Tensor]) -> Any:
+            try:
+                return model(*inputs, *arrays)
+            except RuntimeError as error:
+                if "API call failed" in str(error):  # torch 2.11 does not pass the cause on
+                    raise IndexError(
+                        f"{_BAD_INDEX}, or the request fails another of the program's checks; "
+                        "torch has printed which to standard error"
+                    ) from error
+                raise
+
+        return run
 
 
 class Onnx(Target):

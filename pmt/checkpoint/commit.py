@@ -116,7 +116,8 @@ def _by_renaming(place: Directory, form: Format, name: str) -> Iterator[Draft]:
         data.make()
         yield Draft(data, name, commit)
     except Exception as error:
-        if not pending.exists() and (not may_be_in_use or unused({name})):
+        removed = place.path.exists() and not pending.exists()
+        if removed and (not may_be_in_use or unused({name})):
             raise overtaken(place, form) from error
         raise
     finally:

@@ -1,4 +1,4 @@
-"""FBGEMM's row-wise formats: a row's codes, then its scale and its bias, as bytes."""
+"""FBGEMM's fused row-wise formats: a row's codes, then its scale and its bias, as bytes."""
 
 from __future__ import annotations
 

@@ -110,7 +110,7 @@ def _connect(url: str, settings: Settings, variables: object) -> Any:
         # A completion must not run out of time, since obstore then aborts the upload. S3 sends
         # spaces while it works, which restart `read_timeout`; a silent server is asked again.
         # Errors that come at once use up the retries about as fast as they do for other requests.
-        longest = COMPLETION_TIMEOUTS * timeout
+        longest = (COMPLETION_TIMEOUTS + 2) * timeout  # so that the caller gives up first
         options |= {"timeout": longest, "read_timeout": 3 * timeout}
         backoff = {"init_backoff": timeout / 40, "max_backoff": timeout / 10, "base": 2}
         retries = {"max_retries": 25, "retry_timeout": longest, "backoff": backoff}

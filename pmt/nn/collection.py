@@ -28,7 +28,7 @@ class EmbeddingBagCollection(nn.Module):
 
     `mode` is "sum", "mean" or "max", and holds for all tables. Their rows have `dtype`, live in
     `storage`, which is `pmt.Host()` by default, and start standard normal. A table's weight is
-    `embedding_bags[name].weight`; the collection reads nothing else of that module.
+    `embedding_bags[name].weight`; the collection takes no option from that module.
     """
 
     def __init__(
@@ -69,6 +69,12 @@ class EmbeddingBagCollection(nn.Module):
         The result has the tables' dtype, to which float32 `per_sample_weights` are converted.
         """
         bags = children_of(self.embedding_bags)
+        for name, bag in bags.items():
+            if bag.padding_idx is not None or bag.max_norm is not None:
+                raise Error(
+                    f"table {name!r} has padding_idx or max_norm, which a collection does not "
+                    "apply; look it up with a pmt.EmbeddingBag of its own"
+                )
         weights = weights_of([bags[name] for name in self.features.values()])
         if offsets is not None:
             return self._pool(weights, ids, offsets, per_sample_weights)

@@ -74,3 +74,11 @@ def test_bad_input_is_named(ids, offsets, error, message):
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         pmt.EmbeddingBagCollection(*arguments)
+
+
+@pytest.mark.parametrize("option", ["padding_idx", "max_norm"])
+def test_an_option_that_the_collection_would_ignore_is_refused(option):
+    tables = pmt.EmbeddingBagCollection({"user": (5, 2)})
+    setattr(tables.embedding_bags["user"], option, 1)
+    with pytest.raises(pmt.Error, match="'user' has padding_idx or max_norm"):
+        tables(torch.tensor([1]), torch.tensor([0, 1]))

@@ -104,6 +104,13 @@ def test_assigning_data_ties_a_table_in_memory():
     assert torch.embedding(w, torch.tensor(3)).eq(7).all() and other[3].eq(7).all()
 
 
+def test_a_tie_that_a_table_cannot_keep_is_refused():
+    w = pmt.table(20, 4, storage=pmt.Host(lazy=True))
+    with pytest.raises(pmt.Error, match="would not be tied"):
+        w.data = nn.Parameter(torch.ones(20, 4))
+    assert not w.any()
+
+
 def test_tables_that_borrow_the_same_rows_update_them_in_turn():
     tables, rows = [pmt.table(9999, 4).requires_grad_() for _ in range(2)], torch.zeros(9999, 4)
     for w in tables:

@@ -52,6 +52,11 @@ def assign_data(function: Any, tensor: ManagedTensor, value: Tensor) -> None:
             shared = torch.from_dlpack(shared)  # the same memory, as a storage that starts there
         if can_borrow(shared, value.dtype):
             return rebind(tensor, own.store.borrow(shared, own))
+    if type(value) is torch.nn.Parameter:
+        raise Error(
+            f"{own.title} in {own.store!r} cannot share the memory of this parameter, so the two "
+            "would not be tied; give both modules the same parameter, or use .data.copy_()"
+        )
     table = like(tensor._table, rows=rows, dim=dim, dtype=value.dtype)
     wrap(table).copy_(value.detach())
     rebind(tensor, table)

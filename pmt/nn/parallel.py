@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from pmt import internals
 from pmt.errors import Error
 from pmt.internals import pytree
+from pmt.nn import comm_hooks
 from pmt.store.base import Table
 from pmt.store.sharded import Sharded
 from pmt.store.sharded.table import ShardedTable, sharded
@@ -32,6 +33,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     """
 
     shares_tables = True  # and so needs no gradient of a table in torch's own form
+    _other_hook: str | None = None  # the name of a communication hook that may not average
 
     def __init__(self, module: nn.Module, *args: Any, **ddp_options: Any) -> None:
         state = [
@@ -58,10 +60,9 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
             super().__init__(module, *args, **ddp_options)
         finally:
             internals.parameters_of(module).pop(_ANCHOR, None)
-        if by_store and self.process_group.size() != dist.get_world_size():
-            raise Error("all ranks share the tables, so process_group must hold all of them")
 
         self._tables = by_store
+        self._check_group()
         self._owes_mean = False  # whether the next backward pass is to end with averaging
         self._averaging = -1  # the backward pass whose end is already awaited
         self._coo = {id(m.weight) for m in _lookups(module) if m.sparse}
@@ -73,8 +74,11 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     @functools.partial(internals.eager, recursive=False)
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if self._other_hook is not None:  # a table may have been unfrozen since
+            self._check_hook(self._other_hook)
         if not self._tables:
             return super().forward(*inputs, **kwargs)
+        self._check_group()
         syncs = torch.is_grad_enabled() and self.require_backward_grad_sync
         if torch.is_grad_enabled():
             self._owes_mean = syncs
@@ -98,6 +102,28 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
                     if tensor.grad_fn is not None:
                         tensor.register_hook(self._average_at_end)
         return output
+
+    def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
+        """As in torch, but beside tables that train, only for torch's hooks that average."""
+        name = None if comm_hooks.averages(state, hook) else getattr(hook, "__name__", repr(hook))
+        if name is not None:
+            self._check_hook(name)
+        super().register_comm_hook(state, hook)
+        self._other_hook = name
+
+    def _check_hook(self, hook: str) -> None:
+        for name, tensor in self.module.named_parameters():
+            if isinstance(tensor, ManagedTensor) and tensor.requires_grad:
+                raise Error(
+                    f"the communication hook {hook!r} would not see table {name!r}, whose gradient "
+                    "is always the mean over all ranks. Use no hook, or one of torch's that "
+                    "average over all ranks, such as allreduce_hook or fp16_compress_hook. For a "
+                    "sum, multiply the loss by the number of ranks"
+                )
+
+    def _check_group(self) -> None:
+        if self._tables and self.process_group.size() != dist.get_world_size():
+            raise Error("all ranks share the tables, so process_group must hold all of them")
 
     def join(self, *args: Any, **kwargs: Any) -> NoReturn:
         self.join_hook()

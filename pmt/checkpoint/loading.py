@@ -11,10 +11,18 @@ from torch.optim import Optimizer
 
 from pmt import atomic, trainers
 from pmt.checkpoint import live
-from pmt.checkpoint.folder import open_checkpoint
+from pmt.checkpoint.chunks import Chunk, SavedTable
+from pmt.checkpoint.folder import Checkpoint, open_checkpoint
 from pmt.checkpoint.manifest import again_if_replaced
 from pmt.checkpoint.places import PathLike, Place, place_at
 from pmt.checkpoint.plan import Plan
+from pmt.trainers import messages
+
+# The first rank opens a checkpoint and describes it to the others, who need not see its files.
+messages.register(Checkpoint)
+messages.register(SavedTable)
+messages.register(Chunk)
+messages.register(Place, lambda place: [str(place)], place_at)
 
 
 def load(
@@ -41,7 +49,7 @@ def _load(folder: Place, model: nn.Module, optimizers: list[Optimizer], strict: 
     stores = live.stores_of(state.values())
     for store in stores:
         trainers.restore(store, [], lambda: None)  # so that state can be made on new shards
-    checkpoint = trainers.once(stores, partial(open_checkpoint, folder))
+    checkpoint = trainers.once(stores, partial(open_checkpoint, folder), "load a checkpoint")
 
     plan = Plan(folder, checkpoint.manifest, strict)
     plan.match_model(model, state, checkpoint.model)

@@ -18,10 +18,10 @@ from pmt.checkpoint.places import Digest, PathLike, Place, place_at
 from pmt.checkpoint.tensor_file import Stream
 from pmt.errors import CheckpointError
 from pmt.store.base import Table
-from pmt.store.sharded import Sharded
 from pmt.tensor import ManagedTensor, table_of
 
 _TENSORS = "tensors.safetensors"
+_PURPOSE = "save a checkpoint"
 
 
 def save(
@@ -43,9 +43,6 @@ def save(
     state = {live.plain_name(name): v for name, v in model.state_dict(keep_vars=True).items()}
     folder = place_at(path)
     optimizers = [_optimizer_state(model, each) for each in live.as_list(optimizer)]
-    has_spread = any(map(spread.is_spread, state.values()))
-    if has_spread:
-        state, optimizers = spread.gathered((state, optimizers))
 
     def write() -> None:
         check_whole(live.as_list(optimizer))
@@ -65,9 +62,12 @@ def save(
             raise CheckpointError(f"cannot save to {folder}: {error}") from error
 
     stores = live.stores_of(state.values())
-    if has_spread and not any(isinstance(store, Sharded) for store in stores):
-        return spread.in_first_rank(write)
-    trainers.once(stores, write)
+    if not any(map(spread.is_spread, state.values())):
+        return trainers.once(stores, write, _PURPOSE)
+    # A rank that came alone would pair its gathering with whatever collective the others are in.
+    with trainers.all_ranks(stores, _PURPOSE) as once:
+        state, optimizers = spread.gathered((state, optimizers))
+        once(write)
 
 
 def _optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:

@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor
 
 from pmt.internals import pytree
-from pmt.store.sharded.worker import portable
-from pmt.trainers.meetings import attempt
 
 
 def is_spread(value: object) -> bool:
@@ -40,12 +36,3 @@ def like(model: Any, whole: Any) -> Any:
     from torch.distributed.tensor import distribute_tensor
 
     return distribute_tensor(whole.clone(), model.device_mesh, model.placements, src_data_rank=None)
-
-
-def in_first_rank(action: Callable[[], None]) -> None:
-    """Run an action in the first rank. All wait for it, and raise what it raises."""
-    error = attempt(action) if dist.get_rank() == 0 else None
-    message = [error and portable(error)]
-    dist.broadcast_object_list(message, 0)
-    if failure := error or message[0]:
-        raise failure

@@ -7,12 +7,13 @@ its request to the shards, which act once when they have every trainer's (a poll
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 import threading
 import warnings
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from pmt.errors import Error
@@ -21,8 +22,10 @@ from pmt.store.init import ZEROS
 from pmt.store.sharded import Sharded, connect
 from pmt.store.sharded.polls import OutOfStep, Seat
 from pmt.store.sharded.session import Handle, Links, Session, by_shard
+from pmt.store.sharded.store import TIMEOUT
 from pmt.store.sharded.table import ShardedTable, sharded
 from pmt.store.sharded.team import Change, SharedTable, Team
+from pmt.trainers import watchdog
 from pmt.trainers.ballots import ballots
 from pmt.trainers.meetings import Meetings, attempt
 
@@ -32,6 +35,10 @@ _WAITING = "still waiting for the other trainers; all of them must call pmt.save
 
 
 class Coordinator(Meetings, Team):
+    @staticmethod
+    def expect() -> None:
+        watchdog.start()
+
     def open(
         self, settings: str, start: Callable[[], Any], reach: Callable[[Any, int], Links]
     ) -> Session:
@@ -48,11 +55,16 @@ class Coordinator(Meetings, Team):
         near = self.meet(None, "reach the shards", note)
         vars(self).setdefault("near", all(near))  # set only once, since it affects rounding
         assert isinstance(links, Links)
-        return Session(links, self.rank, self.size)
+        session = Session(links, self.rank, self.size)
+        if self.size > 1:  # this also keeps the shards for the others, if rank 0 drops its storage
+            self._session = session
+        return session
 
     def part(self, session: Session) -> None:
-        if sys.exception() is None:  # after an error, the others may never reach the barrier
-            self.end(session)
+        # After an error, the others may never reach the barrier.
+        if sys.exception() is None and watchdog.has_peers():
+            self.meet(session, "close the storage", despite_loss=True)
+            self.end()
 
     def create(self, settings: str, table: SharedTable, allocate: Callable[[], None]) -> None:
         session, purpose = table.handle.session, f"make a table of {settings}"
@@ -155,13 +167,13 @@ class Coordinator(Meetings, Team):
         self, session: Session, purpose: str, method: str, votes: Sequence[tuple[Any, ...]]
     ) -> tuple[int, list[Any]]:
         """Send each shard this trainer's vote, and return the turn's number and the answers."""
-        turn = next(session.turns)
-        seat: Seat = turn, self.rank, self.size, purpose
-        try:
-            return turn, session.call([(s, (method, seat, *vote)) for s, vote in enumerate(votes)])
-        except OutOfStep:
-            pass
-        self.meet(session, purpose, turn=turn)  # raises an error that names both purposes
+        with self.polling(purpose):
+            turn = next(session.turns)
+            seat: Seat = turn, self.rank, self.size, purpose
+            calls = [(shard, (method, seat, *vote)) for shard, vote in enumerate(votes)]
+            with contextlib.suppress(OutOfStep):
+                return turn, session.call(calls)
+            self.meet(session, purpose, turn=turn)  # raises an error that names both purposes
         raise AssertionError("the trainers' purposes differ")
 
     def average(
@@ -210,25 +222,45 @@ def coordinator_of(store: Sharded) -> Coordinator:
     return store.team
 
 
-def once(stores: Sequence[Store], action: Callable[[], T]) -> T:
-    """Run an action in one of the trainers that share any of the stores. All get its outcome."""
+def once(stores: Sequence[Store], action: Callable[[], T], purpose: str = "act once for all") -> T:
+    """Run an action in one of the trainers that share any of the stores. All get its outcome.
+
+    Its result must be of the types that `messages` knows.
+    """
     for store in stores:
         if isinstance(store, Sharded):
-            action = functools.partial(_once, store, action)
+            action = functools.partial(_once, store, action, purpose)
     return action()
 
 
-def _once(store: Sharded, action: Callable[[], T]) -> T:
+def _once(store: Sharded, action: Callable[[], T], purpose: str) -> T:
     team = coordinator_of(store)
     if team.alone:
         return action()
     reminder = threading.Timer(store.timeout, warnings.warn, [_WAITING])
     reminder.start()
     try:
-        team.arrive(store.session, "act once for all", despite_loss=True)
+        team.arrive(store.session, purpose, despite_loss=True)
     finally:
         reminder.cancel()
     return team.first(store.session, action)
+
+
+@contextlib.contextmanager
+def all_ranks(
+    stores: Sequence[Store], purpose: str
+) -> Iterator[Callable[[Callable[[], Any]], Any]]:
+    """Enter a block with all ranks, or raise. It gives a `once` that needs no sharded store."""
+    if any(isinstance(store, Sharded) for store in stores):
+        once(stores, lambda: None, purpose)
+        yield functools.partial(once, stores, purpose=purpose)
+        return
+    team = Meetings(TIMEOUT, purpose)
+    try:
+        team.meet(None, purpose)
+        yield functools.partial(team.first, None)
+    finally:
+        team.end()
 
 
 def restore(store: Store, tables: Sequence[Table], action: Callable[[], None]) -> None:

@@ -30,6 +30,7 @@ from pmt.errors import ShardError
 from pmt.store.sharded import embedded
 from pmt.store.sharded.actors import cores_by_node
 from pmt.store.sharded.worker import portable
+from pmt.trainers import watchdog
 
 T = TypeVar("T")
 
@@ -46,12 +47,15 @@ def fit(function: Callable[[], T], trainers: int, gpus: float) -> T:
     def train() -> Any:
         with contextlib.suppress(OSError):  # another node need not have that folder
             os.chdir(folder)
+        watchdog.start()
         try:
             result = function()
             # As bytes, since Ray Train refuses a result that holds a tensor.
             return cloudpickle.dumps(result) if dist.get_rank() == 0 else None
         except Exception as error:
             raise _Failed(time.time(), portable(error)) from None
+        finally:
+            watchdog.finished.set()
 
     # A trainer asks for less than one CPU only where there are too few, as on a laptop.
     cpus = sum(map(int, cores_by_node().values())) or trainers  # an autoscaler may yet add some

@@ -3,9 +3,7 @@
 import contextlib
 import copy
 import os
-import sys
-from datetime import timedelta
-from functools import partial
+from functools import partial, wraps
 from types import SimpleNamespace
 from unittest import mock
 
@@ -13,38 +11,18 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import debugging_hooks, default_hooks
 
 import pmt
-from pmt.store.sharded import connect
 from pmt.trainers import once
+from tests.sharded.trainers import two_trainers  # noqa: F401
 
 pytestmark = pytest.mark.slow
 
 
-class Trainer:
-    def __init__(self, rank, rendezvous):
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-        options = {"rank": rank, "world_size": 2, "timeout": timedelta(seconds=120)}
-        dist.init_process_group("gloo", f"file://{rendezvous}", **options)
-        self.storage = pmt.Sharded(2, by="row")
-
-    def run(self, function, by):
-        torch.manual_seed(0)
-        self.storage.by = by
-        return function(dist.get_rank(), self.storage)
-
-
 @pytest.fixture(scope="module")
-def both(tmp_path_factory):
-    """Calls `function(rank, storage)` in two trainers, which start faster than Ray Train's do."""
-    import ray
-
-    connect()
-    rendezvous = tmp_path_factory.mktemp("gloo") / "store"
-    trainers = [ray.remote(num_cpus=0)(Trainer).remote(rank, rendezvous) for rank in range(2)]
-    yield lambda check, by="row": ray.get([t.run.remote(check, by) for t in trainers], timeout=150)
-    for trainer in trainers:
-        ray.kill(trainer)
+def both(two_trainers):  # noqa: F811
+    return two_trainers()
 
 
 class Model(nn.Module):
@@ -190,9 +168,7 @@ def test_a_step_has_at_most_two_small_all_reduces(both, optimizer, by):
         for step in range(3):
             with (
                 mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce,
-                mock.patch.object(
-                    dist, "all_gather_object", wraps=dist.all_gather_object
-                ) as gather,
+                mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather,
             ):
                 with model.no_sync():
                     model(ids_for(rank, step)).backward()
@@ -428,3 +404,100 @@ def test_once_runs_in_one_trainer_and_tells_all(both):
 
     first, second = both(check)
     assert first == second
+
+
+def test_a_communication_hook_that_may_not_average_is_refused(both):
+    def check(rank, storage):
+        def add_up(state, bucket):
+            future = dist.all_reduce(bucket.buffer(), async_op=True).get_future()
+            return future.then(lambda done: done.value()[0])
+
+        model, half = twins(storage)[1], [dist.new_group([r]) for r in range(2)][rank]
+        for state, hook in [
+            (None, add_up),
+            (None, default_hooks.fp16_compress_wrapper(add_up)),
+            (None, wraps(default_hooks.allreduce_hook)(lambda *given: add_up(*given))),
+            (None, debugging_hooks.noop_hook),
+            (half, default_hooks.allreduce_hook),
+        ]:
+            with pytest.raises(pmt.Error, match=r"hook .* table 'common\.weight'"):
+                model.register_comm_hook(state, hook)
+        with pytest.raises(pmt.Error, match="hook"):
+            model._register_fused_optim(torch.optim.SGD, 0.1)
+
+        tables = nn.ModuleList([model.module.common, model.module.rare]).requires_grad_(False)
+        model.register_comm_hook(None, add_up)
+        model(ids_for(rank)).backward()
+        tables.requires_grad_(True)
+        with pytest.raises(pmt.Error, match="add_up"):
+            model(ids_for(rank))
+
+    both(check)
+
+
+def test_torchs_hooks_that_average_work(both):
+    def check(rank, storage):
+        for register in [
+            lambda m: m.register_comm_hook(None, default_hooks.allreduce_hook),
+            lambda m: m.register_comm_hook(dist.group.WORLD, default_hooks.fp16_compress_hook),
+            lambda m: m.register_comm_hook(
+                None, default_hooks.fp16_compress_wrapper(default_hooks.allreduce_hook)
+            ),
+            lambda m: m._register_builtin_comm_hook(dist.BuiltinCommHookType.ALLREDUCE),
+        ]:
+            models = twins(storage)
+            for model in models:
+                register(model)
+                model(ids_for(rank)).backward()
+            torch.testing.assert_close(
+                *([dense(p.grad) for p in m.parameters()] for m in models), rtol=2e-3, atol=2e-3
+            )
+
+    both(check)
+
+
+def test_nothing_from_another_trainer_is_unpickled(both, tmp_path):
+    def check(rank, _):
+        from torch.distributed.fsdp import fully_shard
+
+        class Refusal(LookupError):
+            def __init__(self, *, code):
+                super().__init__(f"refused with {code}")
+                self.code = code
+
+        def refuse(module, args):
+            if rank == 1:
+                raise Refusal(code=7)
+
+        unpickle = mock.patch.object(
+            dist.distributed_c10d, "_tensor_to_object", side_effect=AssertionError("unpickled")
+        )
+        with unpickle, pmt.Sharded(1, pmt.Host(lazy=True)) as storage:
+            model = twins(storage)[1]
+            model.module.tied = model.module.head
+            optimizer = pmt.optim.Adagrad(model.parameters(), lr=0.1)
+            extra = {"step": 1, (2, 3): [torch.arange(3), float("inf")]}
+            for name, base in [("base", None), ("delta", tmp_path / "base")]:
+                model(ids_for(rank)).backward()
+                optimizer.step()
+                pmt.save(tmp_path / name, model, optimizer, extra=extra, base=base)
+            saved = [dense(p).clone() for p in model.parameters()]
+            optimizer.step()
+            # Only the first rank has to see the files.
+            path = tmp_path / ("nowhere" if rank else "delta")
+            torch.testing.assert_close(pmt.load(path, model, optimizer), extra)
+            torch.testing.assert_close(
+                [dense(p) for p in model.parameters()], saved, rtol=0, atol=0
+            )
+            with pytest.raises(pmt.CheckpointError, match="no checkpoint"):
+                pmt.load(tmp_path / "nowhere", model)
+            with (
+                model.module.register_forward_pre_hook(refuse),
+                pytest.raises(Refusal, match="refused with 7") as caught,
+            ):
+                model(ids_for(rank))
+            assert caught.value.code == 7
+            with pytest.raises(pmt.CheckpointError, match="something other than a checkpoint"):
+                pmt.save(tmp_path, fully_shard(nn.Linear(4, 6)))
+
+    both(check)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+import secrets
 import socket
 import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import ray
 import torch
@@ -18,11 +19,16 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from pmt.errors import ShardError
 from pmt.store.base import Store
 from pmt.store.sharded import channel
+from pmt.store.sharded.team import Fleet
 from pmt.store.sharded.worker import Call, Worker
 
 # A new process must import torch before it can answer, which `timeout` need not allow for.
 START_SECONDS = 120.0
 _SOME_CPU = 0.01  # enough to make an autoscaler add a node
+_NAMESPACE = "pmt"  # one for all jobs, since under torchrun each trainer is a Ray job of its own
+
+# Ray ends an actor with its owner's last handle, so those wait here until `find` hands them over.
+_unclaimed: dict[str, Any] = {}
 
 
 class Shard:
@@ -60,14 +66,6 @@ class Shard:
         """Answers from a thread of its own, so that a busy shard does not seem lost."""
 
 
-class Fleet(NamedTuple):
-    """Running shards, as the trainer that started them describes them to the others."""
-
-    actors: list[Any]
-    node_ids: list[str]
-    addresses: list[str]
-
-
 def start(num_shards: int, on: Store, resources: Mapping[str, float], timeout: float) -> Fleet:
     resources = {name: amount for name, amount in resources.items() if amount}
     while True:
@@ -96,6 +94,7 @@ def _start_on(
         "num_gpus": custom.pop("GPU", 0),
         "memory": custom.pop("memory", None),
         "resources": custom,
+        "namespace": _NAMESPACE,
         "max_restarts": 0,
         "max_task_retries": 0,
         "concurrency_groups": {"ping": 1},
@@ -103,17 +102,24 @@ def _start_on(
     }
     actor, store, crowd = ray.remote(**options)(Shard), pickle.dumps(on), Counter(nodes)
     actors: list[Any] = []
-    opening = []
+    names, opening = [f"shard-{secrets.token_hex(16)}" for _ in nodes], []
     try:
-        for node in nodes:
+        for name, node in zip(names, nodes, strict=True):
             place = NodeAffinitySchedulingStrategy(node, soft=False)
-            actors.append(actor.options(scheduling_strategy=place).remote())
+            actors.append(actor.options(name=name, scheduling_strategy=place).remote())
             threads = resources.get("CPU") or cores.get(node, 1) / crowd[node]
             opening.append(actors[-1].open.remote(store, max(1, int(threads))))
-        return Fleet(actors, nodes, _started(opening, timeout))
+        addresses = _started(opening, timeout)
     except BaseException:
         kill(actors)
         raise
+    _unclaimed.update(zip(names, actors, strict=True))
+    return Fleet(names, nodes, addresses)
+
+
+def find(name: str) -> Any:
+    """A shard's handle. It comes from Ray, since the trainers' own messages cannot hold one."""
+    return _unclaimed.pop(name, None) or ray.get_actor(name, _NAMESPACE)
 
 
 def cores_by_node() -> dict[str, float]:

@@ -15,8 +15,9 @@ from ray.exceptions import ActorUnavailableError, RayError
 
 from pmt.errors import ShardError
 from pmt.store.sharded import arena, channel
-from pmt.store.sharded.actors import START_SECONDS, Fleet, kill
+from pmt.store.sharded.actors import START_SECONDS, find, kill
 from pmt.store.sharded.session import Links
+from pmt.store.sharded.team import Fleet
 from pmt.store.sharded.wire import Parcel, Shared, Unpacker
 from pmt.store.sharded.worker import Call
 
@@ -26,8 +27,12 @@ _SOFTLY = 1
 
 class RayLinks(Links):
     def __init__(self, fleet: Fleet, rank: int, timeout: float) -> None:
-        self._actors, self.nodes, self._addresses = fleet
+        names, self.nodes, self._addresses = fleet
         self._rank, self._timeout = rank, timeout
+        self._actors: list[Any] = []
+        for shard, name in enumerate(names):
+            with self._reaching(shard):
+                self._actors.append(find(name))
         self._here = ray.get_runtime_context().get_node_id()
         self._arena = arena.Arena() if arena.AVAILABLE and self._here in self.nodes else None
         self._channels = [self._connect(shard) for shard in range(len(self.nodes))]

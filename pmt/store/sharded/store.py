@@ -27,6 +27,8 @@ from pmt.store.sharded.worker import Call
 
 T = TypeVar("T")
 
+TIMEOUT = 60.0
+
 _CLOSED = "this Sharded storage has been closed, and its tables ended with it"
 _REPLACED = (
     "this table was lost with its shards, and pmt.load did not restore it; "
@@ -46,14 +48,14 @@ class Sharded(Store):
     initialised by then, its ranks share them.
     """
 
-    find_team: ClassVar[Callable[[], Team]]  # set by `pmt.trainers`, which is a layer above
+    team_type: ClassVar[type[Team]]  # set by `pmt.trainers`, which is a layer above
 
     def __init__(
         self,
         num_shards: int,
         on: Store | None = None,
         by: Literal["row", "table", "auto"] = "auto",
-        timeout: float = 60.0,
+        timeout: float = TIMEOUT,
         *,
         resources: Mapping[str, float] | None = None,
     ) -> None:
@@ -72,6 +74,7 @@ class Sharded(Store):
         self._closed = False
         self._starting = threading.RLock()
         self._placed: weakref.WeakSet[ShardedTable] = weakref.WeakSet()
+        Sharded.team_type.expect()
 
     def __repr__(self) -> str:
         return f"Sharded({self.num_shards}, on={self.on!r}, by={self.by!r})"
@@ -102,7 +105,7 @@ class Sharded(Store):
 
     @functools.cached_property
     def team(self) -> Team:
-        return Sharded.find_team()
+        return Sharded.team_type(self.timeout)
 
     @property
     def session(self) -> Session:

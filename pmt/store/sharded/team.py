@@ -52,10 +52,27 @@ class Change(NamedTuple):
     checks: Calls = ()  # run first and change no value; if they pass, `calls` cannot fail
 
 
+class Fleet(NamedTuple):
+    """Running shards, as the trainer that started them describes them to the others."""
+
+    names: list[str]  # by which Ray finds the actors
+    node_ids: list[str]
+    addresses: list[str]
+
+
 class Team(ABC):
     """The trainers of one store. They all call these methods in the same order."""
 
     near: bool  # whether they and the shards all started on one node
+
+    @abstractmethod
+    def __init__(self, timeout: float) -> None:
+        """Wait for all trainers. A wait for one that is blocked elsewhere ends within `timeout`."""
+
+    @staticmethod
+    @abstractmethod
+    def expect() -> None:
+        """Note, without waiting, that this trainer has a store whose team may form later."""
 
     @abstractmethod
     def open(

@@ -1,0 +1,83 @@
+"""A barrier in torch.distributed's store, which needs no process group and can be called off.
+
+The ranks pass it before they make a group. Torch's `new_group` cannot be called off, and one
+rank's extra call would pair up with the others' next one.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+
+import torch.distributed as dist
+
+from pmt.errors import Error, ShardError
+from pmt.trainers import collectives, watchdog
+from pmt.trainers.watchdog import Wait
+
+_TEAM = -1
+_PASSED = "passed"
+
+
+def assemble(purpose: str, timeout: float) -> int:
+    """Wait for all ranks, and return the number of the group that they are about to make."""
+    number = dist.get_pg_count()
+    try:
+        watchdog.start()
+        attempts = (Wait(_TEAM, [number, n], False, purpose) for n in itertools.count())
+        wait = next(each for each in attempts if _verdict(each) in (None, _PASSED))
+        try:
+            _wait(wait, timeout)
+        except KeyboardInterrupt:
+            _decide(wait, f"trainer {dist.get_rank()} was interrupted as it came to {purpose}")
+            raise
+        verdict = _verdict(wait)
+    except dist.DistError as error:
+        raise ShardError(f"another trainer is lost, as this one came to {purpose}") from error
+    if verdict != _PASSED:
+        raise Error(verdict)
+    return number
+
+
+def _wait(wait: Wait, timeout: float) -> None:
+    if collectives.default_store().add(_key(wait, "present"), 1) >= dist.get_world_size():
+        _decide(wait, _PASSED)
+    deadline, pause = time.monotonic() + 0.9 * timeout, 0.001
+    with watchdog.waiting(wait, timeout):
+        while _verdict(wait) is None:
+            time.sleep(pause := min(2 * pause, 0.05))
+            if time.monotonic() > deadline:
+                deadline = math.inf
+                _give_up_on_unwatched(wait)
+
+
+def _give_up_on_unwatched(wait: Wait) -> None:
+    """A rank that has no watchdog yet cannot say whether it is blocked, so it gets a time limit.
+
+    The first rank is exempt, since it is the one that works alone, as in preparing data.
+    """
+    if late := [rank for rank in range(1, dist.get_world_size()) if not watchdog.is_watched(rank)]:
+        _decide(
+            wait,
+            f"trainer {dist.get_rank()} wants to {wait.purpose}, but trainer {late[0]} did not come "
+            f"in time; {watchdog.RULE}. If it is only slow, call torch.distributed.barrier() first",
+        )
+
+
+def _key(wait: Wait, name: str) -> str:
+    number, attempt = wait.position
+    return f"pmt/gate/{number}/{attempt}/{name}"
+
+
+def _verdict(wait: Wait) -> str | None:
+    store, key = collectives.default_store(), _key(wait, "verdict")
+    return store.get(key).decode() if store.check([key]) else None
+
+
+def _decide(wait: Wait, verdict: object) -> None:
+    """End an attempt. Only its first verdict counts, so all ranks get the same."""
+    collectives.default_store().compare_set(_key(wait, "verdict"), "", str(verdict))
+
+
+watchdog.answers[_TEAM] = _decide

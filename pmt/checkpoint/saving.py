@@ -14,11 +14,12 @@ from pmt.checkpoint import live, spread, tensor_file, transfer, tree
 from pmt.checkpoint.commit import Draft
 from pmt.checkpoint.folder import FORMAT, Chain, mark_of, read_chain, staging
 from pmt.checkpoint.manifest import again_if_replaced
-from pmt.checkpoint.places import Digest, PathLike, Place, place_at
+from pmt.checkpoint.places import Digest, Directory, PathLike, Place, place_at
 from pmt.checkpoint.tensor_file import Stream
 from pmt.errors import CheckpointError
 from pmt.store.base import Table
 from pmt.tensor import ManagedTensor, table_of
+from pmt.trainers import home
 
 _TENSORS = "tensors.safetensors"
 _PURPOSE = "save a checkpoint"
@@ -56,6 +57,12 @@ def save(
         reference = previous and FORMAT.refer(folder, previous.links)
         try:
             with staging(folder) as draft:
+                if isinstance(draft.data, Directory) and not home.sees(draft.data.path):
+                    raise CheckpointError(
+                        f"the node that called pmt.launch had no room for the first trainer, and "
+                        f"does not see that trainer's {folder}; save to a bucket or a shared file "
+                        "system, or launch from a node with a free CPU"
+                    )
                 written = contents.write(draft, previous)
                 draft.commit({"base": reference, **written, **trees})
         except OSError as error:

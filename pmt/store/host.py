@@ -11,6 +11,7 @@ from typing import Any
 
 from pmt.errors import Error
 from pmt.store.base import Spec
+from pmt.store.local import ceiling
 from pmt.store.local.memory import Memory, Ram
 from pmt.store.local.store import LocalStore
 
@@ -42,15 +43,15 @@ class Host(LocalStore):
 
     def _allocate_dense(self, spec: Spec) -> Memory:
         size = spec.rows * spec.dim * spec.dtype.itemsize
-        if size < ALWAYS_FITS:
-            return Ram(size)
         what = f"a table of {spec.rows:,} x {spec.dim}"
         check_room(what, size)
         try:
             memory = Ram(size)
         except OSError:  # a limit on the address space
             raise _too_large(what, size) from None
-        _promised[memory] = size
+        ceiling.take(memory, what=what)
+        if size >= ALWAYS_FITS:
+            _promised[memory] = size
         return memory
 
 
@@ -82,10 +83,16 @@ class _Growing(Ram):
     def __init__(self, size: int) -> None:
         _check_free(size)
         super().__init__(size)
+        ceiling.take(self)
 
     def grow(self, size: int) -> None:
-        _check_free(size - len(self.data()))
+        _check_free(size - (before := self.size()))
         super().grow(size)
+        try:
+            ceiling.take(self, before)
+        except Error:
+            super().grow(before)  # which gives the new pages back
+            raise
 
 
 def _check_free(size: int) -> None:

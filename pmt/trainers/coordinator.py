@@ -205,7 +205,7 @@ class Coordinator(Meetings, Team):
 
 
 def _find_nodes() -> set[str]:
-    from pmt.store.sharded.actors import cores_by_node
+    from pmt.store.sharded.nodes import cores_by_node
 
     connect()
     return set(cores_by_node())

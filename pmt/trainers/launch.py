@@ -20,7 +20,8 @@ def launch(
     inside `function`. Rank 0 runs on this node if that has a free CPU.
 
     With `gpus=1`, each trainer gets a GPU of its own as its current CUDA device, and NCCL carries
-    the tensors there. With a fraction, trainers share GPUs and gloo carries all tensors.
+    the tensors there. With a fraction, they are spread evenly over the idle GPUs, and gloo carries
+    all tensors.
 
     If the program has not initialised Ray, this connects to the cluster at `address` or at
     RAY_ADDRESS, or else starts a private Ray. An exception in a trainer is raised here, and a

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import ipaddress
 import math
 import os
 import socket
 import sys
 import tempfile
 import time
-import warnings
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -27,10 +25,9 @@ from ray.train.torch import TorchConfig, TorchTrainer
 from ray.train.torch.config import _TorchBackend
 
 from pmt.errors import ShardError
-from pmt.store.sharded import embedded
-from pmt.store.sharded.actors import cores_by_node
+from pmt.store.sharded import embedded, monitor, nodes
 from pmt.store.sharded.worker import portable
-from pmt.trainers import watchdog
+from pmt.trainers import gpus, home, watchdog
 
 T = TypeVar("T")
 
@@ -41,13 +38,17 @@ class _Failed(Exception):
     """Carries a trainer's exception, and the time of it, through Ray Train."""
 
 
-def fit(function: Callable[[], T], trainers: int, gpus: float) -> T:
-    folder = os.getcwd()
+def fit(function: Callable[[], T], trainers: int, gpu_share: float) -> T:
+    folder, caller, cramped = os.getcwd(), nodes.here(), nodes.is_the_only_choice()
 
     def train() -> Any:
         with contextlib.suppress(OSError):  # another node need not have that folder
             os.chdir(folder)
+        home.node = None if nodes.here() == caller else caller
+        nodes.stands_alone = cramped
         watchdog.start()
+        if dist.get_rank() == 0:  # which starts the shards, and so needs the rest of each GPU
+            gpus.release(blocks)
         try:
             result = function()
             # As bytes, since Ray Train refuses a result that holds a tensor.
@@ -58,24 +59,32 @@ def fit(function: Callable[[], T], trainers: int, gpus: float) -> T:
             watchdog.finished.set()
 
     # A trainer asks for less than one CPU only where there are too few, as on a laptop.
-    cpus = sum(map(int, cores_by_node().values())) or trainers  # an autoscaler may yet add some
+    cpus = (
+        sum(map(int, nodes.cores_by_node().values())) or trainers
+    )  # an autoscaler may yet add some
     share = math.floor(1000 / math.ceil(trainers / cpus)) / 1000
-    resources = {"CPU": share, "GPU": gpus}
-    if gpus:
-        _check_gpus(trainers, gpus)
+    resources = {"CPU": share, "GPU": gpu_share}
+    if cramped:
+        resources.update(CPU=0, memory=1)  # Ray places nothing that asks for nothing
+    if gpu_share:
+        gpus.check(trainers, gpu_share)
     # NCCL refuses two ranks on one GPU.
-    backend = "cpu:gloo,cuda:nccl" if gpus == 1 and dist.is_nccl_available() else "gloo"
+    backend = "cpu:gloo,cuda:nccl" if gpu_share == 1 and dist.is_nccl_available() else "gloo"
     # Ray's preemption watcher is one more actor to start, and pmt does not use its warnings.
     unwatched = mock.patch.dict(os.environ, RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0")
     quiet: Any = {"logging_config": LoggingConfig("CRITICAL")}  # errors are raised, not logged too
     places: Any = {"label_selector": [_this_node(resources)] + [{}] * (trainers - 1)}
-    with unwatched, tempfile.TemporaryDirectory(prefix="pmt-") as storage:
+    with (
+        unwatched,
+        tempfile.TemporaryDirectory(prefix="pmt-") as storage,
+        gpus.spread(trainers, resources) as blocks,
+    ):
         trainer = _Trainer(
             train,
             torch_config=_Config(backend),
             scaling_config=ScalingConfig(
                 num_workers=trainers,
-                use_gpu=gpus > 0,
+                use_gpu=gpu_share > 0,
                 resources_per_worker=resources,
                 placement_strategy="SPREAD",
                 **places,
@@ -93,25 +102,10 @@ def fit(function: Callable[[], T], trainers: int, gpus: float) -> T:
             raise
 
 
-def _check_gpus(trainers: int, gpus: float) -> None:
-    """Ray Train would wait for missing GPUs for ever, and in silence."""
-    present = int(ray.cluster_resources().get("GPU", 0))
-    if present * int(1 / gpus) >= trainers:
-        return
-    problem = f"Ray has {present} GPUs, too few for {trainers} trainers with gpus={gpus:g}"
-    if _is_on_loopback():  # no other node can join
-        raise ShardError(problem)
-    warnings.warn(f"{problem}; waiting for more nodes to join", stacklevel=4)
-
-
-def _is_on_loopback() -> bool:
-    return ipaddress.ip_address(ray.util.get_node_ip_address()).is_loopback
-
-
 def _this_node(needed: dict[str, float]) -> dict[str, str]:
     """A label selector for this node, so that rank 0 writes checkpoints to the caller's disk."""
-    node = ray.get_runtime_context().get_node_id()
-    free = ray._private.state.available_resources_per_node().get(node, {})
+    node = nodes.here()
+    free = nodes.free_resources().get(node, {})
     fits = all(free.get(name, 0) >= amount for name, amount in needed.items())
     return {"ray.io/node-id": node} if fits else {}
 
@@ -120,7 +114,7 @@ def _cause(failures: dict[int, Exception]) -> BaseException:
     """One trainer's failure makes the others fail too, so pick the one that came first."""
     for rank, failure in failures.items():
         if not isinstance(failure, _Failed):
-            return ShardError(f"trainer {rank} is lost: {str(failure).strip().splitlines()[-1]}")
+            return ShardError(f"trainer {rank} is lost: {monitor.reason_in(failure)}")
     raised = sorted((failure.args for failure in failures.values()), key=lambda args: args[0])
     return min((error for _, error in raised), key=lambda error: isinstance(error, ShardError))
 
@@ -154,33 +148,33 @@ class _Backend(_TorchBackend):
     """Ray's own backend lets torch's TCPStore, which has no password, listen on all addresses."""
 
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        nodes = worker_group.execute(lambda: ray.get_runtime_context().get_node_id())
+        ids = worker_group.execute(nodes.here)
         place = worker_group.execute_single(0, _open_rendezvous)
-        run, ranks = worker_group.execute_single_async, range(len(nodes))
-        ray.get([run(rank, _join, place, rank, nodes, backend_config) for rank in ranks])
+        run, ranks = worker_group.execute_single_async, range(len(ids))
+        ray.get([run(rank, _join, place, rank, ids, backend_config) for rank in ranks])
 
 
 def _open_rendezvous() -> str | tuple[str, int]:
     """Open a port on this node's address. If Ray is on loopback, give a file's path instead."""
     global _listener
-    if _is_on_loopback():  # a TCPStore would also ask DNS for its peers' names
+    if nodes.is_on_loopback():  # a TCPStore would also ask DNS for its peers' names
         return os.path.join(tempfile.mkdtemp(dir=embedded.session_folder()), "rendezvous")
     host = ray.util.get_node_ip_address()
     _listener = socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0])
     return _listener.getsockname()[:2]
 
 
-def _join(place: str | tuple[str, int], rank: int, nodes: list[str], config: Any) -> None:
+def _join(place: str | tuple[str, int], rank: int, ids: list[str], config: Any) -> None:
     # Ray would give a trainer one thread, for the one CPU that it asked for.
-    cpus = cores_by_node()[nodes[rank]]
-    torch.set_num_threads(max(1, int(cpus) // nodes.count(nodes[rank])))
-    size, timeout, node = len(nodes), timedelta(seconds=config.timeout_s), nodes[rank]
+    cpus = nodes.cores_by_node()[ids[rank]]
+    torch.set_num_threads(max(1, int(cpus) // ids.count(ids[rank])))
+    size, timeout, node = len(ids), timedelta(seconds=config.timeout_s), ids[rank]
     numbers = {
         "RANK": rank,
         "WORLD_SIZE": size,
-        "LOCAL_RANK": nodes[:rank].count(node),
-        "LOCAL_WORLD_SIZE": nodes.count(node),
-        "GROUP_RANK": list(dict.fromkeys(nodes)).index(node),
+        "LOCAL_RANK": ids[:rank].count(node),
+        "LOCAL_WORLD_SIZE": ids.count(node),
+        "GROUP_RANK": list(dict.fromkeys(ids)).index(node),
     }
     os.environ.update({name: str(number) for name, number in numbers.items()})
     # By default gloo listens on the address of the host name, which on Debian is 127.0.1.1.

@@ -156,6 +156,43 @@ def test_a_run_goes_on_from_its_checkpoint_after_a_lost_trainer(on_cluster, two_
     torch.testing.assert_close(resumed, two_trainers["runs"][0], rtol=0, atol=0)
 
 
+def save_away_from_home(folder):
+    import ray
+
+    def save():
+        pmt.save(folder / "shared", torch.nn.Linear(2, 1))
+        # All nodes here share one disk, so send the other node to a folder that is not there.
+        with mock.patch("os.path.split", lambda path: (f"{path}-elsewhere", "")):
+            pmt.save(folder / "local", torch.nn.Linear(2, 1))
+
+    here = [{"ray.io/node-id": this_node()}]
+    busy = ray.util.placement_group([{"CPU": 1}], bundle_label_selector=here)
+    try:
+        assert busy.wait(30)
+        while ray._private.state.available_resources_per_node()[this_node()].get("CPU"):
+            time.sleep(0.05)
+        pmt.launch(save, 1)
+    finally:
+        ray.util.remove_placement_group(busy)
+
+
+def test_a_checkpoint_that_the_launching_node_would_not_find_is_refused(on_cluster, tmp_path):
+    with pytest.raises(pmt.CheckpointError, match="does not see that trainer's"):
+        on_cluster(save_away_from_home, tmp_path)
+    assert pmt.checkpoint.is_checkpoint(tmp_path / "shared")
+    assert not pmt.checkpoint.is_checkpoint(tmp_path / "local")
+
+
+def test_a_lone_save_is_an_error_once_the_other_trainer_has_finished(on_cluster, tmp_path):
+    def train():
+        model = pmt.Embedding(5, 4, storage=pmt.Sharded(1, timeout=TIMEOUT))
+        if torch.distributed.get_rank() == 0:
+            pmt.save(tmp_path, model)
+
+    with pytest.raises(pmt.Error, match="trainer 1 has finished; every rank must call"):
+        on_cluster(pmt.launch, train, 2)
+
+
 def test_a_cluster_without_room_is_an_error_within_the_timeout(on_cluster):
     def ask_too_much():
         started = time.monotonic()

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 import pmt
+from pmt.tensor import table_of
 from tests.sharded import test_cluster
 from tests.sharded.test_cluster import on_cluster  # noqa: F401
 
@@ -68,6 +69,19 @@ def on_a_gpu():
             return pmt.Host, ()
 
     return Claimed()
+
+
+@pytest.mark.parametrize("share", [0.5, 0.25])
+def test_a_trainer_and_a_shard_share_each_gpu(on_gpus, share):
+    def own_gpus(piece):
+        return os.environ["CUDA_VISIBLE_DEVICES"]
+
+    def places():
+        with pmt.Sharded(2, by="row", timeout=20, resources={"GPU": 1 - share}) as storage:
+            table = pmt.table(2, 1, storage=storage)
+            return gpus_of_all_ranks(), sorted(storage.visit(own_gpus, [table_of(table)]))
+
+    assert on_gpus(lambda: pmt.launch(places, 2, gpus=share)) == ([["0"], ["1"]], ["0", "1"])
 
 
 def test_shards_on_gpus_ask_ray_for_one_each(on_gpus):

@@ -1,4 +1,4 @@
-"""What all ranks must call ends in an error if one calls it alone, and a slow rank is waited for."""
+"""What all ranks must call is an error if one calls it alone, but a slow rank is waited for."""
 
 import time
 

@@ -18,7 +18,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from pmt.errors import ShardError
 from pmt.store.base import Store
-from pmt.store.sharded import channel
+from pmt.store.sharded import channel, monitor
+from pmt.store.sharded.nodes import cores_by_node, here, is_the_only_choice
 from pmt.store.sharded.team import Fleet
 from pmt.store.sharded.worker import Call, Worker
 
@@ -36,6 +37,7 @@ class Shard:
 
     def open(self, store: bytes, threads: int) -> str:
         torch.set_num_threads(threads)
+        monitor.stay_below_threshold()
         self._worker = Worker(pickle.loads(store))
         return ray.util.get_node_ip_address()
 
@@ -122,16 +124,13 @@ def find(name: str) -> Any:
     return _unclaimed.pop(name, None) or ray.get_actor(name, _NAMESPACE)
 
 
-def cores_by_node() -> dict[str, float]:
-    alive = (node for node in ray.nodes() if node["Alive"])
-    return {node["NodeID"]: node["Resources"].get("CPU", 0) for node in alive}
-
-
 def _spread(num_shards: int, timeout: float) -> list[str]:
     """Take the nodes in turn, except those without CPUs: that is how a head is kept free."""
     cores = cores_by_node()
     if nodes := sorted(filter(cores.get, cores)):
         return [nodes[shard % len(nodes)] for shard in range(num_shards)]
+    if is_the_only_choice():
+        return [here()] * num_shards
     try:
         return _reserve(num_shards, {"CPU": _SOME_CPU}, timeout)
     except ShardError:

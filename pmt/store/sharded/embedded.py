@@ -22,7 +22,7 @@ from typing import Any
 from unittest import mock
 
 import ray
-from ray._private import ray_constants, services
+from ray._private import ray_constants, services, utils
 from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
 # Ray adds 70 characters to its folder for a socket's path, which is limited to about 104.
@@ -87,6 +87,8 @@ def _start() -> None:
     with quiet():
         ray.init(
             address="local",
+            # Ray would round half a CPU down to none, and then run nothing that asks for one.
+            num_cpus=max(1, int(utils.get_num_cpus(override_docker_cpu_warning=True))),
             include_dashboard=False,
             logging_level=logging.ERROR,
             object_store_memory=256 << 20,  # rows do not travel through it

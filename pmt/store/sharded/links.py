@@ -11,10 +11,10 @@ from typing import Any
 
 import ray
 import torch
-from ray.exceptions import ActorUnavailableError, RayError
+from ray.exceptions import ActorDiedError, ActorUnavailableError, OutOfMemoryError, RayError
 
 from pmt.errors import ShardError
-from pmt.store.sharded import arena, channel
+from pmt.store.sharded import arena, channel, monitor
 from pmt.store.sharded.actors import START_SECONDS, find, kill
 from pmt.store.sharded.session import Links
 from pmt.store.sharded.team import Fleet
@@ -23,6 +23,7 @@ from pmt.store.sharded.worker import Call
 
 _pause_openmp = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
 _SOFTLY = 1
+_INQUEST_SECONDS = 5
 
 
 class RayLinks(Links):
@@ -61,7 +62,26 @@ class RayLinks(Links):
                 raise ConnectionError("Ray has been shut down")
             yield
         except (RayError, RuntimeError, ValueError, OSError) as error:
-            raise ShardError(f"{self.describe(shard)} is lost: {self._cause(error)}") from error
+            death = self._death(shard) if isinstance(error, ConnectionError) else None
+            cause = self._cause(death or error)
+            raise ShardError(f"{self.describe(shard)} is lost: {cause}") from death or error
+
+    def _death(self, shard: int) -> RayError | None:
+        """Ray's account of why a shard's socket has closed. It comes a moment after the closing."""
+        deadline = time.monotonic() + min(self._timeout / 2, _INQUEST_SECONDS)
+        while ray.is_initialized() and shard < len(self._actors):
+            if (left := deadline - time.monotonic()) <= 0:
+                break
+            try:
+                ray.get(self._actors[shard].ping.remote(), timeout=left)
+            except (ActorUnavailableError, TimeoutError):
+                pass
+            except RayError as error:
+                return error
+            except (RuntimeError, ValueError):  # it was part of an earlier Ray
+                break
+            time.sleep(0.05)
+        return None
 
     def _cause(self, error: Exception) -> str:
         if isinstance(error, BrokenPipeError | ConnectionResetError):
@@ -70,6 +90,8 @@ class RayLinks(Links):
             return f"it gave no sign of life in {self._timeout:g} s"
         if isinstance(error, ActorUnavailableError):
             return "Ray cannot reach it"
+        if isinstance(error, ActorDiedError | OutOfMemoryError):
+            return f"{channel.ENDED}. Ray says: {monitor.reason_in(error)}"
         return str(error).strip().partition("\n")[0].rstrip(".")
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Shared:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from pmt.errors import Error
+from pmt.store import host
 from pmt.store.base import Bags, Ids, Rule, Spec, Stats, Update
 from pmt.store.init import Init
 from pmt.store.local.backward import Backward
@@ -72,7 +73,9 @@ class Worker:
         return table.lazy
 
     def check_room(self, spec: Spec, lazy: bool | None) -> None:
-        self._store.create(spec, lazy=lazy)
+        if not (self._store.lazy if lazy is None else lazy):
+            size = spec.rows * spec.dim * spec.dtype.itemsize
+            host.check_room(f"a table of {spec.rows:,} x {spec.dim}", size)
 
     def alias(self, keys: Sequence[int], original: int) -> None:
         self._held.update(dict.fromkeys(keys, self._held[original]))

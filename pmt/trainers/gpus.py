@@ -1,0 +1,84 @@
+"""Giving trainers their GPUs: checking that there are enough, and spreading shares over them."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import ray
+
+from pmt.errors import ShardError
+from pmt.store.sharded import nodes
+
+_UNITS = 10_000  # Ray counts a resource in these parts of one
+_RESERVE_SECONDS = 10
+
+
+def check(trainers: int, share: float) -> None:
+    """Ray Train would wait for missing GPUs for ever, and in silence."""
+    present = int(ray.cluster_resources().get("GPU", 0))
+    if present * int(1 / share) >= trainers:
+        return
+    problem = f"Ray has {present} GPUs, too few for {trainers} trainers with gpus={share:g}"
+    if nodes.is_on_loopback():  # no other node can join
+        raise ShardError(problem)
+    warnings.warn(f"{problem}; waiting for more nodes to join", stacklevel=4)
+
+
+@contextlib.contextmanager
+def spread(trainers: int, needed: dict[str, float]) -> Iterator[list[Any]]:
+    """Leave room on each idle GPU for only its even share of the trainers.
+
+    Ray fills one GPU before it starts on the next. This gives the placement groups that take up
+    the rest of each. `release` them once the trainers have their places.
+    """
+    cards = _idle_cards(trainers, needed) if 0 < needed["GPU"] <= 0.5 else []
+    room = math.ceil(trainers / len(cards)) * math.ceil(needed["GPU"] * _UNITS) if cards else _UNITS
+    blocks: list[Any] = []
+    fillers: list[Any] = []
+    try:
+        # A filler completes each card for the moment, so that the next block goes on another.
+        for node in cards if room + needed["GPU"] * _UNITS <= _UNITS else ():
+            if not (_reserve(blocks, node, _UNITS - room) and _reserve(fillers, node, room)):
+                release(blocks)  # another job came first, so take what Ray gives
+                break
+        release(fillers)
+        yield blocks
+    finally:
+        release(blocks + fillers)
+
+
+def release(groups: list[Any]) -> None:
+    for group in groups:
+        ray.util.remove_placement_group(group)
+
+
+def _idle_cards(trainers: int, needed: dict[str, float]) -> list[str]:
+    """The node of each GPU, on the nodes that have all GPUs free and enough CPUs for trainers."""
+    free = nodes.free_resources()
+    idle = {
+        node["NodeID"]: int(count)
+        for node in ray.nodes()
+        if (count := node["Resources"].get("GPU"))
+        and free.get(node["NodeID"], {}).get("GPU") == count
+    }
+    while idle:
+        each = math.ceil(trainers / sum(idle.values()))
+        fit = {
+            node: count
+            for node, count in idle.items()
+            if free[node].get("CPU", 0) >= min(trainers, each * count) * needed["CPU"]
+        }
+        if fit == idle:
+            break
+        idle = fit
+    return [node for node, count in idle.items() for _ in range(count)]
+
+
+def _reserve(groups: list[Any], node: str, units: int) -> bool:
+    place = [{"ray.io/node-id": node}]
+    groups.append(ray.util.placement_group([{"GPU": units / _UNITS}], bundle_label_selector=place))
+    return bool(groups[-1].wait(_RESERVE_SECONDS))

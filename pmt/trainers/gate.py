@@ -60,8 +60,8 @@ def _give_up_on_unwatched(wait: Wait) -> None:
     if late := [rank for rank in range(1, dist.get_world_size()) if not watchdog.is_watched(rank)]:
         _decide(
             wait,
-            f"trainer {dist.get_rank()} wants to {wait.purpose}, but trainer {late[0]} did not come "
-            f"in time; {watchdog.RULE}. If it is only slow, call torch.distributed.barrier() first",
+            f"trainer {dist.get_rank()} wants to {wait.purpose}, but trainer {late[0]} did not "
+            f"come in time; {watchdog.RULE}. If it is only slow, call dist.barrier() first",
         )
 
 

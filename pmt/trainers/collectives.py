@@ -6,7 +6,7 @@ import contextlib
 import json
 from typing import Any, NamedTuple
 
-import torch.distributed as dist
+import torch
 
 
 class Progress(NamedTuple):
@@ -17,19 +17,13 @@ class Progress(NamedTuple):
     unfinished: bool  # whether one of its collectives still waits
 
 
-def default_store() -> Any:
-    """The key-value store through which the ranks found one another."""
-    return dist.distributed_c10d._get_default_store()
-
-
 def progress() -> dict[str, Progress]:
     """This rank's progress in each of its groups, by the group's name."""
-    unfinished, found = _unfinished(), {}
-    for group, name in list(dist.distributed_c10d._world.pg_names.items()):
-        with contextlib.suppress(RuntimeError):  # a backend that does not count
-            begun = group._get_sequence_number_for_group()
-            found[name] = Progress(group.size(), begun, name in unfinished)
-    return found
+    unfinished = unfinished_groups()
+    return {
+        name: Progress(size, begun, name in unfinished)
+        for name, (size, begun) in process_groups().items()
+    }
 
 
 def waits_for(theirs: dict[str, Progress]) -> bool:
@@ -43,13 +37,26 @@ def waits_for(theirs: dict[str, Progress]) -> bool:
     return False
 
 
-def _unfinished() -> set[str]:
-    """The groups that have an unfinished collective, according to torch's flight recorders."""
-    from torch import _C
+def default_store() -> Any:
+    """The key-value store through which the ranks found one another."""
+    return torch.distributed.distributed_c10d._get_default_store()
 
+
+def process_groups() -> dict[str, tuple[int, int]]:
+    """The size of each of this rank's groups, and how many operations it has begun there."""
+    groups: Any = torch.distributed.distributed_c10d._world.pg_names
+    found = {}
+    for group, name in list(groups.items()):
+        with contextlib.suppress(RuntimeError):  # a backend that does not count
+            found[name] = group.size(), group._get_sequence_number_for_group()
+    return found
+
+
+def unfinished_groups() -> set[str]:
+    """The groups that have an unfinished collective, according to torch's flight recorders."""
     names = set()
     for recorder in ("_dump_fr_trace_json", "_dump_nccl_trace_json"):
-        if dump := getattr(_C._distributed_c10d, recorder, None):
+        if dump := getattr(torch._C._distributed_c10d, recorder, None):
             entries = json.loads(dump(True, True)).get("entries", ())
             names |= {entry["process_group"][0] for entry in entries if not entry["retired"]}
     return names

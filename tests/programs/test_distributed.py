@@ -4,6 +4,7 @@ import copy
 import os
 import sys
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -53,6 +54,13 @@ def fully_sharded(folder):
     first, second = build(), build()
     train(*first)
     first[0][0].weight.mul_(2)
+    if dist.get_rank() == 0:  # the other has not met pmt's trainers yet, and so gets a time limit
+        with (
+            mock.patch("pmt.trainers.coordinator.TIMEOUT", 1),
+            pytest.raises(pmt.Error, match="did not come in time; every rank must call"),
+        ):
+            pmt.save(f"{folder}/run", *first)
+    dist.barrier()
     pmt.save(f"{folder}/run", *first)
     pmt.load(f"{folder}/run", *second)
     for run in (first, second):

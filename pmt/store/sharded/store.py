@@ -192,8 +192,9 @@ class Sharded(Store):
             for shard in table.handle.shards:
                 by_shard.setdefault(shard, []).append(work)
         calls = [(shard, ("update", tuple(rule), own)) for shard, own in by_shard.items()]
-        grows = any(update.grows for update in updates)  # dense ones have all their room
-        checks = [(shard, ("reserve", *call[1:])) for shard, call in calls if grows]
+        # Dense tables have all their room, but a GPU's kernels need scratch memory.
+        can_fail = self.on.device != CPU or any(update.grows for update in updates)
+        checks = [(shard, ("reserve", *call[1:])) for shard, call in calls if can_fail]
         steps = [update.step for update in updates]
         return self.team.prepare(Change(f"step by {rule}", calls, writes, reads, steps, checks))
 

@@ -43,6 +43,7 @@ class Worker:
         self._store = store
         self._held: dict[int, Any] = {}
         self._lock = threading.Lock()
+        self._prepared: dict[int, tuple[Any, Callable[[], None]]] = {}  # by the first gradient
         self._polls = Polls(self._lock)
 
     def serve(self, message: Unpacker) -> Parcel:
@@ -83,6 +84,7 @@ class Worker:
     def free(self, keys: Sequence[int]) -> None:
         for key in keys:
             self._held.pop(key, None)  # the call that was to make it may have failed
+            self._prepared.pop(key, None)
 
     def read(self, key: int, ids: Ids) -> Tensor:
         return self._held[key].read(ids)
@@ -142,10 +144,15 @@ class Worker:
                 self._held[gradients[table]] = self._store.gradient_of(self._held[table], [part])
 
     def reserve(self, rule: tuple[Any, ...], updates: Sequence[Work]) -> None:
-        self._store.prepare(Rule(*rule), self._updates(updates))
+        self._prepared.pop(key := updates[0][0][1], None)  # of a step that failed elsewhere
+        launch = self._store.prepare(Rule(*rule), self._updates(updates))
+        self._prepared[key] = (rule, updates), launch
 
     def update(self, rule: tuple[Any, ...], updates: Sequence[Work]) -> None:
-        self._store.update(Rule(*rule), self._updates(updates))
+        step, launch = self._prepared.pop(updates[0][0][1], (None, None))
+        if launch is None or step != (rule, updates):
+            launch = self._store.prepare(Rule(*rule), self._updates(updates))
+        launch()
 
     def _updates(self, updates: Sequence[Work]) -> list[Update]:
         resolved = []

@@ -189,3 +189,9 @@ def test_training_on_shards():
         model(IDS.to(DEVICE)).square().sum().backward()
         kind(model.parameters(), lr=0.1).step()
     assert_same_models(*models, check_device=False)
+
+
+@pytest.mark.parametrize("clip", [False, True])
+def test_a_step_that_runs_out_of_memory_on_a_shard_can_be_tried_again(clip, tmp_path):
+    runs = (Run(lambda: in_process(2, GpuOnStandIn(), "table"), clip) for _ in range(2))
+    check_every_allocation(*runs, tmp_path / "run")

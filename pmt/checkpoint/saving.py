@@ -79,7 +79,7 @@ def save(
 
 def _optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     """An optimizer's state_dict, with parameters by name instead of by number."""
-    state = optimizer.state_dict()
+    state = live.state_of(optimizer)
     groups = list(zip(state["param_groups"], live.parameter_names(model, optimizer), strict=True))
     names = {i: name for g, names in groups for i, name in zip(g["params"], names, strict=True)}
     return {

@@ -61,9 +61,11 @@ with pmt.Sharded(2, by="row") as storage:
     assert lazy.read(range(start)[-2:]).all() and kept.sum() == 16
 
     def overfill(piece):  # with memory that is no table's
-        if piece.spec.first:
-            held = torch.ones(threshold - used() + 200 * MIB, dtype=torch.uint8)
-            time.sleep(30)
+        held = []
+        for _ in range(300 * piece.spec.first):
+            if used() < threshold + 200 * MIB and len(held) < 40:  # others may free some meanwhile
+                held.append(torch.ones(100 * MIB, dtype=torch.uint8))
+            time.sleep(0.1)
 
     with pytest.raises(pmt.ShardError, match="Ray says: .*low on memory"):
         storage.visit(overfill, [table_of(kept)])

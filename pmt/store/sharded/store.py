@@ -14,7 +14,7 @@ from torch import Tensor
 from pmt.errors import Error
 from pmt.store.base import CPU, Bags, Pullback, Rule, Spec, Stats, Store, Table
 from pmt.store.crossing import moved
-from pmt.store.host import Host
+from pmt.store.host import ALWAYS_FITS, Host
 from pmt.store.local.store import LocalStore
 from pmt.store.sharded import placement
 from pmt.store.sharded.cluster import connect
@@ -158,6 +158,9 @@ class Sharded(Store):
         pieces = {shard: placement.piece(table.spec, i, n) for i, shard in enumerate(table.shards)}
         calls: list[tuple[int, Call]] = []
         if isinstance(self.on, Host):
+            size = table.spec.rows * table.spec.dim * table.spec.dtype.itemsize
+            if size >= ALWAYS_FITS and not (self.on.lazy if lazy is None else lazy):
+                session.flush()  # one shard may need the room that another has yet to free
             # RAM is promised, not taken, so shards that share a node would each count on all of it.
             for node in {session.links.nodes[shard] for shard in pieces}:
                 crowd = [shard for shard in pieces if session.links.nodes[shard] == node]

@@ -13,7 +13,8 @@ import time
 import torch.distributed as dist
 
 from pmt.errors import Error, ShardError
-from pmt.trainers import collectives, watchdog
+from pmt.internals import default_store
+from pmt.trainers import watchdog
 from pmt.trainers.watchdog import Wait
 
 _TEAM = -1
@@ -41,7 +42,7 @@ def assemble(purpose: str, timeout: float) -> int:
 
 
 def _wait(wait: Wait, timeout: float) -> None:
-    if collectives.default_store().add(_key(wait, "present"), 1) >= dist.get_world_size():
+    if default_store().add(_key(wait, "present"), 1) >= dist.get_world_size():
         _decide(wait, _PASSED)
     deadline, pause = time.monotonic() + 0.9 * timeout, 0.001
     with watchdog.waiting(wait, timeout):
@@ -71,13 +72,13 @@ def _key(wait: Wait, name: str) -> str:
 
 
 def _verdict(wait: Wait) -> str | None:
-    store, key = collectives.default_store(), _key(wait, "verdict")
+    store, key = default_store(), _key(wait, "verdict")
     return store.get(key).decode() if store.check([key]) else None
 
 
 def _decide(wait: Wait, verdict: object) -> None:
     """End an attempt. Only its first verdict counts, so all ranks get the same."""
-    collectives.default_store().compare_set(_key(wait, "verdict"), "", str(verdict))
+    default_store().compare_set(_key(wait, "verdict"), "", str(verdict))
 
 
 watchdog.answers[_TEAM] = _decide

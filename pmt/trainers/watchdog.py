@@ -19,6 +19,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from pmt.errors import Error
+from pmt.internals import default_store
 from pmt.trainers import collectives
 
 _TICK_SECONDS = 0.25
@@ -58,7 +59,7 @@ def start() -> None:
     global _thread
     if not has_peers():
         return
-    collectives.default_store().set(f"pmt/watched/{dist.get_rank()}", "")
+    default_store().set(f"pmt/watched/{dist.get_rank()}", "")
     if _thread is None or not _thread.is_alive():
         stop = threading.Event()
         _thread = threading.Thread(target=_watch, args=[stop], name="pmt-watchdog", daemon=True)
@@ -68,7 +69,7 @@ def start() -> None:
 
 
 def is_watched(rank: int) -> bool:
-    return bool(collectives.default_store().check([f"pmt/watched/{rank}"]))
+    return bool(default_store().check([f"pmt/watched/{rank}"]))
 
 
 @contextlib.contextmanager
@@ -93,13 +94,13 @@ def _watch(stop: threading.Event) -> None:
 
 
 def _notice() -> bytes | None:
-    store = collectives.default_store()
+    store = default_store()
     return store.get(_NOTICE) if store.check([_NOTICE]) else None
 
 
 def _exchange_notices(overdue: list[Wait], last: bytes | None) -> bytes | None:
     """Answer the latest notice unless it is the `last` one, and post this rank's own."""
-    store, rank, text = collectives.default_store(), dist.get_rank(), _notice()
+    store, rank, text = default_store(), dist.get_rank(), _notice()
     if text is not None and text != last:
         waiter, _, fields, progress = json.loads(text)
         wait = Wait(*fields)

@@ -24,6 +24,7 @@ from pmt.errors import Error
 from pmt.store.base import Ids, Spec, wide_dtype
 from pmt.store.blocks import as_tensor, split
 from pmt.store.init import ZEROS, Init
+from pmt.store.local import ceiling
 from pmt.store.local.journal import Journal
 from pmt.store.local.memory import SMALL, Memory, Ram
 from pmt_kernels import index as hashed
@@ -332,4 +333,5 @@ def _published(owner: Column | Index, change: Callable[[], None]) -> None:
 def _empty_entries(count: int) -> np.ndarray:
     if count * 16 <= SMALL:
         return np.zeros((count, 2), np.int64)
-    return Ram(count * 16).data()[: count * 16].view(torch.int64).view(count, 2).numpy()
+    ceiling.take(memory := Ram(count * 16))
+    return memory.data()[: count * 16].view(torch.int64).view(count, 2).numpy()

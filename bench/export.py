@@ -1,10 +1,11 @@
-"""How the time to export grows with a model's features.
+"""How the time to export grows with a model's features, and what the default check adds to it.
 
 python -m bench.export
 """
 
 from __future__ import annotations
 
+import statistics
 import tempfile
 import time
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 import pmt
 
 DIM, LAZY_ROWS = 16, 2**40
+ROUNDS = 3
 
 
 class DLRM(nn.Module):
@@ -49,12 +51,19 @@ def bags(count: int, rows: int) -> tuple[Tensor, Tensor]:
 
 
 def report(name: str, model: nn.Module, example: tuple[Any, ...], other: tuple[Any, ...]) -> float:
+    """The two kinds of export take turns, and each has its median."""
+    times: dict[bool, list[float]] = {False: [], True: []}
     with tempfile.TemporaryDirectory() as folder:
-        start = time.perf_counter()
-        pmt.export(model, example, folder)
-        seconds = time.perf_counter() - start
-        error = (pmt.load_exported(folder)(*other) - model(*other)).abs().max()
-    print(f"{name:48} {seconds:5.1f} s   off by {error:.0e}")
+        for check in [False, True] * ROUNDS:
+            start = time.perf_counter()
+            checked = pmt.export(model, example, folder, check=check)
+            times[check].append(time.perf_counter() - start)
+        error = pmt.check_export(model, folder, [other]).max_difference
+    bare, seconds = map(statistics.median, times.values())
+    print(
+        f"{name:40} {seconds:5.2f} s, of which {checked.requests} requests take "
+        f"{seconds - bare:.2f} s (+{seconds / bare - 1:.0%}); off by {error:.0e}"
+    )
     return seconds
 
 
@@ -62,14 +71,14 @@ def main() -> None:
     torch.manual_seed(0)
     dense, seconds = (torch.randn(4, 13), torch.randn(64, 13)), {}
     inputs: Any = [(x, bags(26 * len(x), LAZY_ROWS)) for x in dense]
-    report("DLRM, 26 lazy tables (with torch's imports)", DLRM(collection=True), *inputs)
+    report("DLRM, 26 lazy tables", DLRM(collection=True), *inputs)
     inputs = [(x, [bags(len(x), LAZY_ROWS) for _ in range(26)]) for x in dense]
     report("the same with a module for each table", DLRM(collection=False), *inputs)
-    for features in (50, 500):
+    for features in (26, 500):
         model = pmt.EmbeddingBagCollection({f"t{i}": (1000, DIM) for i in range(features)})
         inputs = [bags(features * batch, 1000) for batch in (4, 64)]
         seconds[features] = report(f"a collection of {features} features", model, *inputs)
-    print(f"500 features take {seconds[500] / seconds[50]:.1f}x the time of 50")
+    print(f"500 features take {seconds[500] / seconds[26]:.1f}x the time of 26")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from pmt.nn.embedding import Embedding, EmbeddingBag
 from pmt.nn.manage import manage, unmanage
 from pmt.nn.parallel import DistributedDataParallel
 from pmt.optim.eviction import evict
-from pmt.serving import export, load_exported
+from pmt.serving import check_export, export, load_exported
 from pmt.store.disk import Disk
 from pmt.store.gpu.store import Gpu
 from pmt.store.host import Host
@@ -40,6 +40,7 @@ __all__ = [
     "ShardError",
     "Sharded",
     "Uvm",
+    "check_export",
     "evict",
     "export",
     "from_tensor",

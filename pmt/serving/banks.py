@@ -122,7 +122,7 @@ class Bank:
     def blocks(self, member: Member, ids: Ids) -> Iterator[tuple[Ids, Tensor]]:
         """Some of a table's rows, as they are stored."""
         for block in split(ids, self.dim):
-            rows = member.read(block)
+            _check_finite(member, block, rows := member.read(block))
             yield block, _quantize(self.quantizer, member, block, rows) if self.quantizer else rows
 
     def _rows(self) -> Iterator[Tensor]:
@@ -160,8 +160,18 @@ class Bank:
         }
 
 
+def _check_finite(member: Member, ids: Ids, rows: Tensor) -> None:
+    """A sum is finite unless a value is not, or it overflows, and takes a tenth of the time."""
+    if not rows.sum().isfinite() and not (finite := rows.isfinite().all(1)).all():
+        raise Error(
+            f"row {int(as_tensor(ids)[~finite][0])} of table '{member.name}' is not finite, as "
+            f"happens when training diverges: {rows[~finite][0, :8].tolist()}"
+        )
+
+
 def _quantize(quantizer: Quantizer, member: Member, ids: Ids, rows: Tensor) -> Tensor:
-    packed, errors = quantizer.pack(rows)
+    packed, served = quantizer.pack(rows)
+    errors = served.float().sub_(rows).abs_().amax(1)
     if not (finite := errors.isfinite()).all():
         raise Error(
             f"row {int(as_tensor(ids)[~finite][0])} of table '{member.name}' cannot be quantised: "
@@ -193,5 +203,7 @@ def _member(name: str, weight: Tensor) -> Member:
     spec = Spec(weight.shape[0], weight.shape[1], weight.dtype)
     if isinstance(weight, ManagedTensor) and (table := table_of(weight)).lazy:
         written = sum(shard.rows for shard in table.store.stats(table, None))
+        if written < spec.rows and not math.isfinite(table.init.shift + table.init.scale):
+            raise Error(f"the unwritten rows of table '{name}' are not finite")
         return Member(name, weight, spec, table.init, written)
     return Member(name, weight, spec, None, spec.rows)

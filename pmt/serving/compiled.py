@@ -14,7 +14,6 @@ from torch import Tensor
 
 from pmt.checkpoint import schema, tree
 from pmt.serving.lookups import BAD_OFFSETS, Arguments, Lookup, bad_id
-from pmt.serving.program import Program
 from pmt.serving.quantize import QUANTIZERS
 from pmt.serving.stored import MAX_KEYS, StoredBank
 from pmt.store.base import Spec, wide_dtype
@@ -76,7 +75,11 @@ class CompiledTables:
     """It never changes, so any number of threads may use it."""
 
     def __init__(
-        self, manifest: Mapping[str, Any], banks: Mapping[str, StoredBank], program: Program
+        self,
+        manifest: Mapping[str, Any],
+        banks: Mapping[str, StoredBank],
+        groups: Iterable[Iterable[Lookup]],
+        whole_tables: Iterable[str] = (),
     ) -> None:
         """`banks` go by the name of their file of rows."""
         self._tables = {
@@ -84,8 +87,8 @@ class CompiledTables:
             for name, entry in manifest["tables"].items()
         }
         self._strict = True
-        self._groups = list(map(self._plan, program.groups))
-        self._wholes = {name: self._matrix(name) for name in program.whole_tables}
+        self._groups = list(map(self._plan, groups))
+        self._wholes = {name: self._matrix(name) for name in whole_tables}
 
     def _plan(self, lookups: Iterable[Lookup]) -> _Group:
         group = _Group([], defaultdict(lambda: array("q")))

@@ -14,7 +14,7 @@ from pmt.checkpoint.places import Place
 from pmt.errors import CheckpointError
 from pmt.serving.banks import Bank, Changes, Member
 from pmt.serving.files import Files, apply_delta, full_banks
-from pmt.serving.folder import FORMAT, read_manifest
+from pmt.serving.folder import FORMAT, files_of, read_manifest
 from pmt.serving.stored import StoredBank
 from pmt.store.blocks import as_tensor
 from pmt.tensor import table_of
@@ -26,6 +26,10 @@ class Base:
         self._links = FORMAT.chain(base, read_manifest(base))
         self.reference = FORMAT.refer(folder, self._links)
         self._folder, self._manifest = self._links[-1]
+
+    def files(self) -> list[tuple[Place, dict[str, Any]]]:
+        """Where the files of each export in the chain are, with its manifest."""
+        return [(files_of(*link), link[1]) for link in self._links]
 
     def check_fits(self, banks: Sequence[Bank], quantize: str | None) -> None:
         """A delta replaces rows by their keys, so every table must be where it was."""

@@ -17,7 +17,7 @@ from pmt.checkpoint.places import PathLike, Place, place_at
 from pmt.errors import CheckpointError
 from pmt.serving.compiled import CompiledTables, obstacle
 from pmt.serving.files import PROGRAM, Files, apply_delta, full_banks
-from pmt.serving.folder import FORMAT, read_manifest
+from pmt.serving.folder import FORMAT, files_of, read_manifest
 from pmt.serving.inputs import Inputs
 from pmt.serving.lookups import BAD_ID, BAD_OFFSETS
 from pmt.serving.program import Program
@@ -33,9 +33,9 @@ class Exported:
     `extra` is what `export` was given.
     """
 
-    def __init__(self, folder: Place, warm: bool) -> None:
+    def __init__(self, folder: Place, warm: bool, verify: bool) -> None:
         self._warm, self._updating = warm, threading.Lock()
-        self._switch_to(again_if_replaced(partial(_load, folder, warm)))
+        self._switch_to(again_if_replaced(partial(_load, folder, warm or verify)))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._current.serve(args, kwargs)
@@ -60,14 +60,25 @@ class Exported:
         self.extra = version.extra
 
 
-def load_exported(path: PathLike, *, warm: bool = False) -> Exported:
+def load_exported(path: PathLike, *, warm: bool = False, verify: bool = True) -> Exported:
     """Open an export, or a delta with its bases. The rows are mapped, so processes share them.
 
-    With `warm`, they are read and verified at once and the code is made ready, so that the first
-    request waits for neither. From a URL, the export is first downloaded to temporary files,
-    which last as long as they are served. An export is a program, so load only those you trust.
+    An export is a program, so load only those that you trust.
+
+    Args:
+        path: A folder, or a URL. From a URL, the export is first downloaded to temporary files,
+            which last as long as they are served.
+        warm: Also make the code ready, so that the first request does not wait for it.
+        verify: Read and verify every byte before the first request. If this and `warm` are false,
+            the rows of a full export on a disk are read only as requests need them, unverified.
+
+    Raises:
+        pmt.CheckpointError: The export is missing or damaged.
+
+    Example:
+        >>> scores = pmt.load_exported("export")(ids, offsets)
     """
-    return Exported(place_at(path), warm)
+    return Exported(place_at(path), warm, verify)
 
 
 class _Version:
@@ -86,7 +97,8 @@ class _Version:
             if not self._stock:
                 fields = files.program()
                 self.program = earlier if earlier and earlier.fields == fields else Program(fields)
-                self._tables = CompiledTables(manifest, banks, self.program)
+                lookups = self.program.groups, self.program.whole_tables
+                self._tables = CompiledTables(manifest, banks, *lookups)
                 self._weights = files.weights()
 
     def serve(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -120,12 +132,12 @@ class _Version:
                 self._run(self._inputs.zeros(), lenient=True)
 
 
-def _load(folder: Place, warm: bool) -> _Version:
+def _load(folder: Place, verify: bool) -> _Version:
     manifest = read_manifest(folder)
     with FORMAT.following(folder, manifest):
         first, *deltas = FORMAT.chain(folder, manifest)
         files = Files(*first, stock=not deltas and _needs_stock(*first))
-    banks = full_banks(files.verified(rows=warm))
+    banks = full_banks(files.verified(rows=verify))
     for link in deltas:
         with FORMAT.following(folder, manifest):
             files = Files(*link).verified()
@@ -136,6 +148,12 @@ def _load(folder: Place, warm: bool) -> _Version:
 def _next(folder: Place, served: _Version) -> _Version:
     manifest = read_manifest(folder)
     if manifest["checksum"] == served.checksum:
+        links = [(folder, manifest)]
+        with suppress(CheckpointError):  # a running server does not need its bases' folders
+            links = FORMAT.chain(folder, manifest)
+        with FORMAT.following(folder, manifest), reading(folder, FORMAT.manifest):
+            for place, each in links:
+                files_of(place, each).verify(each["files"])
         return served
     if not (base := FORMAT.base_of(folder, manifest)):
         files = Files(folder, manifest, stock=_needs_stock(folder, manifest)).verified()

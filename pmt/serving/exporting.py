@@ -2,32 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
 from pmt.checkpoint import live, tree
-from pmt.checkpoint.places import Digest, PathLike, Place, place_at
+from pmt.checkpoint.places import PathLike, place_at
 from pmt.errors import CheckpointError, Error
 from pmt.serving.banks import Bank, find_banks
+from pmt.serving.checking import as_requests, check_draft, try_out
 from pmt.serving.compiled import obstacle
 from pmt.serving.deltas import Base
-from pmt.serving.files import PROGRAM, WEIGHTS, map_array
+from pmt.serving.files import PROGRAM, WEIGHTS
 from pmt.serving.folder import replaceable, replacing
+from pmt.serving.preview import Preview
 from pmt.serving.quantize import QUANTIZERS
+from pmt.serving.report import Report, Request
 from pmt.serving.targets import TARGETS, archived
 from pmt.serving.tracing import Traced, to_stock_ops, trace
 from pmt.tensor import table_of
-
-
-class Report(NamedTuple):
-    bytes: int  # of the folder, without its bases
-    max_error: float  # the most that quantising moved any value
 
 
 def export(
@@ -41,6 +40,7 @@ def export(
     target: str = "torch",
     extra: Any = None,
     base: PathLike | None = None,
+    check: bool | Iterable[Any] = True,
 ) -> Report:
     """Write the folder or URL `path`, from which `model(*args, **kwargs)` is served without pmt.
 
@@ -51,6 +51,13 @@ def export(
 
     With `base`, an earlier export of the same tables, the result is a delta: the dense weights,
     and the rows that have changed or gone since. Only `load_exported` serves a delta.
+
+    Before it commits, it compares what it has written with the live model: on the example, on
+    requests with other sizes and ids, and on any in `check`, each a tuple of arguments. If they
+    differ, it raises `pmt.Error`, and an earlier export at `path` stays. A quantised export is
+    compared with the model on quantised rows. `check=False` skips this.
+
+    The report has the export's size and the differences, and prints as a table.
     """
     if not isinstance(args, list | tuple):
         raise TypeError(f"args must be a tuple of example arguments, not a {type(args).__name__}")
@@ -60,6 +67,8 @@ def export(
         raise ValueError(f"quantize must be None, {' or '.join(QUANTIZERS)}, not {quantize!r}")
     if base is not None and target != "torch":
         raise ValueError(f"a delta is served by pmt's kernels, so it cannot have target={target!r}")
+    example = Request("the example", tuple(args), dict(kwargs or {}))
+    requests = [] if isinstance(check, bool) else list(as_requests(check))
     folder, runtime, extra = place_at(path), TARGETS[target], tree.encode(extra, "extra")
     replaceable(folder)
 
@@ -82,13 +91,14 @@ def export(
     mark = _mark_tables(banks, previous)
     try:
         with replacing(folder) as draft:
-            if not previous:
-                programs[runtime.file] = _for_runtime(traced, banks, target)
+            stock = None if previous else to_stock_ops(traced, banks, runtime)
+            if stock:
+                names = [entry["name"] for entry in traced.signature["inputs"]]
+                arrays = [array for bank in banks for array in bank.arrays()]
+                programs[runtime.file] = runtime.serialize(stock, names, arrays)
             digests = {name: draft.data.write(name, [x], len(x)) for name, x in programs.items()}
             for bank in banks:
                 digests |= bank.write(draft.data)
-            if runtime.portable:
-                _try_out(draft.data, digests, traced, banks, target)
             fields = {
                 "target": target,
                 "torch": str(torch.__version__),
@@ -99,8 +109,16 @@ def export(
                 "files": digests,
                 "extra": extra,
             }
+            with contextlib.ExitStack() as stack:
+                chain = [*(previous.files() if previous else ()), (draft.data, fields)]
+                preview = partial(Preview, chain, traced, stock, stack)
+                found = {}
+                if check is not False:
+                    found = check_draft(model, banks, preview(), example, requests)
+                elif runtime.portable:
+                    try_out(preview(), example)
             size = draft.commit(fields) + sum(digest["bytes"] for digest in digests.values())
-            return Report(size, fields["max_error"])
+            return Report(size, fields["max_error"], **found)
     except OSError as error:
         raise CheckpointError(f"cannot export to {folder}: {error}") from error
 
@@ -122,24 +140,6 @@ def _for_kernels(traced: Traced) -> dict[str, bytes]:
         PROGRAM: json.dumps(traced.program.fields, separators=(",", ":")).encode(),
         WEIGHTS: archived(partial(torch.save, list(traced.weights.values()))),
     }
-
-
-def _for_runtime(traced: Traced, banks: Sequence[Bank], target: str) -> bytes:
-    program = to_stock_ops(traced, banks, TARGETS[target])
-    names = [entry["name"] for entry in traced.signature["inputs"]]
-    return TARGETS[target].serialize(program, names, [a for bank in banks for a in bank.arrays()])
-
-
-def _try_out(
-    data: Place, files: Mapping[str, Digest], traced: Traced, banks: Sequence[Bank], target: str
-) -> None:
-    """A portable runtime's converter takes more than the runtime can run."""
-    with data.on_disk(files) as local:
-        try:
-            mapped = [map_array(local / a.file, a) for bank in banks for a in bank.arrays()]
-            TARGETS[target].open(local / TARGETS[target].file, mapped)(traced.example)
-        except Exception as error:
-            raise Error(f"target='{target}' cannot run the example: {error}") from error
 
 
 def _describe(banks: Sequence[Bank], quantize: str | None) -> dict[str, Any]:

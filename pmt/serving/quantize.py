@@ -20,13 +20,13 @@ class Quantizer(NamedTuple):
         return -(-dim // self.per_byte) + 2 * self.scale.itemsize
 
     def pack(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The packed rows, and the largest error in each."""
+        """The packed rows, and what they read as."""
+        even = rows
         if rows.shape[1] % self.per_byte:  # a repeated column leaves the row's range as it is
-            rows = torch.cat([rows, rows[:, -1:]], 1)
-        packed = getattr(torch.ops.quantized, f"{self.op}_prepack")(rows.float().contiguous())
-        served = getattr(torch.ops.quantized, f"{self.op}_unpack")(packed).to(rows.dtype)
-        errors = served.float().sub_(rows)
-        return packed, errors.abs_().amax(1)
+            even = torch.cat([rows, rows[:, -1:]], 1)
+        packed = getattr(torch.ops.quantized, f"{self.op}_prepack")(even.float().contiguous())
+        served = getattr(torch.ops.quantized, f"{self.op}_unpack")(packed)
+        return packed, served[:, : rows.shape[1]].to(rows.dtype)
 
     def sum_bags(
         self, packed: Tensor, dim: int, rows: Tensor, offsets: Tensor, weights: Tensor | None = None

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import pmt
+from pmt.checkpoint.places import Bucket
 from pmt.cli import main
 from pmt.serving import describe, is_export
 from tests.ctr.logs import HEADER, as_text, write
@@ -40,6 +41,23 @@ def test_serving_outlasts_the_download_and_the_export(s3, monkeypatch, quick_ind
     assert not os.listdir()
     export(s3)
     assert torch.equal(served(IDS), expected)
+
+
+def test_the_check_downloads_only_the_rows_that_it_names(s3, monkeypatch):
+    sizes, read = [], Bucket.read_range
+
+    def counted(bucket, name, start, stop):
+        sizes.append(stop - start)
+        return read(bucket, name, start, stop)
+
+    monkeypatch.setattr(Bucket, "read_range", counted)
+    model = pmt.Embedding(100_000, 64)
+    for path, base in (f"{s3}/0", None), (f"{s3}/1", f"{s3}/0"):
+        model.weight.data[2] += 1
+        sizes.clear()
+        report = pmt.export(model, (IDS,), path, base=base)
+        assert report.requests > 4 and report.max_difference == 0
+        assert 0 < sum(sizes) < model.weight.nbytes / 20
 
 
 def test_a_server_follows_deltas_in_a_bucket(s3):

@@ -37,7 +37,8 @@ class Result(NamedTuple):
     def summary(self) -> dict[str, str]:
         job, outcome, schema = self.job, self.outcome, self.job.log.schema
         speed = f" at {outcome.rows / outcome.seconds:,.0f} rows/s" if outcome.rows else ""
-        error = f", largest error {outcome.export_error:.2g}" if job.options.quantize else ""
+        kind = "held-out" if job.rows_holdout else "training"
+        names = {"served_auc": "served AUC", "served_logloss": "served log loss"}
         origin, rows = job.settings["--init-from"], outcome.table_rows
         inherited = f"{rows.inherited:,} inherited, " if origin else ""
         threshold = "" if schema.threshold is None else f" >= {schema.threshold:g}"
@@ -55,7 +56,10 @@ class Result(NamedTuple):
             else f"{outcome.auc:.4f}",
             "log loss": "needs a holdout" if outcome.logloss is None else f"{outcome.logloss:.4f}",
             "export": f"{RunFolder(job.options.out).export} "
-            f"({terminal.size(outcome.export_bytes)}{error})",
+            f"({terminal.size(outcome.export_bytes)})",
+            "export check": f"differs from the live model by at most "
+            f"{outcome.export_difference:.1e}, on {outcome.checked_rows:,} {kind} rows",
+            **{names[key]: f"{x:.4f}" for key, x in outcome.served.items() if x is not None},
         }
 
 
@@ -83,7 +87,8 @@ def train(options: Options, finish: Finish | None = None) -> Result:
 
         outcome = _attempt_until_done(job, folder, finish)
         rows = {"rows_train": job.rows_train, "rows_holdout": job.rows_holdout}
-        folder.write_metrics({"auc": outcome.auc, "logloss": outcome.logloss, **rows})
+        scores = {"auc": outcome.auc, "logloss": outcome.logloss, **outcome.served}
+        folder.write_metrics(scores | rows)
     return Result(job, outcome, checking)
 
 

@@ -30,6 +30,7 @@ from pmt.ctr.reader import ClickLog
 from pmt.ctr.schema import LogError
 
 MIN_EVICTION_INTERVAL = 100  # steps
+_CHECKED_BATCHES = 4
 
 
 class Job(NamedTuple):
@@ -101,8 +102,10 @@ class TableRows(NamedTuple):
 class Outcome(NamedTuple):
     auc: float | None
     logloss: float | None
+    served: dict[str, float | None]  # the same metrics for a quantised export
     export_bytes: int
-    export_error: float
+    export_difference: float  # the most that a served probability is off the live model's
+    checked_rows: int
     rows: int  # trained on since this trainer started or resumed
     seconds: float  # for those steps
     waiting: float  # the part of those seconds spent waiting for the reader
@@ -150,7 +153,8 @@ class Trainer:
             return None
         seconds = time.perf_counter() - started
         rows = self.job.rows_before(self.step) - self.job.rows_before(first)
-        metrics = self._score()
+        metrics, sample = self._score()
+        sample = sample or [next(self.job.batches(0))]
         row = next(self.job.log.batches(1))
         report = pmt.export(
             Probabilities(self.model),
@@ -158,12 +162,16 @@ class Trainer:
             self.folder.export,
             quantize=self.options.quantize,
             extra=describe_inputs(self.job.log.schema),
+            check=[batch.inputs() for batch in sample],
         )
+        assert report.max_difference is not None
         return Outcome(
             metrics.auc,
             metrics.logloss,
+            self._score_export() if self.options.quantize else {},
             report.bytes,
-            report.max_error,
+            report.max_difference,
+            sum(map(len, sample)),
             rows,
             seconds,
             self.waiting,
@@ -230,15 +238,27 @@ class Trainer:
             self.folder.prune()
 
     @torch.no_grad()
-    def _score(self) -> Metrics:
-        metrics = Metrics()
+    def _score(self) -> tuple[Metrics, list[Batch]]:
+        """The holdout's metrics, and its first batches, on which to check the export."""
+        metrics, sample = Metrics(), list[Batch]()
         with terminal.progress("Scoring the holdout", self.job.rows_holdout) as advance:
             for batch in self._pass:
                 logits = self.model(*batch.inputs())
                 self._require_finite(logits.sum().item())
                 metrics.add(logits.numpy(), batch.labels)
+                sample += [batch] * (len(sample) < _CHECKED_BATCHES)
                 advance(len(batch))
-        return metrics
+        return metrics, sample
+
+    def _score_export(self) -> dict[str, float | None]:
+        metrics, served = Metrics(), pmt.load_exported(self.folder.export)
+        with terminal.progress("Scoring the export", self.job.rows_holdout) as advance:
+            for batch in self.job.batches(self.job.rows_train):
+                # In float32, a probability may have been rounded to 0 or 1.
+                probabilities = served(*batch.inputs()).double().clamp(2.0**-150, 1 - 2.0**-25)
+                metrics.add(probabilities.logit().float().numpy(), batch.labels)
+                advance(len(batch))
+        return {"served_auc": metrics.auc, "served_logloss": metrics.logloss}
 
     def _require_finite(self, value: float) -> None:
         if not math.isfinite(value):

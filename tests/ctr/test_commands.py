@@ -1,6 +1,7 @@
 """The commands, called as a user would, with the tables in this process."""
 
 import os
+import re
 import shutil
 import signal
 import sys
@@ -124,6 +125,17 @@ def test_a_finished_run_can_be_quantised(run, log, capsys, bits, tolerance):
     rounded = predict(capsys, run, log)
     assert (rounded != exact).any()
     assert holdout_metrics(rounded)["auc"] == pytest.approx(metrics_of(run)["auc"], abs=tolerance)
+    for name in "auc", "logloss":
+        served = metrics_of(run)[f"served_{name}"]
+        assert served == pytest.approx(holdout_metrics(rounded)[name], abs=1e-6)
+    assert metrics_of(run)["served_logloss"] != metrics_of(run)["logloss"]
+
+
+@pytest.mark.parametrize(("holdout", "rows"), [("0.2", "held-out rows"), ("0", "training rows")])
+def test_the_summary_says_how_far_the_export_is_off(log, tmp_path, capsys, holdout, rows):
+    assert train(log, tmp_path, "--holdout", holdout) == 0
+    printed = " ".join(capsys.readouterr().out.split())
+    assert float(re.search(rf"by at most (\S+), on [\d,]+ {rows}", printed)[1]) < 1e-6
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import textwrap
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -132,7 +132,8 @@ def _name_of_target(preview: Preview) -> str:
 
 
 class _DraftCheck:
-    """Compares the programs of an export that has not been committed with the model."""
+    """A request goes first to the program with pmt's kernels, which checks every id and offset. The
+    model and a compiled program may trust theirs, and so get only what that has answered."""
 
     def __init__(self, live: Live, preview: Preview) -> None:
         self._live, self._preview, self._tally = live, preview, Tally()
@@ -141,21 +142,21 @@ class _DraftCheck:
     def run(self, example: Request, requests: Sequence[Request]) -> dict[str, Any]:
         live, preview = self._live, self._preview
         live.find_renormed(example)
-        self._exact = live.variant()
+        # Without the kernels, overlays do that checking.
+        self._exact = live.variant(None if preview.has_kernels else lambda _, ids, rows: rows)
         quantized = preview.manifest["quantize"] is not None
         self._stored = live.variant(self._as_stored) if quantized else self._exact
 
         self._begin(example, is_derived=False)
         for label, inputs in list(derive(self._trials[0].inputs, preview)):
-            self._begin(self._like(example, label, inputs), is_derived=True)
+            try:
+                self._begin(self._like(example, label, inputs), is_derived=True)
+            except _Unanswered:
+                self._tally.refused += 1
         for request in requests:
             self._begin(request, is_derived=False)
-        if not preview.manifest["base"]:  # last, since the program has fetched the rows by now
-            name = _name_of_target(preview)
-            with _answering(name, example):
-                run = preview.open_target()
-            for trial in self._trials:
-                self._try(trial, name, run, approximates=not preview.target.eager)
+        if not preview.manifest["base"]:  # last, since all the rows have been fetched by now
+            self._run_target(example)
 
         for trial in self._trials:
             if trial.is_random:
@@ -167,40 +168,37 @@ class _DraftCheck:
         return self._tally.fields()
 
     def _begin(self, request: Request, is_derived: bool) -> None:
-        """The model goes first, since it refuses a bad index more safely than compiled code."""
-        live, preview = self._live, self._preview
-        try:
-            with _answering("the export", request):
-                inputs = _copied(preview.inputs.bind(request.args, request.kwargs))
-            with _answering("the model", request):
-                expected = reference = live.run(request, self._exact)
-                if self._stored is not self._exact:
-                    reference = live.run(request, self._stored)
-        except _Unanswered:
-            if not is_derived:
-                raise
-            self._tally.refused += 1
-            return
+        live, preview, actual = self._live, self._preview, None
+        with _answering("the export", request), same_random_numbers():
+            inputs = _copied(preview.inputs.bind(request.args, request.kwargs))
+            if preview.has_kernels:
+                actual = self._result(preview.run_program(_copied(inputs)))
+        with _answering("the model", request):
+            expected = reference = live.run(request, self._exact)
+            if self._stored is not self._exact:
+                reference = live.run(request, self._stored)
         self._trials.append(trial := _Trial(request, is_derived, inputs, expected, reference))
-        if preview.has_kernels:
-            self._try(trial, "the export", preview.run_program, approximates=False)
-            if not preview.target.eager:  # that program only fetches the rows, and is not served
-                trial.answers.clear()
+        if actual and preview.target.eager:  # the other targets do not serve that program
+            self._compare(trial, "the export", actual)
 
-    def _try(
-        self, trial: _Trial, name: str, run: Callable[[list[Tensor]], Any], approximates: bool
-    ) -> None:
-        try:
-            with _answering(name, trial.request), same_random_numbers():
-                outputs = run(_copied(trial.inputs))
-        except _Unanswered:
-            if trial.is_derived:
-                return
-            raise
+    def _run_target(self, example: Request) -> None:
+        name = _name_of_target(self._preview)
+        with _answering(name, example):
+            run = self._preview.open_target()
+        for trial in self._trials:
+            with contextlib.suppress(*[_Unanswered] * trial.is_derived):
+                with _answering(name, trial.request), same_random_numbers():
+                    actual = self._result(run(_copied(trial.inputs)))
+                self._compare(trial, name, actual)
+
+    def _result(self, outputs: Any) -> Result:
         tensors = [outputs] if isinstance(outputs, Tensor) else outputs
-        actual = flatten(signature.unflatten_output(self._fields["output"], tensors))
+        return flatten(signature.unflatten_output(self._fields["output"], tensors))
+
+    def _compare(self, trial: _Trial, name: str, actual: Result) -> None:
         noisy = self._live.noisy_runs(trial.request, self._stored)
-        if not (problem := past_rounding(trial.reference, actual, noisy, approximates)):
+        problem = past_rounding(trial.reference, actual, noisy, not self._preview.target.eager)
+        if not problem:
             trial.answers.append(actual)
         elif trial.reference.is_random:
             trial.is_random = True

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -58,18 +58,21 @@ def past_limit(expected: Result, actual: Result, limit: float) -> str | None:
 
 
 def past_rounding(
-    expected: Result, actual: Result, noisy: Iterable[Result], approximates: bool
+    expected: Result, actual: Result, noisy: Iterator[Result], approximates: bool
 ) -> str | None:
     """Describe the first output that differs by more than rounding explains, if there is one.
 
     Most results agree to their last few bits. Only for the others is `noisy` run, to see how far
-    this model magnifies rounding errors. A runtime that `approximates` functions such as the
-    sigmoid is exact only to the last bits of 1.
+    this model magnifies rounding errors. Its first run has no noise, and shows that the model does
+    not vary by itself. A runtime that `approximates` functions such as the sigmoid is exact only to
+    the last bits of 1.
     """
     limits = {name: _last_bits(each, approximates) for name, each in expected.tensors.items()}
     if _mismatch(expected, actual, limits) is None:
         return None
-    for result in noisy:
+    again = next(noisy, None)
+    repeats = again is not None and _mismatch(expected, again, limits) is None
+    for result in noisy if repeats else ():
         for name in limits.keys() & result.tensors.keys():
             moved = distances(expected.tensors[name], result.tensors[name]).nan_to_num(posinf=0)
             if moved.numel():

@@ -23,6 +23,7 @@ from pmt.serving.preview import Preview, ids_by_feature
 _SMALL_BATCH = 4
 _MAX_GROUPS = 4  # of sizes that are changed one at a time
 _STORED_IDS = 8  # of each table
+_INVERSE = ".inverse_indices."
 _BATCH = -1  # the key of the group of sizes that count the rows of a request
 
 Inputs = list[Tensor]
@@ -44,7 +45,8 @@ def derive(example: Inputs, preview: Preview) -> Iterator[tuple[str, Inputs]]:
         yield "empty bags", sizes.resized({_BATCH: small}, lengths=[0])
         yield "bags of other lengths", sizes.resized({_BATCH: small}, lengths=[3, 0, 1, 2, 0])
 
-    inputs, bounds = sizes.resized({_BATCH: small}), {each.bounds for each in sizes.jagged}
+    inputs = sizes.resized({_BATCH: small})
+    bounds = sizes.kept | {each.bounds for each in sizes.jagged}
     for label, change in ids.changes(inputs, bounds):
         yield label, [x if number in bounds else change(x) for number, x in enumerate(inputs)]
 
@@ -60,8 +62,15 @@ class _Jagged(NamedTuple):
 
 class _Sizes:
     def __init__(self, example: Inputs, fields: Mapping[str, Any], jagged: list[_Jagged]) -> None:
-        self._example, self.jagged, entries = example, jagged, fields["inputs"]
-        taken = {number for each in self.jagged for number in (each.bounds, *each.values)}
+        self._example, entries = example, fields["inputs"]
+        # FBGEMM trusts the parts of a KeyedJaggedTensor to agree, and crashes if they do not. So
+        # one that stores repeated bags once keeps its structure, and only its ids change.
+        names = [entry["name"] for entry in entries]
+        owners = tuple(name.partition(_INVERSE)[0] + "." for name in names if _INVERSE in name)
+        parts = {number for number, name in enumerate(names) if name.startswith(owners)}
+        self.kept = {number for number in parts if not names[number].endswith(".values")}
+        self.jagged = [each for each in jagged if each.bounds not in parts]
+        taken = parts | {n for each in self.jagged for n in (each.bounds, *each.values)}
         plain = [number for number, x in enumerate(example) if x.dim() and number not in taken]
         firsts = [each.lengths.shape[1] for each in self.jagged] + [len(example[n]) for n in plain]
         self.batch = firsts[0] if firsts else 1

@@ -117,8 +117,7 @@ class Live:
             return flatten(self._model(*args, **kwargs), has_drawn())
 
     def noisy_runs(self, request: Request, variant: Variant) -> Iterator[Result]:
-        """Results with every weight and input off by its rounding error, which shows how much of a
-        difference rounding can explain."""
+        """The result once more, and then with every weight and input off by its rounding error."""
         generator = torch.Generator().manual_seed(0)
 
         def noise(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -138,8 +137,9 @@ class Live:
             errors = noise(rows, torch.float32 if narrow else rows.dtype)
             return (rows + errors * rows.abs().amax(1, keepdim=True)).to(rows.dtype)
 
-        for _ in range(_NOISY_RUNS):
-            with contextlib.suppress(Exception):  # the model may refuse such values
+        with contextlib.suppress(Exception):  # the model may refuse such values
+            yield self.run(request, self.variant(variant.change))
+            for _ in range(_NOISY_RUNS):
                 yield self.run(request, self.variant(noisy_rows, noisy), noisy)
 
 

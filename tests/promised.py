@@ -15,13 +15,18 @@ class Promised:
         self.held = torch.zeros(len(weight), dtype=torch.bool)
         self.in_gradient = self.held.clone()
         self.padding = self.held.clone()
+        self.seed = 0  # stands for that of the initial values
         self.forget_optimizer()
 
     def forget_optimizer(self):
         self.step, rows = 0, len(self.weight)
         self.first, self.second = torch.zeros(2, *self.weight.shape, dtype=self.weight.dtype)
-        self.age = torch.full((rows,), NO_AGE)
+        self.age, self.seed_of_ages = torch.full((rows,), NO_AGE), None
         self.count, self.counted_in = torch.zeros(2, rows, dtype=torch.long)
+
+    def drop_old_ages(self):
+        if self.seed_of_ages != self.seed:
+            self.age[:], self.seed_of_ages = NO_AGE, self.seed
 
     def date(self):
         self.age[self.age == NO_AGE] = self.step
@@ -31,6 +36,7 @@ class Promised:
     def take_step(self):
         if self.weight.grad is None:
             return
+        self.drop_old_ages()
         self.date()
         self.step += 1
         new = self.in_gradient & ~self.held
@@ -66,15 +72,21 @@ class Promised:
         return int(removed.sum())
 
     def evict_ids(self, ids):
+        self.drop_old_ages()
         return self._remove(torch.isin(torch.arange(len(self.held)), torch.tensor(ids).long()))
 
-    def evict_idle(self, idle):
+    def _before_eviction(self):
+        self.drop_old_ages()
         self.date()
+        self.first[~self.held] = self.second[~self.held] = 0
+
+    def evict_idle(self, idle):
+        self._before_eviction()
         self.count[self.step - self.counted_in >= idle] = 0
         return self._remove(self.held & ~self.padding & (self.step - self.age >= idle))
 
     def keep(self, count):
-        self.date()
+        self._before_eviction()
         rows = self.held & ~self.padding
         staying = _most_recent(rows, self.age, count)
         if count and (rows & ~staying).any():

@@ -113,6 +113,7 @@ class Twin:
         self.model.load_state_dict(other.model.state_dict())
         for ours, theirs in zip(self.tables, other.tables, strict=True):
             ours.held, ours.initial = theirs.held.clone(), theirs.initial.clone()
+            ours.seed = theirs.seed
 
 
 def through_a_file(value, **options):
@@ -124,6 +125,7 @@ class Options(RuleBasedStateMachine):
     def __init__(self, kind, lazy, folder):
         super().__init__()
         self.kind, self.lazy, self.saved = kind, lazy, []
+        self.seeds = itertools.count(1)
         self.paths = (folder / str(number) for number in itertools.count())
 
     def storage(self, kind):
@@ -168,7 +170,7 @@ class Options(RuleBasedStateMachine):
         table, promised = self.model.tables[number], self.twin.of[number]
         promised.initial = table.weight.detach().full_tensor()
         promised.weight.data.copy_(promised.initial)
-        promised.held[:] = False
+        promised.held[:], promised.seed = False, next(self.seeds)
         if zeroed and table.padding_idx is not None:
             promised.held[table.padding_idx] = True
 
@@ -311,8 +313,10 @@ class Options(RuleBasedStateMachine):
                 return dict(zip("mo", get_state_dict(self.model, self.optimizer), strict=True))
             return {"m": self.model.state_dict(), "o": self.optimizer.state_dict()}
 
-        if by_name and not all(promised.weight.requires_grad for promised in self.twin.tables):
-            return  # torch's own function drops the state of what is frozen
+        for number in range(2):  # as the manual says, since what is frozen gets no state
+            self.freeze(number, False)
+        if self.lazy:  # which gives each row the age that the files are to hold
+            self.evict_by_age(10**6, by_count=False, number=None)
         dcp.save(states(), checkpoint_id=(path := next(self.paths)))
         self.build(kind)
         initial = [table.weight.detach().full_tensor() for table in self.model.tables]
@@ -322,7 +326,7 @@ class Options(RuleBasedStateMachine):
             set_state_dict(self.model, self.optimizer, **halves)
         for promised, rows, lookup in zip(self.twin.tables, initial, self.lookups, strict=False):
             promised.initial = rows * (not lookup.pretrained)
-            promised.age[promised.held & (promised.age == NO_AGE)] = promised.step
+            promised.seed = promised.seed_of_ages = next(self.seeds)
             promised.age[promised.age == NO_AGE] = 0
             promised.held[:] = True  # the files have every row
         self.zero_grad()

@@ -102,6 +102,11 @@ class Twins(RuleBasedStateMachine):
         for model in self.models:
             model.requires_grad_(not frozen)
 
+    @rule(x=number)
+    def initialise_again(self, x):
+        for w in self.weights:
+            nn.init.constant_(w, x)
+
     @rule()
     def assign_data(self):
         for w in self.weights:

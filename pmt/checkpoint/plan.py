@@ -195,8 +195,7 @@ class Plan:
         elif not _suits(target, spec, weight := table_of(p)):
             # Stock optimizers rely on lazy state to leave untouched rows alone.
             was_lazy = isinstance(saved, SavedTable) and saved.init is not None
-            fused = isinstance(optimizer, FusedOptimizer) and p.requires_grad
-            lazy = weight.lazy or (was_lazy and not fused)
+            lazy = weight.lazy or (was_lazy and not isinstance(optimizer, FusedOptimizer))
             target = wrap(weight.store.create(spec, lazy=lazy, beside=weight))
         self.rows.append((target, saved))
         return target

@@ -20,11 +20,14 @@ from pmt.optim.state import (
     State,
     fitted_to,
     is_counter,
+    own_record,
     seed_from,
     update_state,
     usable_table,
+    with_ages,
     with_counters,
     with_seed,
+    without_blanks,
     without_ledger,
 )
 from pmt.store import blocks
@@ -159,6 +162,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return step
 
     def _plain_state(self, parameter: Tensor, state: State) -> State:
+        state = without_blanks(state, parameter.shape, parameter)
         if self._ROW_WISE and is_table(state.get("sum")):
             raise Error("row-wise state does not fit a plain weight; make a new optimizer")
         zeros = {name: torch.zeros_like(parameter) for name in self._STATE if name not in state}
@@ -186,14 +190,16 @@ class FusedOptimizer(torch.optim.Optimizer):
             if each is None or each.lazy != table.lazy:
                 return None
             tables += (each,)
-        if not table.lazy:
-            return Update(table, own, tables, step + 1, seed)
+        if not table.lazy:  # ages from when it was lazy would go stale
+            return None if ledger.LAST_STEP in state else Update(table, own, tables, step + 1, seed)
         records: tuple[Table, ...] = ()
         for name in ledger.NAMES[: 1 + (ledger.WAITING in state)]:
             each = usable_table(table, state.get(name), 1, torch.int64)
             if each is None or not each.lazy:
                 return None
             records += (each,)
+        if records[0].init.seed != table.init.seed + 1:  # as in `ledger.stamp_of`
+            return None
         return Update(table, own, tables, step + 1, seed, records)
 
     def _fitted_update(
@@ -201,30 +207,24 @@ class FusedOptimizer(torch.optim.Optimizer):
     ) -> tuple[Update, State]:
         """A table's update in any other case, and its state as it will be after the step."""
         gradient = fitted_to("gradient", gradient, table, table.spec.dim, table.spec.dtype)
-        state = with_seed(table, self._fitted_state(table, state), number)
+        state = with_seed(table, with_ages(table, self._fitted_state(table, state)), number)
         update = self._usual_update(table, gradient, state)
         assert update is not None
         return update, state | {"step": update.step}
 
-    def _fitted_state(self, table: Table, state: State, *, frozen: bool = False) -> State:
-        """A copy that has all that a table needs, and suits a weight that may have moved.
-
-        A frozen table's state may be lazy, so that it takes no memory before its first step.
-        """
+    def _fitted_state(self, table: Table, state: State) -> State:
+        """A copy that has the rule's state, and suits a weight that may have moved."""
         dim, dtype = 1 if self._ROW_WISE else table.spec.dim, wide_dtype(table.spec.dtype)
-        lazy = None if frozen and not table.lazy else table.lazy
+        state = without_blanks(state, (table.spec.rows, dim))
         fitted: State = {
-            name: fitted_to(name, state[name], table, dim, dtype, lazy)
+            name: fitted_to(name, state[name], table, dim, dtype, table.lazy)
             if name in state
-            else wrap(like(table, lazy=frozen or table.lazy, dim=dim, dtype=dtype))
+            else wrap(like(table, dim=dim, dtype=dtype))
             for name in self._STATE
         }
         for name in ledger.NAMES if table.lazy else ():
             if name in state:
-                fitted[name] = fitted_to(name, state[name], table, 1, torch.int64, True)
-                table_of(fitted[name]).is_counters = name == ledger.WAITING
-            elif name == ledger.LAST_STEP:
-                fitted[name] = wrap(ledger.new_record(table))
+                fitted[name] = own_record(table, name, state[name])
         step = state.get("step", 0)
         return without_ledger(state) | fitted | {"step": step if is_counter(step) else int(step)}
 
@@ -234,33 +234,32 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def fit_state(self, parameter: Tensor) -> State:
         """The whole state of a table, beside its rows, as its next step would make it."""
-        state = self.state[parameter]
-        update_state(state, self._fitted_state(table_of(parameter), state))
+        table, state = table_of(parameter), self.state[parameter]
+        fitted = with_ages(table, self._fitted_state(table, state))
+        groups = (g for g in self.param_groups if any(p is parameter for p in g["params"]))
+        if table.lazy and any(group.get("admit_after", 1) != 1 for group in groups):
+            fitted = with_counters(table, fitted)
+        update_state(state, fitted)
         return state
 
     @torch.inference_mode(False)
     def state_dict(self) -> dict[str, Any]:
-        """As torch's, with state also for the parameters that have had no step yet.
+        """As torch's, with state also for the trainable parameters that have had no step yet.
 
         `torch.distributed.checkpoint` loads only into the tensors that it finds here, in place.
         So that state is made now, and its numbers become tensors that later steps update.
         """
-        pairs = [(group, p) for group in self.param_groups for p in group["params"]]
-        for number, (group, parameter) in enumerate(pairs):
+        for number, parameter in enumerate(p for g in self.param_groups for p in g["params"]):
+            if parameter.requires_grad and not self.state.get(parameter) and not is_lazy(parameter):
+                if is_table(parameter):
+                    state = with_seed(table_of(parameter), self.fit_state(parameter), number)
+                else:
+                    state = self._plain_state(parameter, {})
+                self.state[parameter].update(state)
             state = self.state.get(parameter, {})
-            if is_table(parameter):
-                table, frozen = table_of(parameter), not parameter.requires_grad
-                if table.lazy and group.get("admit_after", 1) != 1:
-                    state = with_counters(table, state)
-                if "step" not in state:
-                    state = self._fitted_state(table, state, frozen=frozen)
-                state = with_seed(table, state, number)
-            elif parameter.requires_grad and not state and not is_lazy(parameter):
-                state = self._plain_state(parameter, state)
-            if state:
-                numbers = [name for name in ("step", "seed") if name in state]
-                tensors = {name: torch.as_tensor(state[name], device="cpu") for name in numbers}
-                self.state[parameter].update(state | tensors)
+            for name in state.keys() & {"step", "seed"}:
+                dtype = torch.float64 if name == "step" else torch.int64
+                state[name] = torch.as_tensor(state[name], dtype=dtype, device="cpu")
         return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -311,9 +310,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         for number, parameter in zip(saved, parameters, strict=False):
             if not rest.get(number):
                 continue
+            if (step := rest[number]["step"]) is not self.state.get(parameter, {}).get("step"):
+                rest[number] |= {"step": int(step)}  # or both optimizers would count in one tensor
             if is_table(parameter):
-                table, frozen = table_of(parameter), not parameter.requires_grad
-                kept[parameter] = self._fitted_state(table, rest.pop(number), frozen=frozen)
+                kept[parameter] = self._fitted_state(table_of(parameter), rest.pop(number))
             elif self._widens(parameter):
                 kept[parameter] = self._plain_state(parameter, without_ledger(rest.pop(number)))
             else:
@@ -346,6 +346,7 @@ def _check_admission(table: Table) -> None:
             "make it lazy, or put it in a parameter group with admit_after=1"
         )
     if table.has_max_norm:
+        table.has_max_norm = False  # until its next such lookup
         raise Error(
             f"{table.title} has both admit_after and max_norm, whose lookups write rows and so "
             "would admit ids at once; leave out one of the two"

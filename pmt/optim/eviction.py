@@ -164,6 +164,8 @@ class _Job:
                 removed += self._change(_remove_rows, rows, row_cut)
             if self.records[1:]:
                 self._drop_counters(self._cut_that_keeps(COUNTERS_PER_ROW * keep, _counter_ages))
+        if self.records:
+            self._change(_remove_state_without_rows, 1 + len(self.records))
         return removed
 
     def _change(self, task: Callable[..., int], *arguments: Any) -> int:
@@ -194,8 +196,9 @@ class _Job:
 def _by_row(optimizer: Optimizer, parameter: ManagedTensor) -> list[Table]:
     """The tables in an optimizer's state for a weight, which follow it if it has moved."""
     weight, state, found = parameter._table, optimizer.state.get(parameter, {}), []
-    if state and isinstance(optimizer, FusedOptimizer):
-        optimizer.fit_state(parameter)
+    # Also if there is none yet, since another trainer's `state_dict` may have made it.
+    if isinstance(optimizer, FusedOptimizer) and (state or parameter.requires_grad):
+        state = optimizer.fit_state(parameter)
     for name, value in state.items():
         if isinstance(value, Tensor) and value.dim() == 2 and len(value) == weight.spec.rows:
             if not is_table(value) or not value._table.lazy:
@@ -252,6 +255,15 @@ def _remove_counters(cut: _Cut, *pieces: Table) -> int:
 
 def _remove_rows(ages: Ages, cut: _Cut, *pieces: Table) -> int:
     return _remove(_cut_off(ages, cut, *pieces), *pieces)
+
+
+def _remove_state_without_rows(first: int, *pieces: Any) -> int:
+    """State outlasts a reset of its table. It has then joined no index, and has no age."""
+    weight, apart = pieces[0], [x for x in pieces[first:] if x.shared() is not pieces[0].shared()]
+    for state in apart:
+        ids = state.written()
+        state.remove(ids[~torch.isin(ids, weight.written())])
+    return 0
 
 
 def _remove_ids(outer: Tensor, padding: list[int], weight: Table, *state: Table) -> int:

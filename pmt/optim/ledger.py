@@ -12,6 +12,7 @@ import torch
 
 from pmt.store import blocks
 from pmt.store.base import Table
+from pmt.store.init import ZEROS, Init
 from pmt.tensor.tables import like
 from pmt_kernels.constants import COUNT_BITS
 
@@ -33,6 +34,12 @@ def check_admit_after(value: object) -> int:
 
 def new_record(weight: Table) -> Table:
     return like(weight, dim=1, dtype=torch.int64)
+
+
+def stamp_of(weight: Table) -> Init:
+    """The initialiser of a weight's ages, which are zeros. Its seed tells whether that weight has
+    been initialised again since, and so has lost the rows that had those ages."""
+    return ZEROS._replace(seed=weight.init.seed + 1)
 
 
 def date(ages: Table, weight: Table, step: int) -> None:

@@ -37,11 +37,17 @@ class SGD(FusedOptimizer):
     _LACKS = options.OF_SGD
 
     def __init__(
-        self, params: ParamsT, lr: float, weight_decay: float = 0, *, admit_after: int = 1
+        self,
+        params: ParamsT,
+        lr: float,
+        weight_decay: float = 0,
+        *,
+        admit_after: int = 1,
+        momentum: float = 0,
     ) -> None:
-        super().__init__(params, lr=lr, weight_decay=weight_decay, admit_after=admit_after)
-        # A scheduler that cycles momentum then sets it, and the step says which option to pass.
-        self.defaults["momentum"] = 0
+        # With this among the defaults, a scheduler that cycles it gets an error that helps.
+        settings = {"weight_decay": weight_decay, "admit_after": admit_after, "momentum": momentum}
+        super().__init__(params, lr=lr, **settings)
 
     def _rule(self, group: dict[str, Any]) -> Rule:
         return Rule("sgd", float(group["lr"]), weight_decay=float(group["weight_decay"]))

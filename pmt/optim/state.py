@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import hashlib
+import weakref
+from collections.abc import Sequence
 from typing import Any, TypeGuard
 
 import torch
@@ -19,23 +21,58 @@ State = dict[str, Any]
 
 def is_counter(step: object) -> TypeGuard[Tensor]:
     """Whether a count of steps is a tensor that `state_dict` has handed out."""
-    return type(step) is Tensor and step.dtype is torch.int64
+    return type(step) is Tensor and step.dtype is torch.float64
 
 
 def update_state(state: State, entries: State) -> None:
-    """Like `dict.update`, but a count of steps that is a tensor stays that tensor."""
+    """Replace a parameter's state in place. A count of steps that is a tensor stays that tensor."""
     counter = state.get("step")
+    for name in state.keys() - entries.keys():
+        del state[name]
     state.update(entries)
     if is_counter(counter):
         state["step"] = counter.fill_(entries["step"])
 
 
+def without_blanks(state: State, shape: Sequence[int], like: Tensor | None = None) -> State:
+    """Drop the zeros that `state_dict` has made, if their parameter has changed its form since."""
+
+    def is_outdated(value: Any) -> bool:
+        if not isinstance(value, Tensor) or not value.is_floating_point() or not value.dim():
+            return False
+        alike = like is None or (value.dtype, value.device) == (like.dtype, like.device)
+        return not (alike and value.shape == shape) and not value.any()
+
+    return state if state.get("step") else {k: v for k, v in state.items() if not is_outdated(v)}
+
+
+def own_record(table: Table, name: str, values: Tensor) -> Tensor:
+    """A record of the ledger, beside `table`. One that another table is using is copied."""
+    record = fitted_to(name, values, table, 1, torch.int64, True)
+    if (owner := table_of(record).owner) and owner() not in (None, table):
+        record = record.clone()
+    table_of(record).owner = weakref.ref(table)
+    table_of(record).is_counters = name == ledger.WAITING
+    return record
+
+
+def with_ages(table: Table, state: State) -> State:
+    """A lazy table's state, without ages from before the table was initialised again."""
+    if not table.lazy:
+        return state
+    ages, stamp = state.get(ledger.LAST_STEP), ledger.stamp_of(table)
+    if ages is None or table_of(ages).init.seed not in (0, stamp.seed):
+        ages = own_record(table, ledger.LAST_STEP, wrap(ledger.new_record(table)))
+    if table_of(ages).init != stamp:
+        table_of(ages).fill(stamp, keep_written=True)
+    return state | {ledger.LAST_STEP: ages}
+
+
 def with_counters(table: Table, state: State) -> State:
     if ledger.WAITING in state:
         return state
-    counters = ledger.new_record(table)
-    counters.is_counters = True
-    return state | {ledger.WAITING: wrap(counters)}
+    counters = own_record(table, ledger.WAITING, wrap(ledger.new_record(table)))
+    return state | {ledger.WAITING: counters}
 
 
 def with_seed(table: Table, state: State, number: int) -> State:

@@ -148,8 +148,8 @@ def _find_jagged(example: Inputs, preview: Preview) -> list[_Jagged]:
         ends = offsets if closed else torch.cat([offsets, offsets.new_tensor([len(ids)])])
         lengths = ends.long().diff().view(features, (len(ends) - 1) // features)
         for form, bounds in ("closed" if closed else "offsets", offsets), ("lengths", ends.diff()):
-            if (number := _source(bounds, free)) is not None:
-                jagged = found.setdefault(number, _Jagged(number, form, lengths, set()))
+            if (source := _source(bounds, free)) is not None:
+                jagged = found.setdefault(source, _Jagged(source, form, lengths, set()))
                 others = {n: x for n, x in free.items() if n not in found}
                 sources = {_source(x, others) for x in (ids, weights) if x is not None}
                 if None in sources:  # the model has computed them, as by hashing

@@ -6,6 +6,7 @@ Callers check their input first: a store trusts every id, offset, shape and dtyp
 from __future__ import annotations
 
 import math
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, Self, TypeVar
@@ -148,6 +149,7 @@ class Table(ABC):
     in_ram = False  # whether there is a buffer, and it is not mapped from a file
     trained = False  # whether it has had a gradient, after which all trainers must treat it alike
     has_max_norm = False  # whether it has had a lookup with `max_norm`, which writes rows
+    owner: weakref.ref[Table] | None = None  # the weight whose ages or counters it holds
     is_counters = False  # whether it counts ids for admission, and so has no dense form
 
     def __deepcopy__(self, memo: object) -> Self:

@@ -115,6 +115,9 @@ def test_max_norm_with_admission_is_refused_before_the_step(lazy):
     with pytest.raises(pmt.Error, match="admit_after and max_norm"):
         optimizer.step()
     assert_same(model.weight[5], before[0])
+    model.max_norm = None
+    learn(model, optimizer, [6])
+    assert 6 not in held(model)
 
 
 def test_max_norm_writes_only_the_rows_that_it_shrinks(lazy):
@@ -143,6 +146,48 @@ def test_a_table_that_is_initialised_again_holds_no_old_row(lazy, kind, tmp_path
             learn(each, optimizer, ids)
         assert held(model) == rows
         assert_same(model.weight, models[1].weight)
+
+
+def test_torchs_adam_moves_the_rows_that_it_remembers_after_a_reset(lazy):
+    models = twins(nn.Embedding(100, 4), lazy)
+    for model in models:
+        optimizer = torch.optim.Adam(model.parameters(), 0.1)
+        learn(model, optimizer, range(60), range(60))
+        nn.init.constant_(model.weight, 0.5)
+        learn(model, optimizer, [70], [71])
+    assert_same(*(model.weight for model in models))
+
+
+def test_a_row_that_is_written_after_a_reset_is_new(lazy):
+    model = build(lazy)
+    learn(model, optimizer := pmt.optim.SGD(model.parameters(), 0.1), [1], *[[2]] * 5)
+    model.reset_parameters()
+    model.weight.data[1] = 7.0
+    assert pmt.evict(model, optimizer, idle=3) == 0
+
+
+def test_ages_do_not_outlast_a_time_as_a_dense_table():
+    model = build(rows=9)
+    learn(model, optimizer := pmt.optim.SGD(model.parameters(), 0.1), [1])
+    learn(pmt.manage(model, pmt.Host()), optimizer, *[[1]] * 5)
+    assert pmt.evict(pmt.manage(model, pmt.Host(lazy=True)), optimizer, idle=3) == 0
+
+
+def test_keep_bounds_the_state_that_has_outlasted_its_rows(lazy):
+    model = build(lazy)
+    learn(model, optimizer := pmt.optim.Adagrad(model.parameters(), 0.1), range(50))
+    model.reset_parameters()
+    learn(model, optimizer, [1])
+    assert pmt.evict(model, optimizer, keep=5) == 0
+    assert rows_held(optimizer.state[model.weight]["sum"]) == 1
+
+
+def test_a_copy_of_a_weight_and_a_weight_that_is_tied_to_it_know_its_padding_row():
+    source, tied = pmt.Embedding(2**40, 4, padding_idx=0, storage=pmt.Host(lazy=True)), build()
+    tied.weight.data = source.weight.data
+    for weight in nn.Parameter(source.weight.detach().clone()), tied.weight:
+        pmt.evict(weight, pmt.optim.SGD([weight], 0.1), keep=0)
+        assert not weight[0].any()
 
 
 def test_writing_to_the_state_gives_the_table_no_row(lazy):

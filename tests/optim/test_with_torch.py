@@ -1,5 +1,7 @@
 """Optimizers and tables under torch's own checkpoints, schedulers and weight decay."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -7,7 +9,7 @@ from torch import nn
 
 import pmt
 from tests.helpers import assert_same, assert_same_models, twins
-from tests.optim.test_eviction import OPTIMIZERS, build, learn
+from tests.optim.test_eviction import OPTIMIZERS, build, held, learn
 from tests.test_options_machine import through_a_file
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -32,13 +34,39 @@ def test_distributed_checkpoint_restores_a_fresh_optimizer(storage, kind, dtype,
     assert_same_models(runs[1][0], runs[0][0], rtol=0, atol=0)
 
 
-def test_the_state_of_a_frozen_table_takes_no_memory_until_it_trains():
-    model = pmt.Embedding.from_pretrained(torch.ones(5, 2))
-    optimizer = pmt.optim.Adagrad(model.parameters(), 1.0)
-    optimizer.load_state_dict(optimizer.state_dict())
-    assert pmt.stats(optimizer)["0.sum"][0].bytes == 0
-    learn(model.requires_grad_(), optimizer, [1])
-    assert_same(model.weight[:2], torch.tensor([[1.0, 1], [0, 0]]))
+def test_a_state_dict_makes_no_state_for_what_is_frozen():
+    model = nn.Sequential(pmt.Embedding(5, 2), nn.Linear(2, 1)).requires_grad_(False)
+    assert not pmt.optim.Adagrad(model.parameters(), 1.0).state_dict()["state"]
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+@pytest.mark.parametrize("change", [pmt.manage, nn.Module.double])
+def test_a_model_may_change_between_a_state_dict_and_its_first_step(kind, change):
+    models = [nn.Sequential(nn.Embedding(5, 2), nn.Linear(2, 1)) for _ in range(2)]
+    models[1].load_state_dict(models[0].state_dict())
+    optimizers = [kind(model.parameters(), 0.1) for model in models]
+    optimizers[0].state_dict()
+    for model, optimizer in zip(models, optimizers, strict=True):
+        learn(change(model), optimizer, [1])
+    assert_same_models(*models)
+
+
+def test_an_optimizer_shares_no_age_with_one_that_has_loaded_its_state():
+    model = build()
+    learn(model, optimizer := pmt.optim.SGD(model.parameters(), 0.1), [1], [2])
+    other = pmt.optim.SGD((copied := copy.deepcopy(model)).parameters(), 0.1)
+    other.load_state_dict(optimizer.state_dict())
+    learn(copied, other, *[[1]] * 5)
+    assert pmt.evict(model, optimizer, idle=1) == 1 and held(model) == [2]
+
+
+def test_torchs_adam_takes_the_state_of_lazy_adam():
+    model = nn.Embedding(5, 2)
+    learn(model, ours := pmt.optim.LazyAdam(model.parameters()), [1])
+    theirs = torch.optim.AdamW(model.parameters(), foreach=True)
+    theirs.load_state_dict(theirs.state_dict() | {"state": ours.state_dict()["state"]})
+    learn(model, theirs, [1])
+    assert theirs.state[model.weight]["step"] == 2
 
 
 def test_distributed_checkpoint_refuses_admission(tmp_path):

@@ -29,6 +29,8 @@ def reserve(rule: Rule, updates: Sequence[Any]) -> None:
     for update in updates:
         for each in update.changed:
             each.column.before_write()
+        if rule.moves_held and update.table.lazy:
+            update.table.hold(update.state[0].written())
         if update.grows:
             _make_room(rule, update, _lay_out(update))
     for update in updates:

@@ -152,6 +152,7 @@ class LazyTable(LocalTable):
 
     @locking
     def remove(self, ids: Tensor) -> int:
+        self.column.apart_from = None  # the rows that kept it apart may be among these
         return uninterrupted(lambda: self.column.index.remove(ids))
 
     @locking

@@ -114,5 +114,6 @@ def clone(op: OpOverload, tensor: ManagedTensor, /, **options: Any) -> Any:
     else:
         out = blank(tensor, dtype, layout=options.get("memory_format")).copy_(tensor)
     if is_table(out):
-        respec(out, coo=tensor._spec.coo, saves_plain=tensor._spec.saves_plain)
+        spec = tensor._spec
+        respec(out, coo=spec.coo, saves_plain=spec.saves_plain, padding=spec.padding)
     return out

@@ -23,6 +23,7 @@ from pmt.tensor.tensor import (
     fetch,
     implements,
     is_table,
+    note_padding,
     overrides,
     rebind,
     refuse,
@@ -41,6 +42,7 @@ def assign_data(function: Any, tensor: ManagedTensor, value: Tensor) -> None:
     if value is tensor:
         return
     if is_table(value):
+        note_padding(tensor, *value._spec.padding)
         return rebind(tensor, table_of(value))
     if value.dim() != 2 or value.is_meta or not value.is_floating_point():
         found = f"{value.dtype} of shape {tuple(value.shape)} on {value.device}"

@@ -293,6 +293,28 @@ def test_admission_and_eviction_count_a_step_of_all_trainers_once(both, tmp_path
     torch.testing.assert_close(both(check), [expected] * 2)
 
 
+def test_one_rank_may_take_a_state_dict_before_the_first_step(both):
+    def run(rank, storage, limit):
+        model = pmt.Embedding(2**40, 2, storage=storage)
+        wrapped = pmt.DistributedDataParallel(model)
+        optimizer = pmt.optim.Adagrad(model.parameters(), 0.1, admit_after=2)
+        if rank == 0:
+            optimizer.state_dict()
+        if limit:
+            pmt.evict(model, optimizer, **limit)
+        for ids in [rank], [0]:
+            wrapped(torch.tensor(ids)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return pmt.held_ids(model.weight).tolist()
+
+    def check(rank, _):
+        with pmt.Sharded(1, pmt.Host(lazy=True)) as storage:
+            return [run(rank, storage, limit) for limit in ({}, {"ids": [3]}, {"keep": 9})]
+
+    assert both(check) == [[[0]] * 3] * 2
+
+
 def test_a_model_starts_from_the_first_ranks_values_and_needs_no_dense_layer(both):
     def check(rank, storage):
         torch.manual_seed(rank)

@@ -310,8 +310,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         for number, parameter in zip(saved, parameters, strict=False):
             if not rest.get(number):
                 continue
-            if (step := rest[number]["step"]) is not self.state.get(parameter, {}).get("step"):
-                rest[number] |= {"step": int(step)}  # or both optimizers would count in one tensor
+            for name in rest[number].keys() & {"step", "seed"}:  # no two optimizers may share one
+                if rest[number][name] is not self.state.get(parameter, {}).get(name):
+                    rest[number][name] = int(rest[number][name])
             if is_table(parameter):
                 kept[parameter] = self._fitted_state(table_of(parameter), rest.pop(number))
             elif self._widens(parameter):

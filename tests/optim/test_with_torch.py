@@ -69,6 +69,15 @@ def test_torchs_adam_takes_the_state_of_lazy_adam():
     assert theirs.state[model.weight]["step"] == 2
 
 
+def test_rows_that_distributed_checkpoint_brings_untrained_are_the_oldest(tmp_path):
+    runs = [(model := build(rows=9), pmt.optim.SGD(model.parameters(), 0.1)) for _ in range(2)]
+    learn(*runs[0], [7], [8])
+    for action, (model, optimizer) in zip((dcp.save, dcp.load), runs, strict=True):
+        action({"m": model.state_dict(), "o": optimizer.state_dict()}, checkpoint_id=tmp_path)
+    pmt.evict(model, optimizer, keep=2)
+    assert held(model) == [7, 8]
+
+
 def test_distributed_checkpoint_refuses_admission(tmp_path):
     optimizer = pmt.optim.SGD(build(rows=9).parameters(), 0.1, admit_after=2)
     with pytest.raises(dcp.CheckpointException, match=r"admit_after; use pmt\.save"):

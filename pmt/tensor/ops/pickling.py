@@ -16,7 +16,7 @@ from pmt.store.base import CPU, Spec, Table
 from pmt.store.init import Init
 from pmt.tensor.plain import alias, can_borrow, has_buffer
 from pmt.tensor.spec import TensorSpec
-from pmt.tensor.tensor import ManagedTensor, attributes, overrides, respec, table_of, wrap
+from pmt.tensor.tensor import ManagedTensor, attributes, is_slice, overrides, respec, table_of, wrap
 from pmt.tensor.window import Window
 
 # The fields of a spec that a pickle holds, by the names of its attributes there.
@@ -69,9 +69,11 @@ def reduce(function: Any, tensor: ManagedTensor, protocol: int) -> Any:
     """Pickle the rows that a table holds. It comes back on `Host`, wherever it was.
 
     A dense table in a `state_dict` is saved as a plain tensor, so that file opens without pmt.
+    So is a slice with all rows, such as the one chunk of a small table in torch's checkpoints.
     """
     table, parameter = tensor._table, isinstance(tensor, torch.nn.Parameter)
-    if not tensor._spec.whole or (tensor._spec.saves_plain and not parameter and not table.lazy):
+    as_plain = is_slice(tensor) or (tensor._spec.saves_plain and not table.lazy)
+    if not tensor._spec.whole or (as_plain and not parameter):
         shared = tensor._spec.whole and has_buffer(tensor)
         plain = alias(tensor) if shared else tensor.full_tensor(CPU)
         return plain.detach().requires_grad_(tensor.requires_grad).__reduce_ex__(protocol)

@@ -119,9 +119,16 @@ def checked(values: Tensor, good: Tensor, message: str, target: Target) -> Tenso
     if target.eager:
         assert_value(good.all(), message)
         return values
-    fine = good.logical_not().flatten().sum(0, keepdim=True, dtype=torch.int64) == 0
-    if target.portable:  # every runtime refuses an index past the end
-        zero = torch.zeros(1, dtype=torch.int64).index_select(0, 1 - fine.long())
-        return values + zero.view(())
-    assert_value(fine, message)
+    if target.portable:
+        return values + zero_if(good).view(())
+    assert_value(fine := _all(good), message)
     return values * fine.view(())  # a compiler may move the assertion to after the lookup
+
+
+def zero_if(good: Tensor) -> Tensor:
+    """[0] if all is good. Otherwise it fails, as every runtime refuses an index past the end."""
+    return torch.zeros(1, dtype=torch.int64).index_select(0, 1 - _all(good).long())
+
+
+def _all(good: Tensor) -> Tensor:
+    return good.logical_not().flatten().sum(0, keepdim=True, dtype=torch.int64) == 0

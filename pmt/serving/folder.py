@@ -27,7 +27,9 @@ _SIGNATURE = {
     "defaults": dict,
     "constants": dict,
     "inputs": [{"name": str, "dtype": str, "shape": [_SIZE], "example?": [int]}],
+    "conditions?": [list],
     "output": object,
+    "squeezed?": [{"output": int, "rank": int, "dims": [int]}],
 }
 _TABLE = {
     **dict.fromkeys(["rows", "dim", "first_key", "stored_rows", "removed_rows?", "bytes"], int),

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from pmt.checkpoint import schema, tree
-from pmt.internals import assert_size
 from pmt.serving import signature
+from pmt.serving.conditions import UnmetCondition, demand, evaluate, places_in
 
 _ID_DTYPES = {torch.int32, torch.int64}
 _CONSTANTS = {str: (schema.NULL, str, bool, *schema.NUMBER)}
@@ -49,9 +49,11 @@ class Inputs:
         self._defaults = schema.checked(tree.decode(fields["defaults"]), _CONSTANTS, "defaults")
         self._constants = schema.checked(tree.decode(fields["constants"]), _CONSTANTS, "constants")
         self._dtypes = {each["name"]: tree.dtype_named(each["dtype"]) for each in self._entries}
+        for condition in fields.get("conditions", ()):
+            demand(condition, self._entries)  # damage shows at the load, and not in a request
         # Requests tend to repeat both their structure and their shapes.
         self._name_of = lru_cache(maxsize=4096)(signature.name_of)
-        self._check_shapes = lru_cache(maxsize=256)(partial(check_shapes, self._entries))
+        self._check_shapes = lru_cache(maxsize=256)(partial(check_shapes, fields))
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
         named = dict(**signature.by_name(self._positional, args), **kwargs)
@@ -75,34 +77,24 @@ class Inputs:
         return [torch.zeros(each["example"], dtype=dtype, device="cpu") for each, dtype in shapes]
 
 
-def check_shapes(entries: Sequence[Mapping[str, Any]], *shapes: Sequence[int]) -> None:
+def check_shapes(fields: Mapping[str, Any], *shapes: Sequence[int]) -> None:
+    entries = fields["inputs"]
     symbols: dict[str, tuple[int, str]] = {}
     for shape, entry in zip(shapes, entries, strict=True):
         if len(shape) != len(entry["shape"]):
             raise _misshapen(entry, shape, f"must have {len(entry['shape'])} dimensions")
         for dim, (size, rule) in enumerate(zip(shape, entry["shape"], strict=True)):
-            if demand := _unmet(size, rule, symbols, entry["name"]):
-                raise _misshapen(entry, shape, f"its size {dim} must be {demand}")
+            if wanted := _unmet(size, rule, symbols, entry["name"]):
+                raise _misshapen(entry, shape, f"its size {dim} must be {wanted}")
+    for condition in fields.get("conditions", ()):
+        if not evaluate(condition, shapes):
+            numbers = sorted({number for number, _ in places_in(condition)})
+            given = [f"'{entries[n]['name']}' has shape {list(shapes[n])}" for n in numbers]
+            raise UnmetCondition(f"{demand(condition, entries)}, but {' and '.join(given)}")
 
 
-def _misshapen(entry: Mapping[str, Any], shape: Sequence[int], demand: str) -> ValueError:
-    return ValueError(f"'{entry['name']}' has shape {list(shape)}, but {demand}")
-
-
-def assert_shapes(entries: Sequence[Mapping[str, Any]], fakes: Sequence[Tensor]) -> None:
-    """Make a trace demand what an earlier one did."""
-    symbols: dict[str, tuple[int, Mapping[str, Any]]] = {}
-    for fake, entry in zip(fakes, entries, strict=True):
-        for size, rule in zip(fake.shape, entry["shape"], strict=True):
-            if isinstance(rule, int):
-                assert_size(size == rule)
-                continue
-            assert_size(size >= rule["min"])
-            assert_size(rule["max"] is None or size <= rule["max"])
-            first, its = symbols.setdefault(rule["symbol"], (size, rule))
-            assert_size(
-                (size - rule["plus"]) * its["times"] == (first - its["plus"]) * rule["times"]
-            )
+def _misshapen(entry: Mapping[str, Any], shape: Sequence[int], wanted: str) -> ValueError:
+    return ValueError(f"'{entry['name']}' has shape {list(shape)}, but {wanted}")
 
 
 def _unmet(size: int, rule: Any, symbols: dict[str, tuple[int, str]], name: str) -> str | None:

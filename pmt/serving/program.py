@@ -7,7 +7,7 @@ in milliseconds and can be compared with another, so a server can follow a model
 from __future__ import annotations
 
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,12 +20,15 @@ from pmt.internals import HigherOrderOperator, OpOverload, assert_size, traced_s
 from pmt.serving.grouping import graphs_of
 from pmt.serving.lookups import Lookup
 
+Check = Callable[[Any, str], None]
+
 
 class Program:
-    def __init__(self, fields: dict[str, Any]) -> None:
+    def __init__(self, fields: dict[str, Any], check: Check | None = None) -> None:
+        """`check` takes the place of the assertions on sizes."""
         self.fields = fields
         self.groups = [[Lookup(**lookup) for lookup in group] for group in fields["groups"]]
-        module = _decode(fields["steps"])
+        module = _decode(fields["steps"], check)
         self.run = module.forward
         nodes = (node for graph in graphs_of(module) for node in graph.nodes)
         self.whole_tables = {node.args[1] for node in nodes if node.target == "whole"}
@@ -72,7 +75,7 @@ def _name_of(value: Any) -> str:
     return f"{value.__module__}:{value.__name__}"
 
 
-def _decode(steps: list[Any]) -> fx.GraphModule:
+def _decode(steps: list[Any], check: Check | None) -> fx.GraphModule:
     graph, nodes, subgraphs = fx.Graph(), list[fx.Node](), {}
     decode = partial(
         tree.decode,
@@ -86,11 +89,11 @@ def _decode(steps: list[Any]) -> fx.GraphModule:
         if kind == "input":
             nodes.append(graph.placeholder(name))
         elif kind == "graph":
-            subgraphs[name] = _decode(parts[0])
+            subgraphs[name] = _decode(parts[0], None)
             nodes.append(graph.create_node("get_attr", name))
         else:
             target, args, kwargs = decode(parts)
-            target = _assert if target is traced_size_assertion else target
+            target = (check or _assert) if target is traced_size_assertion else target
             nodes.append(graph.create_node(kind, target, args, kwargs))
     return fx.GraphModule(subgraphs, graph)
 

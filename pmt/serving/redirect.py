@@ -17,6 +17,7 @@ from pmt.nn.collection import pool_features
 from pmt.serving.bags import Bags, bounds_of
 from pmt.serving.banks import Bank, Member
 from pmt.serving.lookups import Lookup, look_up
+from pmt.serving.renorms import Norm, Renorms
 from pmt.serving.signature import NO_PACKING
 from pmt.serving.targets import Target
 from pmt.tensor import ManagedTensor
@@ -55,6 +56,7 @@ class Redirect(TorchFunctionMode):
         self.target, self.lookups = target, list[Lookup]()
         self._tables, self._quantized = tables, any(bank.quantizer for bank in banks)
         self._members = {identity(each.weight): each for bank in banks for each in bank.members}
+        self.renorms = Renorms(list(self._members.values()))
         self._lent: list[tuple[Tensor, int, Member]] = []  # each with the version that it must keep
 
     def __torch_function__(
@@ -93,6 +95,7 @@ class Redirect(TorchFunctionMode):
         ids: Tensor | None = None,
         offsets: Tensor | None = None,
         weights: Tensor | None = None,
+        norm: Norm = None,
     ) -> Tensor:
         """Enter a lookup in the trace, and give its result."""
         for each in ids, offsets:
@@ -101,11 +104,13 @@ class Redirect(TorchFunctionMode):
         if weights is not None and (lookup.mode != "sum" or weights.shape != ids.shape):  # type: ignore[union-attr]
             raise ValueError("per_sample_weights need mode='sum', and the shape of the ids")
         self.lookups.append(lookup)
-        return look_up(self._tables, len(self.lookups) - 1, ids, offsets, weights, shape, dtype)
+        self.renorms.note(lookup.tables, norm)
+        rows = look_up(self._tables, len(self.lookups) - 1, ids, offsets, weights, shape, dtype)
+        return _renormed(rows, *norm) if norm else rows
 
-    def rows(self, member: Member, ids: Tensor) -> Tensor:
+    def rows(self, member: Member, ids: Tensor, norm: Norm = None) -> Tensor:
         _, dim, dtype, *_ = member.spec
-        return self.record(Lookup("rows", [member.name]), (*ids.shape, dim), dtype, ids)
+        return self.record(Lookup("rows", [member.name]), (*ids.shape, dim), dtype, ids, norm=norm)
 
     def whole(self, tensor: Tensor, name: str) -> Tensor:
         """A table as a matrix, for ops other than lookups. Other tensors stay as they are."""
@@ -197,8 +202,8 @@ def _embedding(
     norm_type: float,
     **for_backward: Any,
 ) -> Any:
-    member = redirect.find(weight)
-    return _renormed(redirect.rows(member, ids), max_norm, norm_type) if member else NotImplemented
+    member, norm = redirect.find(weight), None if max_norm is None else (max_norm, norm_type)
+    return redirect.rows(member, ids, norm) if member else NotImplemented
 
 
 @_handles(F.embedding_bag)
@@ -233,7 +238,7 @@ def _embedding_bag(
     arguments = ids, offsets, per_sample_weights
     if max_norm is None:
         return redirect.record(lookup, (bags, dim), dtype, *arguments)
-    gathered = _renormed(redirect.rows(member, ids.flatten()), max_norm, norm_type)
+    gathered = redirect.rows(member, ids.flatten(), (max_norm, norm_type))
     return Bags.of(lookup, *arguments, redirect.target).reduce(gathered, redirect.target)
 
 
@@ -300,9 +305,7 @@ def _written(member: Member, action: str) -> Error:
     )
 
 
-def _renormed(rows: Tensor, max_norm: float | None, norm_type: float) -> Tensor:
-    if max_norm is None:
-        return rows
+def _renormed(rows: Tensor, max_norm: float, norm_type: float) -> Tensor:
     norms = torch.linalg.vector_norm(rows, norm_type, dim=-1, keepdim=True)
     return rows * torch.where(norms > max_norm, max_norm / (norms + 1e-7), 1)
 

@@ -153,3 +153,12 @@ def unflatten_output(layout: Any, tensors: Sequence[Tensor]) -> Any:
         return KeyedTensor(*unflatten_output(parts, tensors))
 
     return tree.decode(layout, tensor=tensors.__getitem__, keyed=keyed)
+
+
+def squeeze_outputs(squeezed: Sequence[Mapping[str, Any]], tensors: Sequence[Tensor]) -> Any:
+    """Drop the sizes of 1 that the live model squeezes, if the runtime has kept them."""
+    tensors = list(tensors)
+    for each in squeezed:
+        if (tensor := tensors[each["output"]]).dim() == each["rank"]:
+            tensors[each["output"]] = tensor.squeeze(each["dims"])
+    return tensors

@@ -5,21 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.export import Dim
 from torch.overrides import TorchFunctionMode
 
-from pmt.errors import Error
-from pmt.internals import assert_size, pytree, size_assertions
+from pmt.internals import SizeFacts, pytree
 from pmt.serving.signature import Place, name_of
 
-_CASTS = {"contiguous", "cpu", "detach", "double", "float", "half", "to"}
-_RESHAPES = {"flatten", "reshape", "view"}
+_EXTREMES = {"amax", "amin", "aminmax", "argmax", "argmin", "max", "min"}
+_MEANS = {"mean", "nanmean", "std", "std_mean", "var", "var_mean"}
 _RECURRENT = {"gru", "lstm", "rnn_relu", "rnn_tanh"}
 _SPLITS = {"__iter__", "split", "unbind"}
-_SQUEEZED = "the model squeezes a size that is 1 in the example, but may vary; give a larger one"
 
 
 def dynamic_dims(
@@ -41,31 +38,43 @@ def dynamic_dims(
     return dynamic_shapes
 
 
-class AllowSizeOne(TorchFunctionMode):
-    """Drops the assertions that a size is not 1 which arise inside torch's ops.
+class AllowSmallSizes(TorchFunctionMode):
+    """Forgets the assumptions that a size is not 0 or 1 which arise inside torch's ops.
 
-    They ask that to choose strides, and their choice is right for 1 too. A model that asks has a
-    branch which was not traced, so its assertion stays.
+    They ask that to choose strides or to skip work, and their choice is right for those sizes too.
+    A model that asks has a branch which was not traced, so its assumption stays.
     """
 
-    def __init__(self, fakes: Sequence[Tensor]) -> None:
+    def __init__(self, facts: SizeFacts) -> None:
         super().__init__()
-        self.assertions = size_assertions(fakes)
+        self._facts = facts
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if torch.compiler.is_dynamo_compiling():  # in `torch.cond`, whose graph comes here later
             return func(*args, **(kwargs or {}))
-        earlier = {id(each) for group in self.assertions for each in group}
+        # There is no largest of no values, but only torch's own runtime raises for that.
+        small = (1,) if getattr(func, "__name__", "") in _EXTREMES else (0, 1)
+        with self._facts.forgetting(lambda fact: _is_inequality(fact) and fact.rhs in small):
+            return func(*args, **(kwargs or {}))
+
+
+def _is_inequality(fact: Any) -> bool:
+    return getattr(fact, "rel_op", None) == "!="
+
+
+class EmptyMeans(TorchFunctionMode):
+    """Makes the mean of no values NaN, as it is in torch. ONNX Runtime's is 0."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         result = func(*args, **(kwargs or {}))
-        for group in self.assertions:
-            group[:] = [each for each in group if id(each) in earlier or not _not_one(each.expr)]
-        return result
-
-
-def _not_one(condition: Any) -> bool:
-    return getattr(condition, "rel_op", None) == "!=" and condition.rhs == 1
+        if getattr(func, "__name__", "").split(".")[0] not in _MEANS:
+            return result
+        count = torch.full((), args[0].numel(), dtype=torch.int64).float()
+        return pytree.tree_map(lambda each: each + (count / count - 1).to(each.dtype), result)
 
 
 class WatchLoops(TorchFunctionMode):
@@ -107,91 +116,3 @@ class WatchLoops(TorchFunctionMode):
 def _is_fixed(size: Any) -> bool:
     bounds = size.node.shape_env.var_to_range.get(size.node.expr)
     return bool(size.node.expr.is_number or (bounds is not None and bounds.is_singleton()))
-
-
-class GuardSqueezes(TorchFunctionMode):
-    """Tracing takes it that `squeeze` keeps a dynamic size, which is wrong when that size is 1.
-
-    No value depends on it while the result goes only through pointwise ops, as in
-    `logits.squeeze().sigmoid()`. At any other use, the program asserts that the size is not 1.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._doubts: dict[int, tuple[Tensor, list[torch.SymInt]]] = {}
-        self._example = _ExampleSizes()
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "").rstrip("_")
-        leaves = pytree.tree_leaves((args, kwargs))
-        given = [self._doubts.get(id(leaf)) for leaf in leaves if isinstance(leaf, Tensor)]
-        sizes = [size for doubt in given if doubt for size in doubt[1]]
-        if name == "squeeze":
-            sizes += self._kept_by_squeeze(args[0], pytree.tree_leaves([args[1:], kwargs]))
-        elif sizes and not _ignores_rank(name):
-            for size in sizes:
-                if self._example.of(size) == 1:
-                    raise Error(_SQUEEZED)
-                assert_size(size != 1)
-            sizes = []
-        result = func(*args, **kwargs)
-        if func is Tensor.__getitem__:
-            self._example.note_slice(args[0], args[1], result)
-        if sizes and isinstance(result, Tensor) and name not in _RESHAPES:
-            self._doubts[id(result)] = result, sizes
-        return result
-
-    def _kept_by_squeeze(self, tensor: Tensor, dims: Sequence[int]) -> list[torch.SymInt]:
-        """A size of 1 that the model names, as in `ids[:, 2:3].squeeze(1)`, must stay 1."""
-        kept: list[torch.SymInt] = []
-        for dim in (dims or range(tensor.dim())) if tensor.dim() else ():
-            if isinstance(size := tensor.shape[dim], torch.SymInt):
-                if dims and dim % tensor.dim() and self._example.of(size) == 1:
-                    assert_size(size == 1)
-                else:
-                    kept.append(size)
-        return kept
-
-
-class _ExampleSizes:
-    """The value that a dynamic size has in the example.
-
-    Tracing knows most of them. But torch 2.11 gives a slice of a dynamic size a new symbol with no
-    value, as if it depended on the data, so those are worked out here.
-    """
-
-    def __init__(self) -> None:
-        self._sliced: dict[Any, int] = {}  # by symbol
-
-    def of(self, size: Any) -> Any:
-        """None if the size depends on the data. Anything but a dynamic size stays as it is."""
-        if not isinstance(size, torch.SymInt):
-            return size
-        if size.node.hint is not None:
-            return size.node.hint
-        value = size.node.expr.subs(self._sliced)
-        return int(value) if value.is_number else None
-
-    def note_slice(self, source: Tensor, index: Any, result: Tensor) -> None:
-        if None not in map(self.of, result.shape):
-            return
-        items: list[Any] = []
-        for item in index if isinstance(index, tuple) else [index]:
-            parts = [item.start, item.stop, item.step] if isinstance(item, slice) else [item]
-            if not all(p is None or p is ... or isinstance(self.of(p), int) for p in parts):
-                return  # the index depends on the data
-            items.append(slice(*map(self.of, parts)) if isinstance(item, slice) else self.of(item))
-        shape = list(map(self.of, source.shape))
-        if None not in shape:
-            sliced = np.broadcast_to(0, shape)[tuple(items)]  # a view, which takes no memory
-            for size, value in zip(result.shape, sliced.shape, strict=True):
-                if isinstance(size, torch.SymInt) and self.of(size) is None:
-                    self._sliced[size.node.expr] = value
-
-
-def _ignores_rank(name: str) -> bool:
-    packet = getattr(torch.ops.aten, name, None) if name.isalnum() else None
-    overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
-    return name in _CASTS | _RESHAPES or any(torch.Tag.pointwise in op.tags for op in overloads)

@@ -6,7 +6,7 @@ import copy
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -17,20 +17,34 @@ from torch.export import ExportedProgram
 from pmt.checkpoint import tree
 from pmt.checkpoint.live import identity
 from pmt.errors import Error
-from pmt.internals import keeping_signature, sizes_may_be_zero_or_one
+from pmt.internals import (
+    OpOverload,
+    SizeFacts,
+    is_mutable,
+    keeping_signature,
+    sizes_may_be_zero_or_one,
+)
 from pmt.serving import signature, sizes
+from pmt.serving.assertions import Assertions
 from pmt.serving.banks import Bank
+from pmt.serving.conditions import Sizes, UnmetCondition, merged
+from pmt.serving.escapes import Escaped, WatchEscapes
 from pmt.serving.files import map_array
 from pmt.serving.grouping import graphs_of, group_lookups
-from pmt.serving.inputs import assert_shapes, check_shapes, describe_input
+from pmt.serving.inputs import check_shapes, describe_input
 from pmt.serving.jagged import fuse_collections
 from pmt.serving.program import Program
 from pmt.serving.redirect import Redirect
 from pmt.serving.signature import name_of
+from pmt.serving.squeezes import GuardSqueezes
 from pmt.serving.stock import StockTables
 from pmt.serving.targets import Target
 
 aten = torch.ops.aten
+
+Weights = dict[str, Tensor]
+
+_WORDINGS = 4  # more than two, since a hash into a few buckets may give two texts the same
 
 
 class Traced(NamedTuple):
@@ -61,70 +75,146 @@ def trace(
     dims = [sizes.dynamic_dims(leaves[place], place, *choice) for place in places]
     # Copies, since torch takes a tensor that is given twice to be the same at every call.
     example = [leaves[place].detach().cpu().contiguous().clone() for place in places]
-    found: dict[str, Any] = {}
+    names = list(map(name_of, places))
 
-    def run(dense: dict[str, Tensor], inputs: Sequence[Tensor], others: Sequence[Tensor]) -> Any:
+    def bind(dense: Weights, inputs: Sequence[Tensor]) -> Callable[[], Any]:
         named = signature.replace_leaves(given, dict(zip(places, inputs, strict=True)).get)
-        call = tuple(named.pop(name) for name in positional), named
-        redirect = Redirect(others[0], banks, target)
-        with sizes.WatchLoops(inputs) as loops, sizes.GuardSqueezes(), redirect:
-            result = torch.func.functional_call(model, dense, *call)
-        found["unrolled"] = loops.fixed
-        found["output"], outputs = signature.flatten_output(result)
-        found["lookups"] = redirect.lookups
-        return tuple(redirect.whole(output, "its caller") for output in outputs)
+        arguments = tuple(named.pop(name) for name in positional), named
+        return lambda: torch.func.functional_call(model, dense, *arguments)
 
-    with _undisturbed(model):
-        fuse_collections(model)
-        dense = _dense_tensors(model.eval(), banks)
-        exported = _export(run, dense, example, dims, [torch.empty(0, device="cpu")])
-    described = _describe_inputs(exported, list(map(name_of, places)), example)
+    def record(wording: int) -> _Recording:
+        with _undisturbed(model):
+            fuse_collections(model)
+            return _record(model.eval(), bind, names, example, dims, banks, target, wording)
+
     try:
-        check_shapes(described, *(each.shape for each in example))
-    except ValueError as error:  # a size of 1 was broadcast, as for one user and many items
-        if dynamic_shapes is not None or not batch_of_one:
-            raise Error(f"the exported program would not take the example: {error}") from None
+        first = record(0)
+    except (AssertionError, ValueError):
+        # Tracing fails in several ways if a size of 1 is broadcast, as for one user and many items.
+        ones = any(each.shape[:1] == (1,) for each in example)
+        if dynamic_shapes is not None or not batch_of_one or not ones:
+            raise
         return trace(model, args, kwargs, None, banks, target, batch_of_one=False)
+    if first.escapes.gave_text and (
+        (first.escapes.made_tensor and first.ignores_an_input)
+        or not all(_are_alike(first, record(wording)) for wording in range(1, _WORDINGS))
+    ):
+        raise Escaped("computes something from the text of a tensor's values, as by hashing it")
     if dynamic_shapes is None:
-        _warn_of_unrolled_sizes(described, found["unrolled"])
+        _warn_of_unrolled_sizes(first.fields["inputs"], first.unrolled)
     if dynamic_shapes is None and batch_of_one:
-        _warn_of_fixed_sizes(described)
+        _warn_of_fixed_sizes(first.fields["inputs"])
     constants = {name_of(place): leaf for place, leaf in leaves.items() if place not in places}
     fields = {
         "positional": parameters["positional"],
         "defaults": tree.encode(parameters["defaults"], "defaults"),
         "constants": tree.encode(constants, "constants"),
-        "inputs": described,
-        "output": found["output"],
+        **first.fields,
     }
+    return Traced(first.program, first.weights, fields, example, dims)
+
+
+class _Recording(NamedTuple):
+    program: Program
+    weights: Weights
+    fields: dict[str, Any]  # those of the signature that only a trace can tell
+    unrolled: set[tuple[int, int]]
+    escapes: WatchEscapes
+    ignores_an_input: bool
+
+
+def _record(
+    model: nn.Module,
+    bind: Callable[[Weights, Sequence[Tensor]], Callable[[], Any]],
+    names: Sequence[str],
+    example: Sequence[Tensor],
+    dims: Sequence[Any],
+    banks: Sequence[Bank],
+    target: Target,
+    wording: int,
+) -> _Recording:
+    """Trace the call of the model that `bind` gives."""
+    escapes, found = WatchEscapes(wording), dict[str, Any]()
+
+    def run(dense: Weights, inputs: Sequence[Tensor], others: Sequence[Tensor], own: Sizes) -> Any:
+        call, redirect = bind(dense, inputs), Redirect(others[0], banks, target)
+        loops, squeezes = sizes.WatchLoops(inputs), GuardSqueezes(target.eager)
+        with loops, squeezes, redirect, escapes:
+            result = call()
+        found["unrolled"], found["sizes"], found["redirect"] = loops.fixed, own, redirect
+        found["output"], outputs = signature.flatten_output(result)
+        found["squeezed"] = squeezes.describe(outputs)
+        return tuple(redirect.whole(output, "its caller") for output in outputs)
+
+    dense = _dense_tensors(model, banks)
+    exported = _export(run, dense, example, dims, [torch.empty(0, device="cpu")])
+    fields = {
+        "inputs": _describe_inputs(exported, names, example),
+        "conditions": found["sizes"].conditions(),
+        "output": found["output"],
+        "squeezed": found["squeezed"],
+    }
+    try:
+        check_shapes(fields, *(each.shape for each in example))
+    except ValueError as error:
+        raise UnmetCondition(f"the exported program would not take the example: {error}") from None
+    ignores = escapes.gave_text and _ignores_an_input(exported, len(names))
     bank_of = {member.name: bank for bank in banks for member in bank.members}
     _tidy(exported)
-    groups = group_lookups(exported.graph_module, found["lookups"], bank_of)
+    groups = group_lookups(exported.graph_module, found["redirect"].lookups, bank_of)
     weights = _take_weights(exported)
-    return Traced(Program.of(exported.graph_module, groups), weights, fields, example, dims)
+    found["redirect"].renorms.check(list(weights.values()))
+    program = Program.of(exported.graph_module, groups)
+    return _Recording(program, weights, fields, found["unrolled"], escapes, ignores)
+
+
+def _are_alike(first: _Recording, other: _Recording) -> bool:
+    try:
+        torch.testing.assert_close(first.weights, other.weights, rtol=0, atol=0, equal_nan=True)
+    except AssertionError:
+        return False
+    return str([first.program.fields, first.fields]) == str([other.program.fields, other.fields])
+
+
+def _ignores_an_input(exported: ExportedProgram, inputs: int) -> bool:
+    """Whether no output is computed from the values of some input."""
+    needed = set(exported.graph.find_nodes(op="output"))
+    for node in reversed(exported.graph.nodes):
+        writes = isinstance(node.target, OpOverload) and is_mutable(node.target)
+        if (node in needed or writes) and node.target != aten.sym_size.int:
+            needed.update(node.all_input_nodes)
+    return not {node.name for node in needed} >= set(exported.graph_signature.user_inputs[:inputs])
 
 
 def to_stock_ops(traced: Traced, banks: Sequence[Bank], target: Target) -> ExportedProgram:
-    """Trace the program once more, which shows that it runs, and may tighten its signature."""
-    entries = traced.signature["inputs"]
+    """Trace the program once more, which shows that it runs, and may add to its conditions."""
+    entries, conditions = traced.signature["inputs"], traced.signature["conditions"]
 
-    def run(dense: dict[str, Tensor], inputs: Sequence[Tensor], arrays: Sequence[Tensor]) -> Any:
-        assert_shapes(entries, inputs)
+    def run(dense: Weights, inputs: Sequence[Tensor], arrays: Sequence[Tensor], own: Sizes) -> Any:
+        assertions = Assertions(entries, inputs, target)
+        inputs = assertions.admitted(conditions)
+        known = own.conditions()
         stream = iter(arrays)
         by_bank = {bank: list(islice(stream, len(bank.arrays()))) for bank in banks}
-        tables = StockTables(by_bank, traced.program.groups, target)
-        outputs = traced.program.run(tables, *dense.values(), *inputs)
+        # A graph's code calls a function by its name, which a bound method cannot give it.
+        program = Program(traced.program.fields, lambda *args: assertions.add_traced(*args))
+        tables = StockTables(by_bank, program.groups, target)
+        with sizes.EmptyMeans() if target.portable else nullcontext():
+            outputs = program.run(tables, *dense.values(), *inputs)
+        further = [each for each in own.conditions() if each not in known]
+        assertions.add(further)
+        conditions[:] = merged([*conditions, *further])
+        outputs = assertions.guarded(outputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     arrays = [map_array(None, array) for bank in banks for array in bank.arrays()]
     exported = _export(run, traced.weights, traced.example, traced.dims, arrays)
-    entries[:] = _describe_inputs(exported, [entry["name"] for entry in entries], traced.example)
     _tidy(exported)
     return exported
 
 
-Run = Callable[[dict[str, Tensor], Sequence[Tensor], Sequence[Tensor]], Any]
-"""Takes the dense weights, the inputs, and other tensors whose shapes are fixed."""
+Run = Callable[[Weights, Sequence[Tensor], Sequence[Tensor], Sizes], Any]
+"""Takes the dense weights, the inputs, other tensors whose shapes are fixed, and the sizes."""
 
 
 def _export(
@@ -136,10 +226,19 @@ def _export(
 ) -> ExportedProgram:
     from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+    traces: list[SizeFacts] = []
+
+    def follow(dense: Weights, tensors: Sequence[Tensor]) -> Any:
+        traces.append(facts := SizeFacts(tensors))
+        own, rest = tensors[: len(inputs)], tensors[len(inputs) :]
+        varying = Sizes(facts, own)
+        with sizes.AllowSmallSizes(facts):
+            return run(dense, own, rest, varying)
+
     with torch.inference_mode(False), torch.no_grad(), sizes_may_be_zero_or_one():
         try:
-            return torch.export.export(
-                _Module(run, dense, len(inputs)),
+            exported = torch.export.export(
+                _Module(follow, dense),
                 (*inputs, *others),
                 dynamic_shapes=((*dims, *[None] * len(others)),),
                 strict=False,
@@ -150,22 +249,29 @@ def _export(
                 "the model branches or loops on the values of a tensor, which an export cannot "
                 "trace; use torch.where, a mask or torch.cond there. The traceback shows the line"
             ) from error
+        except ZeroDivisionError as error:
+            if all(each.numel() for each in inputs):
+                raise
+            raise Error(
+                "tracing divided by a size of 0; give an example that is not empty"
+            ) from error
+    traces[-1].finish()
+    return exported
 
 
 class _Module(nn.Module):
     """Owns only the dense weights. Torch never sees the model, so it never copies the tables."""
 
-    def __init__(self, run: Run, dense: dict[str, Tensor], inputs: int) -> None:
+    def __init__(self, run: Callable[[Weights, Sequence[Tensor]], Any], dense: Weights) -> None:
         super().__init__()
-        self.run, self.inputs = run, inputs
+        self.run = run
         self.names = {name: f"{name.replace('.', '_')}_{i}" for i, name in enumerate(dense)}
         for name, tensor in dense.items():
             self.register_buffer(self.names[name], tensor)
 
     def forward(self, *tensors: Tensor) -> Any:
         dense = {name: getattr(self, own) for name, own in self.names.items()}
-        with sizes.AllowSizeOne(tensors):
-            return self.run(dense, tensors[: self.inputs], tensors[self.inputs :])
+        return self.run(dense, tensors)
 
 
 def _describe_inputs(

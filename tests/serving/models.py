@@ -5,6 +5,9 @@ import torch
 from torch import nn
 
 import pmt
+from pmt.checkpoint.places import place_at
+from pmt.serving.files import Files
+from pmt.serving.folder import read_manifest
 from tests.helpers import random_bags
 
 ROWS = 40
@@ -49,3 +52,15 @@ def assert_refuses_bad_input(served, rows=ROWS):
     for bad in ([0, 3, 2, 3, 4], [0, 9, 2, 3, 4], [1, 1, 2, 3, 4], [0, 1, 2, 3, 3]):
         with pytest.raises((ValueError, IndexError), match="offset"):
             served(dense, ids, torch.tensor(bad))
+
+
+def without_pmt(path):
+    """The program of stock ops in its own runtime, with none of `load_exported`'s checks."""
+    manifest = read_manifest(place_at(path))
+    run = Files(place_at(path), manifest, stock=True).run_stock
+
+    def serve(*inputs):
+        outputs = run(inputs)
+        return outputs[0] if isinstance(outputs, list | tuple) and len(outputs) == 1 else outputs
+
+    return serve

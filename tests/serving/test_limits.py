@@ -1,6 +1,7 @@
 """Where an export would differ from the live model, `export` says so."""
 
 import warnings
+import zlib
 
 import pytest
 import torch
@@ -132,3 +133,81 @@ def test_a_huge_table_lends_its_device_and_dtype(tmp_path):
     model.table = pmt.Embedding(2**40, 4, storage=pmt.Host(lazy=True))
     pmt.export(model, (HISTORY,), tmp_path)
     assert_serves(pmt.load_exported(tmp_path), model, HISTORY[:2])
+
+
+def bucket(text):
+    return zlib.crc32(f"user:{text}".encode()) % 20
+
+
+ESCAPES = {
+    "hashed": lambda ids: torch.tensor([zlib.crc32(str(i).encode()) % 20 for i in ids.tolist()]),
+    "formatted": lambda ids: ids + bucket(f"{ids[0].item() + 1:d}"),
+    "a list's text": lambda ids: ids + bucket(ids.tolist()),
+    "a tensor's text": lambda ids: ids + bucket(repr(ids * 2)),
+    "a float's text": lambda ids: ids + len(str(ids.float().mean().item())),
+    "hash": lambda ids: ids + hash(tuple(ids.tolist())) % 2,
+    "dict": lambda ids: ids + {3: 1}.get(ids.item(), 0),
+    "dict by text": lambda ids: ids + {"3": 1}.get(str(ids.item()), 0),
+    "dict by longer text": lambda ids: torch.tensor([{"u3": 1}.get(f"u{ids.item()}", 0)]),
+    "numpy": lambda ids: torch.from_numpy(ids.numpy() % 20),
+}
+
+
+@pytest.mark.filterwarnings("ignore:the model fixes")
+@pytest.mark.parametrize("escape", ESCAPES)
+def test_computing_with_a_tensor_s_values_in_python_is_refused(tmp_path, escape):
+    model = Reader(lambda model, ids: model.table(ESCAPES[escape](ids)))
+    with pytest.raises(pmt.Error, match="cannot follow a tensor's values through Python"):
+        pmt.export(model, (torch.tensor([3]),), tmp_path)
+
+
+def test_a_model_may_print_values_and_take_sizes_from_them(tmp_path):
+    def read(model, ids):
+        rows = model.table(ids)
+        print(ids, f"{rows.mean().item():.2f}", ids[0, :2].tolist())
+        return rows.sum(1) * torch.tensor([1.0, 2, 3, 4]) + torch.ones(ids[0, 1].item() + 1).sum()
+
+    model = Reader(read)
+    pmt.export(model, (HISTORY,), tmp_path, dynamic_shapes=[{0: torch.export.Dim.AUTO}])
+    assert_serves(pmt.load_exported(tmp_path), model, HISTORY[1:])
+
+
+def tied_by_memory(weight):
+    return nn.Embedding.from_pretrained(weight.data)
+
+
+def tied(**options):
+    def make(weight):
+        module = nn.EmbeddingBag(20, 4, **options)
+        module.weight = weight
+        return module
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("make_layer", "read"),
+    [
+        (tied(), lambda model, ids: model.table.weight.T),
+        (tied(), lambda model, ids: model.table.weight[ids]),
+        (tied(), lambda model, ids: model.layer(ids)),
+        (tied(max_norm=2.0), lambda model, ids: model.layer(ids)),
+        (tied(max_norm=1.0, norm_type=1.0), lambda model, ids: model.layer(ids)),
+        (tied_by_memory, lambda model, ids: model.layer(ids)),
+        (lambda w: nn.ParameterList([w.data[:2]]), lambda model, ids: model.layer[0] * 2),
+    ],
+)
+def test_a_table_that_is_renormed_and_read_in_another_way_is_refused(tmp_path, make_layer, read):
+    model = Reader(lambda model, ids: (model.table(ids), read(model, ids)))
+    model.table = nn.Embedding(20, 4, max_norm=1.0)
+    model.layer = make_layer(model.table.weight)
+    with pytest.raises(pmt.Error, match=r"table '\w+\.weight' with max_norm"):
+        pmt.export(model, (HISTORY,), tmp_path)
+
+
+def test_tied_tables_may_share_a_max_norm(tmp_path):
+    model = Reader(lambda model, ids: model.table(ids).sum(1) + model.layer(ids))
+    model.table = nn.Embedding(20, 4, max_norm=1.0)
+    model.layer = tied(max_norm=1.0)(model.table.weight)
+    pmt.export(model, (HISTORY,), tmp_path)
+    assert_serves(pmt.load_exported(tmp_path), model, HISTORY + 3)

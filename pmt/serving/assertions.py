@@ -1,0 +1,105 @@
+"""Making a program of stock ops refuse by itself the requests that it was not traced for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pmt.errors import Error
+from pmt.internals import assert_metadata, assert_size, assert_value, traced_size_assertion
+from pmt.serving.bags import zero_if
+from pmt.serving.conditions import Term, demand, evaluate
+from pmt.serving.targets import Target
+
+
+class Assertions:
+    """Records them in a trace.
+
+    Compilers and converters drop assertions on sizes, so for those they are computed on tensors.
+    """
+
+    def __init__(
+        self, entries: Sequence[Mapping[str, Any]], inputs: Sequence[Tensor], target: Target
+    ) -> None:
+        self._entries, self._inputs, self._target = entries, inputs, target
+        self._shapes = [tuple(each.shape) for each in inputs]
+        self._good: list[Tensor] = []  # for a portable target, whose outputs depend on them
+        self._on_data: list[tuple[torch.SymBool, str]] = []
+
+    def admitted(self, conditions: Sequence[Term]) -> list[Tensor]:
+        """The inputs, of which the trace then knows what the earlier one did.
+
+        A size that follows from others is cut to that. Were the trace told that the two are equal,
+        it would read only one of them, and the assertion would compare that with itself.
+        """
+        inputs = list(self._inputs)
+        for tensor in inputs:
+            self._assert_dtype(tensor)
+        ours = [each for each in conditions if not (self._target.eager and _torch_checks(each))]
+        self.add(ours)
+        if self._good:  # at once, since a kernel may abort the process for a size that it lacks
+            self._good = [zero_if(torch.cat(self._good)) == 0]
+        for condition in conditions:
+            if condition[0] == "is" and condition in ours:
+                (_, number, dim), length = condition[1], evaluate(condition[2], self._shapes)
+                inputs[number] = inputs[number].narrow(dim, 0, length).contiguous()
+            else:
+                assert_size(evaluate(condition, self._shapes))
+        return inputs
+
+    def _assert_dtype(self, tensor: Tensor) -> None:
+        if self._target.eager:
+            assert_metadata(tensor, dtype=tensor.dtype)
+        elif not self._target.portable:  # those runtimes check by themselves
+            # Compiled code trusts a dtype, but leaves this op to torch, which compares the two.
+            one, nowhere = torch.ones(1, dtype=tensor.dtype), torch.zeros(1, dtype=torch.bool)
+            assert_value(one.masked_scatter(nowhere, tensor), "an input has another dtype")
+
+    def add(self, conditions: Sequence[Term]) -> None:
+        for condition in conditions:
+            message = demand(condition, self._entries)
+            if self._target.eager:
+                traced_size_assertion(evaluate(condition, self._shapes), message)
+            elif self._target.portable:
+                self._good.append(evaluate(condition, self._shapes, _as_tensor))
+            else:
+                assert_value(evaluate(condition, self._shapes, _as_tensor), message)
+
+    def add_traced(self, condition: Any, message: str) -> None:
+        """Take an assertion of the earlier trace, which this one needs to know of."""
+        from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+        if condition is True:
+            return
+        if self._target.portable and free_unbacked_symbols(condition):
+            self._on_data.append((condition, message))
+            self._good.append(torch.scalar_tensor(condition, dtype=torch.bool).view(1))
+        assert_size(condition, lambda: message)
+
+    def guarded(self, outputs: Sequence[Tensor]) -> list[Tensor]:
+        """The outputs, which cannot be computed unless all assertions hold."""
+        for condition, message in self._on_data:
+            if not condition.node.expr.free_symbols:
+                raise Error(
+                    "the model needs a size that depends on the data to equal another, which this "
+                    f"target cannot check; use a mask there, or target='torch' ({message})"
+                )
+        if not self._good:
+            return list(outputs)
+        zero = zero_if(torch.cat(self._good))
+        return [each.unsqueeze(0).index_select(0, zero).squeeze(0) for each in outputs]
+
+
+def _torch_checks(condition: Term) -> bool:
+    """Torch's own runtime compares sizes that are equal, or that differ by a constant."""
+    match condition:
+        case ["is", _, ["size", *_] | ["+", int(), ["size", *_]]]:
+            return True
+    return False
+
+
+def _as_tensor(number: Any) -> Tensor:
+    return torch.full((1,), number, dtype=torch.float64 if type(number) is float else torch.int64)

@@ -192,8 +192,7 @@ class _DraftCheck:
                 self._compare(trial, name, actual)
 
     def _result(self, outputs: Any) -> Result:
-        tensors = [outputs] if isinstance(outputs, Tensor) else outputs
-        return flatten(signature.unflatten_output(self._fields["output"], tensors))
+        return flatten(signature.result_of(self._fields, outputs))
 
     def _compare(self, trial: _Trial, name: str, actual: Result) -> None:
         noisy = self._live.noisy_runs(trial.request, self._stored)

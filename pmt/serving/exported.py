@@ -21,7 +21,7 @@ from pmt.serving.folder import FORMAT, files_of, read_manifest
 from pmt.serving.inputs import Inputs
 from pmt.serving.lookups import BAD_ID, BAD_OFFSETS
 from pmt.serving.program import Program
-from pmt.serving.signature import check_output, squeeze_outputs, unflatten_output
+from pmt.serving.signature import check_output, result_of
 from pmt.serving.stored import StoredBank
 
 _REHEARSALS = 10  # Python specialises a function's code after eight calls
@@ -92,9 +92,8 @@ class _Version:
         with reading(files.folder, FORMAT.manifest):
             self.checksum, self.extra = manifest["checksum"], tree.decode(manifest["extra"])
             self._inputs = Inputs(manifest["signature"])
-            self._output, self._stock = manifest["signature"]["output"], files.run_stock
-            check_output(self._output)
-            self._squeezed = manifest["signature"].get("squeezed", ())
+            self._signature, self._stock = manifest["signature"], files.run_stock
+            check_output(self._signature["output"])
             if not self._stock:
                 fields = files.program()
                 self.program = earlier if earlier and earlier.fields == fields else Program(fields)
@@ -112,8 +111,7 @@ class _Version:
             if BAD_OFFSETS in str(error):
                 raise ValueError(str(error)) from None
             raise
-        outputs = [outputs] if isinstance(outputs, Tensor) else outputs
-        return unflatten_output(self._output, squeeze_outputs(self._squeezed, outputs))
+        return result_of(self._signature, outputs)
 
     def _run(self, inputs: Sequence[Tensor], lenient: bool = False) -> Any:
         if self.program:

@@ -146,19 +146,19 @@ def check_output(layout: Any) -> None:
         raise ValueError("the field 'signature.output' does not number the program's tensors")
 
 
-def unflatten_output(layout: Any, tensors: Sequence[Tensor]) -> Any:
+def _unflatten(layout: Any, tensors: Sequence[Tensor]) -> Any:
     def keyed(parts: Any) -> Any:
         from torchrec.sparse.jagged_tensor import KeyedTensor
 
-        return KeyedTensor(*unflatten_output(parts, tensors))
+        return KeyedTensor(*_unflatten(parts, tensors))
 
     return tree.decode(layout, tensor=tensors.__getitem__, keyed=keyed)
 
 
-def squeeze_outputs(squeezed: Sequence[Mapping[str, Any]], tensors: Sequence[Tensor]) -> Any:
-    """Drop the sizes of 1 that the live model squeezes, if the runtime has kept them."""
-    tensors = list(tensors)
-    for each in squeezed:
+def result_of(fields: Mapping[str, Any], outputs: Tensor | Sequence[Tensor]) -> Any:
+    """What the live model would return, given a manifest's `signature` and a program's outputs."""
+    tensors = [outputs] if isinstance(outputs, Tensor) else list(outputs)
+    for each in fields.get("squeezed", ()):  # sizes of 1 that the runtime may have kept
         if (tensor := tensors[each["output"]]).dim() == each["rank"]:
             tensors[each["output"]] = tensor.squeeze(each["dims"])
-    return tensors
+    return _unflatten(fields["output"], tensors)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import math
+import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -54,10 +54,12 @@ def check_export(
         raise ValueError(f"atol must not be negative, but is {atol}")
     folder, model, tally = place_at(path), unwrap(model), Tally()
     served, manifest = load_exported(folder), read_manifest(folder)
-    limit = math.inf if atol is None and manifest["quantize"] else atol
-    with running(model, find_banks(model, None)) as live:
-        for number, request in enumerate(as_requests(requests)):
-            if not number:
+    # Quantising may cost any amount, but it does not turn a number into NaN.
+    limit = sys.float_info.max if atol is None and manifest["quantize"] else atol
+    live, approximates = Live(model, find_banks(model, None)), not TARGETS[manifest["target"]].eager
+    for request in as_requests(requests):
+        with running(model):
+            if not tally.requests:
                 live.find_renormed(request)
                 exact = live.variant()
             with _answering("the model", request):
@@ -65,29 +67,30 @@ def check_export(
             with _answering("the export", request), same_random_numbers():
                 actual = flatten(served(*_copied(request.args), **_copied(request.kwargs)))
             if limit is None:
-                noisy, target = live.noisy_runs(request, exact), TARGETS[manifest["target"]]
-                problem = past_rounding(expected, actual, noisy, not target.eager)
+                noisy = live.noisy_runs(request, exact)
+                problem = past_rounding(expected, actual, noisy, approximates)
             else:
                 problem = past_limit(expected, actual, limit)
-            if problem and not expected.is_random:
-                by = "" if limit in (None, math.inf) else f" by more than atol={limit:g}"
-                raise _differs(f"the export {folder} differs from the model{by}", request, problem)
-            if problem:
-                tally.random += 1
-            else:
-                tally.add(request, expected, [actual])
-    if not tally.requests + tally.random:
+        if problem:
+            by = "" if atol is None else f" by more than atol={atol:g}"
+            problem += "\nThe model draws random numbers in eval mode." * expected.is_random
+            raise _differs(f"the export {folder} differs from the model{by}", request, problem)
+        tally.add(request, expected, [actual])
+    if not tally.requests:
         raise ValueError("check_export needs at least one request")
     size = folder.size(FORMAT.manifest) + sum(each["bytes"] for each in manifest["files"].values())
     return Report(size, manifest["max_error"], **tally.fields())
 
 
 def as_requests(requests: Iterable[Any]) -> Iterator[Request]:
+    """With copies of the tensors, since a loader may fill the same ones again."""
+    if not isinstance(requests, Iterable):
+        raise TypeError(f"requests are a list of tuples of arguments, not {requests!r}")
     for number, each in enumerate(requests):
         if isinstance(each, Mapping):
-            yield Request(f"request {number}", (), dict(each))
+            yield Request(f"request {number}", (), _copied(dict(each)))
         elif isinstance(each, list | tuple):
-            yield Request(f"request {number}", tuple(each), {})
+            yield Request(f"request {number}", _copied(tuple(each)), {})
         else:
             raise TypeError(
                 f"request {number} is a {type(each).__name__}, but a request is a tuple of "
@@ -114,8 +117,8 @@ def check_draft(
     requests: Sequence[Request],
 ) -> dict[str, Any]:
     """Raise if an export differs from the model. Otherwise give the fields of its `Report`."""
-    with running(model, banks) as live:
-        return _DraftCheck(live, preview).run(example, requests)
+    with running(model):
+        return _DraftCheck(Live(model, banks), preview).run(example, requests)
 
 
 def try_out(preview: Preview, example: Request) -> None:
@@ -151,7 +154,7 @@ class _DraftCheck:
         for label, inputs in list(derive(self._trials[0].inputs, preview)):
             try:
                 self._begin(self._like(example, label, inputs), is_derived=True)
-            except _Unanswered:
+            except UnansweredRequest:
                 self._tally.refused += 1
         for request in requests:
             self._begin(request, is_derived=False)
@@ -186,7 +189,7 @@ class _DraftCheck:
         with _answering(name, example):
             run = self._preview.open_target()
         for trial in self._trials:
-            with contextlib.suppress(*[_Unanswered] * trial.is_derived):
+            with contextlib.suppress(*[UnansweredRequest] * trial.is_derived):
                 with _answering(name, trial.request), same_random_numbers():
                     actual = self._result(run(_copied(trial.inputs)))
                 self._compare(trial, name, actual)
@@ -221,7 +224,7 @@ class _DraftCheck:
         return Request(f"the example with {label}", tuple(map(named.pop, positional)), named)
 
 
-class _Unanswered(Error):
+class UnansweredRequest(Error):
     """The model or the export has raised an error for a request."""
 
 
@@ -232,7 +235,7 @@ def _answering(who: str, request: Request) -> Iterator[None]:
     except (ShardError, CheckpointError, OSError, MemoryError):  # not the request's fault
         raise
     except Exception as error:
-        raise _Unanswered(
+        raise UnansweredRequest(
             f"{who} cannot run {request.label}: {type(error).__name__}: {error}"
         ) from error
 

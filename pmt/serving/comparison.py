@@ -41,13 +41,17 @@ def flatten(output: Any, is_random: bool = False) -> Result:
     return Result(tree.encode(output, "output", other), tensors, is_random)
 
 
+def is_inexact(values: Tensor) -> bool:
+    return values.is_floating_point() or values.is_complex()
+
+
 def distances(expected: Tensor, actual: Tensor) -> Tensor:
     """In float64. NaN is as near to NaN as can be, and infinitely far from any number."""
     if (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
         return expected.new_full((1,), math.inf, dtype=torch.float64)
     wide = torch.complex128 if expected.is_complex() else torch.float64
     gaps = (expected.to(wide) - actual.to(wide)).abs().nan_to_num(math.inf, math.inf)
-    if not (expected.is_floating_point() or expected.is_complex()):
+    if not is_inexact(expected):
         gaps.clamp_(min=1)  # large integers may be equal as floats
     return gaps.masked_fill_((expected == actual) | (expected.isnan() & actual.isnan()), 0)
 
@@ -72,20 +76,40 @@ def past_rounding(
         return None
     again = next(noisy, None)
     repeats = again is not None and _mismatch(expected, again, limits) is None
+    excused: dict[str, Tensor] = {}
     for result in noisy if repeats else ():
         for name in limits.keys() & result.tensors.keys():
-            moved = distances(expected.tensors[name], result.tensors[name]).nan_to_num(posinf=0)
-            if moved.numel():
-                limits[name] = limits[name].clamp(min=_NOISE_FACTOR * moved.max())
+            moved = _extent(expected.tensors[name], result.tensors[name], 0).nan_to_num(posinf=0)
+            excused[name] = torch.maximum(excused.get(name, moved), moved)
+    for name in excused.keys() & actual.tensors.keys():
+        ours, moved = expected.tensors[name], excused[name]
+        # A count varies by about its root.
+        most = _NOISE_FACTOR * moved if is_inexact(ours) else moved + _NOISE_FACTOR * moved.sqrt()
+        if (_extent(ours, actual.tensors[name], limits[name]) <= most).all():
+            limits[name] = limits[name] + math.inf
     return _mismatch(expected, actual, limits)
 
 
+def _extent(expected: Tensor, actual: Tensor, limit: Tensor | float) -> Tensor:
+    """The largest of the differences past a limit, and their sum. Integers count as 1 each.
+
+    The sum keeps a few near-ties, which rounding may turn either way, from excusing all the rest.
+    """
+    gaps = distances(expected, actual)
+    if gaps.isfinite().all():
+        gaps = gaps.masked_fill(gaps <= limit, 0) if is_inexact(expected) else gaps.sign()
+    return torch.stack([gaps.max() if gaps.numel() else gaps.sum(), gaps.sum()])
+
+
 def _last_bits(values: Tensor, approximates: bool) -> Tensor:
-    """A value near zero may be the sum of larger terms, so the typical value counts too."""
-    if not (values.is_floating_point() or values.is_complex()):
+    """A value near zero may be the sum of larger terms, so the typical value counts too.
+
+    Values that repeat count once, since they may be a mask's, such as -1e9.
+    """
+    if not is_inexact(values):
         return torch.zeros((), dtype=torch.float64, device="cpu")
     eps, sizes = torch.finfo(values.dtype).eps, values.abs().double().nan_to_num(0, 0)
-    typical = sizes[sizes > 0].median().nan_to_num(0)
+    typical = sizes[sizes > 0].unique().median().nan_to_num(0)
     return (sizes + typical) * eps * (2 if values.itemsize <= 2 else 64) + 2 * eps * approximates
 
 

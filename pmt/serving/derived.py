@@ -46,7 +46,7 @@ def derive(example: Inputs, preview: Preview) -> Iterator[tuple[str, Inputs]]:
         yield "bags of other lengths", sizes.resized({_BATCH: small}, lengths=[3, 0, 1, 2, 0])
 
     inputs = sizes.resized({_BATCH: small})
-    bounds = sizes.kept | {each.bounds for each in sizes.jagged}
+    bounds = sizes.kept | preview.counts | {each.bounds for each in sizes.jagged}
     for label, change in ids.changes(inputs, bounds):
         yield label, [x if number in bounds else change(x) for number, x in enumerate(inputs)]
 

@@ -26,7 +26,9 @@ _SIGNATURE = {
     "positional": [str],
     "defaults": dict,
     "constants": dict,
-    "inputs": [{"name": str, "dtype": str, "shape": [_SIZE], "example?": [int]}],
+    "inputs": [
+        {"name": str, "dtype": str, "shape": [_SIZE], "example?": [int], "multiplied?": bool}
+    ],
     "conditions?": [list],
     "output": object,
     "squeezed?": [{"output": int, "rank": int, "dims": [int]}],

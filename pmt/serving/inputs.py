@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from pmt.checkpoint import schema, tree
 from pmt.serving import signature
@@ -16,10 +16,46 @@ from pmt.serving.conditions import UnmetCondition, demand, evaluate, places_in
 _ID_DTYPES = {torch.int32, torch.int64}
 _CONSTANTS = {str: (schema.NULL, str, bool, *schema.NUMBER)}
 
+# Ops whose results may wrap around in int32, and ops that make a size of a value.
+_PRODUCTS = {"mul", "pow", "square", "lshift", "ilshift", "bitwise_left_shift"}
+_SIZINGS = {"item", "local_scalar_dense", "bincount"}
 
-def describe_input(name: str, fake: Tensor, example: Tensor) -> dict[str, Any]:
+
+def describe_input(name: str, node: fx.Node, example: Tensor) -> dict[str, Any]:
+    fake = node.meta["val"]
     dtype, shape = tree.dtype_name(fake.dtype), list(map(_size, fake.shape))
-    return {"name": name, "dtype": dtype, "shape": shape, "example": list(example.shape)}
+    entry = {"name": name, "dtype": dtype, "shape": shape, "example": list(example.shape)}
+    products = (user for _, user in _integer_uses(node, {fake.dtype}) if _op(user) in _PRODUCTS)
+    return entry | {"multiplied": any(_dtype(each) is fake.dtype for each in products)}
+
+
+def sets_a_size(node: fx.Node) -> bool:
+    """Whether the model makes a size of an input's values, as of the lengths of histories."""
+    return any(
+        _op(user) in _SIZINGS or (_op(user) == "repeat_interleave" and value in user.args[:2][-1:])
+        for value, user in _integer_uses(node, _ID_DTYPES)
+    )
+
+
+def _integer_uses(node: fx.Node, dtypes: set[torch.dtype]) -> Iterator[tuple[fx.Node, fx.Node]]:
+    """Each use of an input's integers, and of those of `dtypes` that are computed from them."""
+    values = [node] if _dtype(node) in _ID_DTYPES else []
+    seen = set(values)
+    for value in values:  # it grows as it is read
+        for user in value.users:
+            yield value, user
+            if user not in seen and _dtype(user) in dtypes:
+                seen.add(user)
+                values.append(user)
+
+
+def _op(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", "").partition(".")[0].strip("_")
+
+
+def _dtype(node: fx.Node) -> torch.dtype | None:
+    value = node.meta.get("val")
+    return getattr(value[0] if isinstance(value, list | tuple) and value else value, "dtype", None)
 
 
 def _size(size: int | torch.SymInt) -> int | dict[str, Any]:
@@ -49,6 +85,7 @@ class Inputs:
         self._defaults = schema.checked(tree.decode(fields["defaults"]), _CONSTANTS, "defaults")
         self._constants = schema.checked(tree.decode(fields["constants"]), _CONSTANTS, "constants")
         self._dtypes = {each["name"]: tree.dtype_named(each["dtype"]) for each in self._entries}
+        self._multiplied = {each["name"] for each in self._entries if each.get("multiplied")}
         for condition in fields.get("conditions", ()):
             demand(condition, self._entries)  # damage shows at the load, and not in a request
         # Requests tend to repeat both their structure and their shapes.
@@ -60,7 +97,8 @@ class Inputs:
         found = signature.leaves(self._defaults | named)
         leaves = dict(zip(map(self._name_of, found), found.values(), strict=True))
         tensors = [
-            _converted(leaves.pop(name, None), name, to) for name, to in self._dtypes.items()
+            _converted(leaves.pop(name, None), name, to, name in self._multiplied)
+            for name, to in self._dtypes.items()
         ]
         self._check_shapes(*[tensor.shape for tensor in tensors])
         for name in leaves.keys() | self._constants.keys():
@@ -111,7 +149,7 @@ def _unmet(size: int, rule: Any, symbols: dict[str, tuple[int, str]], name: str)
     return f"{rule['plus']} more than a multiple of {rule['times']}" if rest else None
 
 
-def _converted(value: Any, name: str, wanted: torch.dtype) -> Tensor:
+def _converted(value: Any, name: str, wanted: torch.dtype, is_multiplied: bool) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"the exported model needs a tensor for '{name}'")
     if value.dtype is wanted and value.is_cpu and not value.requires_grad:
@@ -120,4 +158,9 @@ def _converted(value: Any, name: str, wanted: torch.dtype) -> Tensor:
         {value.dtype, wanted} == _ID_DTYPES and torch.equal(value.to(wanted), value)
     ):
         raise TypeError(f"'{name}' must be {wanted}, as at the export, not {value.dtype}")
+    if value.dtype != wanted and is_multiplied:
+        raise TypeError(
+            f"'{name}' must be {wanted}, as at the export: the model multiplies it, and products "
+            f"overflow elsewhere in {value.dtype}"
+        )
     return value.detach().to("cpu", wanted).contiguous()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,13 +12,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from pmt.checkpoint.live import identity
-from pmt.internals import buffers_of, parameters_of
 from pmt.serving import signature
+from pmt.serving.attributes import Container, containers_of, items_of, undisturbed
 from pmt.serving.banks import Bank, Member
-from pmt.serving.comparison import Result, flatten
+from pmt.serving.comparison import Result, flatten, is_inexact
 from pmt.serving.overlay import Change, Overlay
 from pmt.serving.report import Request
-from pmt.serving.tracing import _undisturbed
 from pmt.tensor import wrap
 
 _NOISY_RUNS = 3
@@ -26,8 +26,8 @@ _NOISY_RUNS = 3
 class _Slot(NamedTuple):
     """Where a module keeps a tensor."""
 
-    holder: dict[str, Any]
-    name: str
+    holder: Container
+    name: Any
     tensor: Tensor
 
 
@@ -39,9 +39,20 @@ class Variant(NamedTuple):
 
 
 @contextlib.contextmanager
-def running(model: nn.Module, banks: Sequence[Bank]) -> Iterator[Live]:
-    with _undisturbed(model), torch.inference_mode(False), torch.no_grad():
-        yield Live(model.eval(), banks)
+def running(model: nn.Module) -> Iterator[None]:
+    """Every use of a `Live` is within this.
+
+    Torch's fused attention, which runs only without gradients, gives padded positions other values
+    than training and an export do.
+    """
+    was_fused = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with undisturbed(model), torch.inference_mode(False), torch.no_grad():
+            model.eval()
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_fused)
 
 
 @contextlib.contextmanager
@@ -71,9 +82,8 @@ class Live:
         self._members = {identity(each.weight): each for bank in banks for each in bank.members}
         self._slots = [
             _Slot(holder, name, value)
-            for module in model.modules()
-            for holder in (parameters_of(module), buffers_of(module), vars(module))
-            for name, value in holder.items()
+            for holder in containers_of(model)
+            for name, value in items_of(holder)
             if isinstance(value, Tensor)
         ]
         self._renormed = {
@@ -111,10 +121,17 @@ class Live:
             return dense(leaf.detach().cpu()) if isinstance(leaf, Tensor) else leaf
 
         args, kwargs = signature.replace_leaves((request.args, request.kwargs), own)
-        for holder, name, tensor in self._slots:
-            holder[name] = variant.tensors[identity(tensor)]
+        given = [variant.tensors[identity(slot.tensor)] for slot in self._slots]
+        for (holder, name, _), tensor in zip(self._slots, given, strict=True):
+            holder[name] = tensor
         with same_random_numbers() as has_drawn:
-            return flatten(self._model(*args, **kwargs), has_drawn())
+            result = flatten(self._model(*args, **kwargs), has_drawn())
+        # State that the model has replaced lasts to the next request, as if written in place.
+        for (holder, name, own_tensor), tensor in zip(self._slots, given, strict=True):
+            new = holder.get(name) if isinstance(holder, dict) else tensor
+            if new is not tensor and isinstance(new, Tensor):
+                variant.tensors[identity(own_tensor)] = new
+        return result
 
     def noisy_runs(self, request: Request, variant: Variant) -> Iterator[Result]:
         """The result once more, and then with every weight and input off by its rounding error."""
@@ -130,17 +147,26 @@ class Live:
             moved = (values * (1 + noise(values, values.dtype))).to(values.dtype)
             return torch.where(values == values.round(), values, moved)  # those may be ids
 
-        def noisy_rows(member: Member, ids: Tensor, rows: Tensor) -> Tensor:
+        def noisy_rows(member: Member, ids: Tensor, rows: Tensor, least: float = 0) -> Tensor:
             rows = variant.change(member, ids, rows) if variant.change else rows
             # Initial values and quantised rows are computed in float32, whatever the table's dtype.
             narrow = rows.dtype is torch.float64 and (member.init or variant.change)
             errors = noise(rows, torch.float32 if narrow else rows.dtype)
-            return (rows + errors * rows.abs().amax(1, keepdim=True)).to(rows.dtype)
+            if rows.itemsize > 2:  # in a sum of equal rows, the errors add up and do not cancel
+                _, which, counts = ids.unique(return_inverse=True, return_counts=True)
+                shared = noise(rows[: len(counts)], torch.float32 if narrow else rows.dtype)
+                errors += (shared * counts[:, None] / 32)[which]
+            return (rows + errors * rows.abs().amax(1, keepdim=True).clamp(least)).to(rows.dtype)
 
         with contextlib.suppress(Exception):  # the model may refuse such values
             yield self.run(request, self.variant(variant.change))
             for _ in range(_NOISY_RUNS):
                 yield self.run(request, self.variant(noisy_rows, noisy), noisy)
+            # Rows of zeros give exact ties, which each runtime ranks in its own way. But a model
+            # may also mask by them, so noise in them says nothing about its floats.
+            tied = self.run(request, self.variant(partial(noisy_rows, least=1), noisy), noisy)
+            ranks = {name: x for name, x in tied.tensors.items() if not is_inexact(x)}
+            yield tied._replace(tensors=ranks)
 
 
 class _NoMaxNorm(TorchFunctionMode):

@@ -117,6 +117,7 @@ class Preview:
         self.manifest, self._program, self._stock = chain[-1][1], traced.program, stock
         self._weights = [each.clone() for each in traced.weights.values()]  # a program may write
         self.inputs = Inputs(self.manifest["signature"])
+        self.counts = traced.counts
         self.target = TARGETS[self.manifest["target"]]
         self.has_kernels = obstacle(self.manifest) is None
         self.given: Sequence[Tensor] = []  # the inputs of the latest request

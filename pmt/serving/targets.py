@@ -104,13 +104,15 @@ class Onnx(Target):
         return ir.to_proto(converted.model).SerializeToString()
 
     def open(self, path: Path, arrays: Sequence[Tensor]) -> Run:
-        session = _from_extra("onnx", "onnxruntime").InferenceSession(path)
+        runtime = _from_extra("onnx", "onnxruntime")
+        session, options = runtime.InferenceSession(path), runtime.RunOptions()
+        options.log_severity_level = 4  # it would print each error as well as raise it
         names = [value.name for value in session.get_inputs()]
 
         def run(inputs: Sequence[Tensor]) -> list[Tensor]:
             feed = {name: tensor.numpy() for name, tensor in zip(names, inputs, strict=True)}
             try:
-                return [torch.from_numpy(output) for output in session.run(None, feed)]
+                return [torch.from_numpy(output) for output in session.run(None, feed, options)]
             except Exception as error:  # its errors have no common class
                 if "out of data bounds" in str(error):
                     raise IndexError(_BAD_INDEX) from error

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -26,12 +25,13 @@ from pmt.internals import (
 )
 from pmt.serving import signature, sizes
 from pmt.serving.assertions import Assertions
+from pmt.serving.attributes import undisturbed
 from pmt.serving.banks import Bank
 from pmt.serving.conditions import Sizes, UnmetCondition, merged
 from pmt.serving.escapes import Escaped, WatchEscapes
 from pmt.serving.files import map_array
 from pmt.serving.grouping import graphs_of, group_lookups
-from pmt.serving.inputs import check_shapes, describe_input
+from pmt.serving.inputs import check_shapes, describe_input, sets_a_size
 from pmt.serving.jagged import fuse_collections
 from pmt.serving.program import Program
 from pmt.serving.redirect import Redirect
@@ -53,6 +53,7 @@ class Traced(NamedTuple):
     signature: dict[str, Any]  # for the manifest
     example: list[Tensor]
     dims: list[Any]  # for each input, its `dynamic_shapes`
+    counts: set[int]  # the inputs whose values become sizes
 
 
 def trace(
@@ -83,7 +84,7 @@ def trace(
         return lambda: torch.func.functional_call(model, dense, *arguments)
 
     def record(wording: int) -> _Recording:
-        with _undisturbed(model):
+        with undisturbed(model):
             fuse_collections(model)
             return _record(model.eval(), bind, names, example, dims, banks, target, wording)
 
@@ -111,7 +112,7 @@ def trace(
         "constants": tree.encode(constants, "constants"),
         **first.fields,
     }
-    return Traced(first.program, first.weights, fields, example, dims)
+    return Traced(first.program, first.weights, fields, example, dims, first.counts)
 
 
 class _Recording(NamedTuple):
@@ -119,6 +120,7 @@ class _Recording(NamedTuple):
     weights: Weights
     fields: dict[str, Any]  # those of the signature that only a trace can tell
     unrolled: set[tuple[int, int]]
+    counts: set[int]
     escapes: WatchEscapes
     ignores_an_input: bool
 
@@ -148,8 +150,10 @@ def _record(
 
     dense = _dense_tensors(model, banks)
     exported = _export(run, dense, example, dims, [torch.empty(0, device="cpu")])
+    nodes = _inputs_of(exported)[: len(names)]
+    counts = {number for number, node in enumerate(nodes) if sets_a_size(node)}
     fields = {
-        "inputs": _describe_inputs(exported, names, example),
+        "inputs": list(map(describe_input, names, nodes, example)),
         "conditions": found["sizes"].conditions(),
         "output": found["output"],
         "squeezed": found["squeezed"],
@@ -165,7 +169,7 @@ def _record(
     weights = _take_weights(exported)
     found["redirect"].renorms.check(list(weights.values()))
     program = Program.of(exported.graph_module, groups)
-    return _Recording(program, weights, fields, found["unrolled"], escapes, ignores)
+    return _Recording(program, weights, fields, found["unrolled"], counts, escapes, ignores)
 
 
 def _are_alike(first: _Recording, other: _Recording) -> bool:
@@ -274,12 +278,9 @@ class _Module(nn.Module):
         return self.run(dense, tensors)
 
 
-def _describe_inputs(
-    program: ExportedProgram, names: Sequence[str], example: Sequence[Tensor]
-) -> list[dict[str, Any]]:
+def _inputs_of(program: ExportedProgram) -> list[fx.Node]:
     nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
-    fakes = [nodes[str(name)].meta["val"] for name in program.graph_signature.user_inputs]
-    return list(map(describe_input, names, fakes, example))
+    return [nodes[str(name)] for name in program.graph_signature.user_inputs]
 
 
 def _warn_of_fixed_sizes(entries: Sequence[Mapping[str, Any]]) -> None:
@@ -310,27 +311,6 @@ def _dense_tensors(model: nn.Module, banks: Sequence[Bank]) -> dict[str, Tensor]
     tables = {identity(member.weight) for bank in banks for member in bank.members}
     named = chain(model.named_parameters(), model.named_buffers())
     return {name: t.detach().cpu() for name, t in named if identity(t) not in tables}
-
-
-@contextmanager
-def _undisturbed(model: nn.Module) -> Iterator[None]:
-    """Put back every module's attributes: its mode, and whatever `forward` caches in it."""
-    attributes = [vars(module) for module in model.modules()]
-    inner = [value for each in attributes for value in each.values()]
-    containers = attributes + [value for value in inner if isinstance(value, list | dict)]
-    contents = list(map(copy.copy, containers))
-    try:
-        yield
-    finally:
-        for container, content in zip(containers, contents, strict=True):
-            if _identities(container) == _identities(content):
-                continue
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(content)
-
-
-def _identities(container: list[Any] | dict[Any, Any]) -> list[int]:
-    return list(map(id, chain(*container.items()) if isinstance(container, dict) else container))
 
 
 def _tidy(exported: ExportedProgram) -> None:

@@ -1,5 +1,6 @@
 """`export` and `check_export` compare the written program with the live model."""
 
+import collections
 import copy
 import json
 import random
@@ -205,3 +206,112 @@ def test_a_flipped_bit_in_the_rows_is_refused_by_a_load_and_by_an_update(tmp_pat
         with pytest.raises(pmt.CheckpointError, match=r"rows0\.bin is damaged"):
             action(tmp_path)
     assert pmt.load_exported(tmp_path, verify=False)(IDS).isfinite().all()
+
+
+def ranks(model, ids):
+    return (model.table(ids) @ model.table.weight.T).topk(100).indices
+
+
+def masked(model, ids):
+    return (model.table(ids) @ model.table.weight.T).masked_fill(torch.arange(5000) > 99, -1e9)
+
+
+def draws(model, ids):
+    torch.rand([])
+    return model.table(ids)
+
+
+@pytest.mark.parametrize("forward", [ranks, masked, draws])
+def test_near_ties_masks_and_random_numbers_excuse_no_other_model(forward, tmp_path):
+    model, requests = Model(forward, 5000), [(torch.arange(256),)]
+    pmt.export(model, (IDS[0],), tmp_path, check=requests)
+    with pytest.raises(pmt.Error, match="differs from the model"):
+        pmt.check_export(Model(forward, 5000), tmp_path, requests)
+
+
+def test_quantising_excuses_no_nan(tmp_path):
+    model = Model(lambda model, ids: model.table(ids))
+    pmt.export(model, (IDS,), tmp_path, quantize="int8")
+    model.table.weight.data[2] = torch.nan
+    with pytest.raises(pmt.Error, match="is nan"):
+        pmt.check_export(model, tmp_path, [(IDS,)])
+
+
+def test_attention_over_an_empty_history_is_served_as_it_is_trained(tmp_path):
+    def forward(model, ids):
+        rows = model.table(ids)
+        return model.attention(rows, rows, rows, key_padding_mask=ids == 0, need_weights=False)[0]
+
+    model = Model(forward, padding_idx=0)
+    model.attention = nn.MultiheadAttention(4, 2, batch_first=True)
+    pmt.export(model, (IDS,), tmp_path)
+    torch.testing.assert_close(pmt.load_exported(tmp_path)(IDS * 0), model(IDS * 0))
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_the_rounding_of_a_long_sum_is_no_difference(tmp_path):
+    bag, ids = pmt.EmbeddingBag(1000, 16, mode="sum"), torch.randint(1000, (4, 2000))
+    assert pmt.export(bag, (ids,), tmp_path, quantize="int8").requests > 3
+
+
+def test_a_runtime_may_rank_exact_ties_in_its_own_way(tmp_path):
+    pytest.importorskip("onnxruntime")
+    model = Model(ranks, 500, padding_idx=0)
+    assert pmt.export(model, (IDS[0],), tmp_path, target="onnx").requests > 3
+
+
+def test_state_that_the_model_replaces_at_each_call_is_not_served_frozen(tmp_path):
+    def forward(model, ids):
+        model.trend = model.trend / 2 + model.table(ids).sum()
+        return model.table(ids) + model.trend
+
+    model = Model(forward)
+    model.register_buffer("trend", torch.zeros(()))
+    with pytest.raises(pmt.Error, match="differs from the model"):
+        pmt.export(model, (IDS,), tmp_path)
+
+
+def test_what_a_model_keeps_in_lists_is_checked_and_left_as_it_was(tmp_path):
+    def forward(model, ids):
+        model.seen["ids"].append(ids)
+        return F.embedding(ids, model.weights[0], max_norm=0.5)
+
+    model = Model(forward)
+    model.weights, model.seen = [model.table.weight], {"ids": collections.deque()}
+    before = model.table(IDS).detach()
+    assert pmt.export(model, (IDS,), tmp_path, quantize="int8").requests
+    assert torch.equal(model.table(IDS), before) and not model.seen["ids"]
+    assert model.weights[0] is model.table.weight
+
+
+@pytest.mark.parametrize(
+    "repeat", [lambda x, n: x.repeat_interleave(n, 0), lambda x, n: x[torch.repeat_interleave(n)]]
+)
+def test_counts_that_equal_some_ids_are_not_replaced_by_random_ones(repeat, tmp_path):
+    def forward(model, ids, counts):
+        assert torch.compiler.is_exporting() or counts.sum() < 20
+        return repeat(model.table(ids), counts)
+
+    report = pmt.export(Model(forward, 10_000), (IDS[0], IDS[0].flip(0)), tmp_path)
+    assert report.requests > 3 and not report.refused
+
+
+@pytest.mark.parametrize("dtypes", [(torch.int32, torch.int64), (torch.int64, torch.int32)])
+def test_ids_that_the_model_hashes_are_not_converted(dtypes, tmp_path):
+    model = Model(lambda model, ids: model.table(ids.flip(0) * 1_000_003 % 50))
+    pmt.export(model, (IDS.to(dtypes[0]),), tmp_path)
+    with pytest.raises(TypeError, match="the model multiplies it"):
+        pmt.load_exported(tmp_path)(IDS.to(dtypes[1]) * 10_000)
+
+
+def test_a_loader_may_fill_one_tensor_again_and_sees_the_model_as_it_is(tmp_path):
+    model, ids = Model(lambda model, ids: model.table(ids)), IDS.clone()
+    model.table.weight.data[7] *= 100
+    pmt.export(model, (IDS,), tmp_path, quantize="int4")
+
+    def loader():
+        for number in range(10):
+            assert model.training and torch.is_grad_enabled()
+            yield (ids.fill_(number),)
+
+    assert pmt.check_export(model, tmp_path, loader()).worst.args[0].unique().tolist() == [7]

@@ -166,6 +166,7 @@ def try_model(seed, path, target, counts):
     try:
         export(model, example, path, target)
     except Exception as error:
+        assert "differs from the model" not in str(error), f"seed {seed}: {model.extra_repr()}"
         counts[f"refused: {type(error).__name__} {str(error)[:50]}"] += 1
         return
     counts["exported"] += 1

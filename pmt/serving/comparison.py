@@ -91,14 +91,18 @@ def past_rounding(
 
 
 def _extent(expected: Tensor, actual: Tensor, limit: Tensor | float) -> Tensor:
-    """The largest of the differences past a limit, and their sum. Integers count as 1 each.
+    """Two measures of how far some values are from others.
 
-    The sum keeps a few near-ties, which rounding may turn either way, from excusing all the rest.
+    For floats, the largest of the differences past a limit, and their sum. The sum keeps a few
+    near-ties, which rounding may turn either way, from excusing all the rest. For integers, such
+    as a ranking's ids, how many differ and how many are new.
     """
     gaps = distances(expected, actual)
-    if gaps.isfinite().all():
-        gaps = gaps.masked_fill(gaps <= limit, 0) if is_inexact(expected) else gaps.sign()
-    return torch.stack([gaps.max() if gaps.numel() else gaps.sum(), gaps.sum()])
+    if is_inexact(expected) or gaps.isinf().any():
+        gaps = gaps.masked_fill(gaps <= limit, 0)
+        return torch.stack([gaps.max() if gaps.numel() else gaps.sum(), gaps.sum()])
+    is_new = ~torch.isin(actual.long(), expected.long())
+    return torch.stack([gaps.sign().sum(), is_new.sum()])
 
 
 def _last_bits(values: Tensor, approximates: bool) -> Tensor:

@@ -229,6 +229,13 @@ def test_near_ties_masks_and_random_numbers_excuse_no_other_model(forward, tmp_p
         pmt.check_export(Model(forward, 5000), tmp_path, requests)
 
 
+def test_a_ranking_in_16_bits_excuses_no_other_model(tmp_path):
+    model, other = (Model(ranks, 5000, dtype=torch.bfloat16) for _ in range(2))
+    pmt.export(model, (IDS[0],), tmp_path)
+    with pytest.raises(pmt.Error, match="differs from the model"):
+        pmt.check_export(other, tmp_path, [(IDS[0],)])
+
+
 def test_quantising_excuses_no_nan(tmp_path):
     model = Model(lambda model, ids: model.table(ids))
     pmt.export(model, (IDS,), tmp_path, quantize="int8")

@@ -1,7 +1,6 @@
-from types import SimpleNamespace
-
 import pytest
 
+from pmt.serving.report import Difference, Report
 from tests.ctr.logs import HEADER, as_text, write
 from tests.ctr.runs import ROWS, train
 
@@ -22,4 +21,5 @@ def reference(log, tmp_path_factory):
 @pytest.fixture
 def without_export(reference, monkeypatch):
     """Tracing takes most of a small run's time, so tests of training alone leave it out."""
-    monkeypatch.setattr("pmt.export", lambda *_, **__: SimpleNamespace(bytes=0, max_error=0.0))
+    report = Report(0, 0.0, outputs={"output": Difference(0.0, 0.0)})
+    monkeypatch.setattr("pmt.export", lambda *_, **__: report)

@@ -194,6 +194,20 @@ def test_a_row_that_is_not_finite_is_refused_by_name(storage, quantize, value, t
         pmt.export(model, (IDS,), tmp_path / "export", quantize=quantize)
 
 
+def test_a_lazy_table_whose_initial_rows_are_not_finite_is_refused(tmp_path):
+    model = Model(lambda model, ids: model.table(ids), 2**40, pmt.Host(lazy=True))
+    nn.init.constant_(model.table.weight, torch.inf)
+    with pytest.raises(pmt.Error, match=r"unwritten rows of table 'table\.weight' are not finite"):
+        pmt.export(model, (IDS,), tmp_path)
+
+
+def test_onnx_is_not_asked_for_the_maximum_of_a_nan(tmp_path):
+    pytest.importorskip("onnxruntime")
+    bag = nn.EmbeddingBag.from_pretrained(torch.tensor([[torch.nan], [1]]), mode="max")
+    with pytest.raises(pmt.Error, match="row 0 of table 'weight' is not finite"):
+        pmt.export(bag, (torch.tensor([[0, 1], [1, 0]]),), tmp_path, target="onnx", check=False)
+
+
 def test_a_flipped_bit_in_the_rows_is_refused_by_a_load_and_by_an_update(tmp_path):
     pmt.export(Model(lambda model, ids: model.table(ids)), (IDS,), tmp_path)
     served, file = pmt.load_exported(tmp_path), tmp_path / "rows0.bin"

@@ -5,6 +5,7 @@ python -m bench.export
 
 from __future__ import annotations
 
+import gc
 import statistics
 import tempfile
 import time
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 import pmt
 
 DIM, LAZY_ROWS = 16, 2**40
-ROUNDS = 3
+ROUNDS = 5
 
 
 class DLRM(nn.Module):
@@ -55,6 +56,7 @@ def report(name: str, model: nn.Module, example: tuple[Any, ...], other: tuple[A
     times: dict[bool, list[float]] = {False: [], True: []}
     with tempfile.TemporaryDirectory() as folder:
         for check in [False, True] * ROUNDS:
+            gc.collect()  # or a full collection falls on every second export
             start = time.perf_counter()
             checked = pmt.export(model, example, folder, check=check)
             times[check].append(time.perf_counter() - start)
@@ -62,7 +64,7 @@ def report(name: str, model: nn.Module, example: tuple[Any, ...], other: tuple[A
     bare, seconds = map(statistics.median, times.values())
     print(
         f"{name:40} {seconds:5.2f} s, of which {checked.requests} requests take "
-        f"{seconds - bare:.2f} s (+{seconds / bare - 1:.0%}); off by {error:.0e}"
+        f"{seconds - bare:.2f} s ({seconds / bare - 1:+.0%}); off by {error:.0e}"
     )
     return seconds
 

@@ -64,7 +64,7 @@ def run(gigabytes: float, storage: pmt.Sharded, folder: Path) -> None:
     pids = {os.getpid(), *(shard.pid for table in pmt.stats(model).values() for shard in table)}
     example, *requests = (request(rows) for _ in range(1 + REQUESTS))
     plain = plain_write(folder / "plain", size)
-    print(f"{size / 1e9:.1f} GB in {FEATURES} tables; a plain write and fsync took {plain:.1f} s")
+    print(f"{size / 1e9:.2g} GB in {FEATURES} tables; a plain write and fsync took {plain:.1f} s")
 
     def show(name: str, call: Any) -> None:
         reports: list[pmt.serving.Report] = []

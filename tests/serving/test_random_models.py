@@ -174,6 +174,8 @@ def try_model(seed, path, target, counts):
     squeezed = json.loads((path / "export.json").read_text())["signature"].get("squeezed")
     for number in range(24):
         own = [size if rng.random() < 0.4 else rng.choice([0, 1, 2, 3, 6]) for size in sizes]
+        if target == "executorch" and number % 4:  # it refuses any size past the example's
+            own = list(map(min, own, sizes))
         request = Request(rng, *own).tensors() if number else example
         if (expected := live_result(model, request)) is None:
             continue

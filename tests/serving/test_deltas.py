@@ -209,6 +209,7 @@ def test_loading_outlasts_a_writer_that_never_rests(chain, tmp_path, monkeypatch
     export(Towers(), sources[1])
     expected = [pmt.load_exported(source)(EVERY_ID) for source in sources]
     path, done = shutil.copytree(sources[0], tmp_path / "export"), threading.Event()
+    turns, results = [], []
 
     def write():
         place = folder.place_at(path)
@@ -218,13 +219,15 @@ def test_loading_outlasts_a_writer_that_never_rests(chain, tmp_path, monkeypatch
                 for name in manifest["files"]:
                     shutil.copy(source / name, draft.data.path)
                 draft.commit(manifest | {"mark": str(turn)})
+            turns.append(turn)
             if done.is_set():
                 return turn
 
     with ThreadPoolExecutor(1) as pool:
         writer = pool.submit(write)
         try:
-            results = [pmt.load_exported(path)(EVERY_ID) for _ in range(60)]
+            while (len(results) < 60 or len(turns) < 12) and not writer.done():
+                results.append(pmt.load_exported(path)(EVERY_ID))
         finally:
             done.set()
     assert writer.result() > 10

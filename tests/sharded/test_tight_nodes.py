@@ -42,17 +42,18 @@ with pmt.Sharded(2, by="row") as storage:
     with refused():
         pmt.table(2 * rows, 256, storage=storage)
 
-    tables = []
-    with refused():
-        for _ in range(2 * rows // 8000):  # each is too small to be worth a look by itself
-            tables.append(pmt.table(8000, 256, storage=storage))
-    tables.clear()
-
+    # This must fit, so it comes before any large free, which Linux may count only much later.
     weight = torch.nn.Parameter(pmt.table(rows // 2, 256, storage=storage))
     torch.nn.functional.embedding(torch.tensor([1]), weight).sum().backward()
     with refused():
         pmt.optim.LazyAdam([weight]).step()
     del weight
+
+    tables = []
+    with refused():
+        for _ in range(2 * rows // 8000):  # each is too small to be worth a look by itself
+            tables.append(pmt.table(8000, 256, storage=storage))
+    tables.clear()
 
     lazy = storage.create(table_of(kept).spec._replace(rows=2**40, dim=4096), lazy=True)
     with refused():

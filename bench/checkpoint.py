@@ -59,11 +59,17 @@ def plain_write(path: Path, size: int) -> float:
     return seconds
 
 
-def run(gigabytes: float, storage: pmt.Sharded, folder: Path) -> None:
-    rows = int(gigabytes * 1e9 / (TABLES * DIM * 4))
-    size = TABLES * rows * DIM * 4
+def rows_that_fit(gigabytes: float, tables: int, dim: int, folder: Path) -> tuple[int, int]:
+    """The rows of each float32 table, and the bytes of all. Exits if the folder has no room."""
+    rows = int(gigabytes * 1e9 / (tables * dim * 4))
+    size = tables * rows * dim * 4
     if shutil.disk_usage(folder).free < 1.2 * size:
         sys.exit(f"{folder} has no room for {gigabytes} GB; set TMPDIR")
+    return rows, size
+
+
+def run(gigabytes: float, storage: pmt.Sharded, folder: Path) -> None:
+    rows, size = rows_that_fit(gigabytes, TABLES, DIM, folder)
     model = pmt.EmbeddingBagCollection(
         {f"t{i}": (rows, DIM) for i in range(TABLES)}, storage=storage
     )

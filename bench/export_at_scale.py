@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import pmt
-from bench.checkpoint import measure, plain_write
+from bench.checkpoint import measure, plain_write, rows_that_fit
 from bench.export import bags
 
 FEATURES, DIM, DENSE, BATCH = 200, 64, 13, 256
@@ -56,10 +56,7 @@ def trained(rows: int, storage: pmt.Sharded) -> Model:
 
 
 def run(gigabytes: float, storage: pmt.Sharded, folder: Path) -> None:
-    rows = int(gigabytes * 1e9 / (FEATURES * DIM * 4))
-    size = FEATURES * rows * DIM * 4
-    if shutil.disk_usage(folder).free < 1.2 * size:
-        sys.exit(f"{folder} has no room for {gigabytes} GB; set TMPDIR")
+    rows, size = rows_that_fit(gigabytes, FEATURES, DIM, folder)
     model = trained(rows, storage)
     pids = {os.getpid(), *(shard.pid for table in pmt.stats(model).values() for shard in table)}
     example, *requests = (request(rows) for _ in range(1 + REQUESTS))

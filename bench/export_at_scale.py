@@ -64,7 +64,7 @@ def run(gigabytes: float, storage: pmt.Sharded, folder: Path) -> None:
     print(f"{size / 1e9:.2g} GB in {FEATURES} tables; a plain write and fsync took {plain:.1f} s")
 
     def show(name: str, call: Any) -> None:
-        reports: list[pmt.serving.Report] = []
+        reports: list[pmt.exporter.Report] = []
         seconds, added = measure(lambda: reports.append(call()), list(pids))
         difference = reports[0].max_difference
         found = "" if difference is None else f"  {reports[0].requests} requests, {difference:.1e}"

@@ -16,12 +16,13 @@ from torch import Tensor
 import pmt
 from bench.workloads import Contender, Workload
 from pmt_kernels import threads
-from pmt_kernels.records import pointer, record_at
+from pmt_kernels.records import packer, pointer, record, record_at
 from pmt_kernels.rows import prefetch, row_format
-from pmt_kernels.threads import begin, draw, finish, job_record
+from pmt_kernels.threads import begin, draw, finish
 
 # `rows` points to `count` addresses of `size` bytes each, and some more for prefetching.
-TOUCH = job_record("rows count size writes total")
+TOUCH = record("rows count size writes total")
+_pack = packer(TOUCH)
 
 _LINE, _AHEAD_BYTES, _TASKS, _PADDING = 64, 4096, 32, 64
 
@@ -45,8 +46,8 @@ def _touch(format: Any, job_address: int) -> None:
 
 
 def _run(rows: Tensor, size: int, writes: bool) -> None:
-    job = rows.data_ptr(), len(rows) - _PADDING, size, writes, 0
-    threads.run(_touch, torch.get_num_threads(), row_format("float32", 1), *job)
+    job = _pack(rows=rows.data_ptr(), count=len(rows) - _PADDING, size=size, writes=writes, total=0)
+    threads.run(_touch, torch.get_num_threads(), row_format("float32", 1), job)
 
 
 def floor(work: Workload, batches: Sequence[Tensor]) -> Contender:

@@ -12,12 +12,13 @@ if sys.platform == "win32" or not hasattr(os, "register_at_fork"):
 from pmt import interop, optim
 from pmt.checkpoint import load, save
 from pmt.errors import CheckpointError, Error, ShardError
+from pmt.exporter import check_export, export
 from pmt.nn.collection import EmbeddingBagCollection
 from pmt.nn.embedding import Embedding, EmbeddingBag
 from pmt.nn.manage import manage, unmanage
 from pmt.nn.parallel import DistributedDataParallel
 from pmt.optim.eviction import evict
-from pmt.serving import check_export, export, load_exported
+from pmt.serving import load_exported
 from pmt.store.disk import Disk
 from pmt.store.gpu.store import Gpu
 from pmt.store.host import Host

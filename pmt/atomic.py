@@ -39,7 +39,7 @@ def commit(what: str, things: Sequence[object], change: Callable[[], T]) -> T:
     return uninterrupted(guarded)
 
 
-def check_whole(things: Iterable[object]) -> None:
+def check_consistent(things: Iterable[object]) -> None:
     if _torn.data:  # type: ignore[attr-defined]  # its own `__len__` is slow
         for thing in things:
             if cause := _torn.get(thing):
@@ -49,7 +49,7 @@ def check_whole(things: Iterable[object]) -> None:
                 )
 
 
-def mend(things: Iterable[object]) -> None:
+def mark_consistent(things: Iterable[object]) -> None:
     """Clear the torn mark of some tables and optimizers, which the caller is about to rewrite."""
     for thing in things:
         _torn.pop(thing, None)

@@ -14,7 +14,6 @@ from pathlib import Path
 
 import pmt
 from pmt import checkpoint, serving
-from pmt.checkpoint.places import Directory, is_url, place_at
 from pmt.ctr import terminal
 from pmt.ctr.demo import demo
 from pmt.ctr.folder import checkpoint_at
@@ -22,7 +21,8 @@ from pmt.ctr.options import DEFAULT_DIM, Options
 from pmt.ctr.predict import predict
 from pmt.ctr.schema import LIST_SEPARATOR, plain_name
 from pmt.ctr.train import train
-from pmt.optim.ledger import MAX_ADMIT_AFTER
+from pmt.files import Directory, is_url, location_of
+from pmt.optim.usage import MAX_ADMIT_AFTER
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -57,7 +57,7 @@ def _predict(export: str, files: list[str]) -> None:
 
 
 def _inspect(path: str) -> None:
-    place = place_at(path)
+    place = location_of(path)
     if serving.is_export(place):
         found = serving.describe(place)
     else:
@@ -185,7 +185,7 @@ def _add_train_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _local(text: str) -> Path:
     try:
-        place = place_at(text)
+        place = location_of(text)
     except pmt.Error as error:
         raise argparse.ArgumentTypeError(str(error)) from None
     if not isinstance(place, Directory):

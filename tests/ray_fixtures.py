@@ -15,11 +15,11 @@ from pmt.store.sharded.worker import Worker
 class InProcessLinks(Links):
     """Workers that run at once, here, on messages that are packed as they would be for Ray."""
 
-    def __init__(self, near, on):
-        self.nodes, self.near = ["here"] * len(near), near
-        self.workers = [Worker(pickle.loads(pickle.dumps(on))) for _ in near]
+    def __init__(self, same_node, on):
+        self.nodes, self.same_node = ["here"] * len(same_node), same_node
+        self.workers = [Worker(pickle.loads(pickle.dumps(on))) for _ in same_node]
         self.messages = self.bytes = 0
-        self._replies = [None] * len(near)
+        self._replies = [None] * len(same_node)
 
     def empty(self, shape, dtype):
         return Shared(0, torch.full(shape, 77, dtype=dtype))
@@ -27,7 +27,7 @@ class InProcessLinks(Links):
     def _deliver(self, shard, parcel):
         self.bytes += parcel.size
         buffer = torch.empty(parcel.size, dtype=torch.uint8)
-        if self.near[shard]:
+        if self.same_node[shard]:
             parcel.write(buffer)
         else:
             assert not parcel.shared
@@ -55,19 +55,19 @@ class InProcessLinks(Links):
 
 
 class InProcess(Sharded):
-    near = None  # for each shard; by default, every other one counts as on another node
+    same_node = None  # for each shard; by default, every other one counts as on another node
 
     def _start(self):
-        return self.near or [shard % 2 == 0 for shard in range(self.num_shards)]
+        return self.same_node or [shard % 2 == 0 for shard in range(self.num_shards)]
 
-    def _reach(self, near, rank):
-        return InProcessLinks(near, self.on)
+    def _reach(self, same_node, rank):
+        return InProcessLinks(same_node, self.on)
 
 
-def in_process(num_shards, on=None, by="row", near=None):
+def in_process(num_shards, on=None, by="row", same_node=None):
     """A `Sharded` that needs no Ray. It splits by row, or tests' small tables would stay whole."""
     store = InProcess(num_shards, on, by)
-    store.near = near
+    store.same_node = same_node
     return store
 
 

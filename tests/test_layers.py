@@ -15,7 +15,9 @@ LAYERS = [
     ["pmt.store"],
     ["pmt.tensor", "pmt.trainers"],
     ["pmt.nn", "pmt.optim"],
+    ["pmt.files"],
     ["pmt.checkpoint", "pmt.serving", "pmt.interop"],
+    ["pmt.exporter"],
     ["pmt", "pmt.__init__"],
     ["pmt.ctr", "pmt.cli", "pmt.__main__"],
 ]

@@ -11,12 +11,13 @@ import numpy as np
 
 from pmt_kernels.compiler import helper, inline, kernel
 from pmt_kernels.random import mix64
-from pmt_kernels.records import keep_alive, pointer, record, record_at
+from pmt_kernels.records import keep_alive, packer, pointer, record, record_at
 from pmt_kernels.rows import prefetch
 
 # `entries` points to `size` uint32, probed linearly. Each is 0, or 1 + a position in the int64
 # array at `keys`, which is not empty.
 KEYS = record("keys entries size")
+pack_keys = packer(KEYS)
 MAX_SIZE = 1 << 32
 
 _AHEAD = 96

@@ -10,7 +10,7 @@ from numba import carray
 from pmt_kernels.compiler import inline, parallel
 from pmt_kernels.index import find
 from pmt_kernels.random import initialise
-from pmt_kernels.records import MAX, MEAN, TABLE, keep_alive, pointer, record, record_at
+from pmt_kernels.records import MAX, MEAN, TABLE, keep_alive, packer, pointer, record, record_at
 from pmt_kernels.rows import (
     item_bytes,
     lanes,
@@ -21,16 +21,18 @@ from pmt_kernels.rows import (
     widened,
     zeros,
 )
-from pmt_kernels.threads import begin, draw, finish, job_record
+from pmt_kernels.threads import begin, draw, finish
 from pmt_kernels.tiles import where
 
 # A feature has the bags from `number * batch` on, and the output's columns from `column` on.
 FEATURE = record("table number column")
+pack_feature = packer(FEATURE)
 
 # `features` points to `count` FEATURE records, and `out` to a [batch, width] array. `weights` may
 # be 0. With MAX, `winners` points to a widened array of that shape, which receives the position in
 # its bag of the id that gave each value.
-LOOKUP = job_record("features count ids offsets weights batch mode out winners width")
+LOOKUP = record("features count ids offsets weights batch mode out winners width")
+pack_lookup = packer(LOOKUP)
 
 _FEATURE_BYTES = FEATURE.itemsize
 _AHEAD = 24

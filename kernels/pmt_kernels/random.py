@@ -13,12 +13,13 @@ from numba.extending import overload
 
 from pmt_kernels import constants
 from pmt_kernels.compiler import helper, inline, parallel
-from pmt_kernels.records import CONSTANT, NORMAL, TABLE, pointer, record_at
+from pmt_kernels.records import CONSTANT, NORMAL, TABLE, packer, pointer, record, record_at
 from pmt_kernels.rows import column_numbers, item_bytes, lanes, promote, row_at, zeros
-from pmt_kernels.threads import begin, draw, finish, job_record
+from pmt_kernels.threads import begin, draw, finish
 from pmt_kernels.tiles import from_bits, sqrt, to_bits, to_float, where
 
-GENERATE = job_record("table ids count out")
+GENERATE = record("table ids count out")
+pack_generate = packer(GENERATE)
 
 _GOLDEN_64 = np.uint64(constants.GOLDEN_64)
 _MIX_64_A, _MIX_64_B = np.uint64(constants.MIX_64_A), np.uint64(constants.MIX_64_B)

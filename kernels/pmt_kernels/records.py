@@ -6,6 +6,9 @@ alive and in place until the call returns.
 
 from __future__ import annotations
 
+import struct
+from array import array
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,10 +25,37 @@ def record(integers: str, floats: str = "") -> np.dtype[Any]:
     return np.dtype(fields, align=True)
 
 
+def packer(dtype: np.dtype[Any]) -> Callable[..., bytes]:
+    """A function that takes each of a record's fields by keyword, and gives the record's bytes.
+
+    It is generated, as `namedtuple`'s methods are, because a step fills dozens of records and
+    `**fields` would take five times as long.
+    """
+    names = dtype.names or ()
+    layout = struct.Struct("".join("d" if dtype[name].kind == "f" else "q" for name in names))
+    fields = ", ".join(names)
+    return eval(f"lambda *, {fields}: pack({fields})", {"pack": layout.pack})
+
+
+class Packed:
+    """Records, one after another, at an `address` that stays valid while this object lives."""
+
+    __slots__ = "_words", "address"
+
+    def __init__(self, records: bytes) -> None:
+        self._words = array("q", records)
+        self.address = self._words.buffer_info()[0]
+
+    def rewrite(self, records: bytes) -> None:
+        """Replace the records by as many others, at the same address."""
+        memoryview(self._words).cast("B")[:] = records
+
+
 # Slot s is at `address + s * stride`. A dense table has `index` 0, and an id is its own slot. In a
 # lazy one it points to an INDEX record. Rows without a slot are computed, from the outer row number
 # `first + id * step`.
 TABLE = record("address stride width index first step distribution seed", "shift scale")
+pack_table = packer(TABLE)
 
 
 @intrinsic

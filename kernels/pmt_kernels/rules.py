@@ -11,13 +11,14 @@ from typing import Any
 
 from pmt_kernels.compiler import helper, inline
 from pmt_kernels.random import round_randomly, row_key
-from pmt_kernels.records import TABLE, record, record_at
+from pmt_kernels.records import TABLE, packer, record, record_at
 from pmt_kernels.rows import lanes, prefetch_tile, row_at, single, sum_columns, widened
 from pmt_kernels.tiles import sqrt
 
 SGD, ADAGRAD, ROWWISE_ADAGRAD, ADAM = range(4)
 
 SETTINGS = record("", "lr eps weight_decay beta1 beta2")
+pack_settings = packer(SETTINGS)
 
 AHEAD = 6
 

@@ -14,9 +14,19 @@ from pmt_kernels.keys import search
 from pmt_kernels.packed import prefetch_stored, stored_tile
 from pmt_kernels.pool import weight_of
 from pmt_kernels.random import initialise
-from pmt_kernels.records import MAX, MEAN, TABLE, copy_bytes, keep_alive, pointer, record, record_at
+from pmt_kernels.records import (
+    MAX,
+    MEAN,
+    TABLE,
+    copy_bytes,
+    keep_alive,
+    packer,
+    pointer,
+    record,
+    record_at,
+)
 from pmt_kernels.rows import item_bytes, lanes, row_at, widened, zeros
-from pmt_kernels.threads import begin, draw, finish, job_record
+from pmt_kernels.threads import begin, draw, finish
 from pmt_kernels.tiles import where
 
 # A table of `rows` ids, whose keys start at `first_key`. The row at position p is at
@@ -24,19 +34,23 @@ from pmt_kernels.tiles import where
 # `overlay` finds have their rows at its position in `addresses` instead, where 0 stands for a
 # removed row. Both are KEYS records. `initial` is a TABLE record, for ids that have no row.
 STORED = record("rows first_key data stride index overlay addresses initial")
+pack_stored = packer(STORED)
 
 # One lookup's part of a request: `count` ids in `batch` bags for each feature. Past its `given`
 # offsets, bags end with the ids. Without `offsets`, there are `given` bags of one size. `weights`
 # may be 0.
 CALL = record("ids count offsets given batch weights out")
+pack_call = packer(CALL)
 
 # The bags of a call from `number * batch` on, which go to the output's columns from `column` on, of
 # `width`. If `stacked`, they go below the rows of the features before. `padding` is an id to skip,
 # or -1. With `closed`, the last offset must be the count.
 FEATURE = record("stored call number column width stacked mode padding closed")
+pack_feature = packer(FEATURE)
 
 # `faults` points to two int64: a flag for bad offsets, and the STORED record that had a bad id.
-REQUEST = job_record("features count calls faults")
+REQUEST = record("features count calls faults")
+pack_request = packer(REQUEST)
 
 _FEATURE_BYTES, _CALL_BYTES = FEATURE.itemsize, CALL.itemsize
 _AHEAD = 24

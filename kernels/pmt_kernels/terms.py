@@ -10,7 +10,7 @@ from pmt_kernels.compiler import helper, inline
 from pmt_kernels.constants import GOLDEN_64
 from pmt_kernels.grouping import PADDING
 from pmt_kernels.pool import weight_of
-from pmt_kernels.records import MEAN, pointer, record, record_at
+from pmt_kernels.records import MEAN, packer, pointer, record, record_at
 from pmt_kernels.rows import item_bytes, lanes, prefetch_tile, row_at, widened, zeros
 from pmt_kernels.rules import AHEAD, at
 from pmt_kernels.tiles import where
@@ -19,9 +19,11 @@ from pmt_kernels.tiles import where
 # points to the column at which each feature starts. Every value is to be divided by `divisor`.
 # The other fields are those of its pool.LOOKUP.
 BACKWARD = record("ids offsets weights batch mode columns gradient stride winners width divisor")
+pack_backward = packer(BACKWARD)
 
 # What one feature of a lookup adds to its table's gradient. `backward` points to a BACKWARD record.
 PART = record("backward feature")
+pack_part = packer(PART)
 
 # An id adds `scale` times a packed row; with `winners`, only in the columns that hold `position`.
 TERM = record("packed winners position", "scale")

@@ -14,12 +14,11 @@ from array import array
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import numpy as np
-
 from pmt_kernels.compiler import entry_points, inline
-from pmt_kernels.records import advance, record
+from pmt_kernels.records import advance
 
-_TICKET, _UNFINISHED = 0, 8  # where the two counters are in a job
+_TICKET, _UNFINISHED = -16, -8  # two counters, which lie before the job's record
+_COUNTERS = bytes(16)
 _forked = False
 
 
@@ -31,24 +30,19 @@ def _note_fork() -> None:
 os.register_at_fork(after_in_child=_note_fork)
 
 
-def job_record(arguments: str) -> np.dtype[Any]:
-    """The record that a `parallel` kernel receives: two counters, and its integer arguments."""
-    return record(f"ticket unfinished {arguments}")
-
-
-def run(kernel: Any, threads: int, format: Any, *arguments: int) -> None:
-    """Call `kernel(format, job)` on up to `threads` threads, and return when all are done."""
+def run(kernel: Any, threads: int, format: Any, job: bytes) -> None:
+    """Call `kernel(format, address of the job)` on up to `threads` threads, and wait for them."""
     call, native = entry_points(kernel, format)
-    job = array("q", (0, 0, *arguments))
-    address = job.buffer_info()[0]
+    words = array("q", _COUNTERS + job)
+    address = words.buffer_info()[0] - _TICKET
     if threads == 1 or _forked:
         return call(format, address)
     if start_team := _openmp():
         start_team(native, address, threads, 0)
     else:
         with ThreadPoolExecutor(threads) as pool:
-            pool.map(lambda _: call(format, job.buffer_info()[0]), range(threads))
-    if job[1]:  # an allocation is all that can fail in a kernel
+            pool.map(lambda _: call(format, words.buffer_info()[0] - _TICKET), range(threads))
+    if words[1]:  # an allocation is all that can fail in a kernel
         raise MemoryError("a kernel could not get its working memory")
 
 

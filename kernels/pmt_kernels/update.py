@@ -19,19 +19,21 @@ from pmt_kernels.grouping import group
 from pmt_kernels.index import INDEX, find, insert_missing
 from pmt_kernels.journal import note
 from pmt_kernels.random import initialise
-from pmt_kernels.records import TABLE, keep_alive, pointer, record, record_at
+from pmt_kernels.records import TABLE, keep_alive, packer, pointer, record, record_at
 from pmt_kernels.rows import item_bytes, prefetch, widened
 from pmt_kernels.rules import ADAGRAD, ADAM, ROWWISE_ADAGRAD, SETTINGS, at
 from pmt_kernels.terms import PART, count_ids, gather, sum_packed, sum_terms
-from pmt_kernels.threads import begin, draw, finish, job_record
+from pmt_kernels.threads import begin, draw, finish
 
 # A table is updated from `part_count` parts, from `first_part` on. `table`, `state` and `state2`
 # point to TABLE records, of which the lazy ones have one index. `step` counts from 1. `seed` is 0
 # for rounding to nearest. `last` and `waiting` may point to those of a lazy table's ledger.
 UPDATE = record("table state state2 first_part part_count step seed last waiting")
+pack_update = packer(UPDATE)
 
 # `updates` points to `count` UPDATE records, `parts` to PART records and `settings` to SETTINGS.
-STEP = job_record("rule settings updates count parts threads admit_after")
+STEP = record("rule settings updates count parts threads admit_after")
+pack_step = packer(STEP)
 
 _BLOCK = 4  # rows that go through each stage together
 _BURST = 64  # rows whose pages are looked up together

@@ -9,10 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pmt.checkpoint import tensor_file
-from pmt.checkpoint.places import Place
-from pmt.checkpoint.tensor_file import Stored
 from pmt.errors import CheckpointError
+from pmt.files import Location, tensor_file
+from pmt.files.tensor_file import Stored
 from pmt.store.base import Ids, Spec
 from pmt.store.blocks import as_tensor, split
 from pmt.store.init import Init
@@ -24,7 +23,7 @@ class Chunk(NamedTuple):
     One that `removes` rows of earlier chunks has nothing but their ids.
     """
 
-    folder: Place
+    folder: Location
     file: str
     start: int
     stop: int

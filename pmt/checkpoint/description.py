@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from pmt.checkpoint.folder import FORMAT, open_checkpoint
-from pmt.checkpoint.manifest import again_if_replaced
-from pmt.checkpoint.places import PathLike, place_at
+from pmt.files import PathLike, location_of
+from pmt.files.manifest import again_if_replaced
 
 
 class TableDescription(NamedTuple):
@@ -31,7 +31,7 @@ class Description(NamedTuple):
 
 def describe(path: PathLike) -> Description:
     """Verify every byte of a checkpoint and its bases, and say what it holds."""
-    folder = place_at(path)
+    folder = location_of(path)
     checkpoint = again_if_replaced(partial(open_checkpoint, folder))
     manifest = checkpoint.manifest
     sizes = {name: digest["bytes"] for name, digest in manifest["files"].items()}

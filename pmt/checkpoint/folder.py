@@ -5,13 +5,12 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-from pmt.checkpoint import schema, tensor_file, tree
 from pmt.checkpoint.chunks import Chunk, SavedTable
-from pmt.checkpoint.commit import Draft, contents, data_folders, drafting
-from pmt.checkpoint.manifest import Format, Link, reading
-from pmt.checkpoint.parallel import in_parallel
-from pmt.checkpoint.places import PathLike, Place, place_at
 from pmt.errors import CheckpointError
+from pmt.files import Location, PathLike, location_of, schema, tensor_file, tree
+from pmt.files.commit import Draft, contents, data_folders, drafting
+from pmt.files.manifest import Format, Link, reading
+from pmt.files.parallel import in_parallel
 from pmt.store.base import Spec
 
 _CHUNKS = [{"file": str, "start": int, "stop": int, "step": int, "held": int}]
@@ -39,14 +38,14 @@ CHECKS_AT_ONCE = 4
 
 def is_checkpoint(path: PathLike) -> bool:
     """Whether a save to this folder has been completed. `describe` tells if it is still intact."""
-    return place_at(path).has(FORMAT.manifest)
+    return location_of(path).has(FORMAT.manifest)
 
 
-def staging(folder: Place) -> AbstractContextManager[Draft]:
+def staging(folder: Location) -> AbstractContextManager[Draft]:
     return drafting(folder, FORMAT, _replaceable)
 
 
-def _replaceable(folder: Place) -> set[str]:
+def _replaceable(folder: Location) -> set[str]:
     """Other files may lie beside a checkpoint, and stay. Without one, they are not ours to join."""
     names = contents(folder)
     data = data_folders(names)
@@ -60,7 +59,7 @@ def _replaceable(folder: Place) -> set[str]:
 class Checkpoint(NamedTuple):
     """A verified checkpoint. In its trees a table is a `SavedTable`, and a tensor is mapped."""
 
-    folders: list[Place]  # the chain of bases, and then its own
+    folders: list[Location]  # the chain of bases, and then its own
     manifest: dict[str, Any]
     tables: dict[str, SavedTable]
     model: dict[str, Any]
@@ -88,7 +87,7 @@ class Chain(NamedTuple):
                 in_parallel(lambda chunk: chunk.check(table.spec), zip(own), CHECKS_AT_ONCE)
 
 
-def read_chain(folder: Place, manifest: dict[str, Any]) -> Chain:
+def read_chain(folder: Location, manifest: dict[str, Any]) -> Chain:
     links = FORMAT.chain(folder, manifest)
     tables: dict[str, SavedTable] = {}
     for folder, manifest in links:
@@ -102,7 +101,7 @@ def mark_of(data: str, table: str) -> str:
     return f"{data}/{table}"
 
 
-def open_checkpoint(folder: Place) -> Checkpoint:
+def open_checkpoint(folder: Location) -> Checkpoint:
     """Verify every byte of a checkpoint and of its bases."""
     manifest = FORMAT.read(folder)
     with FORMAT.following(folder, manifest):
@@ -134,7 +133,7 @@ def _open_chain(links: list[Link], tables: dict[str, SavedTable]) -> Checkpoint:
 
 
 def _table(
-    folder: Place, manifest: dict[str, Any], name: str, base: dict[str, SavedTable]
+    folder: Location, manifest: dict[str, Any], name: str, base: dict[str, SavedTable]
 ) -> SavedTable:
     entry = manifest["tables"][name]
     spec = Spec(entry["rows"], entry["dim"], tree.dtype_named(entry["dtype"]))

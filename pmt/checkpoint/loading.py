@@ -13,16 +13,16 @@ from pmt import atomic, trainers
 from pmt.checkpoint import live
 from pmt.checkpoint.chunks import Chunk, SavedTable
 from pmt.checkpoint.folder import Checkpoint, open_checkpoint
-from pmt.checkpoint.manifest import again_if_replaced
-from pmt.checkpoint.places import PathLike, Place, place_at
 from pmt.checkpoint.plan import Plan
+from pmt.files import Location, PathLike, location_of
+from pmt.files.manifest import again_if_replaced
 from pmt.trainers import messages
 
 # The first rank opens a checkpoint and describes it to the others, who need not see its files.
 messages.register(Checkpoint)
 messages.register(SavedTable)
 messages.register(Chunk)
-messages.register(Place, lambda place: [str(place)], place_at)
+messages.register(Location, lambda place: [str(place)], location_of)
 
 
 def load(
@@ -41,10 +41,10 @@ def load(
     One warning lists the differences.
     """
     model, optimizers = live.unwrap(model), live.as_list(optimizer)
-    return again_if_replaced(partial(_load, place_at(path), model, optimizers, strict))
+    return again_if_replaced(partial(_load, location_of(path), model, optimizers, strict))
 
 
-def _load(folder: Place, model: nn.Module, optimizers: list[Optimizer], strict: bool) -> Any:
+def _load(folder: Location, model: nn.Module, optimizers: list[Optimizer], strict: bool) -> Any:
     state = model.state_dict(keep_vars=True)
     stores = live.stores_of(state.values())
     for store in stores:
@@ -66,7 +66,7 @@ def _load(folder: Place, model: nn.Module, optimizers: list[Optimizer], strict: 
     things = [*(table for table, _ in plan.tables()), *optimizers]
 
     def rewrite() -> None:
-        atomic.mend(things)
+        atomic.mark_consistent(things)
         model.zero_grad(set_to_none=True)
         plan.read_rows(stores)
         model.load_state_dict(state, strict=False)

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pmt import trainers
-from pmt.checkpoint import live, schema, spread, transfer
+from pmt.checkpoint import live, spread, transfer
 from pmt.checkpoint.chunks import SavedTable
 from pmt.checkpoint.folder import FORMAT
-from pmt.checkpoint.manifest import reading
-from pmt.checkpoint.places import Place
 from pmt.errors import CheckpointError, Error
+from pmt.files import Location, schema
+from pmt.files.manifest import reading
 from pmt.internals import parameters_of, pytree
-from pmt.optim import RowWiseAdagrad, ledger
+from pmt.optim import RowWiseAdagrad, usage
 from pmt.optim.base import FusedOptimizer
 from pmt.store.base import Spec, Store, Table
 from pmt.tensor import ManagedTensor, is_table, table_of, wrap
@@ -29,7 +29,7 @@ _LENIENT = "strict=False would load what fits"
 
 
 class Plan:
-    def __init__(self, folder: Place, manifest: dict[str, Any], strict: bool) -> None:
+    def __init__(self, folder: Location, manifest: dict[str, Any], strict: bool) -> None:
         self.folder, self.strict = folder, strict
         self.differences: list[str] = []
         self.following = partial(FORMAT.following, folder, manifest)
@@ -60,7 +60,7 @@ class Plan:
             transfer.read_tables(rows, self.layouts)
         for table, _ in rows:
             if table in self.ages:
-                ledger.date_after_load(table, *self.ages[table])
+                usage.date_after_load(table, *self.ages[table])
 
     def _read_tensor(self, target: Tensor, saved: SavedTable) -> Tensor:
         with self.following():
@@ -141,13 +141,13 @@ class Plan:
             loaded["param_groups"].append({**settings, "params": numbers})
             for number, name, p in zip(numbers, names, group["params"], strict=True):
                 if name in saved["state"]:
-                    keeps_ledger = is_table(p) and table_of(p).lazy
+                    keeps_usage = is_table(p) and table_of(p).lazy
                     state[number] = {
                         key: self._state(optimizer, name, p, key, value)
                         for key, value in saved["state"][name].items()
-                        if keeps_ledger or not _is_ledger(optimizer, key)
+                        if keeps_usage or not _is_usage(optimizer, key)
                     }
-                    if keeps_ledger and isinstance(optimizer, FusedOptimizer):
+                    if keeps_usage and isinstance(optimizer, FusedOptimizer):
                         self._lay_out(table_of(p), state[number])
                 elif name not in known and p in optimizer.state:
                     state[number] = optimizer.state[p]
@@ -196,7 +196,7 @@ class Plan:
             # Stock optimizers rely on lazy state to leave untouched rows alone.
             was_lazy = isinstance(saved, SavedTable) and saved.init is not None
             lazy = weight.lazy or (was_lazy and not isinstance(optimizer, FusedOptimizer))
-            target = wrap(weight.store.create(spec, lazy=lazy, beside=weight))
+            target = wrap(weight.store.create(spec, lazy=lazy, colocate_with=weight))
         self.rows.append((target, saved))
         return target
 
@@ -204,11 +204,11 @@ class Plan:
         for key, value in state.items():
             if not is_table(value) or not (own := table_of(value)).lazy:
                 continue
-            if key == ledger.LAST_STEP:
-                self.layouts[own] = partial(ledger.date, own, weight, ledger.NO_AGE)
+            if key == usage.LAST_STEP:
+                self.layouts[own] = partial(usage.date, own, weight, usage.NO_AGE)
                 self.ages[own] = weight, int(state.get("step", 0))
             else:
-                self.layouts[own] = own.pack if key == ledger.WAITING else partial(own.join, weight)
+                self.layouts[own] = own.pack if key == usage.WAITING else partial(own.join, weight)
 
     def _match_names(self, ours: Collection[str], saved: Collection[str], owner: str) -> None:
         missing, unexpected = set(ours) - set(saved), set(saved) - set(ours)
@@ -235,8 +235,8 @@ def _usual_fields(optimizer: Optimizer) -> dict[str, Any]:
     return {"state": {str: state}, "param_groups": [group]}
 
 
-def _is_ledger(optimizer: Optimizer, key: str) -> bool:
-    return isinstance(optimizer, FusedOptimizer) and key in ledger.NAMES
+def _is_usage(optimizer: Optimizer, key: str) -> bool:
+    return isinstance(optimizer, FusedOptimizer) and key in usage.NAMES
 
 
 def _overlaid(target: Tensor, source: Tensor) -> Tensor:
@@ -246,7 +246,7 @@ def _overlaid(target: Tensor, source: Tensor) -> Tensor:
 
 def _suits(state: Any, spec: Spec, weight: Table) -> bool:
     """Whether existing state can be overwritten, which saves holding two copies."""
-    return is_table(state) and table_of(state).spec == spec and table_of(state).beside(weight)
+    return is_table(state) and table_of(state).spec == spec and table_of(state).colocated(weight)
 
 
 def _own(value: Any) -> Any:

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pmt import trainers
-from pmt.atomic import check_whole
-from pmt.checkpoint import live, spread, tensor_file, transfer, tree
-from pmt.checkpoint.commit import Draft
+from pmt.atomic import check_consistent
+from pmt.checkpoint import live, spread, transfer
 from pmt.checkpoint.folder import FORMAT, Chain, mark_of, read_chain, staging
-from pmt.checkpoint.manifest import again_if_replaced
-from pmt.checkpoint.places import Digest, Directory, PathLike, Place, place_at
-from pmt.checkpoint.tensor_file import Stream
 from pmt.errors import CheckpointError
+from pmt.files import Digest, Directory, Location, PathLike, location_of, tensor_file, tree
+from pmt.files.commit import Draft
+from pmt.files.manifest import again_if_replaced
+from pmt.files.tensor_file import Stream
 from pmt.store.base import Table
 from pmt.tensor import ManagedTensor, table_of
 from pmt.trainers import home
@@ -42,18 +42,18 @@ def save(
     """
     model = live.unwrap(model)
     state = {live.plain_name(name): v for name, v in model.state_dict(keep_vars=True).items()}
-    folder = place_at(path)
+    folder = location_of(path)
     optimizers = [_optimizer_state(model, each) for each in live.as_list(optimizer)]
 
     def write() -> None:
-        check_whole(live.as_list(optimizer))
+        check_consistent(live.as_list(optimizer))
         contents = _Contents()
         trees = {
             "model": tree.encode(state, "model", contents.add),
             "optimizers": tree.encode(optimizers, "optimizer", contents.add),
             "extra": tree.encode(extra, "extra", contents.add_tensor),
         }
-        previous = None if base is None else _open_base(place_at(base), folder)
+        previous = None if base is None else _open_base(location_of(base), folder)
         reference = previous and FORMAT.refer(folder, previous.links)
         try:
             with staging(folder) as draft:
@@ -90,7 +90,7 @@ def _optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     }
 
 
-def _open_base(base: Place, folder: Place) -> Chain:
+def _open_base(base: Location, folder: Location) -> Chain:
     """Only the tables that have to be compared with the base are read, and verified then."""
 
     def read() -> Chain:

@@ -10,11 +10,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from pmt.checkpoint import parallel, tensor_file
 from pmt.checkpoint.chunks import Chunk, Reader, SavedTable
 from pmt.checkpoint.differences import differences
-from pmt.checkpoint.places import Digest, Place
-from pmt.checkpoint.tensor_file import Stream
+from pmt.files import Digest, Location, parallel, tensor_file
+from pmt.files.tensor_file import Stream
 from pmt.store.base import Ids, Spec, Table
 from pmt.store.blocks import as_tensor, split
 from pmt.store.host import Host
@@ -37,7 +36,7 @@ def init_of(table: Table) -> Init | None:
 
 
 def write_table(
-    table: Table, data: Place, stem: str, base: SavedTable | None, mark: str
+    table: Table, data: Location, stem: str, base: SavedTable | None, mark: str
 ) -> dict[Chunk, Digest]:
     """Write the rows that a table holds, or only what has changed since `base`."""
     recorded = base is not None and table.remembers(base.mark)
@@ -122,8 +121,8 @@ def _where_visible(
     return [task(table)]
 
 
-def _sees(source: SavedTable | None, target: Place | None, piece: Table) -> bool:
-    files: dict[Place, list[str]] = {}
+def _sees(source: SavedTable | None, target: Location | None, piece: Table) -> bool:
+    files: dict[Location, list[str]] = {}
     for chunk in source.chunks if source else ():
         files.setdefault(chunk.folder, []).append(chunk.file)
     readable = all(folder.can_read(names) for folder, names in files.items())
@@ -136,7 +135,7 @@ def _read_piece(saved: SavedTable, piece: Table) -> None:
 
 
 def _write_piece(
-    data: Place, stem: str, base: SavedTable | None, mark: str, piece: Table
+    data: Location, stem: str, base: SavedTable | None, mark: str, piece: Table
 ) -> dict[Chunk, Digest]:
     _, dim, dtype, first, step = piece.spec
     written, removed = differences(piece, base, mark)

@@ -10,20 +10,20 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from pmt.checkpoint import is_checkpoint
-from pmt.checkpoint.places import Place, place_at
-from pmt.checkpoint.places.lock import locked
+from pmt.files import Location, location_of
+from pmt.files.lock import locked
 
 KEPT_CHECKPOINTS = 3
 _STEP = re.compile(r"step-\d{9}")
 
 
-def latest_step(checkpoints: Place) -> str | None:
+def latest_step(checkpoints: Location) -> str | None:
     """The name of the newest whole checkpoint in a run's folder of them."""
     steps = sorted(filter(_STEP.fullmatch, checkpoints.names()), reverse=True)
     return next((name for name in steps if is_checkpoint(checkpoints / name)), None)
 
 
-def checkpoint_at(place: Place) -> Place:
+def checkpoint_at(place: Location) -> Location:
     """The newest checkpoint of a run's folder or of its checkpoints/, or else `place` itself."""
     if not is_checkpoint(place):
         for steps in place / "checkpoints", place:
@@ -57,7 +57,7 @@ class RunFolder:
         return self.checkpoints / f"step-{step:09d}"
 
     def latest(self) -> Path | None:
-        name = latest_step(place_at(self.checkpoints))
+        name = latest_step(location_of(self.checkpoints))
         return self.checkpoints / name if name else None
 
     def prune(self) -> None:

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 import pmt
-from pmt.checkpoint.places import PathLike, place_at
 from pmt.ctr import terminal
 from pmt.ctr.batch import MAX_IDS, Batch
 from pmt.ctr.reader import ClickLog
 from pmt.ctr.reader.ids import HASH
 from pmt.ctr.schema import LIST_SEPARATOR, Schema
 from pmt.ctr.unseen import UnseenValues
+from pmt.files import PathLike, location_of
 from pmt.serving import is_export
 
 _BATCH_PRODUCTS = 1 << 22  # bounds a batch's memory, which grows with the features squared
@@ -34,7 +34,7 @@ def describe_inputs(schema: Schema) -> dict[str, object]:
 
 def predict(path: PathLike, files: Sequence[str]) -> Iterator[np.ndarray]:
     """The probabilities that an export gives for the rows of `files`, in order and in batches."""
-    export = place_at(path)
+    export = location_of(path)
     if is_export(export / "export"):  # a run's folder
         export /= "export"
     model = pmt.load_exported(export)

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import pmt
 from pmt.checkpoint import describe, is_checkpoint
-from pmt.checkpoint.places import Place, place_at
 from pmt.ctr import terminal
 from pmt.ctr.folder import RunFolder, checkpoint_at
 from pmt.ctr.options import Options
 from pmt.ctr.reader import ClickLog, column_names
 from pmt.ctr.schema import LIST_SEPARATOR, LogError, Schema, choose_schema, listed, matching
+from pmt.files import Location, location_of
 
 # The values of settings that older checkpoints do not record.
 _IMPLIED: dict[str, object] = {
@@ -26,13 +26,13 @@ _IMPLIED: dict[str, object] = {
 
 
 class SavedRun(NamedTuple):
-    checkpoint: Place
+    checkpoint: Location
     step: int
     settings: dict[str, Any]
     ignored: list[str]  # the names and patterns that --ignore gave
 
     @classmethod
-    def read(cls, checkpoint: Place) -> SavedRun:
+    def read(cls, checkpoint: Location) -> SavedRun:
         extra = describe(checkpoint).extra
         if not isinstance(extra, dict) or not {"step", "settings"} <= set(extra):
             raise pmt.Error(f"cannot go on from {checkpoint}: it was not written by pmt train")
@@ -42,7 +42,7 @@ class SavedRun(NamedTuple):
     @classmethod
     def to_start_from(cls, run: str) -> SavedRun:
         """The latest checkpoint of the run that --init-from names."""
-        place = place_at(run)
+        place = location_of(run)
         if not is_checkpoint(checkpoint := checkpoint_at(place)):
             raise pmt.Error(
                 f"--init-from: {place} has no checkpoint; give the --out folder of an earlier run"

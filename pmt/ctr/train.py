@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pmt
-from pmt.checkpoint.places import Place, place_at
 from pmt.ctr import terminal
 from pmt.ctr.folder import RunFolder
 from pmt.ctr.model import DLRM, Storage
@@ -21,6 +20,7 @@ from pmt.ctr.reader import ClickLog
 from pmt.ctr.saved import SavedRun
 from pmt.ctr.schema import LIST_SEPARATOR, LogError, listed
 from pmt.ctr.trainer import Job, Outcome, Trainer
+from pmt.files import Location, location_of
 from pmt.store.sharded import connect
 
 MAX_RECOVERIES = 3
@@ -66,7 +66,7 @@ class Result(NamedTuple):
 def train(options: Options, finish: Finish | None = None) -> Result:
     folder = RunFolder(options.out)
     if options.init_from:
-        _check_apart(place_at(options.init_from), folder)
+        _check_apart(location_of(options.init_from), folder)
     with folder.locked():
         latest = folder.latest()
         if latest and not options.resume:
@@ -92,8 +92,8 @@ def train(options: Options, finish: Finish | None = None) -> Result:
     return Result(job, outcome, checking)
 
 
-def _check_apart(run: Place, folder: RunFolder) -> None:
-    if run == place_at(folder.path) or place_at(folder.checkpoints) in (run, run / ".."):
+def _check_apart(run: Location, folder: RunFolder) -> None:
+    if run == location_of(folder.path) or location_of(folder.checkpoints) in (run, run / ".."):
         raise pmt.Error(
             f"--init-from and --out are both {folder.path}; give today's run a folder of its own, "
             "or continue that one with --resume alone"
@@ -102,13 +102,13 @@ def _check_apart(run: Place, folder: RunFolder) -> None:
 
 def _read_own(latest: Path) -> SavedRun:
     try:
-        return SavedRun.read(place_at(latest))
+        return SavedRun.read(location_of(latest))
     except pmt.CheckpointError as error:
         raise pmt.CheckpointError(f"{error}; delete {latest} to resume before it") from None
 
 
 def _plan(options: Options, resumed: SavedRun | None) -> Job:
-    init_from = options.init_from and str(place_at(options.init_from))
+    init_from = options.init_from and str(location_of(options.init_from))
     origin = None
     if resumed and resumed.settings["--init-from"]:  # it no longer needs the run that it came from
         init_from = init_from or resumed.settings["--init-from"]

@@ -18,7 +18,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import pmt
-from pmt.checkpoint.places import PathLike, Place
 from pmt.ctr import terminal
 from pmt.ctr.batch import Batch, join
 from pmt.ctr.folder import RunFolder
@@ -28,6 +27,7 @@ from pmt.ctr.options import Options
 from pmt.ctr.predict import describe_inputs
 from pmt.ctr.reader import ClickLog
 from pmt.ctr.schema import LogError
+from pmt.files import Location, PathLike
 
 MIN_EVICTION_INTERVAL = 100  # steps
 _CHECKED_BATCHES = 4
@@ -42,7 +42,7 @@ class Job(NamedTuple):
     rows_holdout: int
     settings: dict[str, object]  # goes into each checkpoint, for --resume to compare
     watched: bool  # whether the command runs on a terminal
-    origin: Place | None = None  # the checkpoint of another run, from which step 0 starts
+    origin: Location | None = None  # the checkpoint of another run, from which step 0 starts
 
     @property
     def steps_per_epoch(self) -> int:

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pmt.checkpoint.places import Place
 from pmt.ctr.batch import Batch
 from pmt.ctr.model import table_names
 from pmt.ctr.schema import Schema
+from pmt.files import Location
 from pmt.serving import Exported
 from pmt.serving.folder import read_manifest
 
@@ -21,7 +21,7 @@ _SAMPLE = 256  # ids of each column in a batch; searching for all would slow `pr
 class UnseenValues:
     """Counts, for each categorical column, the values that have no row in an export."""
 
-    def __init__(self, export: Place, model: Exported, schema: Schema) -> None:
+    def __init__(self, export: Location, model: Exported, schema: Schema) -> None:
         entries, banks = read_manifest(export)["tables"], model._current.banks
         by_table = {name.split(".")[-2]: entry for name, entry in entries.items()}
         self._tables = {

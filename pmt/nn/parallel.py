@@ -19,7 +19,7 @@ from pmt.store.base import Table
 from pmt.store.sharded import Sharded
 from pmt.store.sharded.table import ShardedTable, sharded
 from pmt.tensor import ManagedTensor, is_table, rebind, table_of, wrap
-from pmt.tensor.tables import table_beside
+from pmt.tensor.tables import colocated_table
 from pmt.tensor.tensor import get_grad
 from pmt.trainers import coordinator_of
 
@@ -180,9 +180,9 @@ def _raise(error: Exception) -> NoReturn:
 
 
 def _table_of_gradient(table: Table, gradient: Tensor | None) -> Table | None:
-    if is_table(gradient) and gradient._table.beside(table):
+    if is_table(gradient) and gradient._table.colocated(table):
         return gradient._table
-    return None if gradient is None else table_beside(table, gradient)
+    return None if gradient is None else colocated_table(table, gradient)
 
 
 def _before_adding(

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from pmt.errors import Error
 from pmt.tensor import ManagedTensor
-from pmt.tensor.window import reach
+from pmt.tensor.strided import reach
 
 
 class Ties:

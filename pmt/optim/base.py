@@ -14,7 +14,7 @@ from torch.optim.optimizer import ParamsT
 from pmt import atomic
 from pmt.errors import Error
 from pmt.internals import eager, without_overrides
-from pmt.optim import ledger, options
+from pmt.optim import options, usage
 from pmt.optim.registry import remember
 from pmt.optim.state import (
     State,
@@ -28,7 +28,7 @@ from pmt.optim.state import (
     with_counters,
     with_seed,
     without_blanks,
-    without_ledger,
+    without_usage,
 )
 from pmt.store import blocks
 from pmt.store.base import Rule, Store, Table, Update, wide_dtype
@@ -41,7 +41,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     """Takes managed and plain parameters together.
 
     A parameter's state is its `step` and a tensor for each name in `_STATE`. A 16-bit table also
-    has the `seed` of its stochastic rounding, and float32 state. A lazy one has a `ledger`.
+    has the `seed` of its stochastic rounding, and float32 state. A lazy one has a `usage`.
     A plain float16 parameter has float32 state too, since `eps` and small squares underflow in it.
     """
 
@@ -53,7 +53,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         for name in ("lr", "eps", "weight_decay"):
             if not defaults.get(name, 0) >= 0:
                 raise ValueError(f"{name} must not be negative, but is {defaults[name]}")
-        ledger.check_admit_after(defaults["admit_after"])
+        usage.check_admit_after(defaults["admit_after"])
         super().__init__(params, defaults)
         remember(self)
 
@@ -68,7 +68,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             options.refuse_any(group, self._LACKS, type(self).__name__)
         rule = self._rule(group)
         if (needed := group.get("admit_after", 1)) != 1 or type(needed) is not int:
-            rule = rule._replace(admit_after=ledger.check_admit_after(needed))
+            rule = rule._replace(admit_after=usage.check_admit_after(needed))
         return rule
 
     def _rule(self, group: dict[str, Any]) -> Rule:
@@ -95,7 +95,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 loss = closure()
         with without_overrides():
             step = self._plan()
-            atomic.check_whole(step.things)
+            atomic.check_consistent(step.things)
             launches = [store.prepare(rule, updates) for store, rule, updates in step.fused]
         atomic.commit("an optimizer step", step.things, lambda: self._apply(step, launches))
         return loss
@@ -146,7 +146,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                     continue
                 if admits:
                     _check_admission(parameter._table)
-                if admits and ledger.WAITING not in state:
+                if admits and usage.WAITING not in state:
                     state = with_counters(parameter._table, state)
                     update = None
                 else:
@@ -191,9 +191,9 @@ class FusedOptimizer(torch.optim.Optimizer):
                 return None
             tables += (each,)
         if not table.lazy:  # ages from when it was lazy would go stale
-            return None if ledger.LAST_STEP in state else Update(table, own, tables, step + 1, seed)
+            return None if usage.LAST_STEP in state else Update(table, own, tables, step + 1, seed)
         records: tuple[Table, ...] = ()
-        for name in ledger.NAMES[: 1 + (ledger.WAITING in state)]:
+        for name in usage.NAMES[: 1 + (usage.WAITING in state)]:
             each = usable_table(table, state.get(name), 1, torch.int64)
             if each is None or not each.lazy:
                 return None
@@ -222,15 +222,15 @@ class FusedOptimizer(torch.optim.Optimizer):
             else wrap(like(table, dim=dim, dtype=dtype))
             for name in self._STATE
         }
-        for name in ledger.NAMES if table.lazy else ():
+        for name in usage.NAMES if table.lazy else ():
             if name in state:
                 fitted[name] = own_record(table, name, state[name])
         step = state.get("step", 0)
-        return without_ledger(state) | fitted | {"step": step if is_counter(step) else int(step)}
+        return without_usage(state) | fitted | {"step": step if is_counter(step) else int(step)}
 
     def tensor_names(self) -> tuple[str, ...]:
         """The entries of a parameter's state that are tensors."""
-        return *self._STATE, *ledger.NAMES
+        return *self._STATE, *usage.NAMES
 
     def fit_state(self, parameter: Tensor) -> State:
         """The whole state of a table, beside its rows, as its next step would make it."""
@@ -288,7 +288,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         for group in groups:
             for number in filter(saved.get, group["params"]):
                 state = {name: value for name, value in saved[number].items() if value is not None}
-                if state and set(state) - {"seed", *ledger.NAMES} != {"step", *self._STATE}:
+                if state and set(state) - {"seed", *usage.NAMES} != {"step", *self._STATE}:
                     options.refuse_any(group, self._LACKS, kind)  # the cause, if it has one
                     raise Error(
                         f"the state of parameter {number} holds {sorted(state)}, "
@@ -316,9 +316,9 @@ class FusedOptimizer(torch.optim.Optimizer):
             if is_table(parameter):
                 kept[parameter] = self._fitted_state(table_of(parameter), rest.pop(number))
             elif self._widens(parameter):
-                kept[parameter] = self._plain_state(parameter, without_ledger(rest.pop(number)))
+                kept[parameter] = self._plain_state(parameter, without_usage(rest.pop(number)))
             else:
-                rest[number] = without_ledger(rest[number])
+                rest[number] = without_usage(rest[number])
         return state_dict
 
 

@@ -11,17 +11,17 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from pmt.atomic import check_whole, uninterrupted
+from pmt.atomic import check_consistent, uninterrupted
 from pmt.errors import Error
 from pmt.internals import parameters_of, without_overrides
-from pmt.optim import ledger
+from pmt.optim import usage
 from pmt.optim.base import FusedOptimizer
 from pmt.optim.registry import known_optimizers
 from pmt.store.base import CPU, Table
 from pmt.store.blocks import as_tensor
 from pmt.tensor import ManagedTensor, is_table, table_of, wrap
 from pmt.tensor.bags import as_integers, out_of_range
-from pmt.tensor.tables import MAX_ROWS, table_beside
+from pmt.tensor.tables import MAX_ROWS, colocated_table
 from pmt.tensor.tensor import note_padding
 from pmt_kernels.constants import COUNT_BITS
 
@@ -128,7 +128,7 @@ class _Job:
             for parameter in group["params"]
             if is_table(parameter) and parameter._table is table
         ]
-        check_whole([table, *(optimizer for optimizer, _ in owners)])
+        check_consistent([table, *(optimizer for optimizer, _ in owners)])
         holders = *weights, *(parameter for _, parameter in owners)
         self.padding = sorted({row for each in holders for row in each._spec.padding})
         self.records: list[Table] = []  # the ages, and any counters
@@ -143,8 +143,8 @@ class _Job:
             assert isinstance(optimizer, FusedOptimizer)
             state = optimizer.fit_state(parameter)
             self.step = int(state["step"])
-            self.records = [table_of(state[name]) for name in ledger.NAMES if name in state]
-            ledger.date(self.records[0], table, self.step)
+            self.records = [table_of(state[name]) for name in usage.NAMES if name in state]
+            usage.date(self.records[0], table, self.step)
         others = [each for owner in owners for each in _by_row(*owner)]
         self.tables = list(dict.fromkeys([table, *self.records, *others]))
 
@@ -206,8 +206,8 @@ def _by_row(optimizer: Optimizer, parameter: ManagedTensor) -> list[Table]:
                     f"the optimizer's {name!r} for {weight.title} is not a lazy table, "
                     "so no id can be evicted from that"
                 )
-            if not value._table.beside(weight):
-                state[name] = wrap(table_beside(weight, value), coo=value._spec.coo)
+            if not value._table.colocated(weight):
+                state[name] = wrap(colocated_table(weight, value), coo=value._spec.coo)
             found.append(table_of(state[name]))
     return found
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from pmt.errors import Error
-from pmt.optim import ledger
+from pmt.optim import usage
 from pmt.store.base import Table
 from pmt.tensor import ManagedTensor, is_table, table_of, wrap
-from pmt.tensor.tables import table_beside
+from pmt.tensor.tables import colocated_table
 
 State = dict[str, Any]
 
@@ -52,7 +52,7 @@ def own_record(table: Table, name: str, values: Tensor) -> Tensor:
     if (owner := table_of(record).owner) and owner() not in (None, table):
         record = record.clone()
     table_of(record).owner = weakref.ref(table)
-    table_of(record).is_counters = name == ledger.WAITING
+    table_of(record).is_counters = name == usage.WAITING
     return record
 
 
@@ -60,19 +60,19 @@ def with_ages(table: Table, state: State) -> State:
     """A lazy table's state, without ages from before the table was initialised again."""
     if not table.lazy:
         return state
-    ages, stamp = state.get(ledger.LAST_STEP), ledger.stamp_of(table)
+    ages, stamp = state.get(usage.LAST_STEP), usage.stamp_of(table)
     if ages is None or table_of(ages).init.seed not in (0, stamp.seed):
-        ages = own_record(table, ledger.LAST_STEP, wrap(ledger.new_record(table)))
+        ages = own_record(table, usage.LAST_STEP, wrap(usage.new_record(table)))
     if table_of(ages).init != stamp:
         table_of(ages).fill(stamp, keep_written=True)
-    return state | {ledger.LAST_STEP: ages}
+    return state | {usage.LAST_STEP: ages}
 
 
 def with_counters(table: Table, state: State) -> State:
-    if ledger.WAITING in state:
+    if usage.WAITING in state:
         return state
-    counters = own_record(table, ledger.WAITING, wrap(ledger.new_record(table)))
-    return state | {ledger.WAITING: counters}
+    counters = own_record(table, usage.WAITING, wrap(usage.new_record(table)))
+    return state | {usage.WAITING: counters}
 
 
 def with_seed(table: Table, state: State, number: int) -> State:
@@ -82,15 +82,15 @@ def with_seed(table: Table, state: State, number: int) -> State:
     return {"seed": seed_from(torch.initial_seed(), number)} | state
 
 
-def without_ledger(state: State) -> State:
-    return {name: value for name, value in state.items() if name not in ledger.NAMES}
+def without_usage(state: State) -> State:
+    return {name: value for name, value in state.items() if name not in usage.NAMES}
 
 
 def usable_table(table: Table, values: object, dim: int, dtype: torch.dtype) -> Table | None:
     """The table behind a gradient or some state, if a step can use it as it is."""
     if isinstance(values, ManagedTensor) and values._spec.whole:
         own = values._table
-        if own.spec.dim == dim and own.spec.dtype is dtype and own.beside(table):
+        if own.spec.dim == dim and own.spec.dtype is dtype and own.colocated(table):
             return own
     return None
 
@@ -104,7 +104,7 @@ def fitted_to(
         raise Error(
             f"the optimizer's {what!r} has shape {tuple(values.shape)}, but its table needs {shape}"
         )
-    own = table_beside(table, values, dtype, lazy)
+    own = colocated_table(table, values, dtype, lazy)
     return values if is_table(values) and table_of(values) is own else wrap(own)
 
 

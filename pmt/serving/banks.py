@@ -16,10 +16,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from pmt.checkpoint import tree
 from pmt.checkpoint.live import identity, plain_name
-from pmt.checkpoint.places import Digest, Place
 from pmt.errors import Error
+from pmt.files import Digest, Location, tree
 from pmt.internals import buffers_of, parameters_of
 from pmt.serving.quantize import Quantizer
 from pmt.store.base import Ids, Spec
@@ -114,7 +113,7 @@ class Bank:
             arrays.append(Array(f"removed{self.number}.bin", torch.int64, (count,)))
         return arrays
 
-    def write(self, folder: Place) -> dict[str, Digest]:
+    def write(self, folder: Location) -> dict[str, Digest]:
         removed = (m.changes.removed + m.first_key for m in self.members if m.changes)
         contents = zip(self.arrays(), [self._rows(), self._keys(), removed], strict=False)
         return {a.file: folder.write(a.file, blocks, a.nbytes) for a, blocks in contents}

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pmt.checkpoint import schema, tree
+from pmt.files import schema, tree
 from pmt.serving.lookups import BAD_OFFSETS, Arguments, Lookup, bad_id
 from pmt.serving.quantize import QUANTIZERS
 from pmt.serving.stored import MAX_KEYS, StoredBank
@@ -22,6 +22,7 @@ from pmt.store.local.backward import MODES
 from pmt.store.local.columns import table_record
 from pmt.store.local.compiled import threads_for
 from pmt_kernels import compiler, rows, serving, threads
+from pmt_kernels.records import Packed
 
 _INT64 = torch.int64
 _FEATURE_FIELDS = serving.FEATURE.itemsize // 8
@@ -56,12 +57,20 @@ class _Table:
         ):
             raise ValueError("a table does not fit its array")
         init = schema.decode_init(entry["init"]) if entry["lazy"] else ZEROS
-        self._initial, overlay = table_record(self.spec, init), bank.overlay
-        base = bank.rows.data_ptr(), bank.stride, bank.keys.index if bank.keys else 0
-        newer = (overlay.keys.index, overlay.addresses.ctypes.data) if overlay else (0, 0)
-        own = self.spec.rows, self.first_key
-        self._record = array("q", (*own, *base, *newer, _at(self._initial)))
-        self.address = _at(self._record)
+        self._initial, overlay = Packed(table_record(self.spec, init)), bank.overlay
+        self._record = Packed(
+            serving.pack_stored(
+                rows=self.spec.rows,
+                first_key=self.first_key,
+                data=bank.rows.data_ptr(),
+                stride=bank.stride,
+                index=bank.keys.index if bank.keys else 0,
+                overlay=overlay.keys.index if overlay else 0,
+                addresses=overlay.addresses.ctypes.data if overlay else 0,
+                initial=self._initial.address,
+            )
+        )
+        self.address = self._record.address
 
 
 class _Group(NamedTuple):
@@ -158,7 +167,10 @@ class CompiledTables:
         faults = _at(record)
         for format, own in group.launches.items():
             size = len(own) // _FEATURE_FIELDS
-            threads.run(serving.serve, count, format, _at(own), size, faults + 16, faults)
+            job = serving.pack_request(
+                features=_at(own), count=size, calls=faults + 16, faults=faults
+            )
+            threads.run(serving.serve, count, format, job)
         if not (record[0] or record[1]):
             return outs
         if not self._strict:

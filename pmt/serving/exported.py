@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pmt.checkpoint import tree
-from pmt.checkpoint.manifest import again_if_replaced, reading
-from pmt.checkpoint.places import PathLike, Place, place_at
 from pmt.errors import CheckpointError
+from pmt.files import Location, PathLike, location_of, tree
+from pmt.files.manifest import again_if_replaced, reading
 from pmt.serving.compiled import CompiledTables, obstacle
 from pmt.serving.files import PROGRAM, Files, apply_delta, full_banks
 from pmt.serving.folder import FORMAT, files_of, read_manifest
@@ -33,7 +32,7 @@ class Exported:
     `extra` is what `export` was given.
     """
 
-    def __init__(self, folder: Place, warm: bool, verify: bool) -> None:
+    def __init__(self, folder: Location, warm: bool, verify: bool) -> None:
         self._warm, self._updating = warm, threading.Lock()
         self._switch_to(again_if_replaced(partial(_load, folder, warm or verify)))
 
@@ -47,7 +46,7 @@ class Exported:
         new export is verified first. After an error, the old model is still being served.
         """
         with self._updating:
-            version = again_if_replaced(partial(_next, place_at(path), self._current))
+            version = again_if_replaced(partial(_next, location_of(path), self._current))
             if version is not self._current:
                 version.compile()
                 self._switch_to(version)
@@ -78,7 +77,7 @@ def load_exported(path: PathLike, *, warm: bool = False, verify: bool = True) ->
     Example:
         >>> scores = pmt.load_exported("export")(ids, offsets)
     """
-    return Exported(place_at(path), warm, verify)
+    return Exported(location_of(path), warm, verify)
 
 
 class _Version:
@@ -132,7 +131,7 @@ class _Version:
                 self._run(self._inputs.zeros(), lenient=True)
 
 
-def _load(folder: Place, verify: bool) -> _Version:
+def _load(folder: Location, verify: bool) -> _Version:
     manifest = read_manifest(folder)
     with FORMAT.following(folder, manifest):
         first, *deltas = FORMAT.chain(folder, manifest)
@@ -145,7 +144,7 @@ def _load(folder: Place, verify: bool) -> _Version:
     return _Version(_servable(files) if deltas else files, banks)
 
 
-def _next(folder: Place, served: _Version) -> _Version:
+def _next(folder: Location, served: _Version) -> _Version:
     manifest = read_manifest(folder)
     if manifest["checksum"] == served.checksum:
         links = [(folder, manifest)]
@@ -167,7 +166,7 @@ def _next(folder: Place, served: _Version) -> _Version:
     return _Version(files, apply_delta(served.banks, files), served.program)
 
 
-def _needs_stock(folder: Place, manifest: dict[str, Any]) -> bool:
+def _needs_stock(folder: Location, manifest: dict[str, Any]) -> bool:
     with reading(folder, FORMAT.manifest):
         return PROGRAM not in manifest["files"] or obstacle(manifest) is not None
 

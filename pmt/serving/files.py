@@ -13,9 +13,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from pmt.checkpoint import tree
-from pmt.checkpoint.manifest import reading
-from pmt.checkpoint.places import Place
+from pmt.files import Location, tree
+from pmt.files.manifest import reading
 from pmt.serving.banks import Array
 from pmt.serving.folder import FORMAT, files_of
 from pmt.serving.stored import StoredBank
@@ -46,7 +45,7 @@ class Files:
 
     def __init__(
         self,
-        folder: Place,
+        folder: Location,
         manifest: dict[str, Any],
         *,
         bank: str | None = None,

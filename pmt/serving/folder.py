@@ -13,13 +13,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pmt.checkpoint import schema, tree
-from pmt.checkpoint.commit import DATA_FOLDER, Draft, contents, data_folders, drafting, overtaken
 from pmt.checkpoint.description import Description, TableDescription
-from pmt.checkpoint.manifest import Format, again_if_replaced, reading
-from pmt.checkpoint.places import Directory, Missing, PathLike, Place, Unreachable, place_at
-from pmt.checkpoint.places.lock import LOCK, locked
 from pmt.errors import CheckpointError
+from pmt.files import Directory, Location, Missing, PathLike, Unreachable, location_of, schema, tree
+from pmt.files.commit import DATA_FOLDER, Draft, contents, data_folders, drafting, overtaken
+from pmt.files.lock import LOCK, locked
+from pmt.files.manifest import Format, again_if_replaced, reading
 
 _SIZE = int, {"symbol": str, "times": int, "plus": int, "min": int, "max": (int, schema.NULL)}
 _SIGNATURE = {
@@ -63,10 +62,10 @@ _SWAP_SECONDS = 2  # the longest that a reader waits for a swap that takes sever
 
 def is_export(path: PathLike) -> bool:
     """Whether a folder holds an export. `describe` tells if it is still intact."""
-    return place_at(path).has(FORMAT.manifest)
+    return location_of(path).has(FORMAT.manifest)
 
 
-def read_manifest(folder: Place) -> dict[str, Any]:
+def read_manifest(folder: Location) -> dict[str, Any]:
     """Where folders are swapped in steps, there is none for a moment."""
     deadline = time.monotonic() + _SWAP_SECONDS
     while True:
@@ -78,7 +77,7 @@ def read_manifest(folder: Place) -> dict[str, Any]:
         time.sleep(0.001)
 
 
-def _is_aside(folder: Place) -> bool:
+def _is_aside(folder: Location) -> bool:
     return isinstance(folder, Directory) and bool(_staged_for(folder, ".old"))
 
 
@@ -87,7 +86,7 @@ def _staged_for(folder: Directory, ending: str = "") -> list[Path]:
     return list(folder.path.parent.glob(pattern))
 
 
-def files_of(folder: Place, manifest: Mapping[str, Any]) -> Place:
+def files_of(folder: Location, manifest: Mapping[str, Any]) -> Location:
     """Where an export's files are: in a data folder if it was written to a bucket."""
     if "data" not in manifest:
         return folder
@@ -96,7 +95,7 @@ def files_of(folder: Place, manifest: Mapping[str, Any]) -> Place:
     return folder / manifest["data"]
 
 
-def replaceable(folder: Place) -> set[str]:
+def replaceable(folder: Location) -> set[str]:
     """An export replaces its folder whole, so that may hold nothing but an earlier export."""
     if isinstance(folder, Directory) and (
         os.path.ismount(folder.path) or folder.path == Path.cwd()
@@ -122,7 +121,7 @@ def replaceable(folder: Place) -> set[str]:
     return names - {FORMAT.manifest}
 
 
-def replacing(folder: Place) -> AbstractContextManager[Draft]:
+def replacing(folder: Location) -> AbstractContextManager[Draft]:
     """On disk the files lie beside the manifest, where any runtime finds them by a fixed name."""
     if isinstance(folder, Directory):
         return _swapping(folder)
@@ -199,10 +198,10 @@ def _exchange(new: Path, old: Path) -> None:
 
 def describe(path: PathLike) -> Description:
     """Verify every byte of an export and its bases, and say what it holds."""
-    return again_if_replaced(partial(_describe, place_at(path)))
+    return again_if_replaced(partial(_describe, location_of(path)))
 
 
-def _describe(folder: Place) -> Description:
+def _describe(folder: Location) -> Description:
     manifest = read_manifest(folder)
     with FORMAT.following(folder, manifest), reading(folder, FORMAT.manifest):
         links = FORMAT.chain(folder, manifest)

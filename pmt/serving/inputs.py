@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from pmt.checkpoint import schema, tree
+from pmt.files import schema, tree
 from pmt.serving import signature
 from pmt.serving.conditions import UnmetCondition, demand, evaluate, places_in
 

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from pmt.checkpoint import tree
 from pmt.errors import Error
+from pmt.files import tree
 from pmt.internals import HigherOrderOperator, OpOverload, assert_size, traced_size_assertion
 from pmt.serving.grouping import graphs_of
 from pmt.serving.lookups import Lookup

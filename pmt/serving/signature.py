@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from pmt.checkpoint import tree
 from pmt.errors import Error
+from pmt.files import tree
 from pmt.nn.jagged import inverse_of, is_torchrec
 from pmt.serving.bags import bounds_of
 
-Place = tuple[Any, ...]
+Location = tuple[Any, ...]
 """The keys, indices and fields that lead to a leaf, starting with the argument's name."""
 
 NO_PACKING = (
@@ -29,7 +29,7 @@ _CONSTANT = None | str | int | float
 _LEAF = Tensor | _CONSTANT
 
 
-def _children(value: Any, place: Place) -> Iterable[tuple[Any, Any]] | None:
+def _children(value: Any, place: Location) -> Iterable[tuple[Any, Any]] | None:
     """The keys and the parts of a nested argument, or None for a leaf."""
     if isinstance(value, _LEAF):
         return None
@@ -73,7 +73,9 @@ def _put_together(jagged: Any, parts: dict[str, Any]) -> Any:
     return type(jagged)(**parts | {"keys": jagged.keys(), "offsets": bounds_of(parts["lengths"])})
 
 
-def replace_leaves(value: Any, replace: Callable[[Place, Any], Any], place: Place = ()) -> Any:
+def replace_leaves(
+    value: Any, replace: Callable[[Location, Any], Any], place: Location = ()
+) -> Any:
     """Rebuild nested arguments, of the same classes, around other leaves."""
     if (children := _children(value, place)) is None:
         return replace(place, value)
@@ -90,8 +92,8 @@ def replace_leaves(value: Any, replace: Callable[[Place, Any], Any], place: Plac
     return value
 
 
-def leaves(value: Any, place: Place = ()) -> dict[Place, Any]:
-    found: dict[Place, Any] = {}
+def leaves(value: Any, place: Location = ()) -> dict[Location, Any]:
+    found: dict[Location, Any] = {}
     for key, item in _children(value, place) or ():
         if isinstance(item, _LEAF):
             found[*place, key] = item
@@ -100,7 +102,7 @@ def leaves(value: Any, place: Place = ()) -> dict[Place, Any]:
     return found
 
 
-def name_of(place: Place) -> str:
+def name_of(place: Location) -> str:
     return ".".join(map(str, place))
 
 

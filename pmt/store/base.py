@@ -14,8 +14,8 @@ from typing import Literal, NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor
 
-from pmt.store.crossing import moved
 from pmt.store.init import ZEROS, Init
+from pmt.store.transfer import moved
 
 T = TypeVar("T")
 
@@ -91,7 +91,7 @@ ADD = Rule("sgd", lr=-1.0)  # adds a gradient to its table
 
 
 class Update(NamedTuple):
-    """One table's share of an optimizer step. All its tables are `beside` one another.
+    """One table's share of an optimizer step. All its tables are colocated with one another.
 
     All of the state is lazy or none is, and it is if the table is.
     """
@@ -103,11 +103,11 @@ class Update(NamedTuple):
     seed: int = 0  # rounds 16-bit rows stochastically; 0 rounds to nearest
     # A lazy table may have each row's age, and then the counters of the ids that wait for
     # admission. Both are int64 [rows, 1], and `admit_after` above 1 needs both.
-    ledger: tuple[Table, ...] = ()
+    usage: tuple[Table, ...] = ()
 
     @property
     def changed(self) -> tuple[Table, ...]:
-        return self.table, *self.state, *self.ledger
+        return self.table, *self.state, *self.usage
 
     @property
     def grows(self) -> bool:
@@ -176,7 +176,7 @@ class Table(ABC):
     def accumulate(self, other: Table) -> None:
         """Add a gradient, if possible without summing its bags.
 
-        Both tables are sparse, `beside` each other and of one dtype.
+        Both tables are sparse, colocated with each other and of one dtype.
         """
 
     def remove(self, ids: Tensor) -> int:
@@ -187,7 +187,7 @@ class Table(ABC):
         raise NotImplementedError
 
     def join(self, weight: Table) -> None:  # noqa: B027
-        """Share the index of a lazy table `beside` this lazy one, if that holds all its rows.
+        """Share the index of a lazy table colocated with this lazy one, if that holds all its rows.
 
         No value changes, and `weight` gains no row. They part again when either is reset by `fill`,
         or when this one is given a row that `weight` lacks.
@@ -228,7 +228,7 @@ class Table(ABC):
     def title(self) -> str:
         return f"table {self.label!r}" if self.label else "the table"
 
-    def beside(self, other: Table) -> bool:
+    def colocated(self, other: Table) -> bool:
         """Whether each row is in the same process as the row of the same number in `other`."""
         return self.store is other.store and self.spec.rows == other.spec.rows
 
@@ -245,10 +245,12 @@ class Store(ABC):
     addressable = False  # its weights have buffers, so anything beside them could be made dense
 
     @abstractmethod
-    def create(self, spec: Spec, *, lazy: bool | None = None, beside: Table | None = None) -> Table:
+    def create(
+        self, spec: Spec, *, lazy: bool | None = None, colocate_with: Table | None = None
+    ) -> Table:
         """Make a table of zeros. `lazy=None` leaves the choice to the store."""
 
-    def borrow(self, rows: Tensor, beside: Table | None = None) -> Table:
+    def borrow(self, rows: Tensor, colocate_with: Table | None = None) -> Table:
         """Make a dense table whose buffer is a contiguous matrix, at the start of its storage."""
         raise NotImplementedError
 
@@ -284,7 +286,7 @@ class Store(ABC):
     ) -> list[T]:
         """Call `task(*pieces)` in each process that holds a piece of `tables`.
 
-        The tables are `beside` one another. Each piece is a local table whose `spec` says which
+        The tables are colocated. Each piece is a local table whose `spec` says which
         rows it stands for. The task must pickle, and changes only the tables in `writes`, never
         by `fill`. Results come in the order of the pieces' first rows.
         """

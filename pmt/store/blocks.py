@@ -48,7 +48,7 @@ def copy(target: Table, source: Table) -> None:
         return
     if source.lazy:
         target.fill(source.init)
-    if target.beside(source):
+    if target.colocated(source):
         target.store.visit(_copy_written, [target, source], writes=[target])
     else:
         _copy_written(target, source)

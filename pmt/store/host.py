@@ -11,7 +11,7 @@ from typing import Any
 
 from pmt.errors import Error
 from pmt.store.base import Spec
-from pmt.store.local import ceiling
+from pmt.store.local import limit
 from pmt.store.local.memory import Memory, Ram
 from pmt.store.local.store import LocalStore
 
@@ -44,12 +44,12 @@ class Host(LocalStore):
     def _allocate_dense(self, spec: Spec) -> Memory:
         size = spec.rows * spec.dim * spec.dtype.itemsize
         what = f"a table of {spec.rows:,} x {spec.dim}"
-        check_room(what, size)
+        check_capacity(what, size)
         try:
             memory = Ram(size)
         except OSError:  # a limit on the address space
             raise _too_large(what, size) from None
-        ceiling.take(memory, what=what)
+        limit.take(memory, what=what)
         if size >= ALWAYS_FITS:
             _promised[memory] = size
         return memory
@@ -60,12 +60,12 @@ def _room() -> int:
     return min(min(total - promised, free) for total, free in memory_limits())
 
 
-def check_room(what: str, size: int) -> None:
+def check_capacity(what: str, size: int) -> None:
     if size >= ALWAYS_FITS and size > _room():
         raise _too_large(what, size)
 
 
-def has_ample_room(size: int) -> bool:
+def has_ample_memory(size: int) -> bool:
     """Whether so many bytes may be spent on speed, with half of all memory left after them."""
     return size < ALWAYS_FITS or 2 * (_room() - size) >= min(total for total, _ in memory_limits())
 
@@ -83,13 +83,13 @@ class _Growing(Ram):
     def __init__(self, size: int) -> None:
         _check_free(size)
         super().__init__(size)
-        ceiling.take(self)
+        limit.take(self)
 
     def grow(self, size: int) -> None:
         _check_free(size - (before := self.size()))
         super().grow(size)
         try:
-            ceiling.take(self, before)
+            limit.take(self, before)
         except Error:
             super().grow(before)  # which gives the new pages back
             raise
@@ -113,9 +113,9 @@ def memory_limits(root: Path = Path("/")) -> Iterator[tuple[int, int]]:
     with contextlib.suppress(OSError, KeyError):
         free = _figures(root / "proc/meminfo")["MemAvailable:"] * 1024
     yield total, free
-    for folder, limit, usage, prefix in _cgroups(root):
+    for folder, maximum, usage, prefix in _cgroups(root):
         with contextlib.suppress(OSError, KeyError, ValueError):  # no limit here, or "max"
-            total, used = (int((folder / name).read_text()) for name in (limit, usage))
+            total, used = (int((folder / name).read_text()) for name in (maximum, usage))
             stat = _figures(folder / "memory.stat")
             cached = stat[f"{prefix}active_file"] + stat[f"{prefix}inactive_file"]
             yield total, total - used + cached

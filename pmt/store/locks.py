@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
-from pmt.atomic import check_whole
+from pmt.atomic import check_consistent
 
 T = TypeVar("T")
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -47,7 +47,7 @@ def locked(tables: Sequence[Lockable], action: Callable[..., T], *args: Any, **k
             _queue.append(call)
             if len(_queue) > 1:
                 _wait(call)
-            check_whole(tables)
+            check_consistent(tables)
             return action(*args, **kwargs)
     finally:
         _leave(call)

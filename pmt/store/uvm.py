@@ -30,5 +30,5 @@ class Uvm(DeviceStore):
         return type(self), (self._asked, self.host_mapped)
 
     def _bytes(self, size: int) -> Tensor:
-        host.check_room("a table in unified memory", size)
+        host.check_capacity("a table in unified memory", size)
         return unified.allocate(size, self.device, self.host_mapped)

@@ -12,7 +12,7 @@ from torch import Tensor
 from pmt.errors import Error
 from pmt.internals import is_traced, read_address
 from pmt.store.base import CPU, Table
-from pmt.store.crossing import moved
+from pmt.store.transfer import moved
 from pmt.tensor.tensor import ManagedTensor, fetch, is_table
 from pmt_kernels import bounds
 

@@ -9,32 +9,32 @@ from torch import Tensor
 
 from pmt.errors import Error
 from pmt.store import blocks
-from pmt.tensor.window import Window
+from pmt.tensor.strided import StridedView
 
 
 class Checkpointable:
     """Each chunk is a view of a block of rows, so loading into it writes through."""
 
     @property
-    def _window(self) -> Window:
+    def _strided(self) -> StridedView:
         raise NotImplementedError
 
     def __create_chunk_list__(self) -> list[Any]:
         from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
-        window = self._window
-        if window.table.is_counters:
+        strided = self._strided
+        if strided.table.is_counters:
             raise Error(
                 "torch.distributed.checkpoint stores every row of a table, so it cannot keep which "
                 "ids are waiting under admit_after; use pmt.save and pmt.load"
             )
-        blocks.check_walk("torch.distributed.checkpoint", window.numel, window.table)
+        blocks.check_walk("torch.distributed.checkpoint", strided.numel, strided.table)
         return [
             ChunkStorageMetadata(
-                torch.Size([run.start] + [0] * (len(window.size) - 1)),
-                torch.Size(window.narrow(0, run).size),
+                torch.Size([run.start] + [0] * (len(strided.size) - 1)),
+                torch.Size(strided.narrow(0, run).size),
             )
-            for run in list(window.runs(0)) or [range(0)]
+            for run in list(strided.runs(0)) or [range(0)]
         ]
 
     def __create_write_items__(self, name: str, tensor: Tensor) -> list[Any]:
@@ -51,5 +51,5 @@ class Checkpointable:
         ]
 
     def __get_tensor_shard__(self: Any, index: Any) -> Any:
-        start, size = index.offset[0], len(next(self._window.runs(0), range(0)))
+        start, size = index.offset[0], len(next(self._strided.runs(0), range(0)))
         return self.detach().narrow(0, start, min(size, len(self) - start))

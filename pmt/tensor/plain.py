@@ -82,7 +82,7 @@ def prefers_plain(operands: Iterable[object]) -> bool:
                 if not (table.lazy and table.store.addressable):
                     return False
                 size += _bytes(operand)
-    return found and host.has_ample_room(size)
+    return found and host.has_ample_memory(size)
 
 
 def alias(tensor: ManagedTensor, *, writes: bool = False) -> Tensor:
@@ -116,11 +116,11 @@ def adopt(values: Tensor, table: Table, spec: TensorSpec) -> Tensor:
     if not values.is_contiguous() and not any(values.stride()):  # one value, as from a sum
         one = table.store.borrow(values.as_strided((1, 1), (1, 1)), table)
         return ManagedTensor(one, TensorSpec(spec.size, values.stride(), 0, None, whole=False))
-    if spec.whole or (len(spec.size) == 2 and spec.window(table).lead == 0):
+    if spec.whole or (len(spec.size) == 2 and spec.strided(table).lead == 0):
         return wrap(table.store.borrow(values.contiguous(), table))
-    if spec.window(table).covers and values.stride() == spec.stride:
+    if spec.strided(table).covers and values.stride() == spec.stride:
         rows = values.as_strided(table.spec[:2], (table.spec.dim, 1))
-        return ManagedTensor(table.store.borrow(rows, table), TensorSpec.of(spec.window(table)))
+        return ManagedTensor(table.store.borrow(rows, table), TensorSpec.of(spec.strided(table)))
     return values
 
 
@@ -228,8 +228,8 @@ def _follow(op: OpOverload, tensor: ManagedTensor, values: Tensor) -> None:
     elif _start(values) != _start(table.buffer):
         raise Error(f"{table.title} cannot take another storage; assign a tensor to its .data")
     elif (values.shape, values.stride(), values.storage_offset()) != spec[:3]:
-        window = tensor._window.shaped_like(values)
-        become(tensor, table, TensorSpec.of(window, sliced=spec.sliced))
+        strided = tensor._strided.shaped_like(values)
+        become(tensor, table, TensorSpec.of(strided, sliced=spec.sliced))
 
 
 def _start(tensor: Tensor) -> int:
@@ -251,7 +251,7 @@ def _check_room(op: OpOverload, args: Any, kwargs: Any, managed: Iterable[Manage
         with contextlib.suppress(RuntimeError):  # the size of its result depends on the values
             size = _result_bytes(op, args, kwargs)
     size += sum(_bytes(tensor) for tensor in large if not has_buffer(tensor))
-    host.check_room(f"{op.overloadpacket.__name__} on {large[0]._table.title}", size)
+    host.check_capacity(f"{op.overloadpacket.__name__} on {large[0]._table.title}", size)
 
 
 def _result_bytes(op: OpOverload, args: Any, kwargs: Any) -> int:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from pmt.store.base import Table
-from pmt.tensor.window import Window
+from pmt.tensor.strided import StridedView
 
 
 class TensorSpec(NamedTuple):
-    """It never changes, so aliases share one. It starts with the fields of a `Window`."""
+    """It never changes, so aliases share one. It starts with the fields of a `StridedView`."""
 
     size: tuple[int, ...]
     stride: tuple[int, ...]
@@ -28,11 +28,11 @@ class TensorSpec(NamedTuple):
     padding: tuple[int, ...] = ()  # rows that a module or a lookup has named as its `padding_idx`
 
     @classmethod
-    def of(cls, window: Window, *, sliced: bool = False) -> TensorSpec:
-        return cls(*window[1:], window.whole, sliced)
+    def of(cls, strided: StridedView, *, sliced: bool = False) -> TensorSpec:
+        return cls(*strided[1:], strided.whole, sliced)
 
-    def window(self, table: Table) -> Window:
-        return Window(table, self.size, self.stride, self.offset, self.ids)
+    def strided(self, table: Table) -> StridedView:
+        return StridedView(table, self.size, self.stride, self.offset, self.ids)
 
 
 @functools.lru_cache(maxsize=4096)

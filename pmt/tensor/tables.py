@@ -59,7 +59,7 @@ def from_tensor(t: Any, storage: Store | None = None) -> ManagedTensor:
             device = t._spec.model_device if isinstance(t, ManagedTensor) else t.device
             respec(result, model_device=device).copy_(t)
         else:
-            for run in result._window.runs(0):
+            for run in result._strided.runs(0):
                 table_of(result).write(run, t.narrow(0, run.start, len(run)))
     return result
 
@@ -93,7 +93,7 @@ def stats(w: Tensor | nn.Module | Optimizer) -> list[Stats] | dict[str, list[Sta
         }
     own = table_of(w)
     gradient = w.grad if w.is_leaf or w.retains_grad else None
-    return own.store.stats(own, None if gradient is None else table_beside(own, gradient))
+    return own.store.stats(own, None if gradient is None else colocated_table(own, gradient))
 
 
 def like(source: Table, *, lazy: bool | None = None, **changes: Any) -> Table:
@@ -101,8 +101,10 @@ def like(source: Table, *, lazy: bool | None = None, **changes: Any) -> Table:
     spec = source.spec._replace(**changes)
     if spec.dtype.is_complex:
         raise Error(f"a managed table cannot hold {spec.dtype}")
-    beside = source if spec.rows == source.spec.rows else None
-    return source.store.create(spec, lazy=source.lazy if lazy is None else lazy, beside=beside)
+    colocate_with = source if spec.rows == source.spec.rows else None
+    return source.store.create(
+        spec, lazy=source.lazy if lazy is None else lazy, colocate_with=colocate_with
+    )
 
 
 def blank(
@@ -112,17 +114,17 @@ def blank(
 
     They have its strides too, unless `layout` is `torch.contiguous_format`.
     """
-    window, dtype = model._window, dtype or model.dtype
-    if window.covers and (layout != torch.contiguous_format or model.is_contiguous()):
-        return ManagedTensor(like(window.table, lazy=lazy, dtype=dtype), TensorSpec.of(window))
-    if model.dim() == 2 and window.lead == 0:
-        rows, dim = window.size
-        return wrap(like(window.table, lazy=lazy, rows=rows, dim=dim, dtype=dtype))
-    blocks.check_walk("a plain result", window.numel, window.table)
-    return torch.zeros(window.size, dtype=dtype, device=model.device)
+    strided, dtype = model._strided, dtype or model.dtype
+    if strided.covers and (layout != torch.contiguous_format or model.is_contiguous()):
+        return ManagedTensor(like(strided.table, lazy=lazy, dtype=dtype), TensorSpec.of(strided))
+    if model.dim() == 2 and strided.lead == 0:
+        rows, dim = strided.size
+        return wrap(like(strided.table, lazy=lazy, rows=rows, dim=dim, dtype=dtype))
+    blocks.check_walk("a plain result", strided.numel, strided.table)
+    return torch.zeros(strided.size, dtype=dtype, device=model.device)
 
 
-def table_beside(
+def colocated_table(
     neighbour: Table, values: Tensor, dtype: torch.dtype | None = None, lazy: bool | None = None
 ) -> Table:
     """The table behind `values` if it is beside `neighbour`, and otherwise a copy that is."""
@@ -130,7 +132,7 @@ def table_beside(
     if is_table(values):
         own = table_of(values)
         lazy = own.lazy if lazy is None else lazy
-        if own.spec.dtype == dtype and own.lazy == lazy and own.beside(neighbour):
+        if own.spec.dtype == dtype and own.lazy == lazy and own.colocated(neighbour):
             return own
     elif lazy is None:
         lazy = values.layout == torch.sparse_coo or neighbour.lazy

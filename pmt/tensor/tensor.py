@@ -29,7 +29,7 @@ from pmt.store import blocks
 from pmt.store.base import CPU, Table
 from pmt.tensor.checkpointable import Checkpointable
 from pmt.tensor.spec import TensorSpec, whole_spec
-from pmt.tensor.window import Window
+from pmt.tensor.strided import StridedView
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
@@ -69,8 +69,8 @@ class ManagedTensor(Checkpointable, Tensor):
         return self
 
     @property
-    def _window(self) -> Window:
-        return self._spec.window(self._table)
+    def _strided(self) -> StridedView:
+        return self._spec.strided(self._table)
 
     @classmethod
     @eager
@@ -232,19 +232,19 @@ def fetch(tensor: Tensor) -> Tensor:
     """The values of a managed tensor as a plain one, outside autograd; any other as it is."""
     if not isinstance(tensor, ManagedTensor):
         return tensor
-    window = tensor._window
-    if window.numel <= 1 or len(runs := list(window.runs(window.lead))) == 1:
-        return window.read()
-    return torch.cat([window.narrow(window.lead, run).read() for run in runs], window.lead)
+    strided = tensor._strided
+    if strided.numel <= 1 or len(runs := list(strided.runs(strided.lead))) == 1:
+        return strided.read()
+    return torch.cat([strided.narrow(strided.lead, run).read() for run in runs], strided.lead)
 
 
 def store_back(tensor: ManagedTensor, values: Tensor) -> None:
-    window = tensor._window
-    if window.numel <= 1:
-        return window.write(values)
-    axis = window.lead
-    for run in window.runs(axis):
-        window.narrow(axis, run).write(values.narrow(axis, run.start, len(run)))
+    strided = tensor._strided
+    if strided.numel <= 1:
+        return strided.write(values)
+    axis = strided.lead
+    for run in strided.runs(axis):
+        strided.narrow(axis, run).write(values.narrow(axis, run.start, len(run)))
 
 
 def implements(*ops: OpOverload | OpOverloadPacket) -> Callable[[Handler], Handler]:

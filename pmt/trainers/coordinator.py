@@ -51,9 +51,9 @@ class Coordinator(Meetings, Team):
                 )
         fleet = self.first(None, start)
         links = attempt(lambda: reach(fleet, self.rank))
-        note = all(links.near) if isinstance(links, Links) else links
-        near = self.meet(None, "reach the shards", note)
-        vars(self).setdefault("near", all(near))  # set only once, since it affects rounding
+        note = all(links.same_node) if isinstance(links, Links) else links
+        same_node = self.meet(None, "reach the shards", note)
+        vars(self).setdefault("near", all(same_node))  # set only once, since it affects rounding
         assert isinstance(links, Links)
         session = Session(links, self.rank, self.size)
         if self.size > 1:  # this also keeps the shards for the others, if rank 0 drops its storage

@@ -11,7 +11,7 @@ import torch
 
 import pmt
 from pmt.checkpoint import folder, is_checkpoint
-from pmt.checkpoint.places import place_at
+from pmt.files import location_of
 from tests.checkpoint.models import Model, assert_same, row_wise, snapshot, trained
 
 
@@ -100,7 +100,7 @@ def test_a_damaged_checkpoint_can_be_replaced_and_files_beside_it_stay(tmp_path)
 
 def test_two_saves_cannot_write_to_one_folder_at_once(tmp_path):
     with (
-        folder.staging(place_at(tmp_path)),
+        folder.staging(location_of(tmp_path)),
         pytest.raises(pmt.CheckpointError, match="another save"),
     ):
         pmt.save(tmp_path, Model())

@@ -12,7 +12,7 @@ from torch import nn
 import pmt
 from pmt.checkpoint import describe
 from pmt.checkpoint.folder import FORMAT
-from pmt.checkpoint.places import place_at
+from pmt.files import location_of
 from tests.checkpoint.models import Model, assert_same, row_wise, snapshot, trained
 
 
@@ -33,7 +33,7 @@ def assert_refused(folder, reason, model=None, optimizer=None):
 
 def edit_manifest(folder, edit):
     """Change a manifest and mend its checksum, as a faulty tool might."""
-    manifest = FORMAT.read(place_at(folder))
+    manifest = FORMAT.read(location_of(folder))
     edit(manifest)
     (folder / FORMAT.manifest).write_bytes(FORMAT.encode(manifest))
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import pmt
 from pmt.checkpoint import describe, transfer
-from pmt.checkpoint.places import Directory
+from pmt.files import Directory
 from pmt.store import blocks
 from pmt.store.local import journal
 from pmt.store.local.table import LazyTable

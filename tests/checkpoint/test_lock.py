@@ -13,16 +13,16 @@ import torch
 
 import pmt
 from pmt.checkpoint import folder, transfer
-from pmt.checkpoint.places import Directory, place_at
-from pmt.checkpoint.places.lock import LOCK, locked
 from pmt.ctr.folder import RunFolder
+from pmt.files import Directory, location_of
+from pmt.files.lock import LOCK, locked
 from pmt.serving.folder import replacing
 from tests.checkpoint.models import Model, assert_same, snapshot
 from tests.urls.writers import both, export, extra_at, save
 
 WRITERS = {
-    "save": lambda path: folder.staging(place_at(path)),
-    "export": lambda path: replacing(place_at(path)),
+    "save": lambda path: folder.staging(location_of(path)),
+    "export": lambda path: replacing(location_of(path)),
     "run": lambda path: RunFolder(path).locked(),
 }
 
@@ -132,7 +132,7 @@ def test_without_locks_a_slow_clean_up_spares_the_next_save(tmp_path, monkeypatc
         if not drafts:
             drafts.append(following.__enter__())
 
-    drafts, following = [], folder.staging(place_at(tmp_path))
+    drafts, following = [], folder.staging(location_of(tmp_path))
     monkeypatch.setattr(os, "replace", then_begin_another)
     save(tmp_path, "first")
     assert drafts[0].data.path.is_dir()

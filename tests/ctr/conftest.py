@@ -1,6 +1,6 @@
 import pytest
 
-from pmt.serving.report import Difference, Report
+from pmt.exporter.report import Difference, Report
 from tests.ctr.logs import HEADER, as_text, write
 from tests.ctr.runs import ROWS, train
 

@@ -100,7 +100,7 @@ class Oracle:
     def __init__(self, lazy=False):
         self.lazy = lazy
 
-    def create(self, spec, *, lazy=None, beside=None):
+    def create(self, spec, *, lazy=None, colocate_with=None):
         return Table(self, spec, self.lazy if lazy is None else lazy)
 
     def pool(self, tables, bags):

@@ -132,7 +132,7 @@ def test_resuming_from_a_file_equals_never_stopping(storage, kind, dtype):
     for name, value in state.items():
         if torch.is_tensor(value):
             assert value.dtype == (torch.int64 if name == "last_step" else torch.float32)
-            assert table_of(value).beside(table_of(second[0].weight))
+            assert table_of(value).colocated(table_of(second[0].weight))
 
 
 def test_state_of_another_kind_or_shape_is_refused():

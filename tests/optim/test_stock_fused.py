@@ -8,7 +8,7 @@ import torch
 from torch import nn, optim
 
 import pmt
-from pmt.optim.stock_rules import Pass
+from pmt.optim.builtin_rules import Pass
 from tests.helpers import assert_same, assert_same_models, dense, twins
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant checks")

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import pmt
-from pmt.checkpoint.places import place_at
+from pmt.files import location_of
 from pmt.serving.files import Files
 from pmt.serving.folder import read_manifest
 from tests.helpers import random_bags
@@ -56,8 +56,8 @@ def assert_refuses_bad_input(served, rows=ROWS):
 
 def without_pmt(path):
     """The program of stock ops in its own runtime, with none of `load_exported`'s checks."""
-    manifest = read_manifest(place_at(path))
-    run = Files(place_at(path), manifest, stock=True).run_stock
+    manifest = read_manifest(location_of(path))
+    run = Files(location_of(path), manifest, stock=True).run_stock
 
     def serve(*inputs):
         outputs = run(inputs)

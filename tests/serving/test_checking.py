@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import pmt
-from pmt.serving import banks, deltas
+from pmt.exporter import deltas
+from pmt.serving import banks
 from pmt.store.local.table import DenseTable
 from tests.helpers import assert_same
 from tests.ray_fixtures import in_process

@@ -212,9 +212,9 @@ def test_loading_outlasts_a_writer_that_never_rests(chain, tmp_path, monkeypatch
     turns, results = [], []
 
     def write():
-        place = folder.place_at(path)
+        place = folder.location_of(path)
         for turn, source in enumerate(itertools.cycle(sources)):
-            manifest = folder.read_manifest(folder.place_at(source))
+            manifest = folder.read_manifest(folder.location_of(source))
             with folder.replacing(place) as draft:
                 for name in manifest["files"]:
                     shutil.copy(source / name, draft.data.path)

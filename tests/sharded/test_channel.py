@@ -16,8 +16,8 @@ pytestmark = pytest.mark.skipif(not arena.AVAILABLE, reason="needs memfd_create"
 SECRET = b"s" * 32
 
 
-def pair(near, before=lambda address: None):
-    listener = channel.listen(None if near else "127.0.0.1")
+def pair(same_node, before=lambda address: None):
+    listener = channel.listen(None if same_node else "127.0.0.1")
     address = listener.getsockname()
     with ThreadPoolExecutor(1) as pool:
         shard = pool.submit(channel.accept, listener, SECRET, 20)
@@ -26,8 +26,8 @@ def pair(near, before=lambda address: None):
 
 
 @pytest.mark.parametrize("near", [True, False])
-def test_tensors_of_any_layout_arrive_whole_and_stay_so(near):
-    trainer, shard, _ = pair(near)
+def test_tensors_of_any_layout_arrive_whole_and_stay_so(same_node):
+    trainer, shard, _ = pair(same_node)
     values = torch.randn(3000, 70)
     sent = [values, values.T, values[:0], values[3, 4], values.bfloat16()[::3, 1:], values > 0]
     received = []

@@ -70,7 +70,7 @@ def on_cluster(short_folder):
 def train_thrice(folder):
     with pmt.Sharded(3, by="row", timeout=TIMEOUT) as storage:
         nodes = {record.node for record in pmt.stats(pmt.table(3, 1, storage=storage))}
-        channels = set(storage.session.links.near)
+        channels = set(storage.session.links.same_node)
         runs = [training.train(storage)[0] for _ in range(2)]
         faults = {1: training.KILL, 5: training.STOP}
         recovered, losses = training.train(storage, folder=folder, faults=faults)

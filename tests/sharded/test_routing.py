@@ -63,15 +63,15 @@ def train_step(store, tables, bags):
     batch=st.sampled_from([0, 1, 9]),
     longest=st.sampled_from([0, 1, 8, 40]),
     mode=st.sampled_from(["sum", "weighted", "mean", "max"]),
-    near=st.lists(st.booleans(), min_size=4, max_size=4),
+    same_node=st.lists(st.booleans(), min_size=4, max_size=4),
 )
 @mock.patch("pmt.store.sharded.lookup._MIN_SAVED_BYTES", 0)
-def test_a_step_matches_host(shards, layout, uses, batch, longest, mode, near):
+def test_a_step_matches_host(shards, layout, uses, batch, longest, mode, same_node):
     uses = [use % len(layout) for use in uses]
     rows = [layout[use][0] for use in uses]
     bags = random_bags(rows, batch, longest, mode.replace("weighted", "sum"), mode == "weighted")
     results = []
-    for store in (Host(), in_process(shards, near=near[:shards])):
+    for store in (Host(), in_process(shards, same_node=same_node[:shards])):
         tables = []
         for count, dim, split in layout:
             store.by = "row" if split else "table"
@@ -140,8 +140,8 @@ def test_rows_or_sums_travel_whichever_are_fewer(ids, rows_sent):
         (True, torch.arange(100) % 50, 0),  # the shard writes to the output itself
     ],
 )
-def test_so_do_those_of_a_whole_table(near, ids, rows_sent):
-    store, dim = in_process(1, near=[near]), 1024
+def test_so_do_those_of_a_whole_table(same_node, ids, rows_sent):
+    store, dim = in_process(1, same_node=[same_node]), 1024
     table, links = make(store, 2000, dim), store.session.links
     bags, before = Bags(ids, torch.arange(101) * (len(ids) // 100)), links.bytes
     output, _ = store.pool([table], bags)

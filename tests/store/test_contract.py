@@ -139,7 +139,7 @@ def test_pooling_and_its_gradient_match_torch(store, mode):
     for gradient, table, weight in zip(
         gradients, [b, a, a], [plain_b, plain_a, plain_a], strict=True
     ):
-        assert gradient.sparse and gradient.beside(table)
+        assert gradient.sparse and gradient.colocated(table)
         check(gradient, weight.grad)
 
 
@@ -180,7 +180,7 @@ def test_an_update_follows_its_formula_in_the_rows_that_were_used(
 ):
     rule = Rule(name, 0.1, 1e-2, 0.3, *((0.9, 0.99) if name == "adam" else ()))
     table, values = filled(store, dtype=dtype)
-    state = tuple(store.create(Spec(ROWS, w, torch.float32), beside=table) for w in widths)
+    state = tuple(store.create(Spec(ROWS, w, torch.float32), colocate_with=table) for w in widths)
     expected = [values.clone(), *(torch.zeros(ROWS, width) for width in widths)]
     for step in (1, 2):
         ids = torch.randint(0, ROWS - 1, (30,))
@@ -215,7 +215,7 @@ def test_stochastic_rounding_depends_only_on_the_seed_and_the_row(store, dtype):
 
 def test_a_dense_gradient_updates_every_row(store):
     table, values = filled(store)
-    gradient = store.create(table.spec, lazy=True, beside=table)
+    gradient = store.create(table.spec, lazy=True, colocate_with=table)
     gradient.fill(Init("constant", 2.0))
     store.update(Rule("sgd", 0.5), [Update(table, gradient)])
     check(table, values - 1)

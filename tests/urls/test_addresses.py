@@ -9,7 +9,7 @@ import torch
 
 import pmt
 from pmt.checkpoint import is_checkpoint
-from pmt.checkpoint.places import place_at
+from pmt.files import location_of
 from tests.checkpoint.models import Model
 from tests.s3_fixtures import objects
 
@@ -55,7 +55,7 @@ def test_a_key_is_taken_as_it_is_written(s3):
     "url", ["gs://b/k", "az://b/k", "abfss://c@a.dfs.core.windows.net/k", "https://host:8/b/k"]
 )
 def test_other_stores_have_addresses_too(url):
-    assert str(place_at(url) / "../other") == url.removesuffix("k") + "other"  # contacts nobody
+    assert str(location_of(url) / "../other") == url.removesuffix("k") + "other"  # contacts nobody
 
 
 @pytest.mark.parametrize("url", ["hdfs://host/run", Path("s4://bucket/run"), "memory:///run"])

@@ -10,7 +10,7 @@ import torch
 
 import pmt
 from pmt.checkpoint import describe, is_checkpoint, transfer
-from pmt.checkpoint.places import bucket
+from pmt.files.buckets import bucket
 from pmt.store import blocks
 from tests.checkpoint.models import STORAGES, Model, assert_same, snapshot, train, trained
 from tests.helpers import run_python

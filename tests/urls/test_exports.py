@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import pmt
-from pmt.checkpoint.places import Bucket
 from pmt.cli import main
+from pmt.files import Bucket
 from pmt.serving import describe, is_export
 from tests.ctr.logs import HEADER, as_text, write
 from tests.ctr.runs import ROWS, train

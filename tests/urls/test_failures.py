@@ -12,7 +12,8 @@ import pytest
 import torch
 
 import pmt
-from pmt.checkpoint import is_checkpoint, manifest
+from pmt.checkpoint import is_checkpoint
+from pmt.files import manifest
 from tests.checkpoint.models import STORAGES, Model, assert_same, snapshot, trained
 from tests.helpers import run_python
 from tests.s3_fixtures import KEYS, Proxy, objects, top_names, unused_endpoint

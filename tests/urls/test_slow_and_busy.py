@@ -100,7 +100,7 @@ def test_a_server_that_freezes_at_the_end_is_noticed_in_time(s3, proxy, monkeypa
 @pytest.mark.alone
 def test_an_upload_that_is_never_completed_is_an_error(s3, proxy, monkeypatch):
     save(s3, "old")
-    monkeypatch.setattr("pmt.checkpoint.places.client.COMPLETION_TIMEOUTS", 3)
+    monkeypatch.setattr("pmt.files.buckets.client.COMPLETION_TIMEOUTS", 3)
     monkeypatch.setenv("PMT_URL_TIMEOUT", str(TIMEOUT))
     proxy.intercept = lambda *it: time.sleep(9 * TIMEOUT) if is_completion(*it[:2]) else it[2]()
     with pytest.raises(pmt.CheckpointError, match=r"did not finish the upload within 1\.5 s"):

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import pmt
-from pmt.checkpoint.places import place_at
+from pmt.files import location_of
 from tests.checkpoint.models import Model
 from tests.s3_fixtures import unused_endpoint
 
@@ -35,7 +35,7 @@ def test_only_the_storage_s_own_endpoint_counts(monkeypatch, url):
     for name in [*LOOK_ALIKES, *(name for names in ENDPOINTS.values() for name in names)]:
         with monkeypatch.context() as patch:
             patch.setenv(name, "true")
-            assert place_at(url).settings.own_endpoint == (name in ENDPOINTS[url]), name
+            assert location_of(url).settings.own_endpoint == (name in ENDPOINTS[url]), name
 
 
 @pytest.mark.parametrize("name", ["AWS_PROXY_HOST", "AZURE_PROXY_URL", "GOOGLE_PROXY_URL"])

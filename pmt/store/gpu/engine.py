@@ -16,12 +16,12 @@ import torch
 from torch import Tensor
 
 from pmt.store.base import ADD, CPU, Bags, Rule, wide_dtype
-from pmt.store.crossing import moved
 from pmt.store.gpu import summed
 from pmt.store.gpu.launching import launch, load, table_record, tiling, triton_dtype, upload
 from pmt.store.local.backward import Part, address, count_ids
+from pmt.store.local.capacity import advance_clocks
 from pmt.store.local.plan import Plan
-from pmt.store.local.room import advance_clocks
+from pmt.store.transfer import moved
 from pmt_triton import pool as pooling
 from pmt_triton import terms as summing
 from pmt_triton import update as updating

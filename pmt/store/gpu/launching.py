@@ -15,8 +15,8 @@ from torch import Tensor
 
 from pmt.errors import Error
 from pmt.store.base import Rule, Spec
-from pmt.store.crossing import moved
 from pmt.store.gpu import toolchain
+from pmt.store.transfer import moved
 
 TILE = 512  # values, which give each thread of four warps one 16-byte load of float32
 _MAX_DIM = 1 << 16  # a program holds whole rows

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from pmt.errors import Error
 from pmt.store.base import Rule, Spec
+from pmt.store.local.capacity import reserve
 from pmt.store.local.memory import Heap, Memory
-from pmt.store.local.room import reserve
 from pmt.store.local.store import LocalStore
 from pmt.store.locks import locked
 from pmt_kernels.rows import Format

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from pmt.store import blocks
 from pmt.store.base import Ids, Rule
-from pmt.store.crossing import moved
 from pmt.store.gpu.launching import launch, load, table_record, tiling, triton_dtype, upload
 from pmt.store.local import reference
 from pmt.store.local.backward import address
-from pmt.store.local.room import reserve
+from pmt.store.local.capacity import reserve
+from pmt.store.transfer import moved
 from pmt_triton import update as updating
 
 
@@ -36,7 +36,7 @@ def of_table(rule: Rule, job: Any) -> Summed:
     if not gradient.lazy:
         return Summed(range(gradient.spec.rows), None, gradient.column.matrix(gradient.spec.rows))
     if not gradient.sparse:  # it has a value for every row, and the kernel cannot compute those
-        whole = gradient.store.create(gradient.spec, lazy=False, beside=gradient)
+        whole = gradient.store.create(gradient.spec, lazy=False, colocate_with=gradient)
         for run in blocks.split(whole.written(), whole.spec.dim):
             whole.write(run, gradient.read(run))
         return of_table(rule, job._replace(gradient=whole))
@@ -56,7 +56,7 @@ def prepare(rule: Rule, job: Any, summed: Summed) -> Callable[[], None]:
     count_waiting = None
     if lazy:
         ids = blocks.as_tensor(ids)
-    if len(job.ledger) > 1:
+    if len(job.usage) > 1:
         assert isinstance(ids, Tensor)
         admitted, count_waiting = reference.admit(rule, job, ids)
         ids, sources = ids[admitted], (ids if sources is None else sources)[admitted]
@@ -87,7 +87,7 @@ def prepare(rule: Rule, job: Any, summed: Summed) -> Callable[[], None]:
         addresses = [*(each.column.memory.address() for each in (table, *job.state)), 0, 0][:3]
         given = record, len(ids), *arrays, matrix, *addresses
         launch(updating.update_rows, device, len(ids), *given, **options)
-        for steps in job.ledger[:1]:
+        for steps in job.usage[:1]:
             steps.column.matrix(steps.column.index.room).index_fill_(0, arrays[2], job.step)
         if count_waiting:
             count_waiting()

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from pmt.internals import copy_on_write, read_address
 from pmt.store.base import CPU, Bags
-from pmt.store.crossing import moved
-from pmt_kernels import copying, records
+from pmt.store.transfer import moved
+from pmt_kernels import copying, records, terms
 
 MODES = {"sum": records.SUM, "mean": records.MEAN, "max": records.MAX}
 
@@ -49,11 +49,22 @@ class Backward:
         self.divisor = divisor
         ids, offsets, weights, mode = bags
         batch, width = gradient.shape
-        self.batch, self.size, stride = batch, ids.numel(), gradient.stride(0) * gradient.itemsize
-        lookup = read_address(ids), read_address(offsets), address(weights), batch, MODES[mode]
-        rows = columns.buffer_info()[0], read_address(gradient), stride, address(winners), width
-        self._record = array("q", (*lookup, *rows, divisor))  # a BACKWARD record, for the kernels
-        self.record = self._record.buffer_info()[0]
+        self.batch, self.size = batch, ids.numel()
+        self.record = records.Packed(
+            terms.pack_backward(
+                ids=read_address(ids),
+                offsets=read_address(offsets),
+                weights=address(weights),
+                batch=batch,
+                mode=MODES[mode],
+                columns=columns.buffer_info()[0],
+                gradient=read_address(gradient),
+                stride=gradient.stride(0) * gradient.itemsize,
+                winners=address(winners),
+                width=width,
+                divisor=divisor,
+            )
+        )
 
     @classmethod
     def of_rows(cls, ids: Tensor, gradient: Tensor) -> Backward:

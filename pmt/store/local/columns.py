@@ -10,9 +10,7 @@ Callers hold the lock of a table that has the column.
 from __future__ import annotations
 
 import functools
-import struct
 import weakref
-from array import array
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
@@ -24,7 +22,7 @@ from pmt.errors import Error
 from pmt.store.base import Ids, Spec, wide_dtype
 from pmt.store.blocks import as_tensor, split
 from pmt.store.init import ZEROS, Init
-from pmt.store.local import ceiling
+from pmt.store.local import limit
 from pmt.store.local.journal import Journal
 from pmt.store.local.memory import SMALL, Memory, Ram
 from pmt_kernels import index as hashed
@@ -45,10 +43,19 @@ def row_format(dtype: torch.dtype, dim: int) -> rows.Format | None:
     return rows.row_format(str(dtype).removeprefix("torch."), dim)
 
 
-def table_record(spec: Spec, init: Init, address: int = 0, index: int = 0) -> array[int]:
-    layout = address, spec.dim * spec.dtype.itemsize, spec.dim, index, spec.first, spec.step
-    values = _DISTRIBUTIONS[init.distribution], init.seed, init.shift, init.scale
-    return array("q", struct.pack("8q2d", *layout, *values))
+def table_record(spec: Spec, init: Init, address: int = 0, index: int = 0) -> bytes:
+    return records.pack_table(
+        address=address,
+        stride=spec.dim * spec.dtype.itemsize,
+        width=spec.dim,
+        index=index,
+        first=spec.first,
+        step=spec.step,
+        distribution=_DISTRIBUTIONS[init.distribution],
+        seed=init.seed,
+        shift=init.shift,
+        scale=init.scale,
+    )
 
 
 def initial_rows(spec: Spec, init: Init, ids: Ids) -> Tensor:
@@ -57,10 +64,12 @@ def initial_rows(spec: Spec, init: Init, ids: Ids) -> Tensor:
     if init.distribution == "constant" or 0 in shape:
         return torch.full(shape, init.shift, dtype=spec.dtype, device="cpu")
     out = torch.empty(shape, dtype=wide_dtype(spec.dtype), device="cpu")
-    record, ids = table_record(spec, init), as_tensor(ids).contiguous()
-    arguments = record.buffer_info()[0], ids.data_ptr(), len(ids), out.data_ptr()
+    table, ids = records.Packed(table_record(spec, init)), as_tensor(ids).contiguous()
+    job = random.pack_generate(
+        table=table.address, ids=ids.data_ptr(), count=len(ids), out=out.data_ptr()
+    )
     count = torch.get_num_threads() if out.numel() > 1 << 14 else 1
-    threads.run(random.generate, count, row_format(out.dtype, spec.dim), *arguments)
+    threads.run(random.generate, count, row_format(out.dtype, spec.dim), job)
     return out.to(spec.dtype)
 
 
@@ -78,18 +87,16 @@ class Column:
     def __init__(self, spec: Spec, memory: Memory | None, index: Index | None = None) -> None:
         self.spec, self.memory, self.index, self.init = spec, memory, index, ZEROS
         self.stride = spec.dim * spec.dtype.itemsize
-        self._record = self._describe()
-        self.layout = Layout(
-            self._record.buffer_info()[0], row_format(spec.dtype, spec.dim), spec.dim
-        )
+        self._record = records.Packed(self._describe())
+        self.layout = Layout(self._record.address, row_format(spec.dtype, spec.dim), spec.dim)
 
-    def _describe(self) -> array[int]:
+    def _describe(self) -> bytes:
         address = 0 if self.memory is None else self.memory.address()
         return table_record(self.spec, self.init, address, self.index.address if self.index else 0)
 
     def publish(self) -> None:
         """Tell the kernels where the rows are now, and what unwritten ones read as."""
-        memoryview(self._record)[:] = self._describe()
+        self._record.rewrite(self._describe())
 
     def matrix(self, slots: int) -> Tensor:
         assert self.memory is not None
@@ -333,5 +340,5 @@ def _published(owner: Column | Index, change: Callable[[], None]) -> None:
 def _empty_entries(count: int) -> np.ndarray:
     if count * 16 <= SMALL:
         return np.zeros((count, 2), np.int64)
-    ceiling.take(memory := Ram(count * 16))
+    limit.take(memory := Ram(count * 16))
     return memory.data()[: count * 16].view(torch.int64).view(count, 2).numpy()

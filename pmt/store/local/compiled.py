@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -16,6 +15,8 @@ from pmt.store.local.plan import Plan
 from pmt_kernels import compiler, rules, threads
 from pmt_kernels import pool as pooling
 from pmt_kernels import update as updating
+from pmt_kernels.records import Packed
+from pmt_kernels.terms import pack_part
 
 _RULES = {
     "sgd": rules.SGD,
@@ -24,7 +25,6 @@ _RULES = {
     "adam": rules.ADAM,
 }
 _IDS_PER_THREAD = 1024  # with fewer, waking a thread costs more than it saves
-_UPDATE_FIELDS = updating.UPDATE.itemsize // 8
 
 
 def threads_for(ids: int) -> int:
@@ -36,11 +36,21 @@ def pool(tables: Sequence[Any], plan: Plan, bags: Bags, out: Tensor) -> Tensor |
     ids, offsets, weights, mode = bags
     batch = (offsets.numel() - 1) // len(tables)
     winners = torch.empty_like(out, dtype=wide_dtype(out.dtype)) if mode == "max" else None
-    lookup = address(ids), address(offsets), address(weights), batch, MODES[mode]
-    results = out.data_ptr(), address(winners), plan.width
-    count = threads_for(ids.numel() + offsets.numel())
-    for launch in plan.launches:
-        threads.run(pooling.pool, count, *launch, *lookup, *results)
+    thread_count = threads_for(ids.numel() + offsets.numel())
+    for format, features, count in plan.launches:
+        job = pooling.pack_lookup(
+            features=features.address,
+            count=count,
+            ids=address(ids),
+            offsets=address(offsets),
+            weights=address(weights),
+            batch=batch,
+            mode=MODES[mode],
+            out=out.data_ptr(),
+            winners=address(winners),
+            width=plan.width,
+        )
+        threads.run(pooling.pool, thread_count, format, job)
     return winners
 
 
@@ -52,28 +62,47 @@ def prepare(formats: Iterable[Any]) -> None:
 
 def update(rule: Rule, work: Sequence[tuple[Any, Sequence[Part]]]) -> None:
     """Apply each `Update`'s parts. A lazy table has room for them, and has joined its state."""
-    by_format: dict[Any, list[int]] = defaultdict(list)
+    by_format: dict[Any, list[bytes]] = defaultdict(list)
     all_parts: list[Part] = []
-    for (table, _, state, step, seed, ledger), parts in work:
+    for (table, _, state, step, seed, usage), parts in work:
         record, format, _ = table.column.layout
-        sums = state[0].column.layout.record if state else 0
-        squares = state[1].column.layout.record if len(state) > 1 else 0
-        last = ledger[0].column.layout.record if ledger else 0
-        waiting = ledger[1].column.layout.record if len(ledger) > 1 else 0
-        own = record, sums, squares, len(all_parts), len(parts), step, seed, last, waiting
-        by_format[format] += own
+        own = updating.pack_update(
+            table=record,
+            state=state[0].column.layout.record if state else 0,
+            state2=state[1].column.layout.record if len(state) > 1 else 0,
+            first_part=len(all_parts),
+            part_count=len(parts),
+            step=step,
+            seed=seed,
+            last=usage[0].column.layout.record if usage else 0,
+            waiting=usage[1].column.layout.record if len(usage) > 1 else 0,
+        )
+        by_format[format].append(own)
         all_parts += parts
-    part_records = array(
-        "q", [x for lookup, feature in all_parts for x in (lookup.record, feature)]
+    each = [pack_part(backward=b.record.address, feature=feature) for b, feature in all_parts]
+    part_records, settings = Packed(b"".join(each)), _settings(rule)
+    thread_count = threads_for(sum([backward.size for backward in dict(all_parts)]))
+    for format, records in by_format.items():
+        updates = Packed(b"".join(records))
+        job = updating.pack_step(
+            rule=_RULES[rule.name],
+            settings=settings.address,
+            updates=updates.address,
+            count=len(records),
+            parts=part_records.address,
+            threads=thread_count,
+            admit_after=rule.admit_after,
+        )
+        threads.run(updating.update, thread_count, format, job)
+
+
+def _settings(rule: Rule) -> Packed:
+    return Packed(
+        rules.pack_settings(
+            lr=rule.lr,
+            eps=rule.eps,
+            weight_decay=rule.weight_decay,
+            beta1=rule.beta1,
+            beta2=rule.beta2,
+        )
     )
-    count = threads_for(sum([lookup.size for lookup in dict(all_parts)]))
-    settings = array("d", rule[1:])
-    rest = _at(part_records), count, rule.admit_after
-    for format, fields in by_format.items():
-        updates = array("q", fields)
-        step = _RULES[rule.name], _at(settings), _at(updates), len(fields) // _UPDATE_FIELDS
-        threads.run(updating.update, count, format, *step, *rest)
-
-
-def _at(records: array[Any]) -> int:
-    return records.buffer_info()[0]

@@ -7,6 +7,8 @@ import itertools
 from array import array
 
 from pmt.store.local.columns import Layout
+from pmt_kernels.pool import pack_feature
+from pmt_kernels.records import Packed
 from pmt_kernels.rows import Format
 
 
@@ -19,15 +21,13 @@ class Plan:
     def __init__(self, layouts: tuple[Layout, ...]) -> None:
         *columns, self.width = itertools.accumulate((dim for *_, dim in layouts), initial=0)
         self.columns = array("q", columns)  # where each feature starts in the output
-        self._features: dict[Format | None, array[int]] = {}
+        features: dict[Format | None, list[bytes]] = {}
         for number, (record, format, _) in enumerate(layouts):
             if record:
-                own = self._features.setdefault(format, array("q"))
-                own.extend((record, number, self.columns[number]))  # a FEATURE record
-        # For each kernel launch: its format, and the address and number of its features.
-        self.launches = [
-            (format, own.buffer_info()[0], len(own) // 3) for format, own in self._features.items()
-        ]
+                feature = pack_feature(table=record, number=number, column=columns[number])
+                features.setdefault(format, []).append(feature)
+        # For each kernel launch: its format, its features and their number.
+        self.launches = [(f, Packed(b"".join(own)), len(own)) for f, own in features.items()]
 
 
 @functools.cache

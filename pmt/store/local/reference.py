@@ -111,7 +111,7 @@ def update(rule: Rule, work: Sequence[tuple[Update, Sequence[Part]]]) -> None:
 
 def apply(rule: Rule, job: Update, ids: Tensor, change: Tensor) -> None:
     """Update the rows of some distinct ids, given their summed gradients, which it overwrites."""
-    if len(job.ledger) > 1:
+    if len(job.usage) > 1:
         admitted, count_waiting = admit(rule, job, ids)
         count_waiting()
         ids, change = ids[admitted], change[admitted]
@@ -136,13 +136,13 @@ def apply(rule: Rule, job: Update, ids: Tensor, change: Tensor) -> None:
         rows = _round_randomly(rows, keys[:, None], spec.dtype)
     for table, values in zip((job.table, *job.state), (rows, *state), strict=True):
         table.write(ids, values.to(table.spec.dtype))
-    if job.ledger:
-        job.ledger[0].write(ids, torch.full((len(ids), 1), job.step))
+    if job.usage:
+        job.usage[0].write(ids, torch.full((len(ids), 1), job.step))
 
 
 def admit(rule: Rule, job: Update, ids: Tensor) -> tuple[Tensor, Callable[[], None]]:
     """Which of some distinct ids are admitted, and what counts this step for the others."""
-    admitted, counters = admissible(rule, job, ids), job.ledger[1]
+    admitted, counters = admissible(rule, job, ids), job.usage[1]
     counts = counters.read(ids[~admitted]).cpu() % (1 << COUNT_BITS) + 1
     new = ids[admitted & ~torch.isin(ids, as_tensor(job.table.written()))]
 
@@ -155,7 +155,7 @@ def admit(rule: Rule, job: Update, ids: Tensor) -> tuple[Tensor, Callable[[], No
 
 def admissible(rule: Rule, job: Update, ids: Tensor) -> Tensor:
     """Which of some distinct ids have a row, or are to get one in this step."""
-    counts = job.ledger[1].read(ids)[:, 0].cpu() % (1 << COUNT_BITS) + 1
+    counts = job.usage[1].read(ids)[:, 0].cpu() % (1 << COUNT_BITS) + 1
     return (counts >= rule.admit_after) | torch.isin(ids, as_tensor(job.table.written()))
 
 

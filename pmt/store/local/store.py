@@ -17,15 +17,15 @@ from torch import Tensor
 
 from pmt.store.base import CPU, Bags, Pullback, Rule, Spec, Stats, Store, Table
 from pmt.store.blocks import as_tensor, split
-from pmt.store.crossing import buffer_for, moved, send
 from pmt.store.local import compiled, reference
 from pmt.store.local.backward import Backward, Part, ids_of, snapshot
+from pmt.store.local.capacity import advance_clocks, reserve, rows_of
 from pmt.store.local.gradient import Gradient
 from pmt.store.local.memory import SMALL, Heap, Memory, Ram
 from pmt.store.local.plan import Plan, gap, plan_for
-from pmt.store.local.room import advance_clocks, reserve, rows_of
 from pmt.store.local.table import DenseTable, LazyTable
 from pmt.store.locks import locked
+from pmt.store.transfer import buffer_for, moved, send
 from pmt_kernels.rows import Format
 
 T = TypeVar("T")
@@ -56,7 +56,9 @@ class LocalStore(Store):
         """The module that does the lookups and updates for rows of a format."""
         return compiled if format else reference
 
-    def create(self, spec: Spec, *, lazy: bool | None = None, beside: Table | None = None) -> Table:
+    def create(
+        self, spec: Spec, *, lazy: bool | None = None, colocate_with: Table | None = None
+    ) -> Table:
         table: Table
         if not (self.lazy if lazy is None else lazy):
             memory = self._allocate_dense(spec)
@@ -65,15 +67,15 @@ class LocalStore(Store):
                 rows = rows.view(spec.rows, spec.dim)
             table = DenseTable(self, spec, rows, memory, exposed=self.exposes_rows)
         else:
-            kind = Gradient if isinstance(beside, Gradient) else LazyTable
+            kind = Gradient if isinstance(colocate_with, Gradient) else LazyTable
             table = kind(self, spec, self._allocate)
-        table.label = beside.label if beside else None
+        table.label = colocate_with.label if colocate_with else None
         return table
 
-    def borrow(self, rows: Tensor, beside: Table | None = None) -> Table:
+    def borrow(self, rows: Tensor, colocate_with: Table | None = None) -> Table:
         count, dim = rows.shape
         table = DenseTable(self, Spec(count, dim, rows.dtype), rows, None)
-        table.label = beside.label if beside else None
+        table.label = colocate_with.label if colocate_with else None
         return table
 
     def pool(
@@ -142,8 +144,8 @@ class LocalStore(Store):
         return plan, winners
 
     def prepare(self, rule: Rule, updates: Sequence[Any]) -> Callable[[], None]:
-        weights, gradients, states, _, _, ledgers = zip(*updates, strict=True)
-        tables = [*weights, *gradients, *itertools.chain(*states, *ledgers)]
+        weights, gradients, states, _, _, usages = zip(*updates, strict=True)
+        tables = [*weights, *gradients, *itertools.chain(*states, *usages)]
         # A dense table in memory has all that it needs.
         needy = updates if self.on_disk else [update for update in updates if update.grows]
         if needy:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from pmt.atomic import check_whole, uninterrupted
+from pmt.atomic import check_consistent, uninterrupted
 from pmt.errors import Error
 from pmt.store.base import ADD, Ids, Spec, Store, Table, Update
 from pmt.store.blocks import as_tensor, split
@@ -56,7 +56,7 @@ class DenseTable(LocalTable):
         return self._column
 
     def expose(self, *, writes: bool = False) -> Tensor:
-        check_whole([self])
+        check_consistent([self])
         if self._on_disk:
             (self.column.before_write if writes else self.column.after_read)()
         return self._rows

@@ -41,12 +41,12 @@ class Shard:
         self._worker = Worker(pickle.loads(store))
         return ray.util.get_node_ip_address()
 
-    def invite(self, rank: int, secret: bytes, near: bool) -> channel.Address:
+    def invite(self, rank: int, secret: bytes, same_node: bool) -> channel.Address:
         """Serve a trainer at an address, since a Ray call would cost a millisecond and a copy."""
-        listener = channel.listen(None if near else ray.util.get_node_ip_address())
+        listener = channel.listen(None if same_node else ray.util.get_node_ip_address())
         address = listener.getsockname()
         threading.Thread(target=self._attend, args=[rank, listener, secret], daemon=True).start()
-        return address.decode() if near else address[:2]
+        return address.decode() if same_node else address[:2]
 
     def _attend(self, rank: int, listener: socket.socket, secret: bytes) -> None:
         try:

@@ -131,8 +131,8 @@ def accept(listener: socket.socket, secret: bytes, seconds: float) -> Channel:
                 connection.settimeout(_GREETING_SECONDS)
                 if hmac.compare_digest(connection.recv(len(secret)), secret):
                     connection.settimeout(None)
-                    near = connection.family == socket.AF_UNIX
-                    return _share(connection, Arena()) if near else Channel(connection)
+                    same_node = connection.family == socket.AF_UNIX
+                    return _share(connection, Arena()) if same_node else Channel(connection)
             connection.close()
     raise TimeoutError("no trainer came")
 

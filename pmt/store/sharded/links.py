@@ -37,23 +37,23 @@ class RayLinks(Links):
         self._here = ray.get_runtime_context().get_node_id()
         self._arena = arena.Arena() if arena.AVAILABLE and self._here in self.nodes else None
         self._channels = [self._connect(shard) for shard in range(len(self.nodes))]
-        self.near = [each.shares_memory for each in self._channels]
+        self.same_node = [each.shares_memory for each in self._channels]
 
     def describe(self, shard: int) -> str:
         return f"{super().describe(shard)} ({self._addresses[shard]})"
 
     def _connect(self, shard: int) -> channel.Channel:
-        def dial(near: bool) -> channel.Channel:
+        def dial(same_node: bool) -> channel.Channel:
             secret = secrets.token_bytes(32)
-            invited = self._actors[shard].invite.remote(self._rank, secret, near)
+            invited = self._actors[shard].invite.remote(self._rank, secret, same_node)
             address = ray.get(invited, timeout=START_SECONDS)
             return channel.dial(address, secret, self._arena, self._timeout)
 
         with self._reaching(shard):
             if self._arena is not None and self.nodes[shard] == self._here:
                 with contextlib.suppress(ConnectionRefusedError):  # same node, other container
-                    return dial(near=True)
-            return dial(near=False)
+                    return dial(same_node=True)
+            return dial(same_node=False)
 
     @contextlib.contextmanager
     def _reaching(self, shard: int) -> Iterator[None]:

@@ -35,10 +35,10 @@ class Lookup:
     """One message to each shard pools all the bags, and one more carries their gradient."""
 
     def __init__(
-        self, session: Session, tables: Sequence[ShardedTable], bags: Bags, near: bool
+        self, session: Session, tables: Sequence[ShardedTable], bags: Bags, same_node: bool
     ) -> None:
         self._session, self._batch = session, Batch(tables, bags)
-        self._routes = list(_plan(session, self._batch, near))
+        self._routes = list(_plan(session, self._batch, same_node))
 
     def pool(self) -> Tensor:
         """Run the lookup. It must not keep the output, whose grad_fn refers to it in turn."""
@@ -62,11 +62,11 @@ class Lookup:
         return [*results]
 
 
-def _plan(session: Session, batch: Batch, near: bool) -> Iterator[_Route]:
+def _plan(session: Session, batch: Batch, same_node: bool) -> Iterator[_Route]:
     features: Features = {}
     for feature, table in enumerate(batch.tables):
         features.setdefault(table, []).append(feature)
-    as_rows = _better_as_rows(batch, features, len(session.shards), near)
+    as_rows = _better_as_rows(batch, features, len(session.shards), same_node)
     in_place: Features = {}
     by_width: dict[int, Features] = {}
     by_place: dict[range, Features] = {}
@@ -74,7 +74,7 @@ def _plan(session: Session, batch: Batch, near: bool) -> Iterator[_Route]:
         shards = table.handle.shards
         if table in as_rows:
             by_width.setdefault(table.spec.dim, {})[table] = own
-        elif len(shards) == 1 and session.links.near[shards[0]] and batch.ids.size:
+        elif len(shards) == 1 and session.links.same_node[shards[0]] and batch.ids.size:
             in_place[table] = own
         else:
             by_place.setdefault(shards, {})[table] = own
@@ -86,7 +86,9 @@ def _plan(session: Session, batch: Batch, near: bool) -> Iterator[_Route]:
         yield _Sums(Handle(session, shards), group)
 
 
-def _better_as_rows(batch: Batch, features: Features, shards: int, near: bool) -> set[ShardedTable]:
+def _better_as_rows(
+    batch: Batch, features: Features, shards: int, same_node: bool
+) -> set[ShardedTable]:
     """Choose the tables that travel as distinct rows, and not as sums of bags.
 
     The two forms round differently, so the choice must not depend on which node has a shard.
@@ -94,7 +96,7 @@ def _better_as_rows(batch: Batch, features: Features, shards: int, near: bool) -
     chosen, doubtful, worth = set(), {}, []
     for table, own in features.items():
         spread = len(table.handle.shards)
-        if spread == 1 and near:
+        if spread == 1 and same_node:
             continue
         rows, dim, dtype, _, _ = table.spec
         # A maximum's gradient must know which row won, and 16-bit sums must be rounded only once.
@@ -190,10 +192,10 @@ class _Sums(_Route):
         own = self._columns.pack(grad)
         if self._lengths is not None:
             own = Joined([self._divided(self._columns.take(grad))])
-        shards, near, key = self._handle.shards, self._links.near, self._handle.key
-        shared = self._links.share(own) if any(near[shard] for shard in shards) else own
+        shards, same_node, key = self._handle.shards, self._links.same_node, self._handle.key
+        shared = self._links.share(own) if any(same_node[shard] for shard in shards) else own
         wanted = self._wanted(self.keys, gradients)
-        return [(s, ("pull_back", key, shared if near[s] else own, wanted)) for s in shards]
+        return [(s, ("pull_back", key, shared if same_node[s] else own, wanted)) for s in shards]
 
     def _divided(self, sums: Tensor) -> Tensor:
         if self._lengths is None:

@@ -44,7 +44,7 @@ def _parts_of(gradient: Table) -> Sequence[Part]:
 def _dense_mean(store: LocalStore, gradients: Sequence[Table], trainers: int) -> Table:
     rows, dim = gradients[0].spec[:2]
     blocks.check_walk("averaging this gradient", rows * dim, *gradients)
-    total = store.create(gradients[0].spec, lazy=False, beside=gradients[0])
+    total = store.create(gradients[0].spec, lazy=False, colocate_with=gradients[0])
     for ids in blocks.split(range(rows), dim):
         shares = (gradient.read(ids) / trainers for gradient in gradients)
         total.write(ids, functools.reduce(Tensor.add_, shares))

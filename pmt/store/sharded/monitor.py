@@ -9,7 +9,7 @@ from ray._common.utils import get_system_memory
 from ray._private import state
 
 from pmt.store import host
-from pmt.store.local import ceiling
+from pmt.store.local import limit
 
 _MIN_HEADROOM = 64 << 20  # bytes, for messages, gradients and other short-lived memory
 _MAX_REASON = 600  # characters
@@ -32,14 +32,14 @@ def stay_below_threshold() -> None:
 
     def room() -> int:
         # Ray watches the container if that has a limit, and else the machine.
-        size, free = min(host.memory_limits(), key=lambda limit: abs(limit[0] - total))
+        size, free = min(host.memory_limits(), key=lambda each: abs(each[0] - total))
         return allowed - (size - free)
 
     reason = (
         f"Ray would kill the shard, at {threshold / total:.0%} of its node's memory "
         "(RAY_memory_usage_threshold); add nodes, or give Sharded on=pmt.Disk(path)"
     )
-    ceiling.impose(ceiling.Ceiling(room, reason))
+    limit.impose(limit.MemoryLimit(room, reason))
 
 
 def reason_in(error: BaseException) -> str:

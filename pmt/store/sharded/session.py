@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from pmt.atomic import check_whole, uninterrupted
+from pmt.atomic import check_consistent, uninterrupted
 from pmt.errors import Error, ShardError
 from pmt.store.locks import Lockable, locked
 from pmt.store.sharded.wire import Joined, Parcel, Shared, Unpacker
@@ -32,7 +32,7 @@ class Links(ABC):
     """
 
     nodes: Sequence[str]
-    near: Sequence[bool]  # whether a shard shares memory with this trainer
+    same_node: Sequence[bool]  # whether a shard shares memory with this trainer
 
     @abstractmethod
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Shared:
@@ -93,7 +93,7 @@ class Session:
     def keys_of(self, tables: Collection[Any]) -> dict[Any, int]:
         """Each table's `key`, but faster, since the checks run once for all of them."""
         self.check()
-        check_whole(tables)
+        check_consistent(tables)
         return {t: t.handle.key if t.handle.session is self else t.key for t in tables}
 
     def lose(self, cause: object) -> None:

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from pmt.errors import Error
 from pmt.store.base import CPU, Bags, Pullback, Rule, Spec, Stats, Store, Table
-from pmt.store.crossing import moved
 from pmt.store.host import ALWAYS_FITS, Host
 from pmt.store.local.store import LocalStore
 from pmt.store.sharded import placement
@@ -24,6 +23,7 @@ from pmt.store.sharded.table import ShardedTable, sharded
 from pmt.store.sharded.team import Change, Team
 from pmt.store.sharded.wire import Task
 from pmt.store.sharded.worker import Call
+from pmt.store.transfer import moved
 
 T = TypeVar("T")
 
@@ -136,13 +136,17 @@ class Sharded(Store):
 
         return RayLinks(fleet, rank, self.timeout)
 
-    def create(self, spec: Spec, *, lazy: bool | None = None, beside: Table | None = None) -> Table:
+    def create(
+        self, spec: Spec, *, lazy: bool | None = None, colocate_with: Table | None = None
+    ) -> Table:
         session = self.session
-        if isinstance(beside, ShardedTable) and beside.store is self:
-            table = ShardedTable(self, self.team, Handle(session, beside.shards), spec, False)
-            alive = beside.handle.session is session and beside.spec.rows == spec.rows
-            self.allocate(table, lazy, beside.handle.key if alive else None)
-            table.label = beside.label
+        if isinstance(colocate_with, ShardedTable) and colocate_with.store is self:
+            table = ShardedTable(
+                self, self.team, Handle(session, colocate_with.shards), spec, False
+            )
+            alive = colocate_with.handle.session is session and colocate_with.spec.rows == spec.rows
+            self.allocate(table, lazy, colocate_with.handle.key if alive else None)
+            table.label = colocate_with.label
             return table
         placed = [(table.spec, table.shards) for table in self._placed]
         shards = placement.choose(spec, self.by, self.num_shards, placed)
@@ -152,7 +156,9 @@ class Sharded(Store):
         self._placed.add(table)
         return table
 
-    def allocate(self, table: ShardedTable, lazy: bool | None, beside: int | None = None) -> None:
+    def allocate(
+        self, table: ShardedTable, lazy: bool | None, colocate_with: int | None = None
+    ) -> None:
         """Put a table of zeros on its shards."""
         session, n = self.session, len(table.shards)
         pieces = {shard: placement.piece(table.spec, i, n) for i, shard in enumerate(table.shards)}
@@ -165,14 +171,16 @@ class Sharded(Store):
             for node in {session.links.nodes[shard] for shard in pieces}:
                 crowd = [shard for shard in pieces if session.links.nodes[shard] == node]
                 together = table.spec._replace(rows=sum(pieces[shard].rows for shard in crowd))
-                calls += [(crowd[0], ("check_room", together, lazy))] * (len(crowd) > 1)
-        calls += [(s, ("create", table.key, piece, lazy, beside)) for s, piece in pieces.items()]
+                calls += [(crowd[0], ("check_capacity", together, lazy))] * (len(crowd) > 1)
+        calls += [
+            (s, ("create", table.key, piece, lazy, colocate_with)) for s, piece in pieces.items()
+        ]
         table.lazy = session.call(calls, flush=True)[-1]  # what was freed makes room first
 
     def pool(
         self, tables: Sequence[Any], bags: Bags, device: torch.device = CPU
     ) -> tuple[Tensor, Pullback]:
-        lookup = Lookup(self.session, tables, bags, self.team.near)
+        lookup = Lookup(self.session, tables, bags, self.team.same_node)
 
         def pullback(gradient: Tensor, wanted: Sequence[Table]) -> list[Table]:
             return lookup.pull_back(moved(gradient, CPU), wanted)
@@ -184,10 +192,10 @@ class Sharded(Store):
         reads = [update.gradient for update in updates]
         keys = self.session.keys_of(writes + reads)
         by_shard: dict[int, list[Any]] = {}
-        for table, gradient, state, step, seed, ledger in updates:
+        for table, gradient, state, step, seed, usage in updates:
             table.trained = True
             work = (
-                [keys[each] for each in (table, gradient, *state, *ledger)],
+                [keys[each] for each in (table, gradient, *state, *usage)],
                 step,
                 seed,
                 len(state),

@@ -32,7 +32,7 @@ class ShardedTable(SharedTable):
         self.trained, own = True, self.handle
         return ShardedTable(self.store, self.team, Handle(own.session, own.shards), self.spec, True)
 
-    def beside(self, other: Any) -> bool:
+    def colocated(self, other: Any) -> bool:
         if self.store is not other.store or self.spec.rows != other.spec.rows:
             return False
         return bool(self.handle.shards == other.handle.shards)

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
-from pmt.atomic import check_whole
+from pmt.atomic import check_consistent
 from pmt.store.base import Table
 from pmt.store.sharded.session import Calls, Handle, Links, Session
 
@@ -37,7 +37,7 @@ class SharedTable(Table):
     def key(self) -> int:
         """The table's key on the shards. Raises if they are lost or the table is torn."""
         self.handle.session.check()
-        check_whole([self])
+        check_consistent([self])
         return self.handle.key
 
 
@@ -63,7 +63,7 @@ class Fleet(NamedTuple):
 class Team(ABC):
     """The trainers of one store. They all call these methods in the same order."""
 
-    near: bool  # whether they and the shards all started on one node
+    same_node: bool  # whether they and the shards all started on one node
 
     @abstractmethod
     def __init__(self, timeout: float) -> None:

@@ -68,15 +68,15 @@ class Worker:
     def _all(self, keys: Sequence[int]) -> list[Any]:
         return [self._held[key] for key in keys]
 
-    def create(self, key: int, spec: Spec, lazy: bool | None, beside: int | None) -> bool:
-        neighbour = None if beside is None else self._held[beside]
-        self._held[key] = table = self._store.create(spec, lazy=lazy, beside=neighbour)
+    def create(self, key: int, spec: Spec, lazy: bool | None, colocate_with: int | None) -> bool:
+        neighbour = None if colocate_with is None else self._held[colocate_with]
+        self._held[key] = table = self._store.create(spec, lazy=lazy, colocate_with=neighbour)
         return table.lazy
 
-    def check_room(self, spec: Spec, lazy: bool | None) -> None:
+    def check_capacity(self, spec: Spec, lazy: bool | None) -> None:
         if not (self._store.lazy if lazy is None else lazy):
             size = spec.rows * spec.dim * spec.dtype.itemsize
-            host.check_room(f"a table of {spec.rows:,} x {spec.dim}", size)
+            host.check_capacity(f"a table of {spec.rows:,} x {spec.dim}", size)
 
     def alias(self, keys: Sequence[int], original: int) -> None:
         self._held.update(dict.fromkeys(keys, self._held[original]))
@@ -166,8 +166,8 @@ class Worker:
         return result
 
     def stats(self, key: int, gradient: int | None) -> Stats:
-        beside = None if gradient is None else self._held[gradient]
-        [record] = self._store.stats(self._held[key], beside)
+        colocate_with = None if gradient is None else self._held[gradient]
+        [record] = self._store.stats(self._held[key], colocate_with)
         return record
 
     def average(self, seat: Seat, keys: list[int], given: list[bool]) -> list[bool | None]:

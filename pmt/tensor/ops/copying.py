@@ -27,7 +27,7 @@ def copy(op: OpOverload, target: Tensor, source: Tensor, non_blocking: bool = Fa
         return target
     if (
         not is_large(target)
-        or not target._window.covers
+        or not target._strided.covers
         or (in_ram(target) and not is_streamed(source))
     ):
         result = pointwise(op, target, source)
@@ -35,7 +35,7 @@ def copy(op: OpOverload, target: Tensor, source: Tensor, non_blocking: bool = Fa
     if (value := single_value(source)) is not None:
         source.expand(target.shape)  # checks that it fits
         return target.fill_(value.reshape(()))
-    if is_large(source) and source._window[1:] == target._window[1:]:
+    if is_large(source) and source._strided[1:] == target._strided[1:]:
         to, of = target._table, source._table
         if to is of or (to.spec[:2] == of.spec[:2] and _copy_table(to, of)):
             return target
@@ -68,7 +68,7 @@ def _copy_held_rows(target: Tensor, source: Tensor) -> bool:
     to, of = target._table, source._table
     if not (to.lazy and of.lazy) or to is of or (target._spec.whole and source._spec.whole):
         return False
-    there, here = target._window.rows, source._window.rows
+    there, here = target._strided.rows, source._strided.rows
     if there is None or here is None or len(there) != len(here) or to.spec[1:3] != of.spec[1:3]:
         return False
     if there != here and of.init.distribution != "constant":  # random values depend on the id
@@ -96,7 +96,7 @@ def clone(op: OpOverload, tensor: ManagedTensor, /, **options: Any) -> Any:
     device: Any = options.get("device")
     dtype = options.get("dtype") or tensor.dtype
     if str(device) == "meta":
-        return op(tensor._window.meta(), **options)
+        return op(tensor._strided.meta(), **options)
     if not is_large(tensor) or (dtype.is_complex and has_buffer(tensor)):
         return NotImplemented
     leaves = device is not None and device.type != tensor.device.type

@@ -11,9 +11,9 @@ from pmt.errors import Error
 from pmt.internals import PARAMETER_MARK, OpOverload
 from pmt.store import host
 from pmt.store.init import Init
+from pmt.tensor.blockwise import constant
 from pmt.tensor.ops.pointwise import pointwise
 from pmt.tensor.plain import has_buffer, in_ram
-from pmt.tensor.sweep import constant
 from pmt.tensor.tables import blank
 from pmt.tensor.tensor import (
     ManagedTensor,
@@ -38,7 +38,7 @@ aten = torch.ops.aten
 )
 def filled_like(op: OpOverload, model: ManagedTensor, /, *value: Any, **options: Any) -> Any:
     if str(options.get("device")) == "meta":
-        return op(model._window.meta(), *value, **options)
+        return op(model._strided.meta(), *value, **options)
     dtype, layout = options.get("dtype") or model.dtype, options.get("memory_format")
     if not is_large(model) or (dtype.is_complex and has_buffer(model)):
         return NotImplemented
@@ -50,7 +50,7 @@ def filled_like(op: OpOverload, model: ManagedTensor, /, *value: Any, **options:
         case aten.randn_like:
             return blank(model, dtype, layout=layout).normal_()
     # Where memory is short, a stock optimizer's state holds only the rows that were trained.
-    dense = in_ram(model) and host.has_ample_room(model.numel() * dtype.itemsize)
+    dense = in_ram(model) and host.has_ample_memory(model.numel() * dtype.itemsize)
     out = blank(model, dtype, not dense, layout)
     if dense and PARAMETER_MARK in vars(model) and isinstance(out, ManagedTensor):
         respec(out, saves_plain=True)  # so that an optimizer's state_dict opens without pmt
@@ -76,7 +76,7 @@ def new(op: OpOverload, model: ManagedTensor, /, *args: Any, **options: Any) -> 
 
 
 def _covers(tensor: Tensor) -> bool:
-    return isinstance(tensor, ManagedTensor) and tensor._window.covers
+    return isinstance(tensor, ManagedTensor) and tensor._strided.covers
 
 
 @implements(aten.zero_.default, aten.fill_.Scalar, aten.fill_.Tensor)

@@ -26,7 +26,7 @@ def _by_rows(tensor: Tensor) -> TypeGuard[ManagedTensor]:
     """Rows go this way even where there is a buffer, so that a bad id is named."""
     if not is_large(tensor) or not tensor.dim():
         return False
-    return tensor._window.runs_over_rows or not can_be_plain(tensor)
+    return tensor._strided.runs_over_rows or not can_be_plain(tensor)
 
 
 def _numbers(tensor: ManagedTensor, index: Tensor, wraps: bool = True) -> Tensor:
@@ -50,13 +50,13 @@ def _numbers(tensor: ManagedTensor, index: Tensor, wraps: bool = True) -> Tensor
 def _on_rows(op: OpOverload, tensor: ManagedTensor, ids: Tensor, arguments: Any) -> Tensor:
     """Run `op(rows, *arguments(positions))`, where `rows[positions]` stands for `tensor[ids]`."""
     distinct, positions = ids.unique(return_inverse=True)
-    window = tensor._window.take(distinct)
-    rows = window.read()
+    strided = tensor._strided.take(distinct)
+    rows = strided.read()
     args, kwargs = arguments(positions.to(rows.device))
     result: Tensor = op(rows, *pytree.tree_map_only(ManagedTensor, fetch, args), **kwargs)
     if not is_mutable(op):
         return result
-    window.write(rows)
+    strided.write(rows)
     return tensor
 
 
@@ -88,11 +88,11 @@ def renorm(op: OpOverload, tensor: Tensor, ids: Tensor, /, *args: Any) -> Any:
     if not _by_rows(tensor):
         return NotImplemented
     ids = _numbers(tensor, ids, wraps=False).unique()
-    before = tensor._window.take(ids).read()
+    before = tensor._strided.take(ids).read()
     after = op(before.clone(), torch.arange(len(ids), device=before.device), *args)
     changed = (after != before).any(1)
     tensor._table.has_max_norm = True
-    tensor._window.take(ids[changed.cpu()]).write(after[changed])
+    tensor._strided.take(ids[changed.cpu()]).write(after[changed])
     return tensor
 
 

@@ -20,8 +20,8 @@ from pmt.internals import (
 )
 from pmt.store import blocks
 from pmt.store.base import CPU, Bags, Table, wide_dtype
-from pmt.store.crossing import moved
 from pmt.store.local.backward import one_per_bag
+from pmt.store.transfer import moved
 from pmt.tensor.bags import (
     advice_for,
     as_integers,

@@ -16,8 +16,8 @@ from pmt.store.base import CPU, Spec, Table
 from pmt.store.init import Init
 from pmt.tensor.plain import alias, can_borrow, has_buffer
 from pmt.tensor.spec import TensorSpec
+from pmt.tensor.strided import StridedView
 from pmt.tensor.tensor import ManagedTensor, attributes, is_slice, overrides, respec, table_of, wrap
-from pmt.tensor.window import Window
 
 # The fields of a spec that a pickle holds, by the names of its attributes there.
 _PICKLED = {"_coo": "coo", "_saves_plain": "saves_plain", "_tied": "tied", "_padding": "padding"}
@@ -49,15 +49,15 @@ class _Rows:
         table = self.table
         ids = blocks.as_tensor(table.written()) if table.lazy else None
         # The buffer itself, so that `torch.save` sees the plain tensors that share it.
-        rows = table.expose() if table.in_ram else _on_cpu(Window.of(table, ids))
+        rows = table.expose() if table.in_ram else _on_cpu(StridedView.of(table, ids))
         return _unpickle_rows, (table.spec.rows, tuple(table.init), ids, rows)
 
 
-def _on_cpu(window: Window) -> Tensor:
+def _on_cpu(strided: StridedView) -> Tensor:
     """A plain copy, made in blocks so that a table on a GPU is not first copied there."""
-    values = torch.empty(window.size, dtype=window.table.spec.dtype, device=CPU)
-    for run in window.runs(0):
-        values[run.start : run.stop] = window.narrow(0, run).read()
+    values = torch.empty(strided.size, dtype=strided.table.spec.dtype, device=CPU)
+    for run in strided.runs(0):
+        values[run.start : run.stop] = strided.narrow(0, run).read()
     return values
 
 

@@ -13,6 +13,7 @@ from pmt.errors import Error
 from pmt.internals import OpOverload, is_mutable, names_of, run_fallback, schema
 from pmt.store import blocks, host
 from pmt.store.base import Table
+from pmt.tensor.blockwise import background, constant, map_blocks
 from pmt.tensor.plain import (
     adopt,
     can_be_plain,
@@ -21,8 +22,8 @@ from pmt.tensor.plain import (
     run_on_small,
     run_plainly,
 )
-from pmt.tensor.sweep import background, constant, sweep
-from pmt.tensor.tables import blank, like, table_beside
+from pmt.tensor.strided import StridedView
+from pmt.tensor.tables import blank, colocated_table, like
 from pmt.tensor.tensor import (
     ManagedTensor,
     fetch,
@@ -34,7 +35,6 @@ from pmt.tensor.tensor import (
     wrap,
     written_arguments,
 )
-from pmt.tensor.window import Window
 
 aten = torch.ops.aten
 
@@ -119,7 +119,7 @@ def pointwise(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
         blocks.check_walk(op, shape.numel(), model._table)
         sized = next((x for x in operands if is_large(x) and x.shape == shape), None)
         if sized is None:
-            host.check_room(f"a result of shape {tuple(shape)}", shape.numel() * dtype.itemsize)
+            host.check_capacity(f"a result of shape {tuple(shape)}", shape.numel() * dtype.itemsize)
             target = torch.empty(shape, dtype=dtype, device=model.device)
         else:
             target = blank(sized, dtype)
@@ -138,11 +138,11 @@ def _independent(operand: Tensor, target: Tensor | None, model: ManagedTensor) -
     if operand.layout == torch.sparse_coo:
         if not model._spec.whole or operand.shape != model.shape:
             return operand.to_dense()
-        operand = wrap(table_beside(table_of(model), operand), coo=True)
+        operand = wrap(colocated_table(table_of(model), operand), coo=True)
     elif isinstance(operand, ManagedTensor) and not is_large(operand):
         return fetch(operand)
     elif isinstance(operand, ManagedTensor) and isinstance(target, ManagedTensor):
-        own, written = operand._window, target._window
+        own, written = operand._strided, target._strided
         if own.table is written.table and (own[:4] != written[:4] or own.ids is not written.ids):
             return operand.clone()
     return operand
@@ -174,14 +174,14 @@ def _over_tables(
     out = table_of(target)
     if op.overloadpacket in _AFFINE and _keeps_values(call, out, backgrounds[1:]):
         if inputs[1:]:
-            sweep(op, call, inputs, target=out, only=inputs[1:])
+            map_blocks(op, call, inputs, target=out, only=inputs[1:])
     elif uniform:
         value = call(*backgrounds).item()  # type: ignore[arg-type]
-        sweep(op, call, inputs, target=out, only=inputs)
+        map_blocks(op, call, inputs, target=out, only=inputs)
         if repr(init := constant(value)) != repr(out.init):  # -0.0 is not 0.0
             out.fill(init, keep_written=True)
     else:
-        sweep(op, call, inputs, target=out)
+        map_blocks(op, call, inputs, target=out)
     return target
 
 
@@ -202,9 +202,9 @@ def _over_blocks(
         return
     sources = [_expanded(operand, shape) for operand in operands]
     out = _expanded(target, shape)
-    guide = out if isinstance(out, Window) else _expanded(model, shape)
-    assert isinstance(guide, Window)
-    tables = [x.table for x in (*sources, out) if isinstance(x, Window)]
+    guide = out if isinstance(out, StridedView) else _expanded(model, shape)
+    assert isinstance(guide, StridedView)
+    tables = [x.table for x in (*sources, out) if isinstance(x, StridedView)]
     blocks.check_walk(op, shape.numel(), *tables)
     axis = guide.lead
     for run in guide.runs(axis):
@@ -213,21 +213,21 @@ def _over_blocks(
             result = read(sources[1]).to(target.dtype).expand(guide.narrow(axis, run).size)
         else:
             result = call(*map(read, sources))
-        if isinstance(out, Window):
+        if isinstance(out, StridedView):
             out.narrow(axis, run).write(result)
         else:
             read(out).copy_(result)
 
 
-def _expanded(operand: Tensor, shape: torch.Size) -> Window | Tensor:
+def _expanded(operand: Tensor, shape: torch.Size) -> StridedView | Tensor:
     if isinstance(operand, ManagedTensor):
-        return operand._window.shaped_like(operand._window.meta().expand(shape))
+        return operand._strided.shaped_like(operand._strided.meta().expand(shape))
     # A 0-d tensor stays one, or it would count for more in type promotion.
     return operand.expand(shape) if operand.dim() else operand
 
 
-def _read(source: Window | Tensor, axis: int, run: range) -> Tensor:
-    if isinstance(source, Window):
+def _read(source: StridedView | Tensor, axis: int, run: range) -> Tensor:
+    if isinstance(source, StridedView):
         return source.narrow(axis, run).read()
     return source.narrow(axis, run.start, len(run)) if source.dim() else source
 

@@ -40,18 +40,18 @@ def mm(op: OpOverload, left: Tensor, right: Tensor) -> Any:
 
 
 def _by_blocks(left: Tensor, right: Any) -> Tensor:
-    window = right._window
-    blocks.check_walk("a matrix product", window.numel, window.table)
+    strided = right._strided
+    blocks.check_walk("a matrix product", strided.numel, strided.table)
     device = right.device if is_large(left) else left.device
     shape = left.shape[0], right.shape[1]
-    if window.lead == 1:
+    if strided.lead == 1:
         out = torch.empty(shape, dtype=left.dtype, device=device)
-        for run in window.runs(1):
-            out[:, run.start : run.stop] = left @ window.narrow(1, run).read().to(device)
+        for run in strided.runs(1):
+            out[:, run.start : run.stop] = left @ strided.narrow(1, run).read().to(device)
         return out
     out = torch.zeros(shape, dtype=wide_dtype(left.dtype), device=device)
-    for run in window.runs(0):
-        rows = window.narrow(0, run).read().to(out)
+    for run in strided.runs(0):
+        rows = strided.narrow(0, run).read().to(out)
         out += left[:, run.start : run.stop].to(out.dtype) @ rows
     return out.to(left.dtype)
 
@@ -106,8 +106,8 @@ class _Product(torch.autograd.Function):
 def _product_like(template: ManagedTensor | None, left: Tensor, right: Tensor) -> Tensor:
     if template is None:
         return left @ right
-    out, axis = torch.empty_like(template), template._window.lead
-    for run in template._window.runs(axis):
+    out, axis = torch.empty_like(template), template._strided.lead
+    for run in template._strided.runs(axis):
         part = slice(run.start, run.stop)
         product = left @ right[:, part] if axis else left[part] @ right
         with without_overrides():

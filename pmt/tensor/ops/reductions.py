@@ -18,8 +18,8 @@ from torch import Tensor
 from pmt.internals import OpOverload, eager, is_mutable, pytree, without_overrides
 from pmt.store import blocks
 from pmt.store.base import wide_dtype
+from pmt.tensor.blockwise import background, map_blocks
 from pmt.tensor.plain import call_plainly, in_ram, is_streamed, prefers_plain
-from pmt.tensor.sweep import background, sweep
 from pmt.tensor.tensor import (
     ManagedTensor,
     implements,
@@ -40,18 +40,20 @@ Prepare = Callable[[Tensor], Tensor]
 def reduce(op: OpOverload, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     if not is_streamed(tensor):
         return NotImplemented
-    window = tensor._window
-    if not window.numel:
-        return op(window.read(), *args, **kwargs)
-    trial = op(torch.ones([min(2, n) for n in window.size], dtype=tensor.dtype), *args, **kwargs)
+    strided = tensor._strided
+    if not strided.numel:
+        return op(strided.read(), *args, **kwargs)
+    trial = op(torch.ones([min(2, n) for n in strided.size], dtype=tensor.dtype), *args, **kwargs)
     options = named_arguments(op, (tensor, *args), kwargs)
     named = [options["dim"]] if isinstance(options.get("dim"), int) else options.get("dim")
     dims = sorted(dim % tensor.dim() for dim in named or range(tensor.dim()))
-    keepdim, lead = options.get("keepdim", False), window.lead
+    keepdim, lead = options.get("keepdim", False), strided.lead
 
     if lead not in dims:
-        blocks.check_walk(op, window.numel, window.table)
-        parts = [op(window.narrow(lead, run).read(), *args, **kwargs) for run in window.runs(lead)]
+        blocks.check_walk(op, strided.numel, strided.table)
+        parts = [
+            op(strided.narrow(lead, run).read(), *args, **kwargs) for run in strided.runs(lead)
+        ]
         axis = lead if keepdim else lead - sum(dim < lead for dim in dims)
         return pytree.tree_map(lambda *pieces: torch.cat(pieces, axis), *parts)
 
@@ -119,15 +121,17 @@ def _fold_block(how: str, prepare: Prepare, dims: list[int], block: Tensor) -> T
 
 
 def _fold(op: object, tensor: ManagedTensor, dims: list[int], how: str, prepare: Prepare) -> Tensor:
-    window = tensor._window
+    strided = tensor._strided
     fold = functools.partial(_fold_block, how, prepare, dims)
     if not tensor._spec.whole:
-        blocks.check_walk(op, window.numel, window.table)
-        parts = [fold(window.narrow(window.lead, run).read()) for run in window.runs(window.lead)]
+        blocks.check_walk(op, strided.numel, strided.table)
+        parts = [
+            fold(strided.narrow(strided.lead, run).read()) for run in strided.runs(strided.lead)
+        ]
     else:
-        table = window.table
+        table = strided.table
         value = background(table)
-        parts, visited = sweep(op, fold, [table], only=None if value is None else [table])
+        parts, visited = map_blocks(op, fold, [table], only=None if value is None else [table])
         if value is not None and (unwritten := table.spec.rows - visited):
             rest = fold(value.expand(1, table.spec.dim))
             parts.append(rest * unwritten if how == "sum" else rest)
@@ -145,18 +149,18 @@ def compare(op: OpOverload, left: Tensor, right: Tensor, /, *args: Any) -> Any:
     if is_table(left) and is_table(right):
         a, b = tables = [table_of(left), table_of(right)]
         alike = a.lazy and b.lazy and a.init == b.init and a.spec.dtype == b.spec.dtype
-        return all(sweep(op, same, tables, only=tables if alike else None).results)
-    window = left._window if is_large(left) else right._window  # type: ignore[attr-defined]
-    blocks.check_walk(op, window.numel, window.table)
+        return all(map_blocks(op, same, tables, only=tables if alike else None).results)
+    strided = left._strided if is_large(left) else right._strided  # type: ignore[attr-defined]
+    blocks.check_walk(op, strided.numel, strided.table)
     return all(
-        same(*(_block(tensor, window.lead, run) for tensor in (left, right)))
-        for run in window.runs(window.lead)
+        same(*(_block(tensor, strided.lead, run) for tensor in (left, right)))
+        for run in strided.runs(strided.lead)
     )
 
 
 def _block(tensor: Tensor, axis: int, run: range) -> Tensor:
     if isinstance(tensor, ManagedTensor):
-        return tensor._window.narrow(axis, run).read()
+        return tensor._strided.narrow(axis, run).read()
     return tensor.narrow(axis, run.start, len(run))
 
 

@@ -15,11 +15,12 @@ from pmt.store import blocks
 from pmt.store.base import Rule, Table, Update
 from pmt.store.host import ALWAYS_FITS, Host
 from pmt.store.local.gradient import Gradient
+from pmt.tensor.blockwise import map_blocks
 from pmt.tensor.ops.pointwise import Call, pointwise
 from pmt.tensor.ops.reductions import reduce
 from pmt.tensor.plain import has_buffer
 from pmt.tensor.spec import TensorSpec
-from pmt.tensor.sweep import sweep
+from pmt.tensor.strided import StridedView
 from pmt.tensor.tables import like
 from pmt.tensor.tensor import (
     ManagedTensor,
@@ -33,7 +34,6 @@ from pmt.tensor.tensor import (
     table_of,
     wrap,
 )
-from pmt.tensor.window import Window
 
 aten = torch.ops.aten
 
@@ -41,7 +41,7 @@ aten = torch.ops.aten
 def accumulates(target: Table, other: Table) -> bool:
     """Whether `target.accumulate(other)` is allowed."""
     alike = target.spec == other.spec and target.spec.dtype.is_floating_point
-    return alike and target.sparse and other.sparse and target.beside(other)
+    return alike and target.sparse and other.sparse and target.colocated(other)
 
 
 @implements(aten.add.Tensor, aten.add_.Tensor)
@@ -78,7 +78,7 @@ def _add_to_dense(dense: Any, sparse: Any, alpha: Any, in_place: bool) -> Tensor
     store, (count, dim, dtype, _, _) = rows.store, rows.spec
     if dtype not in (torch.float32, torch.float64):  # whose sums would be rounded once less
         return None
-    if is_table(dense) and has_buffer(dense) and dense._table.beside(rows):
+    if is_table(dense) and has_buffer(dense) and dense._table.colocated(rows):
         if dense._table.spec != rows.spec:
             return None
         total = dense if in_place else _copy(dense)
@@ -150,7 +150,7 @@ def multiply(op: OpOverload, left: Any, right: Any, /, **options: Any) -> Any:
     else:
         call = Call(op, (left, factor), options)
         call = call.bound([None, factor] if isinstance(factor, Tensor) else [None])
-        sweep(op, call, [table], target=out, only=[table])
+        map_blocks(op, call, [table], target=out, only=[table])
     return left if out is table else wrap(out, coo=True)
 
 
@@ -210,8 +210,8 @@ def indices(function: Any, gradient: Tensor) -> Tensor:
 @overrides(Tensor.values, raw_values)
 def values(function: Any, gradient: Tensor) -> Tensor:
     """A view, since GradScaler unscales a sparse gradient by writing to its values."""
-    window = Window.of(table_of(gradient), _held(function, gradient))
-    return ManagedTensor(window.table, TensorSpec.of(window, sliced=True))
+    strided = StridedView.of(table_of(gradient), _held(function, gradient))
+    return ManagedTensor(strided.table, TensorSpec.of(strided, sliced=True))
 
 
 @overrides(count_entries)

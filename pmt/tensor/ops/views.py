@@ -52,14 +52,14 @@ def detach_in_place(op: OpOverload, tensor: ManagedTensor) -> ManagedTensor:
 def view(op: OpOverload, base: ManagedTensor, /, *args: Any, **kwargs: Any) -> Any:
     if op.overloadpacket is aten.unbind:
         blocks.check_walk(op, base.numel(), base._table)
-    views = op(base._window.meta(), *args, **kwargs)
+    views = op(base._strided.meta(), *args, **kwargs)
     if any(v.dtype != base.dtype or v.is_neg() for v in pytree.tree_leaves(views)):
         return NotImplemented
 
     def managed(meta: Tensor) -> ManagedTensor:
         picks = op.overloadpacket in _SLICING or meta.numel() < base.numel()
-        window = base._window.shaped_like(meta)
-        return _alias(base, TensorSpec.of(window, sliced=base._spec.sliced or picks))
+        strided = base._strided.shaped_like(meta)
+        return _alias(base, TensorSpec.of(strided, sliced=base._spec.sliced or picks))
 
     return pytree.tree_map(managed, views)
 

@@ -1,0 +1,249 @@
+"""Testing an export against the live model: before its commit, or once it exists."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pmt.checkpoint.live import unwrap
+from pmt.errors import CheckpointError, Error, ShardError
+from pmt.exporter.comparison import Result, Tally, flatten, past_limit, past_rounding
+from pmt.exporter.derived import derive
+from pmt.exporter.live import Live, running, same_random_numbers
+from pmt.exporter.preview import Preview
+from pmt.exporter.report import Report, Request
+from pmt.files import PathLike, location_of
+from pmt.serving import signature
+from pmt.serving.banks import Bank, Member, find_banks
+from pmt.serving.exported import load_exported
+from pmt.serving.folder import FORMAT, read_manifest
+from pmt.serving.quantize import QUANTIZERS
+from pmt.serving.targets import TARGETS
+
+
+def check_export(
+    model: nn.Module,
+    path: PathLike,
+    requests: Iterable[Sequence[Any] | Mapping[str, Any]],
+    atol: float | None = None,
+) -> Report:
+    """Compare the results of an export with those of the live model, which is left as it was.
+
+    Args:
+        model: The model, with its rows in any storage. It runs in eval mode.
+        path: The folder or URL of an export, which may be a delta.
+        requests: Each is a tuple of arguments, or a dict of keyword arguments.
+        atol: The largest difference to allow. By default that is what rounding explains, and there
+            is no limit for a quantised export, whose report shows what quantising costs.
+
+    Raises:
+        pmt.Error: A result differs by more than that, or a request is not answered.
+        pmt.CheckpointError: The export is missing or damaged.
+
+    Example:
+        >>> print(pmt.check_export(model, "export", [(ids, offsets) for ids, offsets, _ in loader]))
+    """
+    if atol is not None and not atol >= 0:
+        raise ValueError(f"atol must not be negative, but is {atol}")
+    folder, model, tally = location_of(path), unwrap(model), Tally()
+    served, manifest = load_exported(folder), read_manifest(folder)
+    # Quantising may cost any amount, but it does not turn a number into NaN.
+    limit = sys.float_info.max if atol is None and manifest["quantize"] else atol
+    live, approximates = Live(model, find_banks(model, None)), not TARGETS[manifest["target"]].eager
+    for request in as_requests(requests):
+        with running(model):
+            if not tally.requests:
+                live.find_renormed(request)
+                exact = live.variant()
+            with _answering("the model", request):
+                expected = live.run(request, exact)
+            with _answering("the export", request), same_random_numbers():
+                actual = flatten(served(*_copied(request.args), **_copied(request.kwargs)))
+            if limit is None:
+                noisy = live.noisy_runs(request, exact)
+                problem = past_rounding(expected, actual, noisy, approximates)
+            else:
+                problem = past_limit(expected, actual, limit)
+        if problem:
+            by = "" if atol is None else f" by more than atol={atol:g}"
+            problem += "\nThe model draws random numbers in eval mode." * expected.is_random
+            raise _differs(f"the export {folder} differs from the model{by}", request, problem)
+        tally.add(request, expected, [actual])
+    if not tally.requests:
+        raise ValueError("check_export needs at least one request")
+    size = folder.size(FORMAT.manifest) + sum(each["bytes"] for each in manifest["files"].values())
+    return Report(size, manifest["max_error"], **tally.fields())
+
+
+def as_requests(requests: Iterable[Any]) -> Iterator[Request]:
+    """With copies of the tensors, since a loader may fill the same ones again."""
+    if not isinstance(requests, Iterable):
+        raise TypeError(f"requests are a list of tuples of arguments, not {requests!r}")
+    for number, each in enumerate(requests):
+        if isinstance(each, Mapping):
+            yield Request(f"request {number}", (), _copied(dict(each)))
+        elif isinstance(each, list | tuple):
+            yield Request(f"request {number}", _copied(tuple(each)), {})
+        else:
+            raise TypeError(
+                f"request {number} is a {type(each).__name__}, but a request is a tuple of "
+                "arguments, such as (ids,), and requests are a list of those"
+            )
+
+
+@dataclass
+class _Trial:
+    request: Request
+    is_derived: bool
+    inputs: list[Tensor]
+    expected: Result  # of the live model
+    reference: Result  # of the model on the rows as they are stored
+    answers: list[Result] = field(default_factory=list)
+    is_random: bool = False
+
+
+def check_draft(
+    model: nn.Module,
+    banks: Sequence[Bank],
+    preview: Preview,
+    example: Request,
+    requests: Sequence[Request],
+) -> dict[str, Any]:
+    """Raise if an export differs from the model. Otherwise give the fields of its `Report`."""
+    with running(model):
+        return _DraftCheck(Live(model, banks), preview).run(example, requests)
+
+
+def try_out(preview: Preview, example: Request) -> None:
+    """Run the example with no comparison, since a converter takes more than its runtime can run."""
+    with _answering(_name_of_target(preview), example), same_random_numbers():
+        inputs = preview.inputs.bind(example.args, example.kwargs)
+        if preview.has_kernels:
+            preview.run_program(_copied(inputs))
+        preview.open_target()(_copied(inputs))
+
+
+def _name_of_target(preview: Preview) -> str:
+    return f"the {preview.target.file} of target={preview.manifest['target']!r}"
+
+
+class _DraftCheck:
+    """A request goes first to the program with pmt's kernels, which checks every id and offset. The
+    model and a compiled program may trust theirs, and so get only what that has answered."""
+
+    def __init__(self, live: Live, preview: Preview) -> None:
+        self._live, self._preview, self._tally = live, preview, Tally()
+        self._fields, self._trials = preview.manifest["signature"], list[_Trial]()
+
+    def run(self, example: Request, requests: Sequence[Request]) -> dict[str, Any]:
+        live, preview = self._live, self._preview
+        live.find_renormed(example)
+        # Without the kernels, overlays do that checking.
+        self._exact = live.variant(None if preview.has_kernels else lambda _, ids, rows: rows)
+        quantized = preview.manifest["quantize"] is not None
+        self._stored = live.variant(self._as_stored) if quantized else self._exact
+
+        self._begin(example, is_derived=False)
+        for label, inputs in list(derive(self._trials[0].inputs, preview)):
+            try:
+                self._begin(self._like(example, label, inputs), is_derived=True)
+            except UnansweredRequest:
+                self._tally.refused += 1
+        for request in requests:
+            self._begin(request, is_derived=False)
+        if not preview.manifest["base"]:  # last, since all the rows have been fetched by now
+            self._run_target(example)
+
+        for trial in self._trials:
+            if trial.is_random:
+                self._tally.random += 1
+            elif trial.answers:
+                self._tally.add(trial.request, trial.expected, trial.answers)
+            else:
+                self._tally.refused += 1
+        return self._tally.fields()
+
+    def _begin(self, request: Request, is_derived: bool) -> None:
+        live, preview, actual = self._live, self._preview, None
+        with _answering("the export", request), same_random_numbers():
+            inputs = _copied(preview.inputs.bind(request.args, request.kwargs))
+            if preview.has_kernels:
+                actual = self._result(preview.run_program(_copied(inputs)))
+        with _answering("the model", request):
+            expected = reference = live.run(request, self._exact)
+            if self._stored is not self._exact:
+                reference = live.run(request, self._stored)
+        self._trials.append(trial := _Trial(request, is_derived, inputs, expected, reference))
+        if actual and preview.target.eager:  # the other targets do not serve that program
+            self._compare(trial, "the export", actual)
+
+    def _run_target(self, example: Request) -> None:
+        name = _name_of_target(self._preview)
+        with _answering(name, example):
+            run = self._preview.open_target()
+        for trial in self._trials:
+            with contextlib.suppress(*[UnansweredRequest] * trial.is_derived):
+                with _answering(name, trial.request), same_random_numbers():
+                    actual = self._result(run(_copied(trial.inputs)))
+                self._compare(trial, name, actual)
+
+    def _result(self, outputs: Any) -> Result:
+        return flatten(signature.result_of(self._fields, outputs))
+
+    def _compare(self, trial: _Trial, name: str, actual: Result) -> None:
+        noisy = self._live.noisy_runs(trial.request, self._stored)
+        problem = past_rounding(trial.reference, actual, noisy, not self._preview.target.eager)
+        if not problem:
+            trial.answers.append(actual)
+        elif trial.reference.is_random:
+            trial.is_random = True
+        else:
+            rows = " on its quantised rows" * (self._stored is not self._exact)
+            headline = f"nothing was exported, since {name} differs from the model{rows}"
+            raise _differs(headline, trial.request, problem)
+
+    def _as_stored(self, member: Member, ids: Tensor, rows: Tensor) -> Tensor:
+        """A lazy table's initial rows are computed, and not quantised."""
+        _, stored = QUANTIZERS[self._preview.manifest["quantize"]].pack(rows)
+        return torch.where(self._preview.holds(member.name, ids)[:, None], stored, rows)
+
+    def _like(self, example: Request, label: str, inputs: Sequence[Tensor]) -> Request:
+        names = [entry["name"] for entry in self._fields["inputs"]]
+        new = dict(zip(names, inputs, strict=True))
+        positional = signature.by_name(self._fields["positional"], example.args)
+        named = signature.replace_leaves(
+            positional | example.kwargs, lambda place, leaf: new.get(signature.name_of(place), leaf)
+        )
+        return Request(f"the example with {label}", tuple(map(named.pop, positional)), named)
+
+
+class UnansweredRequest(Error):
+    """The model or the export has raised an error for a request."""
+
+
+@contextlib.contextmanager
+def _answering(who: str, request: Request) -> Iterator[None]:
+    try:
+        yield
+    except (ShardError, CheckpointError, OSError, MemoryError):  # not the request's fault
+        raise
+    except Exception as error:
+        raise UnansweredRequest(
+            f"{who} cannot run {request.label}: {type(error).__name__}: {error}"
+        ) from error
+
+
+def _differs(headline: str, request: Request, problem: str) -> Error:
+    return Error(f"{headline}, for {request}\n{textwrap.indent(problem, '  ')}")
+
+
+def _copied(values: Any) -> Any:
+    """A program may write to its inputs."""
+    return signature.replace_leaves(values, lambda _, x: x.clone() if torch.is_tensor(x) else x)

@@ -1,0 +1,81 @@
+"""Stand-ins for a model's tables, which change rows as they are read and keep writes to themselves.
+
+They hold only the rows that were written to them, so one can stand for a table of any size.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar
+
+import torch
+from torch import Tensor
+
+from pmt.errors import Error
+from pmt.serving.banks import Member
+from pmt.store import host
+from pmt.store.base import CPU, Bags, Ids, Pullback, Spec, Store, Table
+from pmt.store.blocks import as_tensor
+from pmt.store.init import ZEROS
+from pmt.store.local import reference
+from pmt.store.local.plan import gap, plan_for
+
+T = TypeVar("T")
+
+Change = Callable[[Member, Tensor, Tensor], Tensor]
+"""Takes a table, some ids and their rows, and gives what those are to read as."""
+
+
+def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    raise Error("a model cannot train or reset its tables while its export is being checked")
+
+
+class _Overlays(Store):
+    addressable = True  # any op works, on a copy of the rows
+    prepare = stats = _refuse
+
+    def create(
+        self, spec: Spec, *, lazy: bool | None = None, colocate_with: Table | None = None
+    ) -> Table:
+        return host.DEFAULT.create(spec, lazy=lazy)
+
+    def pool(
+        self, tables: Sequence[Table], bags: Bags, device: torch.device = CPU
+    ) -> tuple[Tensor, Pullback]:
+        plan = plan_for(tuple(gap(table.spec.dim) for table in tables))
+        shape = (len(bags.offsets) - 1) // len(tables), plan.width
+        out = torch.empty(shape, dtype=tables[0].spec.dtype, device=CPU)
+        reference.pool(tables, plan, bags, out)
+        return out.to(device), _refuse
+
+    def visit(
+        self, task: Callable[..., T], tables: Sequence[Table], *, writes: Sequence[Table] = ()
+    ) -> list[T]:
+        return [task(*tables)]
+
+
+class Overlay(Table):
+    store, lazy, init = _Overlays(), False, ZEROS
+    fill = accumulate = _refuse
+
+    def __init__(self, member: Member, change: Change | None) -> None:
+        self.spec, self.label = member.spec, member.name
+        self._member, self._change = member, change
+        self._own: Table | None = None  # the rows that have been written
+
+    def read(self, ids: Ids) -> Tensor:
+        ids = as_tensor(ids)
+        rows = self._member.read(ids)
+        if self._change and len(ids):
+            rows = self._change(self._member, ids, rows)
+        if self._own:
+            written = torch.isin(ids, as_tensor(self._own.written()))
+            rows[written] = self._own.read(ids[written])
+        return rows
+
+    def write(self, ids: Ids, rows: Tensor) -> None:
+        self._own = self._own or host.DEFAULT_LAZY.create(self.spec)
+        self._own.write(ids, rows)
+
+    def written(self) -> Ids:
+        return range(self.spec.rows)

@@ -1,0 +1,229 @@
+"""Serving an export before its commit, from only the rows that requests name.
+
+`load_exported` would index every key, copy every delta, and download all of a bucket's files.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import tempfile
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from pmt.exporter.tracing import Traced
+from pmt.files import Directory, Location, tree
+from pmt.files.parallel import in_parallel
+from pmt.serving.banks import LAST_KEY, Array
+from pmt.serving.compiled import CompiledTables, obstacle
+from pmt.serving.files import map_array
+from pmt.serving.inputs import Inputs
+from pmt.serving.lookups import Arguments, Lookup
+from pmt.serving.stored import Keys, StoredBank
+from pmt.serving.targets import TARGETS, Run
+
+_PAGE = 64 << 10  # bytes, the least that is worth a request to a bucket
+_PAGES_PER_REQUEST = 64
+_REQUESTS_AT_ONCE = 32
+
+
+class Layer:
+    """The arrays of one export. Those in a bucket are copied to sparse files as they are needed."""
+
+    def __init__(self, data: Location, manifest: Mapping[str, Any], scratch: Path) -> None:
+        self._data, self._digests = data, manifest["files"]
+        self.folder = data.path if isinstance(data, Directory) else scratch
+        self._fetched: dict[str, set[int]] = {}  # the pages of each file
+        self._files = {each["files"][0]: each["files"] for each in manifest["tables"].values()}
+        self.arrays = {
+            each["file"]: Array(each["file"], tree.dtype_named(each["dtype"]), each["shape"])
+            for each in manifest["arrays"]
+        }
+        self.mapped = functools.cache(self._map)
+
+    def _map(self, file: str) -> Tensor:
+        self.fetch(file, np.empty(0, np.int64) if file in self._files else None)
+        return map_array(self.folder / file, self.arrays[file])
+
+    def fetch(self, file: str, pages: np.ndarray | None = None) -> None:
+        """Make some pages of a file local, or all of it."""
+        size = self._digests[file]["bytes"]
+        if file not in self._fetched:
+            self._data.check_size(file, self._digests[file])
+        have = self._fetched.setdefault(file, set())
+        if isinstance(self._data, Directory):
+            return
+
+        def download(first: int, count: int) -> None:
+            data = self._data.read_range(file, first * _PAGE, min(size, (first + count) * _PAGE))
+            with (self.folder / file).open("r+b") as local:
+                local.seek(first * _PAGE)
+                local.write(data)
+
+        with (self.folder / file).open("ab") as local:
+            local.truncate(size)
+        wanted = range(-(-size // _PAGE)) if pages is None else pages.tolist()
+        new = np.array(sorted(set(wanted) - have), np.int64)
+        opens = (np.diff(new, prepend=-2) != 1) | (new % _PAGES_PER_REQUEST == 0)
+        counts = np.diff(np.flatnonzero(opens), append=len(new))
+        runs = zip(new[opens].tolist(), counts.tolist(), strict=True)
+        in_parallel(download, runs, _REQUESTS_AT_ONCE)
+        have.update(new.tolist())
+
+    def keys(self, bank: str) -> np.ndarray | None:
+        """The keys of a bank's rows, unless it has a row for every key."""
+        return self.mapped(self._files[bank][1]).numpy() if self._files[bank][1:] else None
+
+    def find(self, bank: str, keys: np.ndarray) -> np.ndarray:
+        """The position of each key's row, or -1."""
+        own = self.keys(bank)
+        return keys if own is None else Keys(own, sparseness=0).find(keys)
+
+    def removes(self, bank: str, keys: np.ndarray) -> np.ndarray:
+        removed = self.mapped(self._files[bank][2]).numpy() if self._files[bank][2:] else keys[:0]
+        return np.searchsorted(removed, keys) != np.searchsorted(removed, keys, "right")
+
+    def rows(self, bank: str, positions: np.ndarray) -> Tensor:
+        matrix = self.mapped(bank)
+        if not isinstance(self._data, Directory):
+            stride = matrix.shape[1] * matrix.itemsize
+            spans = np.append(np.arange(0, stride, _PAGE), stride - 1)
+            self.fetch(bank, np.unique((positions[:, None] * stride + spans) // _PAGE))
+        return matrix.index_select(0, torch.from_numpy(positions))
+
+
+class Preview:
+    """Runs the programs of a draft, and is the `Tables` of the one that `load_exported` serves."""
+
+    def __init__(
+        self,
+        chain: Sequence[tuple[Location, Mapping[str, Any]]],
+        traced: Traced,
+        stock: ExportedProgram | None,
+        stack: contextlib.ExitStack,
+    ) -> None:
+        """`chain` has the files and the manifest of each base, and then those of the draft.
+
+        `stock` is the program that the draft's target was made from. A delta has none.
+        """
+        self.manifest, self._program, self._stock = chain[-1][1], traced.program, stock
+        self._weights = [each.clone() for each in traced.weights.values()]  # a program may write
+        self.inputs = Inputs(self.manifest["signature"])
+        self.counts = traced.counts
+        self.target = TARGETS[self.manifest["target"]]
+        self.has_kernels = obstacle(self.manifest) is None
+        self.given: Sequence[Tensor] = []  # the inputs of the latest request
+        self.seen: list[tuple[Lookup, Arguments]] = []  # its lookups
+        self._tables = self.manifest["tables"]
+        self._wholes: dict[str, Tensor] = {}
+        scratch = functools.partial(tempfile.TemporaryDirectory, prefix="pmt-")
+        self._layers = [Layer(*link, Path(stack.enter_context(scratch()))) for link in chain]
+
+    def run_program(self, inputs: Sequence[Tensor]) -> Any:
+        """Run the program as `load_exported` would, with pmt's kernels."""
+        self.given, self.seen = inputs, []
+        return self._program.run(self, *self._weights, *inputs)
+
+    def open_target(self) -> Run:
+        """The program of stock ops. It has the rows that `run_program` has named so far."""
+        [layer] = self._layers
+        for file in () if self.has_kernels else layer.arrays:
+            layer.fetch(file)
+        arrays = list(map(layer.mapped, layer.arrays))
+        if self._stock and self.target.eager:  # reading its file would take as long as tracing it
+            module = self._stock.module()
+            for name, weight in list(module.named_buffers()):  # which are the model's own
+                setattr(module, name, weight.clone())
+            return lambda inputs: module(*inputs, *arrays)
+        layer.fetch(self.target.file)
+        return self.target.open(layer.folder / self.target.file, arrays)
+
+    def look_up(self, group: int, arguments: Sequence[Arguments]) -> list[Tensor]:
+        lookups, by_bank = self._program.groups[group], defaultdict(list)
+        for lookup, own in zip(lookups, arguments, strict=True):
+            self.seen.append((lookup, own))
+            ids, features = ids_by_feature(lookup, own)
+            entries = [self._tables[name] for name in lookup.tables]
+            firsts, rows = np.array([(each["first_key"], each["rows"]) for each in entries]).T
+            banks = np.array([each["files"][0] for each in entries])
+            valid = (ids >= 0) & (ids < rows[features])  # the kernels name any other
+            for bank in set(banks.tolist()):
+                by_bank[bank].append((ids + firsts[features])[valid & (banks == bank)[features]])
+        names = {name for lookup in lookups for name in lookup.tables}
+        sample = {bank: self._sample(bank, np.concatenate(own)) for bank, own in by_bank.items()}
+        return CompiledTables(self._only(names), sample, [lookups]).look_up(0, arguments)
+
+    def whole(self, table: str) -> Tensor:
+        if table not in self._wholes:
+            entry, layer = self._tables[table], self._layers[-1]
+            bank = entry["files"][0]
+            if layer.keys(bank) is None:
+                layer.fetch(bank)
+                stored = StoredBank.of(layer.mapped(bank))
+            else:
+                stored = self._sample(bank, np.arange(entry["rows"]) + entry["first_key"])
+            tables = CompiledTables(self._only({table}), {bank: stored}, [], {table})
+            self._wholes[table] = tables.whole(table)
+        return self._wholes[table]
+
+    def holds(self, table: str, ids: Tensor) -> Tensor:
+        """Which ids have a row in the files. The others read as their initial values."""
+        entry = self._tables[table]
+        if not entry["lazy"]:
+            return torch.ones_like(ids, dtype=torch.bool)
+        owners, _ = self._locate(entry["files"][0], ids.numpy() + entry["first_key"])
+        return torch.from_numpy(owners >= 0)
+
+    def stored_ids(self, count: int) -> dict[str, np.ndarray]:
+        """For each table that has rows in the draft, so many ids from its first to its last."""
+        found, starts = {}, defaultdict[str, int](int)
+        for name, entry in self._tables.items():
+            bank, stored = entry["files"][0], entry["stored_rows"]
+            positions = starts[bank] + np.arange(count) * (stored - 1) // (count - 1)
+            starts[bank] += stored
+            if stored:
+                keys = self._layers[-1].keys(bank)
+                found[name] = (positions if keys is None else keys[positions]) - entry["first_key"]
+        return found
+
+    def _only(self, tables: set[str]) -> dict[str, Any]:
+        return {**self.manifest, "tables": {name: self._tables[name] for name in tables}}
+
+    def _locate(self, bank: str, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The layer that has each key's latest row, or -1, and the row's position there."""
+        owners, positions = np.full((2, len(keys)), -1)
+        for number, layer in enumerate(self._layers):
+            found = layer.find(bank, keys)
+            owners[layer.removes(bank, keys)] = -1
+            owners[found >= 0], positions[found >= 0] = number, found[found >= 0]
+        return owners, positions
+
+    def _sample(self, bank: str, keys: np.ndarray) -> StoredBank:
+        """A bank with the rows of some keys alone."""
+        keys = np.unique(keys)
+        owners, positions = self._locate(bank, keys)
+        keys, positions, owners = keys[owners >= 0], positions[owners >= 0], owners[owners >= 0]
+        _, dtype, (_, width) = self._layers[-1].arrays[bank]
+        rows = torch.zeros(len(keys) + 1, width, dtype=dtype, device="cpu")
+        for number in np.unique(owners).tolist():
+            at = np.flatnonzero(owners == number)
+            rows[torch.from_numpy(at)] = self._layers[number].rows(bank, positions[at])
+        return StoredBank.of(rows, torch.from_numpy(np.append(keys, LAST_KEY)))
+
+
+def ids_by_feature(lookup: Lookup, arguments: Arguments) -> tuple[np.ndarray, np.ndarray]:
+    """A lookup's ids, and for each the position of its table in `lookup.tables`."""
+    ids, count = arguments[0].flatten().long().numpy(), len(lookup.tables)
+    positions = np.arange(len(ids))
+    if lookup.kind != "features":
+        return ids, positions // max(1, len(ids) // count)
+    offsets = arguments[1].numpy()
+    starts = offsets[np.arange(1, count) * ((len(offsets) - 1) // count)]
+    return ids, np.searchsorted(starts, positions, "right")

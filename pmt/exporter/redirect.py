@@ -1,0 +1,319 @@
+"""While a model is traced, turns whatever it does with a table into lookups."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from pmt.checkpoint.live import identity
+from pmt.errors import Error
+from pmt.exporter.renorms import Norm, Renorms
+from pmt.internals import assert_size, pytree, root_of, version_of
+from pmt.nn.collection import pool_features
+from pmt.serving.bags import Bags, bounds_of
+from pmt.serving.banks import Bank, Member
+from pmt.serving.lookups import Lookup, look_up
+from pmt.serving.signature import NO_PACKING
+from pmt.serving.targets import Target
+from pmt.tensor import ManagedTensor
+
+# The most values of a lazy or quantised table that a program may compute at every call.
+MAX_COMPUTED = 1 << 26
+_MAX_GATHERED = 1 << 16  # rows; a longer slice is a view of the whole table
+
+_METADATA = (
+    *("dim", "dtype", "element_size", "is_floating_point", "is_nested", "is_sparse", "is_meta"),
+    *("layout", "ndim", "numel", "requires_grad", "shape", "size", "__len__"),
+)
+
+_ON_CPU = torch.empty(0, device="cpu")
+
+Function = Callable[..., Any]
+
+# By function, or by the name of a method or property. Each takes the `Redirect`, the function and
+# its arguments. It gives NotImplemented to let the function have its tables as whole matrices.
+_HANDLERS: dict[Function | str, Function] = {}
+
+
+def _handles(*keys: Function | str) -> Callable[[Function], Function]:
+    def register(handler: Function) -> Function:
+        _HANDLERS.update(dict.fromkeys(keys, handler))
+        return handler
+
+    return register
+
+
+class Redirect(TorchFunctionMode):
+    """The tables themselves are never touched, so tracing reads no rows wherever they are."""
+
+    def __init__(self, tables: Tensor, banks: Sequence[Bank], target: Target) -> None:
+        super().__init__()
+        self.target, self.lookups = target, list[Lookup]()
+        self._tables, self._quantized = tables, any(bank.quantizer for bank in banks)
+        self._members = {identity(each.weight): each for bank in banks for each in bank.members}
+        self.renorms = Renorms(list(self._members.values()))
+        self._lent: list[tuple[Tensor, int, Member]] = []  # each with the version that it must keep
+
+    def __torch_function__(
+        self, func: Function, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, _name_of(func)
+        handler = _HANDLERS.get(func) or _HANDLERS.get(name)
+        if handler and (result := handler(self, func, *args, **kwargs)) is not NotImplemented:
+            return result
+        args, kwargs = pytree.tree_map_only(Tensor, lambda t: self.whole(t, name), (args, kwargs))
+        result = func(*args, **kwargs)
+        # The `_foreach` ops count no versions while they are traced.
+        listed = (
+            args[0] if name.endswith("_") and args and isinstance(args[0], list | tuple) else ()
+        )
+        written = {id(root_of(each)) for each in listed if isinstance(each, Tensor)}
+        for rows, version, member in self._lent:
+            if version_of(rows) != version or (written and id(root_of(rows)) in written):
+                raise _written(member, f"calls {name}")
+        return result
+
+    def find(self, value: Any) -> Member | None:
+        member = self._members.get(identity(value))
+        if member is None and isinstance(value, ManagedTensor):
+            raise Error(
+                "the model uses a managed tensor that none of its modules holds; "
+                "register it as a parameter or a buffer to export it"
+            )
+        return member
+
+    def record(
+        self,
+        lookup: Lookup,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        ids: Tensor | None = None,
+        offsets: Tensor | None = None,
+        weights: Tensor | None = None,
+        norm: Norm = None,
+    ) -> Tensor:
+        """Enter a lookup in the trace, and give its result."""
+        for each in ids, offsets:
+            if each is not None and not _is_ids(each):
+                raise TypeError(f"ids and offsets must be int32 or int64, not {each.dtype}")
+        if weights is not None and (lookup.mode != "sum" or weights.shape != ids.shape):  # type: ignore[union-attr]
+            raise ValueError("per_sample_weights need mode='sum', and the shape of the ids")
+        self.lookups.append(lookup)
+        self.renorms.note(lookup.tables, norm)
+        rows = look_up(self._tables, len(self.lookups) - 1, ids, offsets, weights, shape, dtype)
+        return _renormed(rows, *norm) if norm else rows
+
+    def rows(self, member: Member, ids: Tensor, norm: Norm = None) -> Tensor:
+        _, dim, dtype, *_ = member.spec
+        return self.record(Lookup("rows", [member.name]), (*ids.shape, dim), dtype, ids, norm=norm)
+
+    def whole(self, tensor: Tensor, name: str) -> Tensor:
+        """A table as a matrix, for ops other than lookups. Other tensors stay as they are."""
+        if not (member := self.find(tensor)):
+            return tensor
+        rows, dim, dtype, *_ = member.spec
+        if (member.init or self._quantized) and rows * dim > MAX_COMPUTED:
+            raise Error(
+                f"the model passes all of table '{member.name}' to {name}, but a "
+                f"{'lazy' if member.init else 'quantised'} table of this size can only be "
+                "looked up by id in an export"
+            )
+        return self.lend(self.record(Lookup("whole", [member.name]), (rows, dim), dtype), member)
+
+    def lend(self, rows: Tensor, member: Member) -> Tensor:
+        """Note that in the live model, a write to these rows would change the table."""
+        self._lent.append((rows, version_of(rows), member))
+        return rows
+
+
+@_handles(*_METADATA)
+def _metadata(redirect: Redirect, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return func(*args, **kwargs)
+
+
+@_handles("device", "get_device", "is_cpu", "is_cuda")
+def _device(redirect: Redirect, func: Function, tensor: Tensor) -> Any:
+    """An export is traced and served on the CPU, wherever the live table is."""
+    return func(_ON_CPU if redirect.find(tensor) else tensor)
+
+
+@_handles("_pack_padded_sequence")
+def _packing(*args: Any, **kwargs: Any) -> None:
+    raise Error(NO_PACKING)
+
+
+@_handles("_set_grad_enabled")
+def _no_gradient_is_served(*args: Any) -> None:
+    return None
+
+
+@_handles(Tensor.data.__get__)  # type: ignore[attr-defined]
+def _data(redirect: Redirect, func: Function, tensor: Tensor) -> Tensor:
+    return tensor  # torch.export loses track of any tensor here
+
+
+@_handles(Tensor.data.__set__)  # type: ignore[attr-defined]
+def _assign_data(redirect: Redirect, func: Function, tensor: Tensor, value: Tensor) -> Any:
+    if member := redirect.find(tensor):
+        raise _written(member, "sets .data")
+    return NotImplemented
+
+
+@_handles("__repr__")
+def _repr(redirect: Redirect, func: Function, tensor: Tensor, /, **kwargs: Any) -> Any:
+    """Torch 2.11 prints the modules that it traces."""
+    return "a table" if redirect.find(tensor) else NotImplemented
+
+
+@_handles("contiguous", "detach", "detach_")
+def _alias(redirect: Redirect, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return args[0] if args and redirect.find(args[0]) else NotImplemented
+
+
+@_handles("to", "type_as", *(name for name in dir(Tensor) if name.startswith("new_")))
+def _of_the_same_dtype(redirect: Redirect, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+    at = int(_name_of(func) in ("to", "type_as"))
+    if len(args) <= at or not redirect.find(args[at]):
+        return NotImplemented
+    example = torch.empty(0, dtype=args[at].dtype, device="cpu")
+    rest = [redirect.whole(each, _name_of(func)) for each in (*args[:at], example, *args[at + 1 :])]
+    return func(*rest, **kwargs)
+
+
+@_handles("asynchronous_complete_cumsum")
+def _offsets(redirect: Redirect, func: Function, lengths: Tensor) -> Tensor:
+    """FBGEMM's op, behind TorchRec's offsets."""
+    return bounds_of(lengths)
+
+
+@_handles(F.embedding)
+def _embedding(
+    redirect: Redirect,
+    func: Function,
+    ids: Tensor,
+    weight: Tensor,
+    *,
+    max_norm: float | None,
+    norm_type: float,
+    **for_backward: Any,
+) -> Any:
+    member, norm = redirect.find(weight), None if max_norm is None else (max_norm, norm_type)
+    return redirect.rows(member, ids, norm) if member else NotImplemented
+
+
+@_handles(F.embedding_bag)
+def _embedding_bag(
+    redirect: Redirect,
+    func: Function,
+    ids: Tensor,
+    weight: Tensor,
+    *,
+    offsets: Tensor | None,
+    max_norm: float | None,
+    norm_type: float,
+    mode: str,
+    per_sample_weights: Tensor | None,
+    include_last_offset: bool,
+    padding_idx: int | None,
+    **for_backward: Any,
+) -> Any:
+    if not (member := redirect.find(weight)):
+        return NotImplemented
+    if ids.dim() == 2 and offsets is None:
+        bags = ids.shape[0]
+    elif ids.dim() == 1 and offsets is not None and offsets.dim() == 1:
+        bags = offsets.shape[0] - int(include_last_offset)
+    else:
+        raise ValueError("a bag takes 1-D ids with offsets, or 2-D ids without")
+    if mode not in ("sum", "mean", "max"):
+        raise ValueError(f"mode must be 'sum', 'mean' or 'max', not {mode!r}")
+    rows, dim, dtype, *_ = member.spec
+    padding = None if padding_idx is None else range(rows)[padding_idx]
+    lookup = Lookup("bags", [member.name], mode, padding, include_last_offset)
+    arguments = ids, offsets, per_sample_weights
+    if max_norm is None:
+        return redirect.record(lookup, (bags, dim), dtype, *arguments)
+    gathered = redirect.rows(member, ids.flatten(), (max_norm, norm_type))
+    return Bags.of(lookup, *arguments, redirect.target).reduce(gathered, redirect.target)
+
+
+@_handles(pool_features)
+def _collection(
+    redirect: Redirect,
+    func: Function,
+    tables: Sequence[Tensor],
+    ids: Tensor,
+    offsets: Tensor,
+    weights: Tensor | None,
+    mode: str,
+) -> Tensor:
+    if ids.dim() != 1 or offsets.dim() != 1:
+        raise ValueError("a collection takes 1-D ids and offsets")
+    members = list(map(redirect.find, tables))
+    names = [member.name for member in members if member]
+    if len(names) < len(tables):
+        raise Error(
+            "a collection's weight is computed, as by a parametrization; remove that to export it"
+        )
+    if len({table.dtype for table in tables}) > 1:
+        raise Error("a collection's tables differ in dtype; give them one dtype to export it")
+    batch = (offsets.shape[0] - 1) // len(tables)
+    assert_size(offsets.shape[0] == len(tables) * batch + 1)
+    shape = batch, sum(table.shape[1] for table in tables)
+    lookup = Lookup("features", names, mode, include_last_offset=True)
+    return redirect.record(lookup, shape, tables[0].dtype, ids, offsets, weights)
+
+
+@_handles(Tensor.index_select, torch.index_select)
+def _index_select(redirect: Redirect, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+    given = dict(zip(("input", "dim", "index"), args, strict=False)) | kwargs
+    member = redirect.find(given["input"])
+    if member and given["dim"] in (0, -2) and "out" not in given:
+        return redirect.rows(member, given["index"].flatten())
+    return NotImplemented
+
+
+@_handles("__getitem__")
+def _index(redirect: Redirect, func: Function, table: Tensor, index: Any) -> Any:
+    """Takes the indices that only pick whole rows."""
+    key, *rest = index if isinstance(index, tuple) and index else [index]
+    member = redirect.find(table)
+    if not member or not all(isinstance(item, slice) and item == slice(None) for item in rest):
+        return NotImplemented
+    if _is_ids(key):
+        return redirect.rows(member, torch.where(key < 0, key.long() + len(table), key))
+    parts = (key.start, key.stop, key.step) if isinstance(key, slice) else ()
+    if type(key) is int:
+        return redirect.lend(redirect.rows(member, torch.full((), range(len(table))[key])), member)
+    if parts and all(part is None or type(part) is int for part in parts):
+        rows = range(*key.indices(len(table)))
+        if len(rows) <= _MAX_GATHERED and rows.step > 0:
+            ids = torch.arange(len(rows)) * rows.step + rows.start
+            return redirect.lend(redirect.rows(member, ids), member)
+    return NotImplemented
+
+
+def _written(member: Member, action: str) -> Error:
+    return Error(
+        f"the model {action} on table '{member.name}' in eval mode, "
+        "but the tables of an export never change"
+    )
+
+
+def _renormed(rows: Tensor, max_norm: float, norm_type: float) -> Tensor:
+    norms = torch.linalg.vector_norm(rows, norm_type, dim=-1, keepdim=True)
+    return rows * torch.where(norms > max_norm, max_norm / (norms + 1e-7), 1)
+
+
+def _name_of(func: Function) -> str:
+    name = getattr(func, "__name__", "")
+    return func.__self__.__name__ if name == "__get__" else name  # type: ignore[attr-defined]
+
+
+def _is_ids(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype in (torch.int32, torch.int64)

@@ -1,0 +1,1 @@
+"""Object stores: the client, multipart uploads and removal."""

@@ -1,0 +1,146 @@
+"""A place in a file system, local or shared."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import torch
+
+from pmt.errors import CheckpointError
+from pmt.files.crc import crc32
+from pmt.files.location import Digest, Location, Missing
+from pmt.files.parallel import in_parallel
+
+
+@dataclass(frozen=True)
+class Directory(Location):
+    path: Path  # absolute, and without symbolic links
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def __truediv__(self, path: str) -> Directory:
+        return Directory(Path(os.path.realpath(self.path / path)))
+
+    def path_to(self, other: Location) -> str | None:
+        return os.path.relpath(other.path, self.path) if isinstance(other, Directory) else None
+
+    def names(self) -> set[str]:
+        try:
+            return set(os.listdir(self.path))
+        except FileNotFoundError:
+            return set()
+        except NotADirectoryError:
+            return {self.path.name}  # a file is in the way, so the place is not free
+
+    def has(self, name: str) -> bool:
+        return os.path.isfile(self.path / name)
+
+    def size(self, name: str) -> int:
+        with self._open(name) as file:
+            return os.fstat(file.fileno()).st_size
+
+    def read(self, name: str) -> bytes:
+        with self._open(name) as file:
+            return file.read()
+
+    def read_range(self, name: str, start: int, stop: int) -> memoryview:
+        with self._open(name) as file:
+            stop = min(stop, os.fstat(file.fileno()).st_size)
+            if start >= stop:
+                return memoryview(bytearray())
+            page = start - start % mmap.ALLOCATIONGRANULARITY
+            mapped = mmap.mmap(file.fileno(), stop - page, access=mmap.ACCESS_COPY, offset=page)
+        return memoryview(mapped)[start - page :]
+
+    def verify(self, files: Mapping[str, Digest]) -> None:
+        def check(name: str, expected: Digest) -> None:
+            crc = 0
+            with self._open(name) as file:
+                while data := file.read(1 << 20):
+                    crc = crc32(data, crc)
+            self._check_crc(name, expected, crc)
+
+        for name, expected in files.items():
+            self.check_size(name, expected)
+        in_parallel(check, files.items(), torch.get_num_threads())
+
+    @contextmanager
+    def on_disk(self, files: Mapping[str, Digest]) -> Iterator[Path]:
+        for name, expected in files.items():
+            self.check_size(name, expected)
+        yield self.path
+
+    def try_remove(self, names: Iterable[str]) -> dict[str, str]:
+        left: dict[str, str] = {}
+
+        def note(path: str | Path, error: BaseException) -> None:
+            name = os.path.relpath(path, self.path)
+            explained = any(each.startswith(f"{name}/") for each in left)
+            if not explained and not isinstance(error, FileNotFoundError):
+                left[name] = getattr(error, "strerror", None) or str(error)
+
+        for path in (self.path / name for name in names):
+            try:
+                if path.is_dir() and not path.is_symlink():
+                    shutil.rmtree(path, onerror=lambda _, where, info: note(where, info[1]))
+                else:
+                    os.unlink(path)
+            except OSError as error:
+                note(path, error)
+        return left
+
+    def can_read(self, names: Sequence[str]) -> bool:
+        return all(os.access(self.path / name, os.R_OK) for name in names)
+
+    def can_write(self) -> bool:
+        return os.access(self.path, os.W_OK)
+
+    def make(self) -> None:
+        """Make the directory and its parents, durably."""
+        if not self.path.is_dir():
+            parent = Directory(self.path.parent)
+            parent.make()
+            self.path.mkdir(exist_ok=True)
+            parent.sync()
+
+    def sync(self) -> None:
+        """Make the list of names durable."""
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+    def _store(self, name: str, parts: Iterable[memoryview], size: int) -> None:
+        with (self.path / name).open("xb") as file:
+            for data in parts:
+                start = file.tell()
+                file.write(data)
+                if hasattr(os, "posix_fadvise"):
+                    # On Linux this starts the disk's work now, so it overlaps with the next part's.
+                    os.posix_fadvise(file.fileno(), start, len(data), os.POSIX_FADV_DONTNEED)
+            file.flush()
+            os.fsync(file.fileno())
+
+    @contextmanager
+    def _open(self, name: str) -> Iterator[BinaryIO]:
+        path = Path(os.path.realpath(self.path / name))
+        if not path.is_relative_to(self.path):
+            raise self._leads_out(name)
+        try:
+            if not path.is_file():  # opening a pipe would wait for ever
+                raise FileNotFoundError
+            with path.open("rb", buffering=0) as file:
+                yield file
+        except FileNotFoundError:
+            raise Missing(f"{path} is missing") from None
+        except OSError as error:
+            raise CheckpointError(f"cannot read {path}: {error}") from error

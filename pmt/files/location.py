@@ -1,0 +1,151 @@
+"""What every place can do."""
+
+from __future__ import annotations
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Self, TypedDict
+
+import torch
+from torch import Tensor
+
+from pmt.errors import CheckpointError
+from pmt.files.crc import crc32
+
+Block = bytes | Tensor
+
+_NAMES_SHOWN = 20
+
+
+class Digest(TypedDict):
+    bytes: int
+    crc32: int
+
+
+class Missing(CheckpointError):
+    """A file is not there."""
+
+
+class Unreachable(CheckpointError):
+    """A server does not answer, so that any further request would only add to the wait."""
+
+
+class Location(ABC):
+    """A folder of files that are written once and never changed.
+
+    It is only an address, which can be compared, printed and sent to a shard. File names are
+    relative to it, with "/" between their parts, and may not lead out of it.
+    """
+
+    @abstractmethod
+    def __truediv__(self, path: str) -> Self:
+        """The place at a relative path, which may begin with ".."."""
+
+    @abstractmethod
+    def path_to(self, other: Location) -> str | None:
+        """The relative path of another place, if one leads there."""
+
+    @abstractmethod
+    def names(self) -> set[str]:
+        """The files and folders directly in it. There are none if it does not exist."""
+
+    @abstractmethod
+    def has(self, name: str) -> bool:
+        """Whether a file exists."""
+
+    @abstractmethod
+    def size(self, name: str) -> int:
+        """A file's number of bytes."""
+
+    @abstractmethod
+    def read(self, name: str) -> bytes:
+        """All of a small file."""
+
+    @abstractmethod
+    def read_range(self, name: str, start: int, stop: int) -> memoryview:
+        """Bytes start to stop of a file, or as many as it has. Changing them changes no file."""
+
+    @abstractmethod
+    def verify(self, files: Mapping[str, Digest]) -> None:
+        """Read every byte of the files, and compare them with their digests."""
+
+    @abstractmethod
+    def on_disk(self, files: Mapping[str, Digest]) -> AbstractContextManager[Path]:
+        """Lend a local folder that has the files. What is mapped from it stays valid afterwards."""
+
+    @abstractmethod
+    def try_remove(self, names: Iterable[str]) -> dict[str, str]:
+        """Remove files and whole folders. Gives the names of what remains, each with the reason."""
+
+    @abstractmethod
+    def can_read(self, names: Sequence[str]) -> bool:
+        """Whether this process, which may be a shard elsewhere, can read the files."""
+
+    @abstractmethod
+    def can_write(self) -> bool:
+        """Whether this process can add files to the data folder that another one has made."""
+
+    @abstractmethod
+    def _store(self, name: str, parts: Iterable[memoryview], size: int) -> None:
+        """Write a file durably. Each part is valid only until the next one is taken."""
+
+    def write(self, name: str, blocks: Iterable[Block], size: int = 0) -> Digest:
+        """Write a new file, holding one block at a time. Give its `size` if it may be large."""
+        digest = Digest(bytes=0, crc32=0)
+
+        def parts() -> Iterator[memoryview]:
+            for data in map(_bytes_of, blocks):
+                digest["bytes"] += len(data)
+                digest["crc32"] = crc32(data, digest["crc32"])
+                yield data
+
+        self._store(name, parts(), size)
+        return digest
+
+    def remove(self, names: Iterable[str]) -> None:
+        """Remove as much as possible, and warn of the rest. It never raises."""
+        self.warn_of_leftovers(self.try_remove(names))
+
+    def warn_of_leftovers(self, reasons: Mapping[str, str]) -> None:
+        if not reasons:
+            return
+        names = sorted(reasons)
+        more = f" and {len(names) - _NAMES_SHOWN:,} more" * (len(names) > _NAMES_SHOWN)
+        message = (
+            f"pmt could not remove {', '.join(names[:_NAMES_SHOWN])}{more} from {self}: "
+            f"{reasons[names[0]]}. Nothing uses them, so you may delete them"
+        )
+        try:
+            warnings.warn(message, stacklevel=2)
+        except UserWarning as warning:
+            # With warnings as errors, a save that has been committed would seem to have failed.
+            warnings.showwarning(warning, UserWarning, __file__, 0)
+
+    def check_size(self, name: str, expected: Digest) -> None:
+        if (found := self.size(name)) != (size := expected["bytes"]):
+            raise CheckpointError(
+                f"{self}/{name} is damaged: it has {found:,} bytes instead of {size:,}"
+            )
+
+    def check_content(self, name: str, expected: Digest, content: Block) -> None:
+        """Verify a file that has been read or mapped."""
+        self._check_crc(name, expected, crc32(_bytes_of(content)))
+
+    def _check_crc(self, name: str, expected: Digest, found: int) -> None:
+        if found != expected["crc32"]:
+            raise CheckpointError(f"{self}/{name} is damaged: its checksum does not match")
+
+    def _leads_out(self, name: str) -> CheckpointError:
+        return CheckpointError(f"'{name}' leads out of {self}; pmt reads only files inside it")
+
+
+def _bytes_of(block: Block) -> memoryview:
+    if isinstance(block, bytes):
+        return memoryview(block)
+    if block.numel() == 0:
+        return memoryview(b"")
+    flat = block.detach().cpu().contiguous().as_strided([block.numel()], [1])
+    return flat.view(torch.uint8).numpy().data

@@ -1,0 +1,70 @@
+"""Checking the types in a manifest. A right checksum shows only that it is as it was written.
+
+A schema is one of:
+- a type, or a string that must be there as it is;
+- a tuple of alternatives;
+- `[schema]`, for a list;
+- `{str: schema}`, for a dict with any names;
+- `{"name": schema, "optional?": schema}`, for a record, which may have further fields.
+"""
+
+from __future__ import annotations
+
+import reprlib
+from typing import Any
+
+from pmt.files import tree
+from pmt.store.init import Init
+
+NULL = type(None)
+NUMBER = int, float
+FILES = {str: {"bytes": int, "crc32": int}}
+BASE = NULL, {"path": str, "checksum": str}
+
+_INIT = {
+    "distribution": ("constant", "uniform", "normal"),
+    "shift": (*NUMBER, bool),
+    "scale": NUMBER,
+    "seed": int,
+}
+
+
+def check(value: Any, schema: Any, where: str = "") -> None:
+    """Raise a `TypeError` that names the first field which does not fit."""
+    for option in schema if isinstance(schema, tuple) else (schema,):
+        if _is_of_kind(value, option):
+            return _check_parts(value, option, where)
+    raise TypeError(f"the field '{where}' cannot be {reprlib.repr(value)}")
+
+
+def _is_of_kind(value: Any, schema: Any) -> bool:
+    if isinstance(schema, str):
+        return bool(value == schema)
+    kind = schema if isinstance(schema, type) else type(schema)
+    return isinstance(value, kind) and not (kind is int and isinstance(value, bool))
+
+
+def _check_parts(value: Any, schema: Any, where: str) -> None:
+    prefix = where and f"{where}."
+    if isinstance(schema, list):
+        for number, item in enumerate(value):
+            check(item, schema[0], f"{prefix}{number}")
+    elif isinstance(schema, dict) and str in schema:
+        for name, item in value.items():
+            check(name, str, where)
+            check(item, schema[str], prefix + name)
+    elif isinstance(schema, dict):
+        for field, own in schema.items():
+            if (name := field.removesuffix("?")) in value:
+                check(value[name], own, prefix + name)
+            elif name == field:
+                raise TypeError(f"the field '{prefix}{name}' is missing")
+
+
+def checked(value: Any, schema: Any, where: str) -> Any:
+    check(value, schema, where)
+    return value
+
+
+def decode_init(node: Any) -> Init:
+    return Init(**checked(tree.decode(node), _INIT, "init"))

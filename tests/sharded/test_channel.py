@@ -25,7 +25,7 @@ def pair(same_node, before=lambda address: None):
         return channel.dial(address, SECRET, arena.Arena(), 20), shard.result(), address
 
 
-@pytest.mark.parametrize("near", [True, False])
+@pytest.mark.parametrize("same_node", [True, False])
 def test_tensors_of_any_layout_arrive_whole_and_stay_so(same_node):
     trainer, shard, _ = pair(same_node)
     values = torch.randn(3000, 70)

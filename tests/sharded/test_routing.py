@@ -132,7 +132,7 @@ def test_rows_or_sums_travel_whichever_are_fewer(ids, rows_sent):
 
 
 @pytest.mark.parametrize(
-    ("near", "ids", "rows_sent"),
+    ("same_node", "ids", "rows_sent"),
     [
         (False, torch.arange(100), 100),
         (False, torch.arange(100) % 50, 50),

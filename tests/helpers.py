@@ -12,6 +12,7 @@ import torch
 import pmt
 from pmt.store.local import reference
 from pmt.store.local.store import LocalStore
+from pmt.store.lookup import Lookup
 
 INTERPRETED_TILE = 1 << 15
 
@@ -55,15 +56,15 @@ class Interpreted:
 
     @classmethod
     def pool(cls, *args):
-        from pmt.store.gpu import engine
+        from pmt.store.gpu import backend
 
-        return cls.run(engine.pool, *args)
+        return cls.run(backend.pool, *args)
 
     @classmethod
     def prepare(cls, *args):
-        from pmt.store.gpu import engine
+        from pmt.store.gpu import backend
 
-        return functools.partial(cls.run, cls.run(engine.prepare, *args))
+        return functools.partial(cls.run, cls.run(backend.prepare, *args))
 
 
 def dense(tensor):
@@ -114,3 +115,14 @@ def run_python(code, **options):
     done = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def pool(store, tables, bags):
+    """Pool some bags in a store. Give the result, and what gives gradients for a list of tables."""
+    forward = store.start(Lookup(tables, *bags))
+
+    def backward(gradient, wanted):
+        gradients = forward.backward([gradient], wanted)
+        return [gradients[table] for table in wanted]
+
+    return forward.wait()[0], backward

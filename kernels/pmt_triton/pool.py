@@ -2,6 +2,7 @@
 
 import triton.language as tl
 
+from pmt_kernels.records import packer, record
 from pmt_triton.rows import (
     array,
     block,
@@ -14,8 +15,8 @@ from pmt_triton.rows import (
     wide,
 )
 
-FEATURE = "4q"
-"""The addresses of a feature's rows and of the ids, its number, and its first output column."""
+# The addresses of a feature's rows and of the ids, its number, and its first output column.
+pack_feature = packer(record("rows ids number column"))
 
 
 @kernel

@@ -11,6 +11,7 @@ that lie within one run are summed beforehand, side by side.
 import triton
 import triton.language as tl
 
+from pmt_kernels.records import packer, record
 from pmt_triton.rows import (
     array,
     block,
@@ -27,8 +28,13 @@ from pmt_triton.rows import (
 
 CHUNK = tl.constexpr(32)
 
-PART = "12q"
-"""One feature of one lookup. `list_terms` names the fields as it loads them."""
+# One feature of one lookup. `won` is the address of its winners, or 0, and strides are in bytes.
+pack_part = packer(
+    record(
+        "first_term first_key ids offsets batch weights "
+        "gradient stride won won_stride is_mean divisor"
+    )
+)
 
 
 @kernel

@@ -5,6 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from pmt_kernels.records import packer, record
 from pmt_triton.rows import (
     array,
     block,
@@ -21,10 +22,12 @@ from pmt_triton.rows import (
 )
 from pmt_triton.terms import sum_runs
 
-TABLE = "7q6d"
-"""A table's first key, the addresses of its rows and of two states, its rounding seed, and the
-`first` and `step` of its spec. Then its rate, eps, decay, the share of a row that Adam keeps, and
-1 - beta for both moments."""
+# A table's first key, the addresses of its rows and of two states, its rounding seed, and the
+# `first` and `step` of its spec. `kept` is the share of a row that Adam's decay leaves, and each
+# `blend` is 1 - beta for one of its moments.
+pack_table = packer(
+    record("first_key rows state state2 seed first step", "rate eps decay kept blend blend2")
+)
 
 
 @triton.jit

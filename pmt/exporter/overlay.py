@@ -14,10 +14,12 @@ from torch import Tensor
 from pmt.errors import Error
 from pmt.serving.banks import Member
 from pmt.store import host
-from pmt.store.base import CPU, Bags, Ids, Pullback, Spec, Store, Table
+from pmt.store.bags import Bags
+from pmt.store.base import CPU, Ids, Spec, Store, Table
 from pmt.store.blocks import as_tensor
 from pmt.store.init import ZEROS
 from pmt.store.local import reference
+from pmt.store.local.forward import Pooled
 from pmt.store.local.plan import gap, plan_for
 
 T = TypeVar("T")
@@ -32,21 +34,21 @@ def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
 
 class _Overlays(Store):
     addressable = True  # any op works, on a copy of the rows
-    prepare = stats = _refuse
+    prepare = stats = gradient_of = _refuse
 
     def create(
         self, spec: Spec, *, lazy: bool | None = None, colocate_with: Table | None = None
     ) -> Table:
         return host.DEFAULT.create(spec, lazy=lazy)
 
-    def pool(
-        self, tables: Sequence[Table], bags: Bags, device: torch.device = CPU
-    ) -> tuple[Tensor, Pullback]:
+    def pool(self, tables: Sequence[Table], bags: Bags, device: torch.device) -> Pooled:
         plan = plan_for(tuple(gap(table.spec.dim) for table in tables))
         shape = (len(bags.offsets) - 1) // len(tables), plan.width
         out = torch.empty(shape, dtype=tables[0].spec.dtype, device=CPU)
         reference.pool(tables, plan, bags, out)
-        return out.to(device), _refuse
+        pooled = Pooled(self, tables, bags, plan.columns, None)
+        pooled.output = out.to(device)
+        return pooled
 
     def visit(
         self, task: Callable[..., T], tables: Sequence[Table], *, writes: Sequence[Table] = ()

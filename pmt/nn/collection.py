@@ -13,22 +13,39 @@ from pmt.errors import Error
 from pmt.internals import children_of, eager, function_mode_is_active, weights_of
 from pmt.nn.embedding import EmbeddingBag
 from pmt.nn.jagged import in_order
+from pmt.store.bags import as_integers, check_weights, checked_offsets
 from pmt.store.base import Store
+from pmt.store.lookup import Lookup
 from pmt.tensor import table_of
-from pmt.tensor.bags import check_offsets, device_for, own_integers, refuse_tracing
-from pmt.tensor.ops.lookups import fuses, left_to_torch, pool
+from pmt.tensor.lookup import in_one_store, left_to_torch, look_up, refuse_tracing
+from pmt.tensor.tensor import fetch
 
 
 class EmbeddingBagCollection(nn.Module):
     """Pools several features in one kernel launch, or in one message to each shard.
 
-    `tables` maps each table's name to its (rows, dim). `features` maps each feature to its table;
-    by default each table has one feature of the same name. To send one key of a
-    `KeyedJaggedTensor` into several tables, name those features "key@table", as TorchRec does.
+    Rows start standard normal. A table's weight is `embedding_bags[name].weight`, and the
+    collection takes no option from that module.
 
-    `mode` is "sum", "mean" or "max", and holds for all tables. Their rows have `dtype`, live in
-    `storage`, which is `pmt.Host()` by default, and start standard normal. A table's weight is
-    `embedding_bags[name].weight`; the collection takes no option from that module.
+    Args:
+        tables: Each table's (rows, dim), by its name.
+        features: Each feature's table. By default each table has one feature of the same name. To
+            send one key of a `KeyedJaggedTensor` into several tables, name those features
+            "key@table", as TorchRec does.
+        mode: "sum", "mean" or "max", for all tables.
+        dtype: The rows' dtype.
+        storage: Where the rows live, `pmt.Host()` by default.
+
+    Raises:
+        ValueError: For an unknown mode, a bad table name, or a feature whose table is not given.
+        pmt.Error: If a table does not fit in its storage, and from a call with bad offsets.
+        IndexError: From a call with an id that is out of range.
+
+    Example:
+        >>> tables = pmt.EmbeddingBagCollection({"user": (100, 4), "item": (500, 8)})
+        >>> ids = torch.tensor([7, 9, 41, 42, 43])  # users [7], [9]; items [41, 42], [43]
+        >>> tables(ids, torch.tensor([0, 1, 2, 4, 5])).shape
+        torch.Size([2, 12])
     """
 
     def __init__(
@@ -99,29 +116,20 @@ class EmbeddingBagCollection(nn.Module):
 
 @eager
 def pool_features(
-    weights: Sequence[Any], ids: Tensor, offsets: Tensor, scales: Tensor | None, mode: str
+    weights: Sequence[Any], ids: Tensor, offsets: Tensor, scales: Tensor | None, mode: Any
 ) -> Any:
     """The collection's lookup, with one weight for each feature. Export replaces it as a whole."""
     if function_mode_is_active():
         arguments = weights, ids, offsets, scales, mode
         return torch.overrides.handle_torch_function(pool_features, weights, *arguments)
+    if in_one_store(weights) and not left_to_torch(weights[0]):
+        return look_up(Lookup(weights, ids, offsets, scales, mode))[0]
     refuse_tracing()
-    ends, count = own_integers("offsets", offsets, device_for(weights, ids)), len(ids)
-    end = check_offsets(ends, count)
-    batch, rest = divmod(len(ends) - 1, len(weights))
-    if rest:
-        raise Error(
-            f"{len(weights)} features need {len(weights)} * batch + 1 offsets, not {len(ends)}"
-        )
-    if end != count:
-        raise Error(f"the last of the offsets is {end}, but there are {count} ids")
-    if fuses(weights) and not left_to_torch(weights[0]):
-        return pool(weights, ids, ends, scales, mode)
-    if scales is not None and scales.shape != ids.shape:  # the slices below would hide it
-        raise ValueError(
-            f"per_sample_weights has shape {tuple(scales.shape)}, "
-            f"but the ids have {tuple(ids.shape)}"
-        )
+    as_integers("ids", fetch(ids))
+    ends, _ = checked_offsets(Lookup(weights, ids, fetch(offsets)))
+    if scales is not None:  # the slices below would hide a wrong shape
+        check_weights(scales, ids, scales.dtype, mode)
+    batch = (len(ends) - 1) // len(weights)
     pooled = []
     for feature, weight in enumerate(weights):
         own = offsets[feature * batch : (feature + 1) * batch + 1].to(ids.dtype)

@@ -23,8 +23,20 @@ def _weight_for(
 class Embedding(nn.Embedding):
     """`nn.Embedding` with its rows in `storage`, which takes the place of `device`.
 
-    It takes torch's arguments, and ignores `device`. `storage` is `pmt.Host()` by default.
     The weight never exists as a plain tensor, so a lazy or disk table may be larger than memory.
+
+    Args:
+        storage: Where the rows live, `pmt.Host()` by default. The other arguments are torch's, and
+            `device` is ignored.
+
+    Raises:
+        pmt.Error: If the table does not fit in its storage.
+        IndexError: From a call with an id that is out of range. It names the id and the table.
+
+    Example:
+        >>> items = pmt.Embedding(1000, 16, padding_idx=0)
+        >>> items(torch.tensor([[3, 7, 0]])).shape
+        torch.Size([1, 3, 16])
     """
 
     def __init__(
@@ -64,8 +76,20 @@ class Embedding(nn.Embedding):
 class EmbeddingBag(nn.EmbeddingBag):
     """`nn.EmbeddingBag` with its rows in `storage`, which takes the place of `device`.
 
-    It takes torch's arguments, and ignores `device`. `storage` is `pmt.Host()` by default.
     To pool many tables in one call, use `pmt.EmbeddingBagCollection`.
+
+    Args:
+        storage: Where the rows live, `pmt.Host()` by default. The other arguments are torch's, and
+            `device` is ignored.
+
+    Raises:
+        pmt.Error: If the table does not fit in its storage, and from a call with bad offsets.
+        IndexError: From a call with an id that is out of range. It names the id and the table.
+
+    Example:
+        >>> clicks = pmt.EmbeddingBag(1000, 16, mode="sum")
+        >>> clicks(torch.tensor([3, 7, 9]), torch.tensor([0, 2])).shape
+        torch.Size([2, 16])
     """
 
     def __init__(

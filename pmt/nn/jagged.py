@@ -36,7 +36,9 @@ def in_order(jagged: Any, features: list[str]) -> tuple[Tensor, Tensor, Tensor |
     inverse = inverse_of(jagged)
     if inverse is None and keys == features and len(set(keys)) == len(keys):
         return ids, jagged.offsets(), weights
-    bags = _bag_numbers(jagged, _places(keys, features, "the KeyedJaggedTensor"), inverse, features)
+    bags = _bag_numbers(
+        jagged, _positions(keys, features, "the KeyedJaggedTensor"), inverse, features
+    )
     lengths = jagged.lengths().flatten().index_select(0, bags).long()
     offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
     shifts = (jagged.offsets().index_select(0, bags) - offsets[:-1]).repeat_interleave(lengths)
@@ -44,28 +46,28 @@ def in_order(jagged: Any, features: list[str]) -> tuple[Tensor, Tensor, Tensor |
     return ids[positions], offsets, None if weights is None else weights[positions]
 
 
-def _places(keys: Sequence[str], features: Sequence[str], owner: str) -> list[int]:
-    """TorchRec's name for a key that goes into several tables is "key@table"."""
-    places = {key: place for place, key in enumerate(keys)}
-    names = [name if name in places else name.partition("@")[0] for name in features]
-    if missing := [name for name in names if name not in places]:
+def _positions(keys: Sequence[str], features: Sequence[str], owner: str) -> list[int]:
+    """Each feature's position among the keys. "key@table" is TorchRec's name for a shared key."""
+    numbers = {key: number for number, key in enumerate(keys)}
+    names = [name if name in numbers else name.partition("@")[0] for name in features]
+    if missing := [name for name in names if name not in numbers]:
         raise KeyError(f"{owner} lacks the features {missing}")
-    return [places[name] for name in names]
+    return [numbers[name] for name in names]
 
 
 def _bag_numbers(
-    jagged: Any, places: list[int], inverse: tuple[list[str], Tensor] | None, features: list[str]
+    jagged: Any, numbers: list[int], inverse: tuple[list[str], Tensor] | None, features: list[str]
 ) -> Tensor:
     """For each feature and then each example, its bag's position in the lengths."""
     count, keys, device = jagged.lengths().numel(), len(jagged.keys()), jagged.lengths().device
     if inverse is None:
-        return torch.arange(count, device=device).view(keys, count // keys)[places].flatten()
+        return torch.arange(count, device=device).view(keys, count // keys)[numbers].flatten()
     if jagged.variable_stride_per_key():
         sizes = torch.tensor(jagged.stride_per_key(), device=device)
     else:
         sizes = torch.full((keys,), count // keys, device=device)
-    own = inverse[1][_places(inverse[0], features, "inverse_indices")]
-    good = (own >= 0) & (own < sizes[places].unsqueeze(1))
+    own = inverse[1][_positions(inverse[0], features, "inverse_indices")]
+    good = (own >= 0) & (own < sizes[numbers].unsqueeze(1))
     assert_value(good.all(), "inverse_indices name a bag that their key does not have")
     # A runtime that drops the assertion fails at the index, and never reads another key's bag.
-    return torch.where(good, own + (sizes.cumsum(0) - sizes)[places].unsqueeze(1), count).flatten()
+    return torch.where(good, own + (sizes.cumsum(0) - sizes)[numbers].unsqueeze(1), count).flatten()

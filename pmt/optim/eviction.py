@@ -17,12 +17,12 @@ from pmt.internals import parameters_of, without_overrides
 from pmt.optim import usage
 from pmt.optim.base import FusedOptimizer
 from pmt.optim.registry import known_optimizers
+from pmt.store.bags import as_integers, out_of_range
 from pmt.store.base import CPU, Table
 from pmt.store.blocks import as_tensor
 from pmt.tensor import ManagedTensor, is_table, table_of, wrap
-from pmt.tensor.bags import as_integers, out_of_range
 from pmt.tensor.tables import MAX_ROWS, colocated_table
-from pmt.tensor.tensor import note_padding
+from pmt.tensor.tensor import fetch, note_padding
 from pmt_kernels.constants import COUNT_BITS
 
 COUNTERS_PER_ROW = 4  # `keep=n` leaves at most so many times n ids waiting for admission
@@ -64,7 +64,7 @@ def evict(
     idle, keep = _count("idle", idle), _count("keep", keep)
     if ids is not None:
         given = ids if isinstance(ids, Tensor) else torch.as_tensor(ids, device="cpu")
-        ids = as_integers("ids", given.reshape(-1) if given.numel() else given.new_empty(0).long())
+        ids = as_integers("ids", fetch(given).flatten() if given.numel() else torch.empty(0).long())
     by_age = idle is not None or keep is not None
     if optimizer is None:
         optimizers = [] if by_age else known_optimizers()

@@ -1,6 +1,6 @@
-"""The interface between tensors and the places where rows live.
+"""The interface between tensors and the stores in which rows live.
 
-Callers check their input first: a store trusts every id, offset, shape and dtype that it is given.
+`Store.start` checks its lookup. Every other method trusts the ids, shapes and dtypes it is given.
 """
 
 from __future__ import annotations
@@ -14,12 +14,13 @@ from typing import Literal, NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor
 
+from pmt.store.bags import Bags, checked_bags
 from pmt.store.init import ZEROS, Init
-from pmt.store.transfer import moved
+from pmt.store.lookup import Forward, Lookup
+from pmt.store.rows import RowsAsBags, RowsByFeature
+from pmt.store.transfer import CPU
 
 T = TypeVar("T")
-
-CPU = torch.device("cpu")
 
 Ids = Tensor | range
 """Row numbers: a 1-D int64 tensor on the CPU, or a range with a positive step."""
@@ -40,31 +41,6 @@ class Spec(NamedTuple):
     # Initial values and rounding noise depend on those outer numbers, so no split changes them.
     first: int = 0
     step: int = 1
-
-
-class Bags(NamedTuple):
-    """The input of a lookup: every bag of feature 0, then every bag of feature 1, and so on.
-
-    The tensors are contiguous and never written again, so a store may keep them. They are all on
-    the CPU, or all on the device of a store whose tables in the lookup are dense.
-    """
-
-    ids: Tensor  # int64 [n]
-    offsets: Tensor  # int64 [features * batch + 1], rising from 0 to n
-    weights: Tensor | None = None  # [n], in the tables' dtype; only with "sum"
-    mode: Literal["sum", "mean", "max"] = "sum"
-
-    def starts(self, features: int) -> list[int]:
-        """Where each feature's ids start, and where the last one's end."""
-        batch = (self.offsets.numel() - 1) // features
-        offsets = self.offsets.numpy() if self.offsets.is_cpu else self.offsets
-        return offsets[::batch].tolist() if batch else [0] * (features + 1)
-
-    def to(self, device: torch.device) -> Bags:
-        if self.ids.device == device:
-            return self
-        weights = None if self.weights is None else moved(self.weights, device)
-        return Bags(moved(self.ids, device), moved(self.offsets, device), weights, self.mode)
 
 
 class Rule(NamedTuple):
@@ -91,7 +67,7 @@ ADD = Rule("sgd", lr=-1.0)  # adds a gradient to its table
 
 
 class Update(NamedTuple):
-    """One table's share of an optimizer step. All its tables are colocated with one another.
+    """One table's share of an optimizer step. All its tables are colocated.
 
     All of the state is lazy or none is, and it is if the table is.
     """
@@ -125,14 +101,6 @@ class Stats(NamedTuple):
     pid: int
 
 
-Pullback = Callable[[Tensor, Sequence["Table"]], list["Table"]]
-"""Takes the gradient of a lookup's output and some of its tables, and gives a gradient for each.
-
-Each is a new, sparse table beside the one it belongs to. It owns its data, and keeps it as one row
-per bag until something reads it. A pullback may be called any number of times.
-"""
-
-
 class Table(ABC):
     """A matrix in a store, freed when the last reference to it goes.
 
@@ -144,7 +112,7 @@ class Table(ABC):
     spec: Spec
     lazy: bool
     init: Init  # has a meaning only if the table is lazy
-    label: str | None = None  # its name in errors, which tables made beside it take over
+    label: str | None = None  # its name in errors, which colocated tables inherit
     buffer: Tensor | None = None  # all the rows, if they are one [rows, dim] tensor on the CPU
     in_ram = False  # whether there is a buffer, and it is not mapped from a file
     trained = False  # whether it has had a gradient, after which all trainers must treat it alike
@@ -176,7 +144,7 @@ class Table(ABC):
     def accumulate(self, other: Table) -> None:
         """Add a gradient, if possible without summing its bags.
 
-        Both tables are sparse, colocated with each other and of one dtype.
+        Both tables are sparse, colocated and of one dtype.
         """
 
     def remove(self, ids: Tensor) -> int:
@@ -187,14 +155,14 @@ class Table(ABC):
         raise NotImplementedError
 
     def join(self, weight: Table) -> None:  # noqa: B027
-        """Share the index of a lazy table colocated with this lazy one, if that holds all its rows.
+        """Share the index of a colocated lazy table, if that holds all this lazy one's rows.
 
-        No value changes, and `weight` gains no row. They part again when either is reset by `fill`,
+        No value changes, and `weight` gains no row. They separate when either is reset by `fill`,
         or when this one is given a row that `weight` lacks.
         """
 
     def date(self, weight: Table, step: int) -> None:
-        """Make this local, lazy int64 column hold a step for exactly the rows of `weight`.
+        """Make this local, lazy int64 table hold a last step for exactly the rows of `weight`.
 
         Rows that have none get `step`, and so do the rows that `weight` gains from now on.
         """
@@ -239,10 +207,12 @@ class Table(ABC):
 
 
 class Store(ABC):
-    """A place for tables. A lookup or a step covers many tables in one call."""
+    """Holds tables. A lookup or a step covers many tables in one call."""
 
     device = CPU
-    addressable = False  # its weights have buffers, so anything beside them could be made dense
+    addressable = (
+        False  # its weights have buffers, so their gradients and state could be made dense
+    )
 
     @abstractmethod
     def create(
@@ -254,23 +224,24 @@ class Store(ABC):
         """Make a dense table whose buffer is a contiguous matrix, at the start of its storage."""
         raise NotImplementedError
 
-    @abstractmethod
-    def pool(
-        self, tables: Sequence[Table], bags: Bags, device: torch.device = CPU
-    ) -> tuple[Tensor, Pullback]:
-        """Reduce each bag to one row, giving [batch, sum of dims] in the tables' common dtype.
+    def start(self, lookup: Lookup[Table]) -> Forward[Table]:
+        """Check a lookup in tables of one float dtype, and start it.
 
-        `tables` has one entry for each feature, so a table may appear more than once. The result is
-        on `device`.
+        The caller may then reuse its tensors. The results will be on the device of the ids.
         """
+        if lookup.mode != "rows":
+            return self.pool(lookup.tables, checked_bags(lookup), lookup.ids.device)
+        if len(lookup.tables) == 1:
+            return RowsAsBags(lookup, self.pool)
+        return RowsByFeature(lookup, self.start)
 
-    def gradient_of_rows(self, table: Table, ids: Tensor, rows: Tensor) -> Table:
-        """What a pullback would give for a lookup in a buffer that had a bag for each id."""
-        raise NotImplementedError
+    @abstractmethod
+    def pool(self, tables: Sequence[Table], bags: Bags, device: torch.device) -> Forward[Table]:
+        """Start to reduce each bag to one row, for a result on `device`. `start` calls this."""
 
     @abstractmethod
     def prepare(self, rule: Rule, updates: Sequence[Update]) -> Callable[[], None]:
-        """Reserve all that `update` needs without changing a value, and give the rest of it."""
+        """Reserve all that `update` needs without changing a value, and return the commit."""
 
     def update(self, rule: Rule, updates: Sequence[Update]) -> None:
         """Apply `rule` to the rows that each gradient holds, leaving the gradients as they are.
@@ -284,13 +255,13 @@ class Store(ABC):
     def visit(
         self, task: Callable[..., T], tables: Sequence[Table], *, writes: Sequence[Table] = ()
     ) -> list[T]:
-        """Call `task(*pieces)` in each process that holds a piece of `tables`.
+        """Call `task(*local_shards)` in each process that holds some rows of colocated `tables`.
 
-        The tables are colocated. Each piece is a local table whose `spec` says which
-        rows it stands for. The task must pickle, and changes only the tables in `writes`, never
-        by `fill`. Results come in the order of the pieces' first rows.
+        Each argument is a local table whose `spec` says which rows it stands for. The task must
+        pickle, and changes only the tables in `writes`, never by `fill`. Results come in the order
+        of the shards' first rows.
         """
 
     @abstractmethod
     def stats(self, table: Table, gradient: Table | None) -> list[Stats]:
-        """Describe a table and the gradient beside it, with one record for each shard."""
+        """Describe a table and its gradient, with one record for each shard."""

@@ -24,6 +24,16 @@ class Disk(LocalStore):
 
     The files have no names, so they cannot clash with others, and the system removes them when the
     program ends, however it ends. Use `pmt.save` to keep a model.
+
+    Args:
+        path: A local folder, which is made if it is missing.
+        lazy: Whether a row takes space only once it is written, as for `pmt.Host`.
+
+    Raises:
+        pmt.Error: If `path` is a URL. Making or growing a table raises it if the disk is full.
+
+    Example:
+        >>> items = pmt.Embedding(1000, 8, storage=pmt.Disk("rows"))
     """
 
     on_disk = True

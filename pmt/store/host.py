@@ -18,15 +18,23 @@ from pmt.store.local.store import LocalStore
 ALWAYS_FITS = 16 << 20  # bytes; not worth a look at the system's figures
 
 # Dense tables count in full, although the system sees only the pages that they have touched.
-_promised: weakref.WeakKeyDictionary[Memory, int] = weakref.WeakKeyDictionary()
+_reserved: weakref.WeakKeyDictionary[Memory, int] = weakref.WeakKeyDictionary()
 
 
 class Host(LocalStore):
     """Keeps rows in RAM.
 
-    With `lazy=True` a row takes memory only once it is written, so a table may have 2**48 of them.
-    Until then it reads as its initial value, which is computed from a seed. A table that is not
-    lazy holds all its rows in one buffer, and takes every torch operation.
+    Args:
+        lazy: If false, a table holds all its rows in one buffer, and takes every torch operation.
+            If true, a row takes memory only once it is written, so a table may have 2**48 of them.
+            Until then it reads as its initial value, which is computed from a seed.
+
+    Making or growing a table raises `pmt.Error` if that needs more memory than is available.
+
+    Example:
+        >>> users = pmt.Embedding(2**40, 8, storage=pmt.Host(lazy=True))
+        >>> users(torch.tensor([5, 2**39])).shape
+        torch.Size([2, 8])
     """
 
     def __init__(self, lazy: bool = False) -> None:
@@ -51,23 +59,25 @@ class Host(LocalStore):
             raise _too_large(what, size) from None
         limit.take(memory, what=what)
         if size >= ALWAYS_FITS:
-            _promised[memory] = size
+            _reserved[memory] = size
         return memory
 
 
-def _room() -> int:
-    promised = sum(_promised.values())
-    return min(min(total - promised, free) for total, free in memory_limits())
+def _available() -> int:
+    reserved = sum(_reserved.values())
+    return min(min(total - reserved, free) for total, free in memory_limits())
 
 
 def check_capacity(what: str, size: int) -> None:
-    if size >= ALWAYS_FITS and size > _room():
+    if size >= ALWAYS_FITS and size > _available():
         raise _too_large(what, size)
 
 
 def has_ample_memory(size: int) -> bool:
     """Whether so many bytes may be spent on speed, with half of all memory left after them."""
-    return size < ALWAYS_FITS or 2 * (_room() - size) >= min(total for total, _ in memory_limits())
+    return size < ALWAYS_FITS or 2 * (_available() - size) >= min(
+        total for total, _ in memory_limits()
+    )
 
 
 def _too_large(what: str, size: int) -> Error:

@@ -24,7 +24,7 @@ ZEROS = Init("constant", 0.0)
 
 
 def initial_rows(init: Init, ids: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    """The initial [len(ids), dim] rows in stock torch ops, which an export can trace.
+    """The initial [len(ids), dim] rows in torch's own ops, which an export can trace.
 
     The kernels compute the same function, to within the rounding of their logarithm and cosine.
     Stored lazy tables depend on it, so it must never change.

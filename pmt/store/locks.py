@@ -19,10 +19,10 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Lockable:
-    """A table, or the way to a shard."""
+    """A table, or the link to a shard."""
 
     def shared(self) -> object:
-        """What it has in common with the others that may not be used at the same time."""
+        """An object, such as an index, that is locked with it. Others that share it must wait."""
         return self
 
 

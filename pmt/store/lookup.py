@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -42,3 +42,18 @@ class Pending(ABC):
     @abstractmethod
     def wait(self) -> list[Tensor]:
         """Give the results. Call this at most once."""
+
+
+class Forward(Pending, Generic[T]):
+    """A lookup that a store has started, and that can be differentiated.
+
+    After `wait` it holds no result, because autograd makes the results refer to it.
+    """
+
+    @abstractmethod
+    def backward(self, gradients: Sequence[Any], tables: Sequence[T]) -> dict[T, T]:
+        """Turn the gradient of each result, or None, into gradients of some of the tables.
+
+        Each is a new sparse table, colocated with the one that it belongs to. It owns its data,
+        which stays one row for each bag until something reads it. This may be called repeatedly.
+        """

@@ -11,6 +11,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+CPU = torch.device("cpu")
+
 
 def _pins(device: torch.device) -> bool:
     """Apple's GPUs share the host's memory, and do not keep the source of a copy alive."""

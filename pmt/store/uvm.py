@@ -15,8 +15,18 @@ from pmt.store.gpu.store import DeviceStore
 class Uvm(DeviceStore):
     """Keeps rows, and their optimizer state, in host memory that a GPU addresses directly.
 
-    That is CUDA's managed memory, or with `host_mapped` pinned memory that is mapped to the GPU.
     Lookups and updates run on the GPU, so give it ids that are on the same device.
+
+    Args:
+        device: The CUDA device.
+        host_mapped: Whether to use pinned memory that is mapped to the GPU, in place of CUDA's
+            managed memory.
+
+    Raises:
+        pmt.Error: If CUDA, Triton or a C compiler is missing.
+
+    Example:
+        >>> items = pmt.Embedding(10**8, 64, storage=pmt.Uvm())  # doctest: +SKIP
     """
 
     def __init__(self, device: str | torch.device = "cuda", host_mapped: bool = False) -> None:

@@ -53,7 +53,9 @@ class Coordinator(Meetings, Team):
         links = attempt(lambda: reach(fleet, self.rank))
         note = all(links.same_node) if isinstance(links, Links) else links
         same_node = self.meet(None, "reach the shards", note)
-        vars(self).setdefault("same_node", all(same_node))  # set only once, since it affects rounding
+        vars(self).setdefault(
+            "same_node", all(same_node)
+        )  # set only once, since it affects rounding
         assert isinstance(links, Links)
         session = Session(links, self.rank, self.size)
         if self.size > 1:  # this also keeps the shards for the others, if rank 0 drops its storage

@@ -96,7 +96,7 @@ def test_room_follows_the_distinct_ids(tmp_path, read_first):
     bag(torch.full((4000, 100), 7)).sum().backward()
     if read_first:
         assert bag.weight.grad.max() == 400_000
-        assert table_of(bag.weight.grad).column.index.room < 100
+        assert table_of(bag.weight.grad).column.index.capacity < 100
     with full_disk(2**14):
         pmt.optim.Adagrad(bag.parameters(), lr=1).step()
     torch.testing.assert_close(bag(torch.tensor([[7]])), before - 1)

@@ -10,7 +10,9 @@ from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
 import pmt
-from pmt.store.base import ADD, Bags, Rule, Spec, Update, wide_dtype
+from pmt.store.bags import Bags
+from pmt.store.base import ADD, Rule, Spec, Update, wide_dtype
+from tests.helpers import pool
 from tests.kernels.test_against_reference import STATE
 
 
@@ -51,13 +53,13 @@ def main():
         table, mode, ids = store.create(Spec(3, dim, dtype)), next(modes), torch.zeros(40).long()
         weights = torch.ones(40, dtype=dtype) if mode == "weighted" else None
         bags = Bags(ids, torch.arange(41), weights, mode.replace("weighted", "sum"))
-        out, pullback = store.pool([table], bags)
+        out, backward = pool(store, [table], bags)
         state = [store.create(Spec(3, width or dim, wide_dtype(dtype))) for width in STATE[name]]
-        store.update(Rule(name, 0.1), [Update(table, pullback(out, [table])[0], tuple(state))])
+        store.update(Rule(name, 0.1), [Update(table, backward(out, [table])[0], tuple(state))])
         store.update(Rule(name, 0.1), [Update(table, store.create(table.spec), tuple(state))])
     huge = store.create(Spec(2**48, 64, torch.bfloat16), lazy=True)
-    out, pullback = store.pool([huge], Bags(ids, torch.arange(41)))
-    store.update(ADD, [Update(huge, pullback(out, [huge])[0])])
+    out, backward = pool(store, [huge], Bags(ids, torch.arange(41)))
+    store.update(ADD, [Update(huge, backward(out, [huge])[0])])
     print(json.dumps(found))
 
 

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
+from pmt.store.bags import Bags
 from pmt.store.base import ADD, Update
 from pmt.store.init import ZEROS
 from pmt.store.local import reference
@@ -103,20 +104,21 @@ class Oracle:
     def create(self, spec, *, lazy=None, colocate_with=None):
         return Table(self, spec, self.lazy if lazy is None else lazy)
 
-    def pool(self, tables, bags):
+    def start(self, lookup):
+        tables, bags = lookup.tables, Bags(*lookup[1:5])
         *columns, width = accumulate((table.spec.dim for table in tables), initial=0)
         plan = SimpleNamespace(columns=array("q", columns), width=width)
         out = torch.empty((len(bags.offsets) - 1) // len(tables), width, dtype=tables[0].spec.dtype)
         winners = reference.pool(tables, plan, bags, out)
 
-        def pullback(gradient, wanted):
-            backward = Backward(bags, plan.columns, gradient.clone(), winners)
-            return [
-                Gradient(table, [(backward, at) for at, each in enumerate(tables) if each is table])
+        def backward(gradients, wanted):
+            record = Backward(bags, plan.columns, gradients[0].clone(), winners)
+            return {
+                table: Gradient(table, [(record, f) for f, t in enumerate(tables) if t is table])
                 for table in wanted
-            ]
+            }
 
-        return out, pullback
+        return SimpleNamespace(wait=lambda: [out], backward=backward)
 
     def update(self, rule, updates):
         reference.update(rule, [(update, update.gradient.parts) for update in updates])

@@ -6,9 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pmt
-from pmt.store.base import Bags, Rule, Spec, Update, wide_dtype
+from pmt.store.bags import Bags
+from pmt.store.base import Rule, Spec, Update, wide_dtype
 from pmt.store.init import Init, initial_rows
 from pmt.store.local import reference
+from tests.helpers import pool
 from tests.kernels.oracle import Oracle, initial_values
 
 STATE = {"sgd": [], "adagrad": [0], "rowwise_adagrad": [1], "adam": [0, 0]}
@@ -42,11 +44,11 @@ def run(store, seed, dtype, dims, rows, batch, longest, skew, mode, name, lazy_s
     offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
     ids = (torch.rand(int(offsets[-1]), dtype=torch.float64) ** skew * rows).long()
     weights = torch.randn(len(ids)).to(dtype) if mode == "weighted" else None
-    out, pullback = store.pool(
-        features, Bags(ids, offsets, weights, mode.replace("weighted", "sum"))
+    out, backward = pool(
+        store, features, Bags(ids, offsets, weights, mode.replace("weighted", "sum"))
     )
-    gradients = pullback(torch.randn(out.shape).to(dtype), tables)
-    gradients[0].accumulate(pullback(torch.randn(out.shape).to(dtype), tables[:1])[0])
+    gradients = backward(torch.randn(out.shape).to(dtype), tables)
+    gradients[0].accumulate(backward(torch.randn(out.shape).to(dtype), tables[:1])[0])
     for step in (1, 2):
         pairs = zip(tables, gradients, strict=True)
         updates = [Update(table, own, state[table], step, seed + step) for table, own in pairs]

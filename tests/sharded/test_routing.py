@@ -9,11 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pmt.errors import Error, ShardError
-from pmt.store.base import Bags, Rule, Spec, Update
+from pmt.store.bags import Bags
+from pmt.store.base import Rule, Spec, Update
 from pmt.store.host import Host
 from pmt.store.init import ZEROS, Init
 from pmt.store.sharded import Sharded, placement
 from pmt.trainers import restore
+from tests.helpers import pool
 from tests.ray_fixtures import in_process
 
 NORMAL = Init("normal", 0.0, 1.0, seed=7)
@@ -43,10 +45,10 @@ def random_bags(rows, batch, longest, mode="sum", weighted=False, dtype=torch.fl
 
 
 def train_step(store, tables, bags):
-    output, pullback = store.pool(tables, bags)
+    output, backward = pool(store, tables, bags)
     distinct = list(dict.fromkeys(tables))
     grad = torch.linspace(-1, 1, output.numel()).view_as(output).to(output.dtype)
-    gradients = pullback(grad, distinct)
+    gradients = backward(grad, distinct)
     store.update(SGD, [Update(*pair) for pair in zip(distinct, gradients, strict=True)])
     return output, gradients
 
@@ -65,7 +67,7 @@ def train_step(store, tables, bags):
     mode=st.sampled_from(["sum", "weighted", "mean", "max"]),
     same_node=st.lists(st.booleans(), min_size=4, max_size=4),
 )
-@mock.patch("pmt.store.sharded.lookup._MIN_SAVED_BYTES", 0)
+@mock.patch("pmt.store.sharded.routes._MIN_SAVED_BYTES", 0)
 def test_a_step_matches_host(shards, layout, uses, batch, longest, mode, same_node):
     uses = [use % len(layout) for use in uses]
     rows = [layout[use][0] for use in uses]
@@ -84,7 +86,7 @@ def test_a_step_matches_host(shards, layout, uses, batch, longest, mode, same_no
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_split_16_bit_tables_round_each_sum_once(dtype):
     bags = random_bags([500], 8, 60)
-    outputs = [s.pool([make(s, 500, 8, dtype)], bags)[0] for s in (Host(), in_process(3))]
+    outputs = [pool(s, [make(s, 500, 8, dtype)], bags)[0] for s in (Host(), in_process(3))]
     assert torch.equal(*outputs)
 
 
@@ -127,7 +129,7 @@ def test_rows_or_sums_travel_whichever_are_fewer(ids, rows_sent):
     store, dim = in_process(4), 1024
     table, links = make(store, 2000, dim), store.session.links
     before = links.bytes
-    store.pool([table], Bags(ids, torch.arange(101) * (len(ids) // 100)))
+    pool(store, [table], Bags(ids, torch.arange(101) * (len(ids) // 100)))
     assert (links.bytes - before) / (4 * dim) == pytest.approx(rows_sent, rel=0.05)
 
 
@@ -144,9 +146,9 @@ def test_so_do_those_of_a_whole_table(same_node, ids, rows_sent):
     store, dim = in_process(1, same_node=[same_node]), 1024
     table, links = make(store, 2000, dim), store.session.links
     bags, before = Bags(ids, torch.arange(101) * (len(ids) // 100)), links.bytes
-    output, _ = store.pool([table], bags)
+    output, _ = pool(store, [table], bags)
     assert (links.bytes - before) / (4 * dim) == pytest.approx(rows_sent, rel=0.05)
-    assert torch.equal(output, Host().pool([make(Host(), 2000, dim)], bags)[0])
+    assert torch.equal(output, pool(Host(), [make(Host(), 2000, dim)], bags)[0])
 
 
 def test_freed_tables_and_lookups_leave_the_shards():

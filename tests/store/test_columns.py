@@ -57,7 +57,7 @@ def test_freed_slots_are_reused_and_forget_their_rows(tmp_path, on_disk):
         assert_same(table(ids), weights)
         assert_same(optimizer.state[table.weight]["sum"][ids], sums)
         assert index.ids().tolist() == sorted(ids[sums[:, 0] > 0].tolist())
-    assert index.room < 300
+    assert index.capacity < 300
 
 
 CHANGES = {

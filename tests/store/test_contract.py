@@ -7,10 +7,12 @@ import torch
 import torch.nn.functional as F
 
 import pmt
-from pmt.store.base import Bags, Rule, Spec, Update
+from pmt.store.bags import Bags
+from pmt.store.base import Rule, Spec, Update
 from pmt.store.blocks import as_tensor
 from pmt.store.init import ZEROS, Init
-from tests.helpers import UvmOnCpu, random_bags
+from pmt.store.lookup import Lookup
+from tests.helpers import UvmOnCpu, pool, random_bags
 from tests.kernels.oracle import Oracle, initial_values
 from tests.ray_fixtures import in_process
 
@@ -62,8 +64,8 @@ def check(table, expected, **tolerances):
 
 def gradient_of(store, table, ids):
     """A gradient of ones for each id."""
-    out, pullback = store.pool([table], Bags(ids, torch.arange(len(ids) + 1)))
-    return pullback(torch.ones_like(out), [table])[0]
+    out, backward = pool(store, [table], Bags(ids, torch.arange(len(ids) + 1)))
+    return backward(torch.ones_like(out), [table])[0]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.bool])
@@ -96,7 +98,7 @@ def test_initial_values_do_not_depend_on_the_store(store, init, dtype):
     host.fill(init)
     check(table, initial_values(init, ALL, DIM, dtype))
     check(table, host.read(ALL), rtol=0, atol=0)  # the formula leaves the last bit open
-    pooled, _ = store.pool([table], Bags(torch.arange(ROWS), torch.arange(ROWS + 1)))
+    pooled, _ = pool(store, [table], Bags(torch.arange(ROWS), torch.arange(ROWS + 1)))
     assert torch.equal(pooled.cpu(), host.read(ALL))
 
 
@@ -104,7 +106,7 @@ def test_a_lazy_table_holds_only_what_was_written(store):
     table = store.create(Spec(2**48, DIM, torch.float32), lazy=True)
     table.fill(NORMAL)
     ids = torch.tensor([2**48 - 1, 5, 2**33])
-    store.pool([table], Bags(ids, torch.tensor([0, 3])))
+    pool(store, [table], Bags(ids, torch.tensor([0, 3])))
     before = table.read(ids).cpu()
     assert len(table.written()) == 0
 
@@ -114,6 +116,44 @@ def test_a_lazy_table_holds_only_what_was_written(store):
     assert torch.equal(table.read(ids).cpu(), torch.cat([before[:2] - 1, torch.full((1, DIM), 2)]))
     table.fill(ZEROS)
     assert table.sparse and sum(shard.bytes for shard in store.stats(table, None)) == 0
+
+
+@pytest.mark.parametrize("padding", [None, 3])
+def test_rows_of_features_that_differ_in_length_match_torch(store, padding):
+    (a, plain_a), (b, plain_b) = filled(store), filled(store, rows=40, dim=17)
+    plain, lengths = [plain_a.requires_grad_(), plain_b.requires_grad_(), plain_a], [9, 0, 4]
+    ids = torch.tensor([3, 1, 1, 0, 3, 2, 4, 3, 1, 1, 3, 5, 0])
+    expected = [F.embedding(*pair, padding) for pair in zip(ids.split(lengths), plain, strict=True)]
+    forward = store.start(Lookup([a, b, a], ids, lengths=lengths, padding_idx=padding))
+    torch.testing.assert_close([rows.cpu() for rows in forward.wait()], expected)
+
+    upstream = [torch.randn_like(rows) for rows in expected]
+    torch.autograd.backward(expected, upstream)
+    gradients = forward.backward(upstream, [a, b])
+    check(gradients[a], plain_a.grad)
+    check(gradients[b], plain_b.grad)
+    assert forward.backward([None, upstream[1], None], [a]) == {}
+
+
+def test_ids_may_be_stacked_by_feature_or_have_a_bag_in_each_row(store):
+    (table, plain), ids = filled(store), torch.tensor([[3, 1, 1], [0, 2, 3]])
+    stacked = store.start(Lookup([table, table], ids)).wait()
+    torch.testing.assert_close(torch.stack(stacked).cpu(), plain[ids])
+    [pooled] = store.start(Lookup([table], ids, mode="mean", padding_idx=1)).wait()
+    torch.testing.assert_close(pooled.cpu(), F.embedding_bag(ids, plain, padding_idx=1))
+
+
+@pytest.mark.parametrize("mode", ["rows", "sum"])
+def test_a_lookup_has_the_ids_and_rows_of_its_start_whenever_it_is_awaited(store, mode):
+    (table, plain), ids = filled(store), torch.tensor([[3], [1]])
+    first = store.start(Lookup([table], ids, mode=mode))
+    with pytest.raises(IndexError, match=f"id {ROWS} is out of range"):
+        store.start(Lookup([table], ids + ROWS - 3, mode=mode))
+    table.write(ids[:, 0], torch.ones(2, DIM))
+    second = store.start(Lookup([table], ids, mode=mode))
+    ids.zero_()
+    assert second.wait()[0].eq(1).all()
+    torch.testing.assert_close(first.wait()[0].cpu().view(2, DIM), plain[[3, 1]])
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean", "max", "weighted"])
@@ -129,12 +169,12 @@ def test_pooling_and_its_gradient_match_torch(store, mode):
         ],
         dim=1,
     )
-    out, pullback = store.pool(tables, Bags(ids, offsets, weights, mode))
+    out, backward = pool(store, tables, Bags(ids, offsets, weights, mode))
     torch.testing.assert_close(out.cpu(), expected)
 
     upstream = torch.randn_like(expected)
     expected.backward(upstream)
-    gradients = [*pullback(upstream, [b, a]), *pullback(upstream, [a])]
+    gradients = [*backward(upstream, [b, a]), *backward(upstream, [a])]
     upstream.zero_()
     for gradient, table, weight in zip(
         gradients, [b, a, a], [plain_b, plain_a, plain_a], strict=True
@@ -185,8 +225,8 @@ def test_an_update_follows_its_formula_in_the_rows_that_were_used(
     for step in (1, 2):
         ids = torch.randint(0, ROWS - 1, (30,))
         upstream = torch.randint(-8, 9, (30, DIM)).to(dtype) / 4  # whose sums are exact
-        _, pullback = store.pool([table], Bags(ids, torch.arange(31)))
-        [gradient] = pullback(upstream, [table])
+        _, backward = pool(store, [table], Bags(ids, torch.arange(31)))
+        [gradient] = backward(upstream, [table])
         if read_first:
             gradient.written()
         store.update(rule, [Update(table, gradient, state, step)])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import struct
 import subprocess
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -17,6 +16,7 @@ from pmt.errors import Error
 from pmt.store.base import Rule, Spec
 from pmt.store.gpu import toolchain
 from pmt.store.transfer import moved
+from pmt_triton.update import pack_table
 
 TILE = 512  # values, which give each thread of four warps one 16-byte load of float32
 _MAX_DIM = 1 << 16  # a program holds whole rows
@@ -27,39 +27,44 @@ def triton_dtype(dtype: torch.dtype) -> Any:
     return getattr(tl, str(dtype).removeprefix("torch."))
 
 
-def tiling(dim: int, dtype: torch.dtype, places: Iterable[int]) -> dict[str, Any]:
-    """A kernel's options for rows of a width. `places` are its matrices' addresses and strides."""
+def tiling(dim: int, dtype: torch.dtype, addresses: Iterable[int]) -> dict[str, Any]:
+    """A kernel's options for rows of a width. `addresses` includes the matrices' strides."""
     if dim > _MAX_DIM:
         raise Error(f"on a GPU, a table has at most {_MAX_DIM:,} columns, not {dim:,}")
     block = 1 << (dim - 1).bit_length()
     return {
         "DTYPE": triton_dtype(dtype),
         "DIM": dim,
-        "ALIGN": math.gcd(16, dim * dtype.itemsize, *places),
+        "ALIGN": math.gcd(16, dim * dtype.itemsize, *addresses),
         "ROWS": max(1, TILE // block),
         "num_warps": min(max(4, block // 128), _MAX_WARPS),
     }
 
 
 def table_record(
-    rule: Rule,
-    key: int,
-    spec: Spec,
-    step: int,
-    seed: int,
-    rows: int = 0,
-    one: int = 0,
-    two: int = 0,
-) -> tuple[float, ...]:
-    """The fields of a TABLE record."""
-    decay = rule.weight_decay, 1 - rule.lr * rule.weight_decay
-    settings = rule.rate(step), rule.eps, *decay, 1 - rule.beta1, 1 - rule.beta2
-    return key, rows, one, two, seed, spec.first, spec.step, *settings
+    rule: Rule, key: int, spec: Spec, step: int, seed: int, addresses: Sequence[int] = ()
+) -> bytes:
+    """Describe a table to the update kernels. `addresses` are those of its rows and its state."""
+    rows, state, state2, *_ = *addresses, 0, 0, 0
+    return pack_table(
+        first_key=key,
+        rows=rows,
+        state=state,
+        state2=state2,
+        seed=seed,
+        first=spec.first,
+        step=spec.step,
+        rate=rule.rate(step),
+        eps=rule.eps,
+        decay=rule.weight_decay,
+        kept=1 - rule.lr * rule.weight_decay,
+        blend=1 - rule.beta1,
+        blend2=1 - rule.beta2,
+    )
 
 
-def upload(format: str, records: Sequence[Sequence[float]], device: torch.device) -> Tensor:
-    data = bytearray().join([struct.pack(format, *record) for record in records])
-    return moved(torch.frombuffer(data, dtype=torch.int64), device)
+def upload(records: Sequence[bytes], device: torch.device) -> Tensor:
+    return moved(torch.frombuffer(bytearray().join(records), dtype=torch.int64), device)
 
 
 def launch(kernel: Any, device: torch.device, count: int, *args: Any, **options: Any) -> None:
@@ -75,9 +80,7 @@ def launch(kernel: Any, device: torch.device, count: int, *args: Any, **options:
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
             kernel[(-(-count // options["ROWS"]),)](*numbers, **options)
     except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
-        if (
-            advice := toolchain.missing()
-        ):  # Triton's cache had some of its modules, but not this one
+        if advice := toolchain.missing():  # Triton's cache had some modules, but not this one
             raise Error(f"a table on a GPU {advice}") from error
         raise
 

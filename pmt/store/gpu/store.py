@@ -69,7 +69,7 @@ class DeviceStore(LocalStore):
 
     def _engine(self, format: Format | None) -> ModuleType:
         try:
-            return importlib.import_module("pmt.store.gpu.engine")
+            return importlib.import_module("pmt.store.gpu.backend")
         except (ImportError, AttributeError) as error:  # an older Triton lacks some names
             raise Error(f"pmt.{type(self).__name__} needs Triton 3.6 or later: {error}") from error
 
@@ -78,6 +78,16 @@ class Gpu(DeviceStore):
     """Keeps rows, and their optimizer state, in the memory of a GPU.
 
     Lookups and updates run there, so give it ids that are on the same device.
+
+    Args:
+        device: The CUDA device.
+
+    Raises:
+        pmt.Error: If CUDA, Triton or a C compiler is missing. Making a table raises it if the
+            table does not fit.
+
+    Example:
+        >>> items = pmt.Embedding(10**6, 64, storage=pmt.Gpu("cuda:0"))  # doctest: +SKIP
     """
 
     def __repr__(self) -> str:

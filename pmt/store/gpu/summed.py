@@ -41,7 +41,7 @@ def of_table(rule: Rule, job: Any) -> Summed:
             whole.write(run, gradient.read(run))
         return of_table(rule, job._replace(gradient=whole))
     ids, column = gradient.written(), gradient.column
-    matrix = column.matrix(column.index.room) if len(ids) else gradient.read(ids)
+    matrix = column.matrix(column.index.capacity) if len(ids) else gradient.read(ids)
     if rule.moves_held:
         ids = torch.cat([ids, job.state[0].written()]).unique()
     return Summed(ids, column.index.find(ids), matrix)
@@ -69,7 +69,7 @@ def prepare(rule: Rule, job: Any, summed: Summed) -> Callable[[], None]:
 
     on_host = ids, sources, slots.get(0), slots.get(1)
     arrays = [moved(x, device) if isinstance(x, Tensor) else None for x in on_host]
-    record = upload(updating.TABLE, [table_record(rule, 0, table.spec, job.step, job.seed)], device)
+    record = upload([table_record(rule, 0, table.spec, job.step, job.seed)], device)
     options = tiling(table.spec.dim, table.spec.dtype, [address(matrix)]) | {
         "RULE": rule.name,
         "STORED": triton_dtype(table.spec.dtype),
@@ -88,7 +88,7 @@ def prepare(rule: Rule, job: Any, summed: Summed) -> Callable[[], None]:
         given = record, len(ids), *arrays, matrix, *addresses
         launch(updating.update_rows, device, len(ids), *given, **options)
         for steps in job.usage[:1]:
-            steps.column.matrix(steps.column.index.room).index_fill_(0, arrays[2], job.step)
+            steps.column.matrix(steps.column.index.capacity).index_fill_(0, arrays[2], job.step)
         if count_waiting:
             count_waiting()
 

@@ -11,22 +11,16 @@ import torch
 from torch import Tensor
 
 from pmt.internals import copy_on_write, read_address
-from pmt.store.base import CPU, Bags
+from pmt.store.bags import Bags, one_per_bag
+from pmt.store.base import CPU
 from pmt.store.transfer import moved
 from pmt_kernels import copying, records, terms
 
 MODES = {"sum": records.SUM, "mean": records.MEAN, "max": records.MAX}
 
 _ONE_FEATURE = array("q", [0])
-_COPIED_AT_ONCE = 64 << 10  # bytes, which take less time to copy than to share
-_MAX_SHARED = 64 << 20  # bytes of storage that a small part of it may keep alive
-
-
-@functools.lru_cache(maxsize=8)
-def one_per_bag(count: int) -> Tensor:
-    """The offsets of so many bags of one id. They are shared, and must not be written."""
-    with torch.inference_mode(False):
-        return torch.arange(count + 1, device="cpu")
+_COPIED_AT_ONCE = 64 << 10  # bytes; up to here, a copy is faster than copy-on-write
+_MAX_SHARED = 64 << 20  # bytes of a storage that a small view of it may keep alive
 
 
 class Backward:
@@ -68,7 +62,7 @@ class Backward:
 
     @classmethod
     def of_rows(cls, ids: Tensor, gradient: Tensor) -> Backward:
-        """With a row for each of some contiguous ids, which nothing may write any more."""
+        """One gradient row for each id. Both tensors are kept, so nothing may write them again."""
         return cls(Bags(ids, one_per_bag(ids.numel())), _ONE_FEATURE, gradient)
 
     def divided(self, by: int) -> Backward:
@@ -95,13 +89,13 @@ def count_ids(parts: Sequence[Part]) -> int:
 
 
 def ids_of(parts: Sequence[Part]) -> Tensor:
-    """On the CPU."""
+    """All the parts' ids, with repeats, on the CPU."""
     ids = [moved(backward.ids(feature), CPU) for backward, feature in parts]
     return ids[0] if len(ids) == 1 else torch.cat(ids)
 
 
-def snapshot(tensor: Tensor) -> Tensor:
-    """A matrix that later writes to `tensor` do not reach. Its last stride is 1.
+def cheap_copy(tensor: Tensor) -> Tensor:
+    """A copy of a matrix, with a last stride of 1.
 
     Where it can, torch shares the memory until either side writes, which hardly ever happens.
     Read it by `address`: `data_ptr` and `numpy` count as writes, and so make the copy.

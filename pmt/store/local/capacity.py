@@ -1,4 +1,4 @@
-"""Making room for a step in lazy tables, which changes no value. The caller has locked them."""
+"""The first phase of a step: growing lazy tables, which changes no value. They are locked."""
 
 from __future__ import annotations
 
@@ -25,14 +25,14 @@ def rows_of(gradient: Table) -> Tensor | range:
 
 
 def reserve(rule: Rule, updates: Sequence[Any]) -> None:
-    """Do all that can fail, for want of room or of the right to write."""
+    """Do all that can fail in a step: allocate memory, and check that this process may write."""
     for update in updates:
         for each in update.changed:
             each.column.before_write()
         if rule.moves_held and update.table.lazy:
             update.table.hold(update.state[0].written())
         if update.grows:
-            _make_room(rule, update, _lay_out(update))
+            _grow(rule, update, _lay_out(update))
     for update in updates:
         for each in (*update.state, *update.usage[:1]):
             if each.lazy and each.column.joined() not in (None, update.table.column):
@@ -40,16 +40,16 @@ def reserve(rule: Rule, updates: Sequence[Any]) -> None:
 
 
 def advance_clocks(updates: Sequence[Any]) -> None:
-    """After a step: a row that is written before the next one is as old as this step."""
+    """After a step: rows that are written before the next one will have this as their last step."""
     for update in updates:
         if update.usage:
             update.usage[0].column.clock = update.step
 
 
 def _lay_out(update: Any) -> list[LazyTable]:
-    """Put the ages on the weight's index, and all of the state on that or on one other.
+    """Arrange the indexes as the kernel needs them, and give one table for each index.
 
-    It gives one table for each of those indexes.
+    The last steps share the weight's index. All of the state shares either that or one other.
     """
     weight, state = update.table, [each for each in update.state if each.lazy]
     for each in state:
@@ -65,7 +65,7 @@ def _lay_out(update: Any) -> list[LazyTable]:
     return [weight] * weight.lazy + apart
 
 
-def _make_room(rule: Rule, update: Any, tables: list[LazyTable]) -> None:
+def _grow(rule: Rule, update: Any, tables: list[LazyTable]) -> None:
     gradient, counters = update.gradient, update.usage[1:]
     for each in counters:
         if not isinstance(each.column, Counters):

@@ -1,8 +1,8 @@
-"""Where a local table's rows are: in the slots of a column, which an index may map ids to.
+"""The memory of a local table: a column with one row in each slot, and an index from ids to slots.
 
-A lazy weight and its optimizer state are columns of one index, so that a step finds a row once.
-That index has the rows which the weight holds, so state for any other row needs one of its own.
-Each column has memory of its own. Slots that no id has hold zeros in every column.
+A lazy weight and its optimizer state are columns of one index, so that a step hashes an id once.
+That index has exactly the weight's rows, so state that has other rows needs an index of its own.
+Each column has its own memory. Unused slots hold zeros in every column.
 
 Callers hold the lock of a table that has the column.
 """
@@ -28,7 +28,7 @@ from pmt.store.local.memory import SMALL, Memory, Ram
 from pmt_kernels import index as hashed
 from pmt_kernels import random, records, rows, threads
 
-NO_ROOM = (Error, OSError, MemoryError, torch.OutOfMemoryError)
+OUT_OF_SPACE = (Error, OSError, MemoryError, torch.OutOfMemoryError)
 
 _DISTRIBUTIONS = {
     "constant": records.CONSTANT,
@@ -138,8 +138,8 @@ class LazyColumn(Column):
         super().__init__(spec, None, index or Index(spec.rows))
         self.allocate = allocate
         self.identity = object()  # tells its marks from those of the index's other columns
-        if self.index.room:
-            self.grow(self.index.room)
+        if self.index.capacity:
+            self.grow(self.index.capacity)
         self.set_init(init)
         self.index.columns.add(self)
 
@@ -175,7 +175,7 @@ class LazyColumn(Column):
             return initial_rows(self.spec, self.init, ids)
         ids = as_tensor(ids)
         self.read_ahead(ids)
-        slots, held = self.index.find(ids), self.matrix(self.index.room)
+        slots, held = self.index.find(ids), self.matrix(self.index.capacity)
         out = held.index_select(0, slots.clamp(min=0).to(held.device))
         self.after_read()
         if (unwritten := slots < 0).any():
@@ -194,7 +194,7 @@ class LazyColumn(Column):
             self.put(slots, rows)
 
     def put(self, slots: Tensor, rows: Tensor) -> None:
-        held = self.matrix(self.index.room)
+        held = self.matrix(self.index.capacity)
         held.index_copy_(0, slots.to(held.device), rows.detach().to(held.device))
 
 
@@ -206,7 +206,7 @@ class Index:
 
     def __init__(self, rows: int) -> None:
         self.columns: weakref.WeakSet[LazyColumn] = weakref.WeakSet()
-        self.room = 0  # the number of ids that the entries and every column can take
+        self.capacity = 0  # the number of ids that the entries and every column can take
         self.journal: Journal | None = None
         self._rows = rows
         self._entries, self._vacant = np.zeros((2, 2), np.int64), np.empty(0, np.int64)
@@ -222,12 +222,14 @@ class Index:
 
     def mark(self, name: Hashable) -> None:
         if self.journal is None:
-            _published(self, lambda: setattr(self, "journal", Journal(self.room, self.has_slots)))
+            _published(
+                self, lambda: setattr(self, "journal", Journal(self.capacity, self.has_slots))
+            )
         assert self.journal is not None
         self.journal.mark(name)
 
     def forget_marks(self) -> None:
-        """For a change that the journal would not see."""
+        """Drop the journal, before a change that it would not record."""
         if self.journal is not None:
             _published(self, lambda: setattr(self, "journal", None))
 
@@ -261,10 +263,10 @@ class Index:
         return torch.from_numpy(slots)
 
     def fits(self, more: int) -> bool:
-        return min(self.count + more, self._rows) <= self.room
+        return min(self.count + more, self._rows) <= self.capacity
 
     def reserve(self, more: int) -> None:
-        """Make room for that many more ids, or raise one of `NO_ROOM` and lose nothing."""
+        """Make room for that many more ids, or raise one of `OUT_OF_SPACE` and lose nothing."""
         if self.fits(more):
             return
         needed = min(self.count + more, self._rows)
@@ -276,12 +278,12 @@ class Index:
         indexed = int(self.max_load * len(self._entries))
         ample = min(needed + needed // 4, self._rows) if self.count else needed
         try:
-            room = min(indexed, *(column.grow(ample) for column in self.columns))
-        except NO_ROOM:
-            room = min(indexed, *(column.grow(needed) for column in self.columns))
+            capacity = min(indexed, *(column.grow(ample) for column in self.columns))
+        except OUT_OF_SPACE:
+            capacity = min(indexed, *(column.grow(needed) for column in self.columns))
         if self.journal is not None:
-            self.journal.fit(room)
-        self.room = room
+            self.journal.fit(capacity)
+        self.capacity = capacity
 
     def before_write(self) -> None:
         for column in self.columns:
@@ -322,13 +324,13 @@ class Index:
             self.journal.note_removal(ids, slots)
         hashed.remove(self.address, ids.numpy())
         for column in self.columns if self.has_slots else ():
-            held = column.matrix(self.room)
+            held = column.matrix(self.capacity)
             held.index_fill_(0, slots.to(held.device), 0)
         return len(ids)
 
 
 def _published(owner: Column | Index, change: Callable[[], None]) -> None:
-    """Make a change and tell the kernels, wherever an interruption lands."""
+    """Make a change and update the kernels' record of it, even if Ctrl-C comes between the two."""
     try:
         change()
         owner.publish()

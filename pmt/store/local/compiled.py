@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pmt.store.base import Bags, Rule, wide_dtype
+from pmt.store.bags import Bags
+from pmt.store.base import Rule, wide_dtype
 from pmt.store.local.backward import MODES, Part, address
 from pmt.store.local.plan import Plan
 from pmt_kernels import compiler, rules, threads

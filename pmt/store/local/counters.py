@@ -1,4 +1,4 @@
-"""A lazy column of whole numbers that are kept in its index, so that each takes only its entry."""
+"""Admission counters. They are stored in the hash index itself, so each takes only its entry."""
 
 from __future__ import annotations
 

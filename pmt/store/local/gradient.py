@@ -31,10 +31,15 @@ class Gradient(LazyTable):
     _sum: LazyColumn | None = None
 
     def __init__(
-        self, store: Store, spec: Spec, allocate: Callable[[int], Memory], label: str | None = None
+        self,
+        store: Store,
+        spec: Spec,
+        allocate: Callable[[int], Memory],
+        label: str | None = None,
+        parts: tuple[Part, ...] = (),
     ) -> None:
         self.store, self.spec, self.label = store, spec, label
-        self._allocate, self.parts = allocate, ()
+        self._allocate, self.parts = allocate, parts
 
     @property  # type: ignore[override]
     def column(self) -> LazyColumn:

@@ -1,7 +1,7 @@
-"""Which ids of a lazy table have been written or removed since some marks.
+"""A log of the ids that were written to or removed from a lazy table, for deltas.
 
-It begins with the first mark. Its size is bounded by the table's, so old marks are forgotten when
-the changes since them would cost as much to list as the table itself.
+A mark is a named position in the log, which starts at the first mark. Its size is bounded by the
+table's, so an old mark is forgotten once the changes since then are as many as the table's rows.
 """
 
 from __future__ import annotations
@@ -22,20 +22,20 @@ _MAX_MARKS = 4096
 class Journal:
     """Callers hold the lock of its table."""
 
-    def __init__(self, room: int, slots: bool) -> None:
-        """`room` is the number of ids that the table can take, each in a slot or not."""
+    def __init__(self, capacity: int, slots: bool) -> None:
+        """`capacity` is the number of ids that the table can take, each in a slot or not."""
         self._record = np.zeros(1, journal.JOURNAL)
         self.address, self._length = self._record.ctypes.data, self._record["length"]
         self._log, self._stamps, self._slots = np.empty(0, np.int64), np.zeros(0, np.int32), slots
         self._marks: dict[Hashable, int] = {}  # positions in the log, oldest first
-        self.fit(room)
+        self.fit(capacity)
 
-    def fit(self, room: int) -> None:
-        """Pages that the log does not reach take no memory."""
-        capacity = 2 * room + _MIN_CAPACITY
-        if capacity <= len(self._log):
+    def fit(self, capacity: int) -> None:
+        """Grow with the table. The log's pages take memory only once they are written."""
+        size = 2 * capacity + _MIN_CAPACITY
+        if size <= len(self._log):
             return
-        log, stamps = np.empty(capacity, np.int64), np.zeros(room * self._slots, np.int32)
+        log, stamps = np.empty(size, np.int64), np.zeros(capacity * self._slots, np.int32)
 
         def move() -> None:
             self._restart_if_overflowed()
@@ -43,7 +43,7 @@ class Journal:
             stamps[: len(self._stamps)] = self._stamps
             self._log, self._stamps, record = log, stamps, self._record
             record["log"], record["stamps"] = log.ctypes.data, stamps.ctypes.data
-            record["capacity"] = capacity
+            record["capacity"] = size
 
         uninterrupted(move)
 

@@ -1,4 +1,4 @@
-"""The bytes behind a local table, and host RAM as their plainest source."""
+"""The kinds of memory that can hold a local table's rows."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
-SMALL = 256 << 10  # bytes, which the heap gives sooner than fresh pages would be faulted in
+SMALL = 256 << 10  # bytes; up to here, the heap is faster than faulting in fresh pages
 
 
 class Memory(ABC):

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pmt.store.base import CPU, Bags, Rule, Table, Update, wide_dtype
+from pmt.store.bags import Bags
+from pmt.store.base import CPU, Rule, Table, Update, wide_dtype
 from pmt.store.blocks import as_tensor, split
 from pmt.store.init import row_keys
 from pmt.store.local.backward import Part, ids_of

@@ -15,16 +15,19 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from pmt.store.base import CPU, Bags, Pullback, Rule, Spec, Stats, Store, Table
+from pmt.store.bags import Bags
+from pmt.store.base import CPU, Rule, Spec, Stats, Store, Table
 from pmt.store.blocks import as_tensor, split
 from pmt.store.local import compiled, reference
-from pmt.store.local.backward import Backward, Part, ids_of, snapshot
+from pmt.store.local.backward import Backward, Part, ids_of
 from pmt.store.local.capacity import advance_clocks, reserve, rows_of
+from pmt.store.local.forward import Gather, Pooled
 from pmt.store.local.gradient import Gradient
 from pmt.store.local.memory import SMALL, Heap, Memory, Ram
 from pmt.store.local.plan import Plan, gap, plan_for
 from pmt.store.local.table import DenseTable, LazyTable
 from pmt.store.locks import locked
+from pmt.store.lookup import Forward, Lookup
 from pmt.store.transfer import buffer_for, moved, send
 from pmt_kernels.rows import Format
 
@@ -78,54 +81,37 @@ class LocalStore(Store):
         table.label = colocate_with.label if colocate_with else None
         return table
 
-    def pool(
-        self, tables: Sequence[Any], bags: Bags, device: torch.device = CPU
-    ) -> tuple[Tensor, Pullback]:
+    def start(self, lookup: Lookup[Table]) -> Forward[Table]:
+        tables = lookup.tables
+        if lookup.mode == "rows" and len(tables) == 1 and Gather.serves(tables[0], lookup.ids):
+            return Gather(lookup)
+        return super().start(lookup)
+
+    def pool(self, tables: Sequence[Any], bags: Bags, device: torch.device) -> Pooled:
         shape = (bags.offsets.numel() - 1) // len(tables), sum([t.spec.dim for t in tables])
         if self.device == CPU != device:
             out = buffer_for(device, shape, tables[0].spec.dtype)
-            pullback = self.pool_into(out, tables, bags, copies=True)
-            return send(out, device), pullback
-        out = torch.empty(shape, dtype=tables[0].spec.dtype, device=self.device)
-        pullback = self.pool_into(out, tables, bags.to(self.device), copies=True)
-        return moved(out, device), pullback
+            pooled = self.pool_into(out, tables, bags)
+            pooled.output = send(out, device)
+        else:
+            out = torch.empty(shape, dtype=tables[0].spec.dtype, device=self.device)
+            pooled = self.pool_into(out, tables, bags.to(self.device))
+            pooled.output = moved(out, device)
+        pooled.copies_gradient = True
+        return pooled
 
-    def pool_into(
-        self, out: Tensor, features: Sequence[Any], bags: Bags, *, copies: bool = False
-    ) -> Pullback:
+    def pool_into(self, out: Tensor, features: Sequence[Any], bags: Bags) -> Pooled:
         """Like `pool`, but write to a contiguous matrix, which several stores may fill together.
 
-        A number in place of a table leaves out a feature of that width. Unless the pullback
-        `copies` the gradient that it is given, nothing may write to that any more.
+        A number in place of a table leaves out a feature of that width. The gradient that is later
+        given to `backward` is kept without a copy, so nothing may write to it any more.
         """
         tables = [table for table in features if type(table) is not int]
         plan, winners = locked(tables, self._pool, features, bags, out)
+        return Pooled(self, features, bags, plan.columns, winners)
 
-        def pullback(gradient: Tensor, wanted: Sequence[Table]) -> list[Table]:
-            kept = moved(gradient, self.device)
-            if copies and kept is gradient:
-                kept = snapshot(gradient)
-            backward, allocate = (
-                Backward(bags, plan.columns, kept, winners),
-                self._allocate_gradient,
-            )
-            results: dict[Table, Any] = {
-                t: Gradient(self, t.spec, allocate, t.label) for t in wanted
-            }
-            for feature, table in enumerate(features):
-                if table in results:
-                    results[table].parts += ((backward, feature),)
-            return list(results.values())
-
-        return pullback
-
-    def gradient_of_rows(self, table: Table, ids: Tensor, rows: Tensor) -> Table:
-        return self.gradient_of(table, [(Backward.of_rows(ids, snapshot(rows)), 0)])
-
-    def gradient_of(self, table: Table, parts: Iterable[Part]) -> Gradient:
-        gradient = Gradient(self, table.spec, self._allocate_gradient, table.label)
-        gradient.parts = tuple(parts)
-        return gradient
+    def gradient_of(self, table: Table, parts: Iterable[Part] = ()) -> Gradient:
+        return Gradient(self, table.spec, self._allocate_gradient, table.label, tuple(parts))
 
     def _pool(self, features: Sequence[Any], bags: Bags, out: Tensor) -> tuple[Plan, Tensor | None]:
         plan = plan_for(

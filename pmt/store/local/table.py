@@ -14,7 +14,7 @@ from pmt.errors import Error
 from pmt.store.base import ADD, Ids, Spec, Store, Table, Update
 from pmt.store.blocks import as_tensor, split
 from pmt.store.init import ZEROS, Init
-from pmt.store.local.columns import NO_ROOM, Column, Index, LazyColumn, initial_rows
+from pmt.store.local.columns import OUT_OF_SPACE, Column, Index, LazyColumn, initial_rows
 from pmt.store.local.counters import Counters
 from pmt.store.local.memory import Borrowed, Memory
 from pmt.store.locks import Lockable, locked, locking
@@ -128,7 +128,7 @@ class LazyTable(LocalTable):
         """Make room for that many more rows. The caller holds the lock."""
         try:
             self.column.index.reserve(more)
-        except NO_ROOM as error:
+        except OUT_OF_SPACE as error:
             raise self._full(self.column.index.count + more, error) from error
 
     def _full(self, rows: int, cause: Exception) -> Error:
@@ -212,7 +212,7 @@ class LazyTable(LocalTable):
             self.share_index(apart)
 
     def share_index(self, other: LazyTable) -> None:
-        """Join other state, which gains this one's rows. The caller holds the lock."""
+        """Move to another table's index, which gains this one's ids. The caller holds the lock."""
         if self.column.index is not other.column.index:
             other.hold(self.column.index.ids())
             self._move_to(other.column.index, self.column.read)
@@ -223,8 +223,8 @@ class LazyTable(LocalTable):
         """Become a column of another index, with `values(ids)` for all the ids that it has."""
         try:
             new = LazyColumn(self.spec, self.init, self.column.allocate, index)
-        except NO_ROOM as error:
-            raise self._full(index.room, error) from error
+        except OUT_OF_SPACE as error:
+            raise self._full(index.capacity, error) from error
         for ids in map(as_tensor, split(index.ids(), self.spec.dim)):
             new.put(index.find(ids), values(ids))
         new.weight = None if weight is None else weakref.ref(weight)

@@ -22,6 +22,9 @@ T = TypeVar("T")
 Calls = Sequence[tuple[int, Call]]
 """Calls, each with the number of the shard that is to run it."""
 
+Inbox = dict[int, Any]
+"""Replies that have been received, by shard."""
+
 _LOST = "The tables cannot be used until pmt.load restores them from a checkpoint"
 
 
@@ -81,7 +84,8 @@ class Session:
         self.freed: list[list[int]] = [[] for _ in self.shards]  # keys, for the next message
         self._deferred: list[list[Call]] = [[] for _ in self.shards]
         self._locks = [Lockable() for _ in self.shards]
-        self._unanswered: set[int] = set()
+        # The shards that owe a reply. One to a call from `start` is kept in that call's inbox.
+        self._unanswered: dict[int, Inbox | None] = {}
         self._pid = os.getpid()
 
     def check(self) -> None:
@@ -143,6 +147,19 @@ class Session:
 
         return self._holding(shards, converse)
 
+    def start(self, calls: Calls) -> Callable[[], list[Any]]:
+        """Send calls, and return what waits for their results. Other calls may come between."""
+        grouped, order = by_shard(calls), [shard for shard, _ in calls]
+        messages, inbox = {shard: (list[Call](), own) for shard, own in grouped.items()}, Inbox()
+        self._holding(grouped, lambda: self._send(messages, inbox))
+
+        def wait() -> list[Any]:
+            self._holding(set(order), lambda: self._collect(set(order) - inbox.keys()))
+            replies = _results(inbox)
+            return [next(replies[shard]) for shard in order]
+
+        return wait
+
     def flush(self) -> None:
         """Wait until the shards have run all that was deferred or posted."""
         self.call([], flush=True)
@@ -156,7 +173,9 @@ class Session:
         self.check()
         return locked([self._locks[shard] for shard in shards], action)
 
-    def _send(self, messages: dict[int, tuple[list[Call], list[Call]]]) -> None:
+    def _send(
+        self, messages: dict[int, tuple[list[Call], list[Call]]], inbox: Inbox | None = None
+    ) -> None:
         self._collect(messages)
         # Pickle every message first, so that if one cannot be pickled, no shard gets its own.
         parcels = {}
@@ -169,7 +188,7 @@ class Session:
         def send() -> None:
             for shard, (parcel, taken, freed) in parcels.items():
                 self.links.send(shard, parcel)
-                self._unanswered.add(shard)
+                self._unanswered[shard] = inbox
                 del self._deferred[shard][:taken], self.freed[shard][:freed]
 
         self._indivisibly(send)
@@ -184,15 +203,11 @@ class Session:
         except ShardError as error:
             self.lose(error)
             raise ShardError(self.loss) from error.__cause__
-        replies = self._indivisibly(lambda: self._receive(expected))
-        for reply in replies.values():
-            if isinstance(reply, Failure):
-                raise reply.error
-        return {shard: iter(reply) for shard, reply in replies.items()}
+        return _results(self._indivisibly(lambda: self._receive(expected)))
 
-    def _receive(self, shards: list[int]) -> dict[int, Any]:
+    def _receive(self, shards: list[int]) -> Inbox:
+        """Put replies in their inboxes, and give those that the caller has to deal with."""
         replies = {shard: self.links.receive(shard).load() for shard in shards}
-        self._unanswered.difference_update(shards)
         for shard, reply in replies.items():
             if isinstance(reply, Failure):
                 where = self.links.describe(shard)
@@ -201,6 +216,9 @@ class Session:
                     self.loss = self.loss or str(reply.error)
                 elif reply.deferred:
                     self.lose(f"{where} fell out of step through {reply.error!r}")
+        for shard in shards:
+            if (inbox := self._unanswered.pop(shard)) is not None:
+                inbox[shard] = replies[shard] if self.loss else replies.pop(shard)
         return replies
 
     def _indivisibly(self, action: Callable[[], T]) -> T:
@@ -228,6 +246,13 @@ class Handle:
     def __del__(self) -> None:
         for shard in self.shards:
             self.session.freed[shard].append(self.key)
+
+
+def _results(replies: Inbox) -> dict[int, Iterator[Any]]:
+    for reply in replies.values():
+        if isinstance(reply, Failure):
+            raise reply.error
+    return {shard: iter(reply) for shard, reply in replies.items()}
 
 
 def by_shard(calls: Calls) -> dict[int, list[Call]]:

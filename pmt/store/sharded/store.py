@@ -9,21 +9,21 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import torch
-from torch import Tensor
 
 from pmt.errors import Error
-from pmt.store.base import CPU, Bags, Pullback, Rule, Spec, Stats, Store, Table
+from pmt.store.bags import Bags
+from pmt.store.base import CPU, Rule, Spec, Stats, Store, Table
 from pmt.store.host import ALWAYS_FITS, Host
 from pmt.store.local.store import LocalStore
 from pmt.store.sharded import placement
+from pmt.store.sharded.batch import Batch
 from pmt.store.sharded.cluster import connect
-from pmt.store.sharded.lookup import Lookup
+from pmt.store.sharded.routes import Routed
 from pmt.store.sharded.session import Handle, Links, Session
 from pmt.store.sharded.table import ShardedTable, sharded
 from pmt.store.sharded.team import Change, Team
 from pmt.store.sharded.wire import Task
 from pmt.store.sharded.worker import Call
-from pmt.store.transfer import moved
 
 T = TypeVar("T")
 
@@ -177,15 +177,8 @@ class Sharded(Store):
         ]
         table.lazy = session.call(calls, flush=True)[-1]  # what was freed makes room first
 
-    def pool(
-        self, tables: Sequence[Any], bags: Bags, device: torch.device = CPU
-    ) -> tuple[Tensor, Pullback]:
-        lookup = Lookup(self.session, tables, bags, self.team.same_node)
-
-        def pullback(gradient: Tensor, wanted: Sequence[Table]) -> list[Table]:
-            return lookup.pull_back(moved(gradient, CPU), wanted)
-
-        return moved(lookup.pool(), device), pullback
+    def pool(self, tables: Sequence[Any], bags: Bags, device: torch.device) -> Routed:
+        return Routed(self.session, Batch(tables, bags), self.team.same_node, device)
 
     def prepare(self, rule: Rule, updates: Sequence[Any]) -> Callable[[], None]:
         writes = [table for update in updates for table in update.changed]

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from pmt.errors import Error
 from pmt.store import host
-from pmt.store.base import Bags, Ids, Rule, Spec, Stats, Update
+from pmt.store.bags import Bags
+from pmt.store.base import Ids, Rule, Spec, Stats, Update
 from pmt.store.init import Init
 from pmt.store.local.backward import Backward
 from pmt.store.local.store import LocalStore
@@ -120,10 +121,10 @@ class Worker:
         self._held[key] = self._store.pool_into(out, features, bags)
         return reply
 
-    def pull_back(self, key: int, grad: Tensor, gradients: dict[int, int]) -> None:
+    def backward(self, key: int, grad: Tensor, gradients: dict[int, int]) -> None:
         """Make a gradient for some of a lookup's tables. Both are given by their keys."""
-        results = self._held[key](grad.flatten(1), self._all(list(gradients)))
-        self._held.update(zip(gradients.values(), results, strict=True))
+        results = self._held[key].backward([grad.flatten(1)], self._all(list(gradients)))
+        self._held.update(zip(gradients.values(), results.values(), strict=True))
 
     def fetch(self, key: int, tables: Sequence[int], ids: Tensor, counts: list[int]) -> Tensor:
         """Give the next `counts[t]` rows from each table in turn."""

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from pmt.errors import Error
 from pmt.internals import OpOverload, is_mutable, pytree, root_of, without_overrides
-from pmt.tensor.bags import advice_for, out_of_range
+from pmt.store.bags import advice_for, out_of_range
 from pmt.tensor.ops.views import Slice
 from pmt.tensor.plain import can_be_plain, in_ram
 from pmt.tensor.tensor import ManagedTensor, fetch, implements, is_large, is_table, overrides

@@ -1,19 +1,20 @@
-"""Checking a lookup's input. Stores trust what passes here, so nothing else stands guard."""
+"""Checking a `Lookup`, which gives its `Bags`. Nothing below this checks ids or offsets again."""
 
 from __future__ import annotations
 
+import functools
 from array import array
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pmt.errors import Error
-from pmt.internals import is_traced, read_address
-from pmt.store.base import CPU, Table
-from pmt.store.transfer import moved
-from pmt.tensor.tensor import ManagedTensor, fetch, is_table
+from pmt.internals import read_address
+from pmt.store.lookup import Lookup
+from pmt.store.transfer import CPU, moved
 from pmt_kernels import bounds
 
 # Kernels number the ids of a call in 32 bits, and note positions within a bag for "max" as floats.
@@ -23,8 +24,86 @@ _MAX_BAG_FOR_MAX = 2**24
 _LARGE_ID = 2**20  # a smaller one is more likely a miscounted vocabulary than a hash
 
 
-def out_of_range(id: int, table: Table, rows: int) -> IndexError:
-    """A mask would hide too small a vocabulary, so it is advised only for likely hashes."""
+class Bags(NamedTuple):
+    """A lookup's checked input, without padding: every bag of feature 0, then of 1, and so on.
+
+    The tensors are contiguous and never written again, so a store may keep them. They are all on
+    the CPU, or all on the device of a store whose tables in the lookup are dense.
+    """
+
+    ids: Tensor  # int64 [n]
+    offsets: Tensor  # int64 [features * batch + 1], rising from 0 to n
+    weights: Tensor | None = None  # [n], in the tables' dtype; only with "sum"
+    mode: Literal["sum", "mean", "max"] = "sum"
+
+    def starts(self, features: int) -> list[int]:
+        """Where each feature's ids start, and where the last one's end."""
+        batch = (self.offsets.numel() - 1) // features
+        offsets = self.offsets.numpy() if self.offsets.is_cpu else self.offsets
+        return offsets[::batch].tolist() if batch else [0] * (features + 1)
+
+    def to(self, device: torch.device) -> Bags:
+        if self.ids.device == device:
+            return self
+        weights = None if self.weights is None else moved(self.weights, device)
+        return Bags(moved(self.ids, device), moved(self.offsets, device), weights, self.mode)
+
+
+def checked_bags(lookup: Lookup[Any]) -> Bags:
+    """Check a lookup, and copy its input, since the caller may refill that before the step.
+
+    One feature's rows become bags of one id.
+    """
+    tables, ids, offsets, weights, mode, _, padding, _, _ = lookup
+    device = _device_for(tables, ids)
+    if weights is not None:
+        check_weights(weights, ids, tables[0].spec.dtype, mode)
+    if offsets is None:
+        count, size = (ids.numel(), 1) if mode == "rows" else ids.shape
+        shared = size == 1 and device == CPU
+        offsets = one_per_bag(count) if shared else torch.arange(count + 1, device=device) * size
+        ids, end = as_integers("ids", ids.reshape(-1), device), None
+    else:
+        ids = as_integers("ids", ids, device)
+        offsets, end = checked_offsets(lookup, device)
+    kept: Any = None
+    if padding is not None:
+        kept = (ids[:end] != padding).nonzero()[:, 0]
+        offsets = torch.searchsorted(kept, offsets)
+    elif end is not None and end < ids.numel():
+        kept = slice(end)
+    if weights is not None:
+        weights = moved(weights.detach(), device).flatten()[... if kept is None else kept]
+        weights = weights.clone(memory_format=torch.contiguous_format)
+    ids = _checked_ids(tables, ids if kept is None else ids[kept], offsets, mode)
+    return Bags(ids, offsets, weights, "sum" if mode == "rows" else mode)
+
+
+def checked_offsets(lookup: Lookup[Any], device: torch.device = CPU) -> tuple[Tensor, int]:
+    """A private copy of a lookup's offsets that includes the end of the last bag, and that end."""
+    offsets = as_integers("offsets", lookup.offsets, device)
+    count, features = lookup.ids.numel(), len(lookup.tables)
+    if not lookup.include_last_offset:
+        offsets = F.pad(offsets, (0, 1), value=count if offsets.numel() else 0)
+    elif offsets is lookup.offsets:
+        offsets = offsets.clone()
+    end = _last_offset(offsets, count)
+    if (offsets.numel() - 1) % features:
+        raise Error(f"{features} features need {features} * batch + 1 offsets, not {len(offsets)}")
+    if end != count and not lookup.allow_trailing_ids:
+        raise Error(f"the last of the offsets is {end}, but there are {count} ids")
+    return offsets, end
+
+
+@functools.lru_cache(maxsize=8)
+def one_per_bag(count: int) -> Tensor:
+    """The offsets of so many bags of one id. They are shared, and must not be written."""
+    with torch.inference_mode(False):
+        return torch.arange(count + 1, device="cpu")
+
+
+def out_of_range(id: int, table: Any, rows: int) -> IndexError:
+    """The error for a bad id. Masking is advised only for likely hashes, as it can hide a bug."""
     problem = f"id {id} is out of range for {table.title} ({rows} rows)"
     like_a_hash = table.lazy or abs(int(id)) >= max(_LARGE_ID, 2 * rows)
     if not like_a_hash or not 0 < rows == table.spec.rows:
@@ -40,24 +119,16 @@ def advice_for(dtype: torch.dtype) -> str:
     return "; if they are hashes, mask them to the table's rows with `ids.long() % rows`"
 
 
-def refuse_tracing() -> None:
-    """Tracers see only torch's ops, so they would record a lookup as its empty output buffer."""
-    if is_traced():
-        raise Error(
-            "a lookup in a managed table cannot run under torch.jit.trace, torch.export, make_fx "
-            "or torch.func; use pmt.export, or pmt.unmanage the model"
-        )
-
-
-def device_for(weights: Sequence[Any], ids: Any) -> torch.device:
+def _device_for(tables: Sequence[Any], ids: Any) -> torch.device:
     """Where a lookup's input is checked and kept. It stays on the device that has the rows."""
-    if not isinstance(ids, Tensor) or ids.is_cpu:
+    if not isinstance(ids, Tensor):
+        raise TypeError(f"ids must be a tensor, not {type(ids).__name__}")
+    if ids.is_cpu or any(table.lazy or table.store.device != ids.device for table in tables):
         return CPU
-    stay = all(is_table(w) and not w._table.lazy and w.device == ids.device for w in weights)
-    return ids.device if stay else CPU
+    return ids.device
 
 
-def as_integers(name: str, values: Tensor, device: torch.device = CPU) -> Tensor:
+def as_integers(name: str, values: Any, device: torch.device = CPU) -> Tensor:
     """Contiguous int64 on a device, which may still be the caller's own."""
     if not isinstance(values, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(values).__name__}")
@@ -66,22 +137,14 @@ def as_integers(name: str, values: Tensor, device: torch.device = CPU) -> Tensor
         raise Error(f"{name} must be int32 or int64, not {values.dtype}{advice}")
     if values.dim() != 1:
         raise ValueError(f"{name} must have one dimension, not shape {tuple(values.shape)}")
-    if isinstance(values, ManagedTensor):
-        values = fetch(values)
     values = moved(values, device)
     if values.dtype is torch.int64 and values.is_contiguous() and not values.is_neg():
         return values
     return values.to(torch.int64, copy=True, memory_format=torch.contiguous_format)
 
 
-def own_integers(name: str, values: Tensor, device: torch.device = CPU) -> Tensor:
-    """A private copy. The caller may refill its buffer before the step."""
-    integers = as_integers(name, values, device)
-    return integers.clone() if integers is values else integers
-
-
-def check_offsets(offsets: Tensor, count: int) -> int:
-    """Check private offsets into `count` ids, and give the last: the end of the last bag."""
+def _last_offset(offsets: Tensor, count: int) -> int:
+    """Check offsets into `count` ids, and give the last."""
     if not offsets.is_cpu and len(offsets):
         falls = (offsets[1:] < offsets[:-1]).sum()
         first, last, bad = torch.stack([offsets[0], offsets[-1], falls]).tolist()
@@ -112,8 +175,8 @@ def check_weights(weights: Tensor, ids: Tensor, dtype: torch.dtype, mode: str) -
         raise Error(f"per_sample_weights is {weights.dtype}, but the table is {dtype}")
 
 
-def checked_ids(tables: Sequence[Table], ids: Tensor, offsets: Tensor, mode: str) -> Tensor:
-    """A private copy of `as_integers`, each within its feature's table. They end with `offsets`."""
+def _checked_ids(tables: Sequence[Any], ids: Tensor, offsets: Tensor, mode: str) -> Tensor:
+    """A private copy of int64 ids, each of which is checked against its feature's table."""
     if (count := ids.numel()) > _MAX_IDS:
         raise Error(f"one lookup takes at most {_MAX_IDS:,} ids, not {count:,}")
     if mode == "max" and count > _MAX_BAG_FOR_MAX and offsets.diff().max() > _MAX_BAG_FOR_MAX:

@@ -1,4 +1,4 @@
-"""A lookup over shards, in stages: plan the routes, request, assemble, and pull back.
+"""A lookup over shards, in stages: plan the routes, request, assemble, and backward.
 
 Each table's part travels as sums of bags or as distinct rows. Shards that share this trainer's
 memory write their sums straight into its output.
@@ -16,11 +16,14 @@ import torch
 from torch import Tensor
 
 from pmt.store import host
-from pmt.store.base import ADD, Bags, Table, Update
+from pmt.store.bags import Bags
+from pmt.store.base import ADD, CPU, Table, Update
+from pmt.store.lookup import Forward
 from pmt.store.sharded.batch import Batch, Columns, Features
 from pmt.store.sharded.session import Calls, Handle, Session
 from pmt.store.sharded.table import ShardedTable, sharded
 from pmt.store.sharded.wire import Joined, Shared
+from pmt.store.transfer import moved
 from pmt_kernels import routing
 
 Gradients = dict[ShardedTable, int]  # the key of each one that is wanted
@@ -31,35 +34,35 @@ _MAX_REPEATS = 4
 _MIN_SAVED_BYTES, _MIN_SAVED_SHARE = 32 << 10, 0.25
 
 
-class Lookup:
+class Routed(Forward[Table]):
     """One message to each shard pools all the bags, and one more carries their gradient."""
 
     def __init__(
-        self, session: Session, tables: Sequence[ShardedTable], bags: Bags, same_node: bool
+        self, session: Session, batch: Batch, same_node: bool, device: torch.device
     ) -> None:
-        self._session, self._batch = session, Batch(tables, bags)
-        self._routes = list(_plan(session, self._batch, same_node))
-
-    def pool(self) -> Tensor:
-        """Run the lookup. It must not keep the output, whose grad_fn refers to it in turn."""
-        batch, routes = self._batch, self._routes
+        self._session, self._device = session, device
+        self._routes = routes = list(_plan(session, batch, same_node))
         shape, dtype = (batch.size, batch.columns[-1]), batch.tables[0].spec.dtype
-        shared = self._session.links.empty(shape, dtype) if type(routes[0]) is _InPlace else None
-        output = shared.tensor if shared else torch.empty(shape, dtype=dtype, device="cpu")
+        shared = session.links.empty(shape, dtype) if type(routes[0]) is _InPlace else None
+        self._output = shared.tensor if shared else torch.empty(shape, dtype=dtype, device=CPU)
         requests = [route.request(batch, shared) for route in routes]
-        replies = iter(self._session.call([call for calls in requests for call in calls]))
-        for route, calls in zip(routes, requests, strict=True):
-            route.assemble(list(itertools.islice(replies, len(calls))), output)
-        del self._batch
-        return output
+        self._counts = [len(calls) for calls in requests]
+        self._replies = session.start([call for calls in requests for call in calls])
 
-    def pull_back(self, grad: Tensor, tables: Sequence[Table]) -> list[Table]:
-        results = [sharded(table).new_gradient() for table in tables]
-        keys: Any = {t: result.handle.key for t, result in zip(tables, results, strict=True)}
-        grad = grad.cpu()
+    def wait(self) -> list[Tensor]:
+        output, replies = self._output, iter(self._replies())
+        del self._output, self._replies
+        for route, count in zip(self._routes, self._counts, strict=True):
+            route.assemble(list(itertools.islice(replies, count)), output)
+        return [moved(output, self._device)]
+
+    def backward(self, gradients: Sequence[Any], tables: Sequence[Table]) -> dict[Table, Table]:
+        results: dict[Any, Any] = {table: sharded(table).new_gradient() for table in tables}
+        keys = {table: gradient.handle.key for table, gradient in results.items()}
+        grad = moved(gradients[0], CPU)
         needed = [route for route in self._routes if not keys.keys().isdisjoint(route.keys)]
-        self._session.deliver([call for route in needed for call in route.pull_back(grad, keys)])
-        return [*results]
+        self._session.deliver([call for route in needed for call in route.backward(grad, keys)])
+        return results
 
 
 def _plan(session: Session, batch: Batch, same_node: bool) -> Iterator[_Route]:
@@ -69,7 +72,7 @@ def _plan(session: Session, batch: Batch, same_node: bool) -> Iterator[_Route]:
     as_rows = _better_as_rows(batch, features, len(session.shards), same_node)
     in_place: Features = {}
     by_width: dict[int, Features] = {}
-    by_place: dict[range, Features] = {}
+    by_shards: dict[range, Features] = {}
     for table, own in features.items():
         shards = table.handle.shards
         if table in as_rows:
@@ -77,12 +80,12 @@ def _plan(session: Session, batch: Batch, same_node: bool) -> Iterator[_Route]:
         elif len(shards) == 1 and session.links.same_node[shards[0]] and batch.ids.size:
             in_place[table] = own
         else:
-            by_place.setdefault(shards, {})[table] = own
+            by_shards.setdefault(shards, {})[table] = own
     if in_place:
         yield _InPlace(Handle(session, session.shards), in_place)
     for group in by_width.values():
         yield _Rows(Handle(session, session.shards), group)
-    for shards, group in by_place.items():
+    for shards, group in by_shards.items():
         yield _Sums(Handle(session, shards), group)
 
 
@@ -130,7 +133,7 @@ class _Route(ABC):
         """Write this route's columns of the output, unless the shards have."""
 
     @abstractmethod
-    def pull_back(self, grad: Tensor, gradients: Gradients) -> Calls: ...
+    def backward(self, grad: Tensor, gradients: Gradients) -> Calls: ...
 
     def _wanted(self, tables: Any, gradients: Gradients) -> dict[int, int]:
         return {self.keys[table]: gradients[table] for table in tables if table in gradients}
@@ -150,8 +153,8 @@ class _InPlace(_Route):
         dims = [table.spec.dim for table in batch.tables]
         return [(s, ("pool", self._handle.key, keys[s], dims, output, *bags, mode)) for s in keys]
 
-    def pull_back(self, grad: Tensor, gradients: Gradients) -> Calls:
-        head = "pull_back", self._handle.key, self._links.share(Joined([grad]))
+    def backward(self, grad: Tensor, gradients: Gradients) -> Calls:
+        head = "backward", self._handle.key, self._links.share(Joined([grad]))
         return [(s, (*head, self._wanted(own, gradients))) for s, own in self._tables.items()]
 
 
@@ -188,14 +191,14 @@ class _Sums(_Route):
             total += reply
         self._columns.put(self._divided(total), output)
 
-    def pull_back(self, grad: Tensor, gradients: Gradients) -> Calls:
+    def backward(self, grad: Tensor, gradients: Gradients) -> Calls:
         own = self._columns.pack(grad)
         if self._lengths is not None:
             own = Joined([self._divided(self._columns.take(grad))])
         shards, same_node, key = self._handle.shards, self._links.same_node, self._handle.key
         shared = self._links.share(own) if any(same_node[shard] for shard in shards) else own
         wanted = self._wanted(self.keys, gradients)
-        return [(s, ("pull_back", key, shared if same_node[s] else own, wanted)) for s in shards]
+        return [(s, ("backward", key, shared if same_node[s] else own, wanted)) for s in shards]
 
     def _divided(self, sums: Tensor) -> Tensor:
         if self._lengths is None:
@@ -228,12 +231,13 @@ class _Rows(_Route):
         tables = [self._rows] * len(self._features)
         width = len(tables) * self._rows.spec.dim
         pooled = output if self._all else output.new_empty(len(output), width)
-        self._pullback = host.DEFAULT.pool_into(pooled, tables, self._bags)
+        self._pooled = host.DEFAULT.pool_into(pooled, tables, self._bags)
         if not self._all:
             self._columns.put(pooled, output)
 
-    def pull_back(self, grad: Tensor, gradients: Gradients) -> Calls:
-        [gradient] = self._pullback(self._columns.take(grad).contiguous(), [self._rows])
+    def backward(self, grad: Tensor, gradients: Gradients) -> Calls:
+        own = self._columns.take(grad).contiguous()
+        gradient = self._pooled.backward([own], [self._rows])[self._rows]
         summed = torch.zeros_like(self._rows.expose())
         host.DEFAULT.update(ADD, [Update(host.DEFAULT.borrow(summed), gradient)])
         parts, wanted = summed.split(self._counts), self._wanted(self.keys, gradients)

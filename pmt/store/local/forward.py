@@ -1,0 +1,97 @@
+"""A local store's lookups. They do their work when they start, and keep what backward needs."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pmt.internals import read_address
+from pmt.store.bags import Bags, out_of_range
+from pmt.store.base import CPU, Table
+from pmt.store.local.backward import Backward, cheap_copy
+from pmt.store.lookup import Forward, Lookup
+from pmt.store.transfer import moved
+from pmt_kernels import copying
+
+_MAX_GATHERED = 1 << 20  # bytes; more are worth the threads of a pooled lookup
+
+
+class Pooled(Forward[Table]):
+    """Bags that have been pooled. A width in place of a table is another store's feature."""
+
+    output: Tensor
+    copies_gradient = False
+
+    def __init__(
+        self,
+        store: Any,
+        features: Sequence[Any],
+        bags: Bags,
+        columns: array[int],
+        winners: Tensor | None,
+    ) -> None:
+        self._store, self._features = store, features
+        self._bags, self._columns, self._winners = bags, columns, winners
+
+    def wait(self) -> list[Tensor]:
+        return [vars(self).pop("output")]
+
+    def backward(self, gradients: Sequence[Any], tables: Sequence[Table]) -> dict[Table, Table]:
+        kept = moved(gradients[0], self._store.device)
+        if self.copies_gradient and kept is gradients[0]:
+            kept = cheap_copy(kept)
+        backward = Backward(self._bags, self._columns, kept, self._winners)
+        results = {table: self._store.gradient_of(table) for table in tables}
+        for feature, table in enumerate(self._features):
+            if table in results:
+                results[table].parts += ((backward, feature),)
+        return results
+
+
+class Gather(Forward[Table]):
+    """Fast path for a few rows of a buffer in RAM: one kernel call copies, checks and gathers.
+
+    It takes no lock, since a dense table's rows never move, and skips the thread pool.
+    """
+
+    @staticmethod
+    def serves(table: Table, ids: Tensor) -> bool:
+        if not table.in_ram or type(ids) is not Tensor or not ids.is_cpu:
+            return False
+        if ids.dtype not in (torch.int64, torch.int32) or ids.is_nested or ids.is_sparse:
+            return False
+        _, dim, dtype, _, _ = table.spec
+        return ids.numel() * dim * dtype.itemsize <= _MAX_GATHERED and not ids.is_neg()
+
+    def __init__(self, lookup: Lookup[Any]) -> None:
+        [table], given, shape = lookup.tables, lookup.ids, lookup.ids.shape
+        rows, dim, dtype, _, _ = table.spec
+        if given.dtype is not torch.int64 or len(shape) != 1:
+            given = given.reshape(-1).long()
+        ids = np.empty(shape.numel(), np.int64)
+        out = torch.empty(*shape, dim, dtype=dtype, device=CPU)
+        source = table.expose().data_ptr(), rows, dim * dtype.itemsize
+        if not copying.gather(*source, read_address(given), given.stride(0), ids, out.data_ptr()):
+            raise out_of_range(ids[(ids < 0) | (ids >= rows)][0], table, rows)
+        self._table, self._ids, self._padding, self._output = table, ids, lookup.padding_idx, out
+
+    def wait(self) -> list[Tensor]:
+        output = self._output
+        del self._output
+        return [output]
+
+    def backward(self, gradients: Sequence[Any], tables: Sequence[Table]) -> dict[Table, Table]:
+        table, ids, [rows] = self._table, self._ids, gradients
+        rows = cheap_copy(rows if rows.dim() == 2 else rows.reshape(len(ids), table.spec.dim))
+        if self._padding is None:
+            backward = Backward.of_rows(torch.from_numpy(ids), rows)
+        else:  # padding is an empty bag
+            kept = ids != self._padding
+            offsets = torch.from_numpy(np.cumsum(np.append(0, kept)))
+            backward = Backward(Bags(torch.from_numpy(ids[kept]), offsets), array("q", [0]), rows)
+        return {table: table.store.gradient_of(table, ((backward, 0),))}

@@ -1,0 +1,176 @@
+"""A lookup as autograd sees it. Modules, collections and indexing all call `look_up`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pmt.errors import Error
+from pmt.internals import (
+    active_ddp,
+    applier,
+    eager,
+    graph_is_kept,
+    has_no_memory,
+    is_traced,
+    without_overrides,
+)
+from pmt.store import blocks
+from pmt.store.bags import Bags, checked_bags
+from pmt.store.base import Table, wide_dtype
+from pmt.store.lookup import Lookup
+from pmt.tensor.plain import has_buffer
+from pmt.tensor.tables import DTYPES
+from pmt.tensor.tensor import ManagedTensor, fetch, is_table, note_padding, wrap
+
+
+def look_up(lookup: Lookup[Any], by_frequency: bool = False, coo: bool = False) -> Any:
+    """Run a lookup in weights that are `in_one_store`, and give the tuple of its results.
+
+    The options are torch's `scale_grad_by_freq`, which takes one feature, and `sparse`.
+    """
+    refuse_tracing()
+    weights, ids, offsets, scales = lookup[:4]
+    tables = [weight._table for weight in weights]
+    if (dtype := tables[0].spec.dtype) not in DTYPES:
+        raise Error(f"a lookup needs a table of floats, not of {dtype}")
+    if len(weights) > 1:
+        weights = list(dict(zip(tables, weights, strict=True)).values())
+    if lookup.padding_idx is not None:
+        for weight in weights:
+            note_padding(weight, lookup.padding_idx)
+    if type(scales) is ManagedTensor:
+        scales = scales.full_tensor()
+    with without_overrides():
+        if type(ids) is not Tensor or type(offsets) is ManagedTensor:
+            ids, offsets = fetch(ids), fetch(offsets)  # type: ignore[arg-type]
+        lookup = Lookup(tables, ids, offsets, scales, *lookup[4:])
+        return _apply(lookup, by_frequency, coo, scales, *weights)
+
+
+def in_one_store(weights: Sequence[Any]) -> bool:
+    """Whether some weights are whole tables of one store and dtype, each under one tensor."""
+    tables = [w._table for w in weights if isinstance(w, ManagedTensor) and w._spec.whole]
+    kinds = {(table.store, table.spec.dtype) for table in tables}
+    one_owner_each = len(set(tables)) == len(set(map(id, weights)))
+    return len(tables) == len(weights) and len(kinds) == 1 and one_owner_each
+
+
+def left_to_torch(weight: Tensor) -> bool:
+    """Whether torch must do a lookup: in a view, or for its own DDP, which needs its gradients."""
+    if not is_table(weight):
+        return True
+    ddp = active_ddp()
+    return ddp is not None and has_buffer(weight) and not getattr(ddp, "shares_tables", False)
+
+
+def refuse_tracing() -> None:
+    """Tracers see only torch's ops, so they would record a lookup as its empty output buffer."""
+    if is_traced():
+        raise Error(
+            "a lookup in a managed table cannot run under torch.jit.trace, torch.export, make_fx "
+            "or torch.func; use pmt.export, or pmt.unmanage the model"
+        )
+
+
+class _LookUp(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        lookup: Lookup[Table],
+        by_frequency: bool,
+        coo: bool,
+        scales: Tensor | None,
+        *weights: ManagedTensor,
+    ) -> tuple[Tensor, ...]:
+        forward = lookup.tables[0].store.start(lookup)
+        counted = checked_bags(lookup).ids if by_frequency else None
+        scaled = None
+        if scales is not None and ctx.needs_input_grad[3]:
+            ctx.save_for_backward(scales, *weights)  # its gradient reads the rows as they are now
+            unpadded = lookup._replace(padding_idx=None)
+            scaled = lookup.tables, checked_bags(unpadded), lookup.padding_idx
+        ctx.state = forward, [weight._table for weight in weights], coo, counted, scaled
+        ctx.set_materialize_grads(False)
+        return tuple(forward.wait())
+
+    @staticmethod
+    @eager
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors  # raises torch's error if the graph has been freed
+        if torch.is_grad_enabled():
+            inputs = [each for each in (*gradients, *saved) if each is not None]
+            if any(each.requires_grad for each in inputs):
+                return _NoSecondDerivative.apply(lambda: _backward(ctx, gradients, saved), *inputs)
+        return _backward(ctx, gradients, saved)
+
+
+_apply = applier(_LookUp)
+
+
+class _NoSecondDerivative(torch.autograd.Function):
+    """Unlike `once_differentiable`, it is in the graph, where `autograd.grad` cannot miss it."""
+
+    @staticmethod
+    def forward(ctx: Any, backward: Any, *inputs: Tensor) -> Any:
+        return backward()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
+        raise Error("a lookup in a managed table has no second derivative; pmt.unmanage the model")
+
+
+def _backward(ctx: Any, given: Sequence[Any], saved: Sequence[Tensor]) -> tuple[Any, ...]:
+    if given[0] is None and all(each is None for each in given):
+        return (None,) * len(ctx.needs_input_grad)
+    forward, tables, coo, counted, scaled = ctx.state
+    gradients, needed = [*map(_in_memory, given)], ctx.needs_input_grad[4:]
+    wanted = tables if all(needed) else [t for t, need in zip(tables, needed, strict=True) if need]
+    results = forward.backward(gradients, wanted) if wanted else {}
+    if counted is not None and results:
+        _divide_by_frequency(results[tables[0]], counted)
+    for_scales = _gradient_of_scales(saved[0], gradients[0], *scaled) if scaled else None
+    if not graph_is_kept():
+        del ctx.state  # as torch frees saved tensors, although the loss may be kept
+    for_weights = [wrap(results[t], coo=coo) if t in results else None for t in tables]
+    return None, None, None, for_scales, *for_weights
+
+
+def _in_memory(gradient: Any) -> Any:
+    """A gradient whose memory holds its values, as the kernels need."""
+    if isinstance(gradient, ManagedTensor):
+        return gradient.full_tensor()
+    if gradient is not None and (has_no_memory(gradient) or gradient.is_neg()):
+        return torch.empty_like(gradient).copy_(gradient)
+    return gradient
+
+
+def _divide_by_frequency(gradient: Table, ids: Tensor) -> None:
+    distinct, counts = ids.cpu().unique(return_counts=True)
+    rows = gradient.read(distinct)
+    gradient.write(distinct, (rows / counts[:, None].to(rows.device)).to(rows.dtype))
+
+
+def _gradient_of_scales(
+    scales: Tensor, gradient: Tensor, tables: Sequence[Table], bags: Bags, padding: int | None
+) -> Tensor:
+    """The dot product of each id's row with its bag's gradient, or 0 for an id that was skipped."""
+    batch, wide = len(gradient), wide_dtype(gradient.dtype)
+    products = [gradient.new_empty(0, dtype=wide)]
+    columns = gradient.split([table.spec.dim for table in tables], 1)
+    starts = bags.starts(len(columns))
+    for feature, (table, own) in enumerate(zip(tables, columns, strict=True)):
+        ends = bags.offsets[feature * batch : (feature + 1) * batch + 1]
+        for run in blocks.split(range(*starts[feature : feature + 2]), table.spec.dim):
+            at = torch.arange(int(run[0]), int(run[-1]) + 1, device=bags.ids.device)
+            numbers = torch.searchsorted(ends, at, right=True).to(own.device) - 1
+            rows = table.read(bags.ids[at]).to(own.device, wide)
+            products.append((rows * own[numbers]).sum(1))
+    result = torch.cat(products)
+    if padding is not None:
+        result.masked_fill_((bags.ids == padding).to(result.device), 0)
+    return F.pad(result, (0, scales.numel() - len(result))).view(scales.shape).to(scales)

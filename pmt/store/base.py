@@ -294,3 +294,36 @@ class Store(ABC):
     @abstractmethod
     def stats(self, table: Table, gradient: Table | None) -> list[Stats]:
         """Describe a table and the gradient beside it, with one record for each shard."""
+
+    # Several trainers may share a store. They all call the methods below in the same order, except
+    # for `unshare`. A `purpose` completes "trainer 0 wants to" in the error if they do not.
+
+    @property
+    def trainers(self) -> int:
+        """The number of trainers that share this store."""
+        return 1
+
+    def barrier(self, purpose: str, error: Exception | None = None) -> None:
+        """Wait for all trainers. If any of them brings an error, all raise it."""
+        if error is not None:
+            raise error
+
+    def run_once(self, action: Callable[[], T], purpose: str) -> T:
+        """Run `action` in one trainer. All get its error, or its result of `messages`' types."""
+        return action()
+
+    def restore(self, tables: Sequence[Table], rewrite: Callable[[], None]) -> None:
+        """Recover from any failure, and then run once an action that rewrites all of `tables`."""
+        rewrite()
+
+    def share(self, weights: Sequence[Table]) -> None:  # noqa: B027
+        """Make all trainers train the first one's copy of each table."""
+
+    def average(
+        self, weights: Sequence[Table], gradients: Sequence[Table | None]
+    ) -> Sequence[Table | None]:
+        """Each weight's mean gradient over all trainers, or None if none of them has one."""
+        return gradients
+
+    def unshare(self, gradient: Table) -> None:  # noqa: B027
+        """Keep what this trainer adds to a result of `average` from reaching the others."""

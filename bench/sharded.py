@@ -131,12 +131,12 @@ def join_two_nodes(stack: ExitStack) -> None:
     from pmt.store.sharded import embedded
 
     folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="pmt-", dir="/tmp"))
-    head = {"num_cpus": torch.get_num_threads(), "include_dashboard": False, "temp_dir": folder}
-    with embedded.quiet(), mock.patch("ray._private.utils.write_ray_address"):
-        cluster = Cluster(True, head_node_args=head)
+    head = {"num_cpus": torch.get_num_threads(), "temp_dir": folder}
+    with embedded.quiet_options() as options, mock.patch("ray._private.utils.write_ray_address"):
+        cluster = Cluster(True, head_node_args=head | options)
         stack.callback(cluster.shutdown)
         cluster.add_node(num_cpus=0, resources={"shards": 2})
-    ray.init(cluster.address, logging_level=logging.ERROR)
+        ray.init(cluster.address, logging_level=logging.ERROR)
     stack.callback(ray.shutdown)
 
 

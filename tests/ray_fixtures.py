@@ -24,20 +24,20 @@ class InProcessLinks(Links):
     def empty(self, shape, dtype):
         return Shared(0, torch.full(shape, 77, dtype=dtype))
 
-    def _deliver(self, shard, parcel):
-        self.bytes += parcel.size
-        buffer = torch.empty(parcel.size, dtype=torch.uint8)
+    def _deliver(self, shard, message):
+        self.bytes += message.size
+        buffer = torch.empty(message.size, dtype=torch.uint8)
         if self.same_node[shard]:
-            parcel.write(buffer)
+            message.write(buffer)
         else:
-            assert not parcel.shared
-            buffer.numpy().data[:] = b"".join(parcel.pieces())
-        shared = [each.tensor.detach().view(-1).view(torch.uint8) for each in parcel.shared]
-        return Unpacker(parcel.header, [buffer, *shared])
+            assert not message.shared
+            buffer.numpy().data[:] = b"".join(message.buffers())
+        shared = [each.tensor.detach().view(-1).view(torch.uint8) for each in message.shared]
+        return Unpacker(message.header, [buffer, *shared])
 
-    def send(self, shard, parcel):
+    def send(self, shard, message):
         self.messages += 1
-        reply = self.workers[shard].serve(self._deliver(shard, parcel))
+        reply = self.workers[shard].serve(self._deliver(shard, message))
         self._replies[shard] = self._deliver(shard, reply)
 
     def wait(self, shards):
@@ -47,7 +47,7 @@ class InProcessLinks(Links):
         reply, self._replies[shard] = self._replies[shard], None
         return reply
 
-    def tell(self, call):
+    def notify(self, call):
         pass
 
     def close(self):
@@ -60,7 +60,7 @@ class InProcess(Sharded):
     def _start(self):
         return self.same_node or [shard % 2 == 0 for shard in range(self.num_shards)]
 
-    def _reach(self, same_node, rank):
+    def _link(self, same_node, rank):
         return InProcessLinks(same_node, self.on)
 
 

@@ -27,9 +27,8 @@ _WRAPPERS = {"fp16_compress_wrapper_hook", "bf16_compress_wrapper_hook"}
 
 def averages(state: object, hook: Callable[..., Any]) -> bool:
     # The globals tell where a function was defined. `functools.wraps` copies its other names.
-    if not inspect.isfunction(hook) or not hook.__globals__.get("__name__", "").startswith(
-        _PACKAGE
-    ):
+    module = hook.__globals__.get("__name__", "") if inspect.isfunction(hook) else ""
+    if not module.startswith(_PACKAGE):
         return False
     if hook.__name__ in _WRAPPERS:
         return averages(state, inspect.getclosurevars(hook).nonlocals["hook"])

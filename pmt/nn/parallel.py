@@ -15,21 +15,29 @@ from pmt import internals
 from pmt.errors import Error
 from pmt.internals import pytree
 from pmt.nn import comm_hooks
-from pmt.store.base import Table
-from pmt.store.sharded import Sharded
-from pmt.store.sharded.table import ShardedTable, sharded
+from pmt.store.base import Store, Table
 from pmt.tensor import ManagedTensor, is_table, rebind, table_of, wrap
 from pmt.tensor.tables import colocated_table
 from pmt.tensor.tensor import get_grad
-from pmt.trainers import coordinator_of
 
-_ANCHOR = "_pmt_anchor"
+_DUMMY = "_pmt_dummy"
 
 
 class DistributedDataParallel(nn.parallel.DistributedDataParallel):
-    """Torch's class of this name, with the same options, for a model that has sharded tables.
+    """Torch's `DistributedDataParallel`, for a model that has sharded tables.
 
     All ranks use one copy of each table. After `backward`, its `.grad` is the mean over the ranks.
+
+    Args:
+        module: The model. The other arguments are torch's.
+
+    Raises:
+        Error: If the ranks do not share a table's storage, a table has `max_norm`, or
+            `process_group` lacks some ranks. `join()` raises it too.
+
+    Example:
+        >>> bags = pmt.EmbeddingBag(1000, 16, storage=pmt.Sharded(2))  # doctest: +SKIP
+        >>> model = pmt.DistributedDataParallel(bags)  # doctest: +SKIP
     """
 
     shares_tables = True  # and so needs no gradient of a table in torch's own form
@@ -44,27 +52,24 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         several = dist.get_world_size() > 1
         by_store = _by_store(module, managed) if several else {}
         for store, tensors in by_store.items():
-            tables = [sharded(table_of(tensor)) for tensor in tensors]
-            coordinator_of(store).share(store.session, "share a model", tables)
-            for table in tables:
-                table.trained = True
+            store.share([table_of(tensor) for tensor in tensors])
 
         # Torch asks for a parameter of the root module by two names.
         ignored = internals.hide_from_ddp(module, [*managed, *(f".{name}" for name in managed)])
         # Torch refuses a model with no dense layer to train, such as a matrix factorisation.
         if not any(tensor.requires_grad for name, tensor in state if name not in ignored):
             device_ids = args[0] if args else ddp_options.get("device_ids")
-            anchor = torch.zeros(1, device=_device_of(device_ids, managed.values()))
-            module.register_parameter(_ANCHOR, nn.Parameter(anchor))
+            dummy = torch.zeros(1, device=_device_of(device_ids, managed.values()))
+            module.register_parameter(_DUMMY, nn.Parameter(dummy))
         try:
             super().__init__(module, *args, **ddp_options)
         finally:
-            internals.parameters_of(module).pop(_ANCHOR, None)
+            internals.parameters_of(module).pop(_DUMMY, None)
 
         self._tables = by_store
         self._check_group()
-        self._owes_mean = False  # whether the next backward pass is to end with averaging
-        self._averaging = -1  # the backward pass whose end is already awaited
+        self._must_average = False  # whether the next backward pass is to end with averaging
+        self._averaging = -1  # the backward pass for whose end averaging is already queued
         self._coo = {id(m.weight) for m in _lookups(module) if m.sparse}
         for tensors in by_store.values():
             for tensor in tensors:
@@ -81,21 +86,21 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self._check_group()
         syncs = torch.is_grad_enabled() and self.require_backward_grad_sync
         if torch.is_grad_enabled():
-            self._owes_mean = syncs
+            self._must_average = syncs
         # A rank that has failed must not leave the others waiting in one of torch's collectives,
-        # where no news can reach them. So the ranks meet before each, and fail together.
-        learns = torch.is_grad_enabled() and self.module.training  # one rank may evaluate alone
-        meets = learns and syncs
-        if self.will_sync_module_buffers() or (meets and internals.will_rebuild_buckets(self)):
-            self._meet("begin a forward pass")
+        # which cannot tell them of it. So a barrier comes before each, where all fail together.
+        trains = torch.is_grad_enabled() and self.module.training  # one rank may evaluate alone
+        waits = trains and syncs
+        if self.will_sync_module_buffers() or (waits and internals.will_rebuild_buckets(self)):
+            self._barrier("begin a forward pass")
         try:
             output = super().forward(*inputs, **kwargs)
         except Exception as error:
-            if learns:  # under no_sync(), the others come when they next synchronise
-                self._meet("end a forward pass", error)
+            if trains:  # under no_sync(), the others come when they next synchronise
+                self._barrier("end a forward pass", error)
             raise
-        if meets:
-            self._meet("end a forward pass")
+        if waits:
+            self._barrier("end a forward pass")
         if syncs:  # this rank takes part even if its batch has used no table
             for leaf in pytree.tree_leaves(output):
                 for tensor in internals.find_tensors(leaf):
@@ -104,7 +109,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         return output
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
-        """As in torch, but beside tables that train, only for torch's hooks that average."""
+        """As in torch, but if a table trains, only torch's hooks that average are allowed."""
         name = None if comm_hooks.averages(state, hook) else getattr(hook, "__name__", repr(hook))
         if name is not None:
             self._check_hook(name)
@@ -125,18 +130,15 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         if self._tables and self.process_group.size() != dist.get_world_size():
             raise Error("all ranks share the tables, so process_group must hold all of them")
 
-    def join(self, *args: Any, **kwargs: Any) -> NoReturn:
-        self.join_hook()
-
     def join_hook(self, **kwargs: Any) -> NoReturn:
         raise Error(
             "every rank takes part in every step of a sharded table, so join() is not supported; "
             "give a rank that has run out of data empty batches"
         )
 
-    def _meet(self, purpose: str, error: Exception | None = None) -> None:
+    def _barrier(self, purpose: str, error: Exception | None = None) -> None:
         for store in self._tables:
-            coordinator_of(store).meet(store.session, purpose, error)
+            store.barrier(purpose, error)
 
     def _average_at_end(self, _: Tensor) -> None:
         if self._averaging != (current := internals.backward_pass()):
@@ -145,7 +147,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def _average(self) -> None:
         """Runs while the layers' gradients travel, before torch's own callback waits for them."""
-        self._owes_mean = False
+        self._must_average = False
         try:
             with internals.without_overrides():
                 for store, tensors in self._tables.items():
@@ -154,11 +156,10 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         except Exception as error:  # which must not skip that callback
             internals.after_backward(functools.partial(_raise, error))
 
-    def _average_on(self, store: Sharded, weights: list[ManagedTensor]) -> None:
-        tables: list[Any] = [weight._table for weight in weights]
+    def _average_on(self, store: Store, weights: list[ManagedTensor]) -> None:
+        tables = [weight._table for weight in weights]
         gradients = [get_grad(weight) for weight in weights]
-        own: list[Any] = list(map(_table_of_gradient, tables, gradients))
-        means = coordinator_of(store).average(tables, own)
+        means = store.average(tables, list(map(_table_of_gradient, tables, gradients)))
         for weight, gradient, mean in zip(weights, gradients, means, strict=True):
             if mean is None:
                 continue
@@ -189,11 +190,14 @@ def _before_adding(
     wrapper: weakref.ref[DistributedDataParallel], weight: weakref.ref[Tensor], addend: Tensor
 ) -> None:
     """What this rank's backward adds to `.grad` must not reach the other ranks yet."""
-    if (owner := wrapper()) is not None and owner._owes_mean:  # the output may have hidden the loss
+    if (
+        owner := wrapper()
+    ) is not None and owner._must_average:  # the output may have hidden the loss
         owner._average_at_end(addend)
     gradient = getattr(weight(), "grad", None)
-    if is_table(gradient) and isinstance(table := table_of(gradient), ShardedTable):
-        table.leave_mean()
+    if is_table(gradient):
+        table = table_of(gradient)
+        table.store.unshare(table)
 
 
 def _lookups(module: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:
@@ -202,21 +206,17 @@ def _lookups(module: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:
 
 def _by_store(
     module: nn.Module, managed: dict[str, ManagedTensor]
-) -> dict[Sharded, list[ManagedTensor]]:
+) -> dict[Store, list[ManagedTensor]]:
     """Each table once, under its store. Refuses what cannot be right with several trainers."""
-    found: dict[Sharded, dict[int, ManagedTensor]] = {}
+    found: dict[Store, dict[int, ManagedTensor]] = {}
     renormed = {id(m.weight) for m in _lookups(module) if m.max_norm is not None}
     for name, tensor in managed.items():
         store = table_of(tensor).store
-        if not isinstance(store, Sharded):
+        if store.trainers != dist.get_world_size():
             raise Error(
-                f"table {name!r} is in {store!r}, so each trainer would change a copy of its own; "
-                "give it storage=pmt.Sharded(num_shards)"
-            )
-        if coordinator_of(store).size != dist.get_world_size():
-            raise Error(
-                f"table {name!r} was made before torch.distributed was initialised, so its shards "
-                "belong to one trainer; make the storage and the model in the training function"
+                f"table {name!r} is in {store!r}, which the trainers do not share, so each would "
+                "change a copy of its own; give it a storage=pmt.Sharded(num_shards) that is made "
+                "in the training function, after torch.distributed is initialised"
             )
         if id(tensor) in renormed:
             raise Error(

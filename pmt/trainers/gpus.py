@@ -11,7 +11,7 @@ from typing import Any
 import ray
 
 from pmt.errors import ShardError
-from pmt.store.sharded import nodes
+from pmt.store.sharded import nodes, ray_internals
 
 _UNITS = 10_000  # Ray counts a resource in these parts of one
 _RESERVE_SECONDS = 10
@@ -30,25 +30,25 @@ def check(trainers: int, share: float) -> None:
 
 @contextlib.contextmanager
 def spread(trainers: int, needed: dict[str, float]) -> Iterator[list[Any]]:
-    """Leave room on each idle GPU for only its even share of the trainers.
+    """Reserve so much of each idle GPU that only its even share of the trainers fits on it.
 
-    Ray fills one GPU before it starts on the next. This gives the placement groups that take up
-    the rest of each. `release` them once the trainers have their places.
+    Ray fills one GPU before it starts on the next. This yields the placement groups that hold
+    the reservations. `release` them once Ray has placed the trainers.
     """
-    cards = _idle_cards(trainers, needed) if 0 < needed["GPU"] <= 0.5 else []
-    room = math.ceil(trainers / len(cards)) * math.ceil(needed["GPU"] * _UNITS) if cards else _UNITS
-    blocks: list[Any] = []
+    idle = _idle_gpus(trainers, needed) if 0 < needed["GPU"] <= 0.5 else []
+    left = math.ceil(trainers / len(idle)) * math.ceil(needed["GPU"] * _UNITS) if idle else _UNITS
+    reserved: list[Any] = []
     fillers: list[Any] = []
     try:
-        # A filler completes each card for the moment, so that the next block goes on another.
-        for node in cards if room + needed["GPU"] * _UNITS <= _UNITS else ():
-            if not (_reserve(blocks, node, _UNITS - room) and _reserve(fillers, node, room)):
-                release(blocks)  # another job came first, so take what Ray gives
+        # A filler takes the rest of each GPU for now, so that the next reservation gets another.
+        for node in idle if left + needed["GPU"] * _UNITS <= _UNITS else ():
+            if not (_reserve(reserved, node, _UNITS - left) and _reserve(fillers, node, left)):
+                release(reserved)  # another job came first, so take what Ray gives
                 break
         release(fillers)
-        yield blocks
+        yield reserved
     finally:
-        release(blocks + fillers)
+        release(reserved + fillers)
 
 
 def release(groups: list[Any]) -> None:
@@ -56,9 +56,9 @@ def release(groups: list[Any]) -> None:
         ray.util.remove_placement_group(group)
 
 
-def _idle_cards(trainers: int, needed: dict[str, float]) -> list[str]:
+def _idle_gpus(trainers: int, needed: dict[str, float]) -> list[str]:
     """The node of each GPU, on the nodes that have all GPUs free and enough CPUs for trainers."""
-    free = nodes.free_resources()
+    free = ray_internals.free_resources()
     idle = {
         node["NodeID"]: int(count)
         for node in ray.nodes()
@@ -79,6 +79,8 @@ def _idle_cards(trainers: int, needed: dict[str, float]) -> list[str]:
 
 
 def _reserve(groups: list[Any], node: str, units: int) -> bool:
-    place = [{"ray.io/node-id": node}]
-    groups.append(ray.util.placement_group([{"GPU": units / _UNITS}], bundle_label_selector=place))
+    selector = [{"ray.io/node-id": node}]
+    groups.append(
+        ray.util.placement_group([{"GPU": units / _UNITS}], bundle_label_selector=selector)
+    )
     return bool(groups[-1].wait(_RESERVE_SECONDS))

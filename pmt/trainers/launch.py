@@ -13,19 +13,26 @@ T = TypeVar("T")
 def launch(
     function: Callable[[], T], trainers: int, *, gpus: float = 0, address: str | None = None
 ) -> T:
-    """Call `function()` in Ray Train workers, and return rank 0's result.
+    """Call `function()` in several Ray Train workers, and return rank 0's result.
 
-    There are `trainers` workers. In each, torch.distributed is initialised with gloo, and the
-    environment has `torchrun`'s variables, such as RANK. Create the `Sharded` storage and the model
-    inside `function`. Rank 0 runs on this node if that has a free CPU.
+    Each has torch.distributed initialised, and `torchrun`'s variables, such as RANK. Rank 0 runs on
+    this node if that has a free CPU.
 
-    With `gpus=1`, each trainer gets a GPU of its own as its current CUDA device, and NCCL carries
-    the tensors there. With a fraction, they are spread evenly over the idle GPUs, and gloo carries
-    all tensors.
+    Args:
+        function: The training program, which must create the `Sharded` storage and the model.
+        trainers: The number of workers.
+        gpus: Each trainer's share of a GPU. With 1, that GPU is its current device, and NCCL
+            carries CUDA tensors. Fractions are spread evenly over the idle GPUs, and use gloo.
+        address: The cluster to use unless Ray is initialised. Default: RAY_ADDRESS, or else a
+            private Ray on this machine.
 
-    If the program has not initialised Ray, this connects to the cluster at `address` or at
-    RAY_ADDRESS, or else starts a private Ray. An exception in a trainer is raised here, and a
-    trainer that dies raises `ShardError`.
+    Raises:
+        ShardError: If the trainers cannot start, or one dies. A trainer's exception is raised too.
+        ValueError: If `trainers` or `gpus` is out of range.
+
+    Example:
+        >>> pmt.launch(torch.distributed.get_world_size, trainers=2)  # doctest: +SKIP
+        2
     """
     if not isinstance(trainers, int) or trainers < 1:
         raise ValueError(f"trainers must be a positive integer, not {trainers!r}")

@@ -12,22 +12,20 @@ import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
-from unittest import mock
 
 import cloudpickle
 import ray
 import torch
 import torch.distributed as dist
-from ray._private import services
-from ray.exceptions import RayError
 from ray.train import LoggingConfig, RunConfig, ScalingConfig, TrainingFailedError, WorkerGroupError
-from ray.train.torch import TorchConfig, TorchTrainer
-from ray.train.torch.config import _TorchBackend
+from ray.train.torch import TorchConfig
 
 from pmt.errors import ShardError
-from pmt.store.sharded import embedded, monitor, nodes
-from pmt.store.sharded.worker import portable
-from pmt.trainers import gpus, home, watchdog
+from pmt.store.sharded import channel, embedded, monitor, nodes, ray_internals
+from pmt.store.sharded.group import watchdog
+from pmt.store.sharded.outcomes import picklable
+from pmt.store.sharded.ray_internals.train import TorchBackend, Trainer
+from pmt.trainers import driver, gpus
 
 T = TypeVar("T")
 
@@ -39,47 +37,46 @@ class _Failed(Exception):
 
 
 def fit(function: Callable[[], T], trainers: int, gpu_share: float) -> T:
-    folder, caller, cramped = os.getcwd(), nodes.here(), nodes.is_the_only_choice()
+    folder, caller, no_cpus = os.getcwd(), nodes.here(), nodes.is_the_only_choice()
 
     def train() -> Any:
         with contextlib.suppress(OSError):  # another node need not have that folder
             os.chdir(folder)
-        home.node = None if nodes.here() == caller else caller
-        nodes.stands_alone = cramped
+        driver.node = None if nodes.here() == caller else caller
+        nodes.launched_without_cpus = no_cpus
         watchdog.start()
         if dist.get_rank() == 0:  # which starts the shards, and so needs the rest of each GPU
-            gpus.release(blocks)
+            gpus.release(reserved)
         try:
             result = function()
             # As bytes, since Ray Train refuses a result that holds a tensor.
             return cloudpickle.dumps(result) if dist.get_rank() == 0 else None
         except Exception as error:
-            raise _Failed(time.time(), portable(error)) from None
+            raise _Failed(time.time(), picklable(error)) from None
         finally:
             watchdog.finished.set()
 
-    # A trainer asks for less than one CPU only where there are too few, as on a laptop.
-    cpus = (
-        sum(map(int, nodes.cores_by_node().values())) or trainers
-    )  # an autoscaler may yet add some
+    # A trainer asks for less than one CPU only where there are too few, as on a laptop. Where there
+    # are none, an autoscaler may yet add some.
+    cpus = sum(map(int, nodes.cores_by_node().values())) or trainers
     share = math.floor(1000 / math.ceil(trainers / cpus)) / 1000
     resources = {"CPU": share, "GPU": gpu_share}
-    if cramped:
-        resources.update(CPU=0, memory=1)  # Ray places nothing that asks for nothing
+    if no_cpus:
+        resources.update(CPU=0, memory=1)  # Ray selectors nothing that asks for nothing
     if gpu_share:
         gpus.check(trainers, gpu_share)
     # NCCL refuses two ranks on one GPU.
     backend = "cpu:gloo,cuda:nccl" if gpu_share == 1 and dist.is_nccl_available() else "gloo"
     # Ray's preemption watcher is one more actor to start, and pmt does not use its warnings.
-    unwatched = mock.patch.dict(os.environ, RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0")
+    no_watcher = embedded.environment(RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0")
     quiet: Any = {"logging_config": LoggingConfig("CRITICAL")}  # errors are raised, not logged too
-    places: Any = {"label_selector": [_this_node(resources)] + [{}] * (trainers - 1)}
+    selectors: Any = {"label_selector": [_this_node(resources)] + [{}] * (trainers - 1)}
     with (
-        unwatched,
+        no_watcher,
         tempfile.TemporaryDirectory(prefix="pmt-") as storage,
-        gpus.spread(trainers, resources) as blocks,
+        gpus.spread(trainers, resources) as reserved,
     ):
-        trainer = _Trainer(
+        trainer = Trainer(
             train,
             torch_config=_Config(backend),
             scaling_config=ScalingConfig(
@@ -87,7 +84,7 @@ def fit(function: Callable[[], T], trainers: int, gpu_share: float) -> T:
                 use_gpu=gpu_share > 0,
                 resources_per_worker=resources,
                 placement_strategy="SPREAD",
-                **places,
+                **selectors,
             ),
             run_config=RunConfig(name="pmt", storage_path=storage, **quiet),
         )
@@ -105,7 +102,7 @@ def fit(function: Callable[[], T], trainers: int, gpu_share: float) -> T:
 def _this_node(needed: dict[str, float]) -> dict[str, str]:
     """A label selector for this node, so that rank 0 writes checkpoints to the caller's disk."""
     node = nodes.here()
-    free = nodes.free_resources().get(node, {})
+    free = ray_internals.free_resources().get(node, {})
     fits = all(free.get(name, 0) >= amount for name, amount in needed.items())
     return {"ray.io/node-id": node} if fits else {}
 
@@ -119,52 +116,32 @@ def _cause(failures: dict[int, Exception]) -> BaseException:
     return min((error for _, error in raised), key=lambda error: isinstance(error, ShardError))
 
 
-class _Trainer(TorchTrainer):
-    _controller: Any = None
-
-    def _create_default_callbacks(self) -> list[Any]:
-        """Drop two callbacks that start actors. One needs the dashboard, the other Ray Data."""
-        unwanted = ("PlacementGroupCleanerCallback", "DatasetsCallback")
-        callbacks = super()._create_default_callbacks()  # type: ignore[misc]
-        return [callback for callback in callbacks if type(callback).__name__ not in unwanted]
-
-    def _register_sigint_handler(self, controller: Any) -> None:
-        """Install no handler. Ray never removes its own, which makes Ctrl-C exit with status 0."""
-        self._controller = controller
-
-    def abort(self) -> None:
-        if self._controller is not None:
-            with contextlib.suppress(RayError):  # the controller ends itself
-                ray.get(self._controller.abort.remote(), timeout=30)
-
-
 class _Config(TorchConfig):
     @property
     def backend_cls(self) -> Any:
         return _Backend
 
 
-class _Backend(_TorchBackend):
+class _Backend(TorchBackend):
     """Ray's own backend lets torch's TCPStore, which has no password, listen on all addresses."""
 
     def on_start(self, worker_group: Any, backend_config: Any) -> None:
         ids = worker_group.execute(nodes.here)
-        place = worker_group.execute_single(0, _open_rendezvous)
+        address = worker_group.execute_single(0, _open_rendezvous)
         run, ranks = worker_group.execute_single_async, range(len(ids))
-        ray.get([run(rank, _join, place, rank, ids, backend_config) for rank in ranks])
+        ray.get([run(rank, _join, address, rank, ids, backend_config) for rank in ranks])
 
 
-def _open_rendezvous() -> str | tuple[str, int]:
+def _open_rendezvous() -> channel.Address:
     """Open a port on this node's address. If Ray is on loopback, give a file's path instead."""
     global _listener
     if nodes.is_on_loopback():  # a TCPStore would also ask DNS for its peers' names
-        return os.path.join(tempfile.mkdtemp(dir=embedded.session_folder()), "rendezvous")
-    host = ray.util.get_node_ip_address()
-    _listener = socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0])
+        return os.path.join(tempfile.mkdtemp(dir=ray_internals.session_folder()), "rendezvous")
+    _listener = channel.listen(ray.util.get_node_ip_address())
     return _listener.getsockname()[:2]
 
 
-def _join(place: str | tuple[str, int], rank: int, ids: list[str], config: Any) -> None:
+def _join(address: channel.Address, rank: int, ids: list[str], config: Any) -> None:
     # Ray would give a trainer one thread, for the one CPU that it asked for.
     cpus = nodes.cores_by_node()[ids[rank]]
     torch.set_num_threads(max(1, int(cpus) // ids.count(ids[rank])))
@@ -181,19 +158,19 @@ def _join(place: str | tuple[str, int], rank: int, ids: list[str], config: Any) 
     if interface := _interface_of(ray.util.get_node_ip_address()):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     store: dist.Store
-    if isinstance(place, str):
+    if isinstance(address, str):
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-        store = dist.FileStore(place, size)
+        store = dist.FileStore(address, size)
     else:
-        os.environ.update(MASTER_ADDR=place[0], MASTER_PORT=str(place[1]))
+        os.environ.update(MASTER_ADDR=address[0], MASTER_PORT=str(address[1]))
         listener = None if _listener is None else _listener.detach()
-        store = dist.TCPStore(*place, size, rank == 0, timeout, master_listen_fd=listener)
+        store = dist.TCPStore(*address, size, rank == 0, timeout, master_listen_fd=listener)
     dist.init_process_group(
         config.backend, store=store, rank=rank, world_size=size, timeout=timeout
     )
 
 
 def _interface_of(host: str) -> str | None:
-    interfaces = services.psutil.net_if_addrs().items()  # Ray brings its own copy of psutil
+    interfaces = ray_internals.psutil.net_if_addrs().items()
     return next((name for name, own in interfaces if any(a.address == host for a in own)), None)

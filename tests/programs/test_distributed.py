@@ -54,9 +54,9 @@ def fully_sharded(folder):
     first, second = build(), build()
     train(*first)
     first[0][0].weight.mul_(2)
-    if dist.get_rank() == 0:  # the other has not met pmt's trainers yet, and so gets a time limit
+    if dist.get_rank() == 0:  # the other has no watchdog yet, and so gets a time limit
         with (
-            mock.patch("pmt.trainers.coordinator.TIMEOUT", 1),
+            mock.patch("pmt.trainers.TIMEOUT", 1),
             pytest.raises(pmt.Error, match="did not come in time; every rank must call"),
         ):
             pmt.save(f"{folder}/run", *first)

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -67,9 +68,9 @@ def test_shared_memory_is_used_again(ray_shards):
 
 @pytest.mark.alone
 def test_ctrl_c_during_a_call_leaves_the_shards_in_step(ray_shards):
-    def add_one_slowly(piece):
-        time.sleep(piece.spec.first)
-        piece.write(range(piece.spec.rows), piece.read(range(piece.spec.rows)) + 1)
+    def add_one_slowly(local):
+        time.sleep(local.spec.first)
+        local.write(range(local.spec.rows), local.read(range(local.spec.rows)) + 1)
 
     w = pmt.table(6, 4, storage=ray_shards(2))
     table = table_of(w)
@@ -84,7 +85,7 @@ def test_a_busy_shard_is_not_lost_but_a_stopped_one_is_and_close_ends_it():
     with pmt.Sharded(2, by="row", timeout=2) as storage:
         w, other = pmt.table(6, 4, storage=storage), pmt.table(1, 4, storage=storage)
         shards = pmt.stats(w)
-        assert storage.visit(lambda piece: time.sleep(3), [table_of(w)]) == [None, None]
+        assert storage.visit(lambda local: time.sleep(3), [table_of(w)]) == [None, None]
         os.kill(shards[1].pid, signal.SIGSTOP)
         started = time.monotonic()
         with pytest.raises(pmt.ShardError, match=f"shard 1 on node {shards[1].node}"):
@@ -99,7 +100,7 @@ def test_a_busy_shard_is_not_lost_but_a_stopped_one_is_and_close_ends_it():
 
 PROGRAM = """
 import json, os, sys, threading, pmt
-made = []
+made, before = [], dict(os.environ)
 thread = threading.Thread(target=lambda: made.append(pmt.table(9, 4, storage=pmt.Sharded(1))))
 thread.start(), thread.join()
 import psutil, ray
@@ -107,9 +108,11 @@ family = [psutil.Process(), *psutil.Process().children(recursive=True)]
 sockets = [s for process in family for s in process.net_connections()]
 print(json.dumps({
     "shard": pmt.stats(made[0])[0].pid,
+    "changed": [name for name, _ in os.environ.items() ^ before.items()],
     "pids": [process.pid for process in family],
     "commands": [" ".join(process.cmdline()) for process in family],
     "addresses": [address.ip for s in sockets for address in (s.laddr, s.raddr) if address],
+    "started": list(ray._private.worker._global_node.all_processes),
     "folder": ray._private.worker._global_node.temp_dir,
 }), flush=True)
 sys.stdin.read()
@@ -120,6 +123,8 @@ sys.stdin.read()
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_the_embedded_ray_keeps_to_itself_and_ends_with_the_program(tmp_path, ending):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    # If the API server ever starts, this file keeps it from asking cloud metadata addresses.
+    (safeguard := tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
     segments, pipe = set(os.listdir("/dev/shm")), subprocess.PIPE
     with subprocess.Popen(
         [sys.executable, "-c", PROGRAM],
@@ -133,8 +138,10 @@ def test_the_embedded_ray_keeps_to_itself_and_ends_with_the_program(tmp_path, en
         program.wait()
     assert {address.removeprefix("::ffff:") for address in seen["addresses"]} == {"127.0.0.1"}
     assert not any("dashboard.py" in command for command in seen["commands"])
+    assert "raylet" in seen["started"] and "dashboard" not in seen["started"]
     assert seen["shard"] in seen["pids"]
     assert not survivors(seen["pids"])
-    assert not os.listdir(tmp_path)
+    assert os.listdir(tmp_path) == [safeguard.name]
+    assert not [name for name in seen["changed"] if re.match("RAY_(?!CLIENT_MODE)|HOME", name)]
     assert not {name for name in set(os.listdir("/dev/shm")) - segments if "sem." not in name}
     assert not os.path.exists(seen["folder"])

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from pmt.store.sharded import arena, channel
-from pmt.store.sharded.wire import Joined, Parcel
+from pmt.store.sharded.wire import Joined, Message
 
 pytestmark = pytest.mark.skipif(not arena.AVAILABLE, reason="needs memfd_create")
 
@@ -22,7 +22,7 @@ def pair(same_node, before=lambda address: None):
     with ThreadPoolExecutor(1) as pool:
         shard = pool.submit(channel.accept, listener, SECRET, 20)
         before(address)
-        return channel.dial(address, SECRET, arena.Arena(), 20), shard.result(), address
+        return channel.connect(address, SECRET, arena.Arena(), 20), shard.result(), address
 
 
 @pytest.mark.parametrize("same_node", [True, False])
@@ -32,11 +32,11 @@ def test_tensors_of_any_layout_arrive_whole_and_stay_so(same_node):
     sent = [values, values.T, values[:0], values[3, 4], values.bfloat16()[::3, 1:], values > 0]
     received = []
     for tensor in [*sent, Joined(values.split(1)), Joined(values.split(9, 1), 1)]:
-        sender = threading.Thread(target=trainer.send, args=[Parcel([tensor, values[0]])])
+        sender = threading.Thread(target=trainer.send, args=[Message([tensor, values[0]])])
         sender.start()
         received.append(shard.receive().load())
         sender.join()
-        shard.send(Parcel(None))
+        shard.send(Message(None))
         trainer.receive()
     for (tensor, row), expected in zip(received, [*sent, values, values], strict=True):
         assert torch.equal(tensor, expected)
@@ -50,7 +50,7 @@ def test_a_stranger_gets_nothing_and_the_port_then_closes():
             assert connection.recv(1) == b""
 
     trainer, shard, address = pair(False, stranger)
-    trainer.send(Parcel("hello"))
+    trainer.send(Message("hello"))
     assert shard.receive().load() == "hello"
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(address, 20)

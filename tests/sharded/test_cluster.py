@@ -36,11 +36,11 @@ def start_cluster(folder):
     from pmt.store.sharded import embedded
 
     # The address file would lead any other `ray.init()` on this machine to the test's cluster.
-    with embedded.quiet(), mock.patch("ray._private.utils.write_ray_address"):
-        _cluster = Cluster(True, head_node_args={"include_dashboard": False, "temp_dir": folder})
+    with embedded.quiet_options() as options, mock.patch("ray._private.utils.write_ray_address"):
+        _cluster = Cluster(True, head_node_args={"temp_dir": folder, **options})
         for _ in range(2):
             _cluster.add_node()
-    _cluster.connect()
+        _cluster.connect()
 
 
 def stop_cluster():
@@ -85,7 +85,7 @@ def train_thrice(folder):
         "runs": [*runs, recovered],
         "whole": whole,
         "losses": from_all(losses),
-        "places": from_all((this_node(), {name: os.environ[name] for name in VARIABLES})),
+        "locations": from_all((this_node(), {name: os.environ[name] for name in VARIABLES})),
     }
 
 
@@ -135,7 +135,7 @@ def test_so_do_whole_tables(two_trainers):
 
 
 def test_the_first_trainer_runs_here_and_each_has_torchruns_variables(on_cluster, two_trainers):
-    (first, ours), (second, theirs) = two_trainers["places"]
+    (first, ours), (second, theirs) = two_trainers["locations"]
     assert first == on_cluster(this_node) != second
     assert [[*ours.values()], [*theirs.values()]] == [["0", "0", "2"], ["1", "0", "2"]]
 
@@ -156,7 +156,7 @@ def test_a_run_goes_on_from_its_checkpoint_after_a_lost_trainer(on_cluster, two_
     torch.testing.assert_close(resumed, two_trainers["runs"][0], rtol=0, atol=0)
 
 
-def save_away_from_home(folder):
+def save_on_another_node(folder):
     import ray
 
     def save():
@@ -178,7 +178,7 @@ def save_away_from_home(folder):
 
 def test_a_checkpoint_that_the_launching_node_would_not_find_is_refused(on_cluster, tmp_path):
     with pytest.raises(pmt.CheckpointError, match="does not see that trainer's"):
-        on_cluster(save_away_from_home, tmp_path)
+        on_cluster(save_on_another_node, tmp_path)
     assert pmt.checkpoint.is_checkpoint(tmp_path / "shared")
     assert not pmt.checkpoint.is_checkpoint(tmp_path / "local")
 
@@ -209,16 +209,16 @@ def wait_for_a_worker(folder):
 
     from pmt.store.sharded import embedded
 
-    head = {"num_cpus": 0, "include_dashboard": False, "temp_dir": folder}
-    with embedded.quiet(), mock.patch("ray._private.utils.write_ray_address"):
-        cluster = Cluster(True, connect=True, head_node_args=head)
+    head = {"num_cpus": 0, "temp_dir": folder}
+    with embedded.quiet_options() as options, mock.patch("ray._private.utils.write_ray_address"):
+        cluster = Cluster(True, connect=True, head_node_args=head | options)
     try:
         with pytest.raises(pmt.ShardError, match="no node with CPUs joined"):
             pmt.table(5, 4, storage=pmt.Sharded(1, timeout=1))
         with ThreadPoolExecutor(1) as pool:
             table = pool.submit(pmt.table, 5, 4, storage=pmt.Sharded(1))
             time.sleep(1)
-            with embedded.quiet():
+            with embedded.quiet_options():
                 worker = cluster.add_node(num_cpus=1)
             return pmt.stats(table.result())[0].node, worker.node_id
     finally:
@@ -240,7 +240,7 @@ def lose_a_node_under_two_trainers(folder):
     """The node has a shard and no trainer. A thread here removes it when a file asks for that."""
     from pmt.store.sharded import embedded
 
-    with embedded.quiet():
+    with embedded.quiet_options():
         nodes = [_cluster.add_node(num_cpus=0, resources={"shard": 3}) for _ in range(2)]
     victim, asked, done = nodes[0], folder / "asked", folder / "done"
 

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.alone
 def add_two_gpus():
     from pmt.store.sharded import embedded
 
-    with embedded.quiet():
+    with embedded.quiet_options():
         test_cluster._cluster.add_node(num_cpus=4, num_gpus=2)
 
 
@@ -73,15 +73,15 @@ def on_a_gpu():
 
 @pytest.mark.parametrize("share", [0.5, 0.25])
 def test_a_trainer_and_a_shard_share_each_gpu(on_gpus, share):
-    def own_gpus(piece):
+    def own_gpus(local):
         return os.environ["CUDA_VISIBLE_DEVICES"]
 
-    def places():
+    def placed():
         with pmt.Sharded(2, by="row", timeout=20, resources={"GPU": 1 - share}) as storage:
             table = pmt.table(2, 1, storage=storage)
             return gpus_of_all_ranks(), sorted(storage.visit(own_gpus, [table_of(table)]))
 
-    assert on_gpus(lambda: pmt.launch(places, 2, gpus=share)) == ([["0"], ["1"]], ["0", "1"])
+    assert on_gpus(lambda: pmt.launch(placed, 2, gpus=share)) == ([["0"], ["1"]], ["0", "1"])
 
 
 def test_shards_on_gpus_ask_ray_for_one_each(on_gpus):

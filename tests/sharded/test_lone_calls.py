@@ -74,7 +74,7 @@ def test_a_lone_call_is_an_error_and_the_job_goes_on(both, tmp_path, call, calle
         collective(caller)
         step(*run)
         if call == "storage":
-            pmt.Sharded(1).team.end()  # a group that all make later still pairs up
+            pmt.Sharded(1).coordinator.destroy()  # a group that all make later still pairs up
         else:
             CALLS[call](tmp_path, storage, run)
         step(*run)
@@ -97,9 +97,7 @@ def test_a_lone_save_under_fully_shard_is_an_error_too(both, tmp_path):
     def check(rank, _):
         from torch.distributed.fsdp import fully_shard
 
-        from pmt.trainers import coordinator
-
-        coordinator.TIMEOUT = TIMEOUT  # there is no storage to give it
+        pmt.trainers.TIMEOUT = TIMEOUT  # there is no storage to give it
         model = fully_shard(torch.nn.Linear(4, 6))
         if rank == 0:
             refused(lambda: pmt.save(tmp_path, model))

@@ -9,7 +9,7 @@ import torch
 
 import pmt
 from pmt.store.init import Init
-from pmt.trainers import messages
+from pmt.store.sharded.group import messages
 
 
 def sent(value):

@@ -61,9 +61,9 @@ with pmt.Sharded(2, by="row") as storage:
             lazy.write(range(start, start + 1000), torch.ones(1000, 4096))
     assert lazy.read(range(start)[-2:]).all() and kept.sum() == 16
 
-    def overfill(piece):  # with memory that is no table's
+    def overfill(local):  # with memory that is no table's
         held = []
-        for _ in range(300 * piece.spec.first):
+        for _ in range(300 * local.spec.first):
             if used() < threshold + 200 * MIB and len(held) < 40:  # others may free some meanwhile
                 held.append(torch.ones(100 * MIB, dtype=torch.uint8))
             time.sleep(0.1)
@@ -89,8 +89,8 @@ def train():
 
 OWN_RAY = """
 from unittest import mock
-with embedded.quiet(), mock.patch("ray._private.utils.write_ray_address"):
-    ray.init(address="local", include_dashboard=False, _temp_dir={folder!r})
+with embedded.quiet_options() as options, mock.patch("ray._private.utils.write_ray_address"):
+    ray.init(address="local", _temp_dir={folder!r}, **options)
 assert "CPU" not in ray.cluster_resources()
 """
 

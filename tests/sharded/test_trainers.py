@@ -15,6 +15,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import debugging_hooks, default
 
 import pmt
 from pmt.trainers import once
+from tests.ray_fixtures import in_process
 from tests.sharded.trainers import two_trainers  # noqa: F401
 
 pytestmark = pytest.mark.slow
@@ -521,5 +522,15 @@ def test_nothing_from_another_trainer_is_unpickled(both, tmp_path):
             assert caught.value.code == 7
             with pytest.raises(pmt.CheckpointError, match="something other than a checkpoint"):
                 pmt.save(tmp_path, fully_shard(nn.Linear(4, 6)))
+
+    both(check)
+
+
+def test_a_storage_from_before_the_process_group_is_refused(both):
+    def check(rank, _):
+        with mock.patch.object(dist, "is_initialized", return_value=False):
+            table = pmt.Embedding(5, 4, storage=in_process(1))
+        with pytest.raises(pmt.Error, match=r"do not share.*after torch\.distributed is init"):
+            pmt.DistributedDataParallel(table)
 
     both(check)

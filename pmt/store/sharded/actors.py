@@ -20,13 +20,15 @@ from pmt.errors import ShardError
 from pmt.store.base import Store
 from pmt.store.sharded import channel, monitor
 from pmt.store.sharded.nodes import cores_by_node, here, is_the_only_choice
-from pmt.store.sharded.team import Fleet
 from pmt.store.sharded.worker import Call, Worker
 
 # A new process must import torch before it can answer, which `timeout` need not allow for.
 START_SECONDS = 120.0
 _SOME_CPU = 0.01  # enough to make an autoscaler add a node
 _NAMESPACE = "pmt"  # one for all jobs, since under torchrun each trainer is a Ray job of its own
+
+ShardInfo = tuple[str, str, str]
+"""A running shard: the name by which Ray finds it, and its node's id and address."""
 
 # Ray ends an actor with its owner's last handle, so those wait here until `find` hands them over.
 _unclaimed: dict[str, Any] = {}
@@ -41,14 +43,14 @@ class Shard:
         self._worker = Worker(pickle.loads(store))
         return ray.util.get_node_ip_address()
 
-    def invite(self, rank: int, secret: bytes, same_node: bool) -> channel.Address:
+    def listen(self, rank: int, secret: bytes, same_node: bool) -> channel.Address:
         """Serve a trainer at an address, since a Ray call would cost a millisecond and a copy."""
         listener = channel.listen(None if same_node else ray.util.get_node_ip_address())
         address = listener.getsockname()
-        threading.Thread(target=self._attend, args=[rank, listener, secret], daemon=True).start()
+        threading.Thread(target=self._serve, args=[rank, listener, secret], daemon=True).start()
         return address.decode() if same_node else address[:2]
 
-    def _attend(self, rank: int, listener: socket.socket, secret: bytes) -> None:
+    def _serve(self, rank: int, listener: socket.socket, secret: bytes) -> None:
         try:
             trainer = channel.accept(listener, secret, START_SECONDS)
         except TimeoutError:
@@ -58,17 +60,19 @@ class Shard:
                 while True:
                     trainer.send(self._worker.serve(trainer.receive()))
         finally:
-            self.hear(("abandon", f"trainer {rank} is lost, or has closed its storage"))
+            self.notify(("abort", f"trainer {rank} is lost, or has closed its storage"))
 
-    def hear(self, call: Call) -> None:
-        self._worker.hear(call)
+    def notify(self, call: Call) -> None:
+        self._worker.notify(call)
 
     @ray.method(concurrency_group="ping")
     def ping(self) -> None:
         """Answers from a thread of its own, so that a busy shard does not seem lost."""
 
 
-def start(num_shards: int, on: Store, resources: Mapping[str, float], timeout: float) -> Fleet:
+def start(
+    num_shards: int, on: Store, resources: Mapping[str, float], timeout: float
+) -> list[ShardInfo]:
     resources = {name: amount for name, amount in resources.items() if amount}
     while True:
         nodes = (
@@ -89,7 +93,7 @@ def _start_on(
     on: Store,
     resources: Mapping[str, float],
     timeout: float,
-) -> Fleet:
+) -> list[ShardInfo]:
     custom = dict(resources)
     options: Any = {
         "num_cpus": custom.pop("CPU", 0),  # by default, leave them all to the trainers
@@ -102,21 +106,21 @@ def _start_on(
         "concurrency_groups": {"ping": 1},
         "enable_task_events": False,
     }
-    actor, store, crowd = ray.remote(**options)(Shard), pickle.dumps(on), Counter(nodes)
+    actor, store, per_node = ray.remote(**options)(Shard), pickle.dumps(on), Counter(nodes)
     actors: list[Any] = []
     names, opening = [f"shard-{secrets.token_hex(16)}" for _ in nodes], []
     try:
         for name, node in zip(names, nodes, strict=True):
-            place = NodeAffinitySchedulingStrategy(node, soft=False)
-            actors.append(actor.options(name=name, scheduling_strategy=place).remote())
-            threads = resources.get("CPU") or cores.get(node, 1) / crowd[node]
+            strategy = NodeAffinitySchedulingStrategy(node, soft=False)
+            actors.append(actor.options(name=name, scheduling_strategy=strategy).remote())
+            threads = resources.get("CPU") or cores.get(node, 1) / per_node[node]
             opening.append(actors[-1].open.remote(store, max(1, int(threads))))
         addresses = _started(opening, timeout)
     except BaseException:
         kill(actors)
         raise
     _unclaimed.update(zip(names, actors, strict=True))
-    return Fleet(names, nodes, addresses)
+    return list(zip(names, nodes, addresses, strict=True))
 
 
 def find(name: str) -> Any:
@@ -125,7 +129,7 @@ def find(name: str) -> Any:
 
 
 def _spread(num_shards: int, timeout: float) -> list[str]:
-    """Take the nodes in turn, except those without CPUs: that is how a head is kept free."""
+    """Use the nodes round-robin, except those without CPUs: that is how a head is kept free."""
     cores = cores_by_node()
     if nodes := sorted(filter(cores.get, cores)):
         return [nodes[shard % len(nodes)] for shard in range(num_shards)]
@@ -141,7 +145,7 @@ def _spread(num_shards: int, timeout: float) -> list[str]:
 
 
 def _reserve(num_shards: int, resources: Mapping[str, float], timeout: float) -> list[str]:
-    """Let Ray find room for all the shards, which also makes an autoscaler provide it."""
+    """Let Ray find nodes for all the shards, which also makes an autoscaler add them."""
     group = ray.util.placement_group([dict(resources)] * num_shards, strategy="SPREAD")
     try:
         if not group.wait(timeout):
@@ -156,14 +160,14 @@ def _reserve(num_shards: int, resources: Mapping[str, float], timeout: float) ->
 
 
 def _started(refs: list[Any], timeout: float) -> list[Any]:
-    patience = max(timeout, START_SECONDS)
-    ray.wait(refs, num_returns=len(refs), timeout=patience)
+    seconds = max(timeout, START_SECONDS)
+    ray.wait(refs, num_returns=len(refs), timeout=seconds)
     results = []
     for shard, ref in enumerate(refs):
         try:
             results.append(ray.get(ref, timeout=0))
         except TimeoutError:
-            raise ShardError(f"shard {shard} did not start within {patience:g} s") from None
+            raise ShardError(f"shard {shard} did not start within {seconds:g} s") from None
         except ray.exceptions.RayTaskError as error:
             raise error.cause from None  # the shard's own store refused
         except RayError as error:

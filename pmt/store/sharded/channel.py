@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from pmt.store.sharded.arena import Arena, Mirror
-from pmt.store.sharded.wire import Parcel, Unpacker
+from pmt.store.sharded.wire import Message, Unpacker
 
 Address = str | tuple[str, int]  # a Unix socket's name, or a host and a port
 
@@ -30,8 +30,8 @@ ENDED = "its process has ended"
 # The bytes of a header and of the tensors that follow it; the number of blocks lent and returned.
 _FRAME = struct.Struct("4q")
 _MAX_INLINE = 16 << 10
-_MAX_PIECES = 512  # for one system call
-_GREETING_SECONDS = 5
+_MAX_BUFFERS = 512  # for one system call
+_HANDSHAKE_SECONDS = 5
 
 
 class Channel:
@@ -60,11 +60,11 @@ class Channel:
             self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
 
-    def send(self, parcel: Parcel) -> None:
-        shared, inline = parcel.shared, parcel.size
+    def send(self, message: Message) -> None:
+        shared, inline = message.shared, message.size
         if self._arena is not None and inline > _MAX_INLINE:
             shared, inline = [self._arena.empty([inline], torch.uint8), *shared], -1
-            parcel.write(shared[0].tensor)
+            message.write(shared[0].tensor)
         numbers = array("q")
         for each in shared:
             self._lent[each.offset].append(each.tensor)
@@ -72,9 +72,9 @@ class Channel:
         if self._mirror is not None:
             numbers.extend([offset for offset, _ in self._mirror.dropped()])
         returned = len(numbers) - 2 * len(shared)
-        frame = _FRAME.pack(len(parcel.header), inline, len(shared), returned)
-        head = b"".join([frame, numbers, parcel.header])
-        self._write([head, *parcel.pieces()] if inline > 0 else [head])
+        frame = _FRAME.pack(len(message.header), inline, len(shared), returned)
+        head = b"".join([frame, numbers, message.header])
+        self._write([head, *message.buffers()] if inline > 0 else [head])
 
     def arrived(self, seconds: float) -> bool:
         return bool(self._poll.poll(1000 * seconds))
@@ -95,14 +95,14 @@ class Channel:
             self._lent[offset].pop()
         return Unpacker(head[end:], blocks)
 
-    def _write(self, pieces: list[Any]) -> None:
+    def _write(self, buffers: list[Any]) -> None:
         first = 0
-        while first < len(pieces):
-            sent = self._socket.sendmsg(pieces[first : first + _MAX_PIECES])
-            while first < len(pieces) and sent >= len(pieces[first]):
-                sent, first = sent - len(pieces[first]), first + 1
+        while first < len(buffers):
+            sent = self._socket.sendmsg(buffers[first : first + _MAX_BUFFERS])
+            while first < len(buffers) and sent >= len(buffers[first]):
+                sent, first = sent - len(buffers[first]), first + 1
             if sent:
-                pieces[first] = memoryview(pieces[first])[sent:]
+                buffers[first] = memoryview(buffers[first])[sent:]
 
     def _read(self, buffer: Any) -> memoryview:
         rest = whole = memoryview(buffer)
@@ -128,7 +128,7 @@ def accept(listener: socket.socket, secret: bytes, seconds: float) -> Channel:
             listener.settimeout(left)
             connection, _ = listener.accept()
             with contextlib.suppress(OSError):
-                connection.settimeout(_GREETING_SECONDS)
+                connection.settimeout(_HANDSHAKE_SECONDS)
                 if hmac.compare_digest(connection.recv(len(secret)), secret):
                     connection.settimeout(None)
                     same_node = connection.family == socket.AF_UNIX
@@ -137,7 +137,7 @@ def accept(listener: socket.socket, secret: bytes, seconds: float) -> Channel:
     raise TimeoutError("no trainer came")
 
 
-def dial(address: Address, secret: bytes, arena: Arena | None, timeout: float) -> Channel:
+def connect(address: Address, secret: bytes, arena: Arena | None, timeout: float) -> Channel:
     """Connect to a shard. Any later send or receive fails if it stalls for `timeout` seconds."""
     if isinstance(address, tuple):
         connection = socket.create_connection(address, timeout)

@@ -19,18 +19,19 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
-from unittest import mock
 
 import ray
-from ray._private import ray_constants, services, utils
-from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
+
+from pmt.store.sharded import ray_internals
+
+_TOKEN = secrets.token_hex(32)
 
 # Ray adds 70 characters to its folder for a socket's path, which is limited to about 104.
 _MAX_PARENT_LENGTH = 20
 
 # Waits for the program to end, then kills Ray's agents and removes Ray's folder. It is given
 # pidfds, because another process could be given a dead one's PID.
-_JANITOR = """
+_CLEANER = """
 import contextlib, select, shutil, signal, sys
 program, *agents = map(int, sys.argv[2:])
 watch = select.poll()
@@ -44,22 +45,37 @@ shutil.rmtree(sys.argv[1], ignore_errors=True)
 
 
 @contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """Confine the Ray nodes that start in this block, and their workers, to loopback."""
-    ray_constants.ENABLE_RAY_CLUSTER = False
-    os.environ.update(
-        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on Linux too, this selects the loopback address
-        RAY_USAGE_STATS_ENABLED="0",
-        RAY_USAGE_STATS_REPORT_URL="disabled",
-        RAY_AUTH_MODE="token",  # other users of this machine can reach the loopback address too
-    )
-    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    # Ray may have cached the auth mode and the token, so make it read them again.
-    Config.initialize("")
-    AuthenticationTokenLoader.instance().reset_cache()
-    # The API server probes for a cloud even with the dashboard and the usage reports switched off.
-    with mock.patch.object(services, "start_api_server", return_value=(None, None)):
+def environment(**variables: str) -> Iterator[None]:
+    """Set environment variables for the length of a block."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
         yield
+    finally:
+        for name in variables.keys() - before.keys():
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+@contextlib.contextmanager
+def quiet_options() -> Iterator[dict[str, Any]]:
+    """Confine the Ray nodes that start in this block to loopback. The head must get the options."""
+    # Ray's API server asks cloud metadata addresses, even with the dashboard and usage reports off,
+    # and has no switch. But given a port that it cannot bind, Ray logs that and runs without it.
+    logger = ray_internals.services_logger
+    logger.addFilter(unrelated := lambda record: not isinstance(record.msg, OverflowError))
+    try:
+        with environment(
+            RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on Linux too, this selects loopback
+            RAY_USAGE_STATS_ENABLED="0",
+            RAY_USAGE_STATS_REPORT_URL="disabled",
+            RAY_AUTH_MODE="token",  # other users of this machine can reach loopback too
+            RAY_AUTH_TOKEN=os.environ.get("RAY_AUTH_TOKEN", _TOKEN),
+        ):
+            ray_internals.reload_settings()
+            yield {"include_dashboard": False, "dashboard_port": -1}
+    finally:
+        logger.removeFilter(unrelated)
 
 
 def start() -> None:
@@ -84,40 +100,30 @@ def _start() -> None:
     short = len(tempfile.gettempdir()) <= _MAX_PARENT_LENGTH
     folder = tempfile.mkdtemp(prefix="pmt-", dir=None if short else "/tmp")
     atexit.register(_stop, folder, os.getpid())
-    with quiet():
+    with quiet_options() as options:
         ray.init(
             address="local",
             # Ray would round half a CPU down to none, and then run nothing that asks for one.
-            num_cpus=max(1, int(utils.get_num_cpus(override_docker_cpu_warning=True))),
-            include_dashboard=False,
+            num_cpus=max(1, int(ray_internals.usable_cpus())),
             logging_level=logging.ERROR,
             object_store_memory=256 << 20,  # rows do not travel through it
             _temp_dir=folder,
+            **options,
         )
     with contextlib.suppress(AttributeError, OSError):  # this needs Linux 5.3
-        _start_janitor(folder)
+        _start_cleaner(folder)
 
 
-def _start_janitor(folder: str) -> None:
+def _start_cleaner(folder: str) -> None:
     """Clean up after a SIGKILL, which leaves Ray's logs, and its two agents for a minute."""
-    [raylet] = _node().all_processes["raylet"]
-    agents = services.psutil.Process(raylet.process.pid).children()
+    agents = ray_internals.psutil.Process(ray_internals.raylet_pid()).children()
     processes = [os.pidfd_open(pid) for pid in (os.getpid(), *(agent.pid for agent in agents))]
-    command = [sys.executable, "-I", "-S", "-c", _JANITOR, folder, *map(str, processes)]
+    command = [sys.executable, "-I", "-S", "-c", _CLEANER, folder, *map(str, processes)]
     nowhere: Any = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-    janitor = subprocess.Popen(command, pass_fds=processes, start_new_session=True, **nowhere)
-    atexit.register(janitor.poll)  # keeps the Popen alive, to avoid a ResourceWarning
+    cleaner = subprocess.Popen(command, pass_fds=processes, start_new_session=True, **nowhere)
+    atexit.register(cleaner.poll)  # keeps the Popen alive, to avoid a ResourceWarning
     for process in processes:
         os.close(process)
-
-
-def session_folder() -> str:
-    """Where this node's Ray keeps its working files."""
-    return _node().get_session_dir_path()
-
-
-def _node() -> Any:
-    return ray._private.worker._global_node
 
 
 def _stop(folder: str, owner: int) -> None:

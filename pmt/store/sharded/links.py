@@ -15,26 +15,26 @@ from ray.exceptions import ActorDiedError, ActorUnavailableError, OutOfMemoryErr
 
 from pmt.errors import ShardError
 from pmt.store.sharded import arena, channel, monitor
-from pmt.store.sharded.actors import START_SECONDS, find, kill
+from pmt.store.sharded.actors import START_SECONDS, ShardInfo, find, kill
+from pmt.store.sharded.nodes import here
 from pmt.store.sharded.session import Links
-from pmt.store.sharded.team import Fleet
-from pmt.store.sharded.wire import Parcel, Shared, Unpacker
+from pmt.store.sharded.wire import Message, Shared, Unpacker
 from pmt.store.sharded.worker import Call
 
 _pause_openmp = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
-_SOFTLY = 1
-_INQUEST_SECONDS = 5
+_OMP_PAUSE_SOFT = 1
+_DEATH_NOTICE_SECONDS = 5
 
 
 class RayLinks(Links):
-    def __init__(self, fleet: Fleet, rank: int, timeout: float) -> None:
-        names, self.nodes, self._addresses = fleet
+    def __init__(self, shards: Sequence[ShardInfo], rank: int, timeout: float) -> None:
+        names, self.nodes, self._addresses = zip(*shards, strict=True)
         self._rank, self._timeout = rank, timeout
         self._actors: list[Any] = []
         for shard, name in enumerate(names):
-            with self._reaching(shard):
+            with self._as_lost_shard(shard):
                 self._actors.append(find(name))
-        self._here = ray.get_runtime_context().get_node_id()
+        self._here = here()
         self._arena = arena.Arena() if arena.AVAILABLE and self._here in self.nodes else None
         self._channels = [self._connect(shard) for shard in range(len(self.nodes))]
         self.same_node = [each.shares_memory for each in self._channels]
@@ -43,20 +43,20 @@ class RayLinks(Links):
         return f"{super().describe(shard)} ({self._addresses[shard]})"
 
     def _connect(self, shard: int) -> channel.Channel:
-        def dial(same_node: bool) -> channel.Channel:
+        def connect(same_node: bool) -> channel.Channel:
             secret = secrets.token_bytes(32)
-            invited = self._actors[shard].invite.remote(self._rank, secret, same_node)
-            address = ray.get(invited, timeout=START_SECONDS)
-            return channel.dial(address, secret, self._arena, self._timeout)
+            listening = self._actors[shard].listen.remote(self._rank, secret, same_node)
+            address = ray.get(listening, timeout=START_SECONDS)
+            return channel.connect(address, secret, self._arena, self._timeout)
 
-        with self._reaching(shard):
+        with self._as_lost_shard(shard):
             if self._arena is not None and self.nodes[shard] == self._here:
                 with contextlib.suppress(ConnectionRefusedError):  # same node, other container
-                    return dial(same_node=True)
-            return dial(same_node=False)
+                    return connect(same_node=True)
+            return connect(same_node=False)
 
     @contextlib.contextmanager
-    def _reaching(self, shard: int) -> Iterator[None]:
+    def _as_lost_shard(self, shard: int) -> Iterator[None]:
         try:
             if not ray.is_initialized():  # any Ray call would now start a new, default Ray
                 raise ConnectionError("Ray has been shut down")
@@ -68,7 +68,7 @@ class RayLinks(Links):
 
     def _death(self, shard: int) -> RayError | None:
         """Ray's account of why a shard's socket has closed. It comes a moment after the closing."""
-        deadline = time.monotonic() + min(self._timeout / 2, _INQUEST_SECONDS)
+        deadline = time.monotonic() + min(self._timeout / 2, _DEATH_NOTICE_SECONDS)
         while ray.is_initialized() and shard < len(self._actors):
             if (left := deadline - time.monotonic()) <= 0:
                 break
@@ -98,19 +98,21 @@ class RayLinks(Links):
         assert self._arena is not None
         return self._arena.empty(shape, dtype)
 
-    def send(self, shard: int, parcel: Parcel) -> None:
-        with self._reaching(shard):
-            self._channels[shard].send(parcel)
+    def send(self, shard: int, message: Message) -> None:
+        with self._as_lost_shard(shard):
+            self._channels[shard].send(message)
 
     def wait(self, shards: Sequence[int]) -> None:
         """Wait for as long as the shards answer pings, however long their work takes."""
         if _pause_openmp and self._here in self.nodes:
-            _pause_openmp(_SOFTLY)  # torch's idle threads would spin on cores that the shards need
+            _pause_openmp(
+                _OMP_PAUSE_SOFT
+            )  # torch's idle threads would spin on cores that the shards need
         interval = min(self._timeout / 10, 0.25)
         pings: dict[int, tuple[Any, float]] = {}
         while shards := self._still_busy(shards, time.monotonic() + interval):
             for shard in shards:
-                with self._reaching(shard):
+                with self._as_lost_shard(shard):
                     if shard not in pings or ray.wait([pings[shard][0]], timeout=0)[0]:
                         if shard in pings:
                             ray.get(pings[shard][0])  # raises if the ping failed
@@ -121,19 +123,19 @@ class RayLinks(Links):
     def _still_busy(self, shards: Sequence[int], deadline: float) -> list[int]:
         busy = []
         for shard in shards:
-            with self._reaching(shard):
+            with self._as_lost_shard(shard):
                 if not self._channels[shard].arrived(max(0, deadline - time.monotonic())):
                     busy.append(shard)
         return busy
 
     def receive(self, shard: int) -> Unpacker:
-        with self._reaching(shard):
+        with self._as_lost_shard(shard):
             return self._channels[shard].receive()
 
-    def tell(self, call: Call) -> None:
+    def notify(self, call: Call) -> None:
         for shard, actor in enumerate(self._actors):
-            with contextlib.suppress(ShardError), self._reaching(shard):
-                actor.hear.remote(call)
+            with contextlib.suppress(ShardError), self._as_lost_shard(shard):
+                actor.notify.remote(call)
 
     def close(self) -> None:
         for each in self._channels:

@@ -51,7 +51,7 @@ def _dense_mean(store: LocalStore, gradients: Sequence[Table], trainers: int) ->
     return total
 
 
-def own_copy(store: LocalStore, mean: Table, keep_rows: bool) -> Table:
+def private_copy(store: LocalStore, mean: Table, keep_rows: bool) -> Table:
     """A gradient that one trainer may change, while the others still hold the mean."""
     own = store.gradient_of(mean, []) if mean.lazy else store.create(mean.spec, lazy=False)
     if keep_rows and mean.sparse:

@@ -19,24 +19,25 @@ SPLIT_BYTES = 64 << 20
 
 def choose(spec: Spec, by: str, num_shards: int, placed: Iterable[tuple[Spec, range]]) -> range:
     """Spread a table over all shards, or put it on the least loaded one."""
-    if by == "row" or (by == "auto" and _bytes(spec) > SPLIT_BYTES):
+    if by == "row" or (by == "auto" and size_of(spec) > SPLIT_BYTES):
         return range(max(1, min(num_shards, spec.rows)))
-    burden = [0.0] * num_shards
+    load = [0.0] * num_shards
     for other, shards in placed:
         # Looking a table up costs about the same whatever its size.
         for shard in shards:
-            burden[shard] += (1 + _bytes(other) / SPLIT_BYTES) / len(shards)
-    home = burden.index(min(burden))
-    return range(home, home + 1)
+            load[shard] += (1 + size_of(other) / SPLIT_BYTES) / len(shards)
+    least = load.index(min(load))
+    return range(least, least + 1)
 
 
-def _bytes(spec: Spec) -> int:
+def size_of(spec: Spec) -> int:
     return spec.rows * spec.dim * spec.dtype.itemsize
 
 
-def piece(spec: Spec, index: int, pieces: int) -> Spec:
-    rows = len(range(index, spec.rows, pieces))
-    return spec._replace(rows=rows, first=spec.first + index * spec.step, step=spec.step * pieces)
+def local_spec(spec: Spec, index: int, count: int) -> Spec:
+    """The rows that the `index`th of a table's `count` shards holds."""
+    rows = len(range(index, spec.rows, count))
+    return spec._replace(rows=rows, first=spec.first + index * spec.step, step=spec.step * count)
 
 
 def route(ids: Ids, shards: range) -> Iterator[tuple[int, np.ndarray | slice, Ids]]:

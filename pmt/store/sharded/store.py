@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import logging
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,20 +15,23 @@ from torch import Tensor
 from pmt.errors import Error
 from pmt.store.base import CPU, Bags, Pullback, Rule, Spec, Stats, Store, Table
 from pmt.store.host import ALWAYS_FITS, Host
+from pmt.store.init import ZEROS
 from pmt.store.local.store import LocalStore
 from pmt.store.sharded import placement
 from pmt.store.sharded.cluster import connect
+from pmt.store.sharded.coordinator import Coordinator
+from pmt.store.sharded.group import watchdog
+from pmt.store.sharded.group.barrier import TIMEOUT
 from pmt.store.sharded.lookup import Lookup
 from pmt.store.sharded.session import Handle, Links, Session
-from pmt.store.sharded.table import ShardedTable, sharded
-from pmt.store.sharded.team import Change, Team
+from pmt.store.sharded.table import Change, ShardedTable, sharded
 from pmt.store.sharded.wire import Task
 from pmt.store.sharded.worker import Call
 from pmt.store.transfer import moved
 
 T = TypeVar("T")
 
-TIMEOUT = 60.0
+logger = logging.getLogger("pmt.shards")
 
 _CLOSED = "this Sharded storage has been closed, and its tables ended with it"
 _REPLACED = (
@@ -37,18 +41,28 @@ _REPLACED = (
 
 
 class Sharded(Store):
-    """Tables on `num_shards` Ray actors, each of which keeps its rows in a store like `on`.
+    """A storage that spreads its tables, with their gradients and optimizer state, over Ray actors.
 
-    `by` splits every table by "row", keeps each "table" whole, or with "auto" splits the large
-    ones. A shard that gives no sign of life for `timeout` seconds is lost. `resources` is what Ray
-    is to reserve for each shard, such as `{"CPU": 8}`. With `on=pmt.Gpu()` or `pmt.Uvm()`, that
-    includes one "GPU" unless it says otherwise.
+    These shards start on first use, and end with `close()`, a `with` block or the program. If
+    torch.distributed is initialised by then, its ranks share them. If a shard is lost, the tables
+    raise `ShardError` until `pmt.load` restores them.
 
-    The shards start on first use, and end with `close()` or the program. If torch.distributed is
-    initialised by then, its ranks share them.
+    Args:
+        num_shards: The number of actors.
+        on: The local storage in which each shard keeps its rows. Default: `pmt.Host()`.
+        by: "row" splits every table, "table" keeps each whole, and "auto" splits those over 64 MiB.
+        timeout: The seconds after which a shard that answers no ping counts as lost.
+        resources: What Ray reserves for each shard, such as `{"CPU": 8}`. With `on=pmt.Gpu()` or
+            `pmt.Uvm()`, that includes one "GPU" unless it says otherwise.
+
+    Raises:
+        ValueError: If `num_shards`, `by` or `timeout` is invalid.
+        TypeError: If `on` is not a local storage.
+
+    Example:
+        >>> with pmt.Sharded(2, on=pmt.Host(lazy=True)) as storage:  # doctest: +SKIP
+        ...     bags = pmt.EmbeddingBag(2**40, 16, storage=storage)
     """
-
-    team_type: ClassVar[type[Team]]  # set by `pmt.trainers`, which is a layer above
 
     def __init__(
         self,
@@ -74,7 +88,7 @@ class Sharded(Store):
         self._closed = False
         self._starting = threading.RLock()
         self._placed: weakref.WeakSet[ShardedTable] = weakref.WeakSet()
-        Sharded.team_type.expect()
+        watchdog.start()  # so that this rank can already tell the others if it is blocked
 
     def __repr__(self) -> str:
         return f"Sharded({self.num_shards}, on={self.on!r}, by={self.by!r})"
@@ -94,18 +108,19 @@ class Sharded(Store):
         self.close()
 
     def close(self) -> None:
-        """End the shards, and with them all their tables."""
+        """End the shards and all their tables. With several trainers, this waits for the others."""
         session, self._session, self._closed = self._session, None, True
         if session is None:
             return
         try:
-            self.team.part(session)
+            self.coordinator.leave(session)
         finally:
             session.close(_CLOSED)
+            logger.info("closed %d shards", self.num_shards)
 
     @functools.cached_property
-    def team(self) -> Team:
-        return Sharded.team_type(self.timeout)
+    def coordinator(self) -> Coordinator:
+        return Coordinator(self.timeout)
 
     @property
     def session(self) -> Session:
@@ -116,14 +131,14 @@ class Sharded(Store):
                 self._session = self._open()
             return self._session
 
-    def replace_shards(self) -> None:
-        """Start again with empty shards. All trainers call this together."""
-        self.session.close(_REPLACED)
-        self._session = self._open()
-
     def _open(self) -> Session:
         on = f"{type(self.on).__name__}({'lazy=True' * getattr(self.on, 'lazy', False)})"
-        return self.team.open(f"{self.num_shards} shards on {on}", self._start, self._reach)
+        settings = f"{self.num_shards} shards on {on}"
+        session = self.coordinator.open(settings, self._start, self._link)
+        logger.info(
+            "%s started: %s", settings, ", ".join(map(session.links.describe, session.shards))
+        )
+        return session
 
     def _start(self) -> Any:
         from pmt.store.sharded import actors
@@ -131,56 +146,55 @@ class Sharded(Store):
         connect()
         return actors.start(self.num_shards, self.on, self.resources, self.timeout)
 
-    def _reach(self, fleet: Any, rank: int) -> Links:
+    def _link(self, shards: Any, rank: int) -> Links:
         from pmt.store.sharded.links import RayLinks
 
-        return RayLinks(fleet, rank, self.timeout)
+        return RayLinks(shards, rank, self.timeout)
 
     def create(
         self, spec: Spec, *, lazy: bool | None = None, colocate_with: Table | None = None
     ) -> Table:
-        session = self.session
-        if isinstance(colocate_with, ShardedTable) and colocate_with.store is self:
-            table = ShardedTable(
-                self, self.team, Handle(session, colocate_with.shards), spec, False
-            )
-            alive = colocate_with.handle.session is session and colocate_with.spec.rows == spec.rows
-            self.allocate(table, lazy, colocate_with.handle.key if alive else None)
-            table.label = colocate_with.label
+        session, coordinator = self.session, self.coordinator
+        if isinstance(other := colocate_with, ShardedTable) and other.store is self:
+            table = ShardedTable(self, coordinator.apply, Handle(session, other.shards), spec)
+            alive = other.handle.session is session and other.spec.rows == spec.rows
+            self._allocate(table, lazy, other.handle.key if alive else None)
+            table.label = other.label
             return table
         placed = [(table.spec, table.shards) for table in self._placed]
         shards = placement.choose(spec, self.by, self.num_shards, placed)
-        table = ShardedTable(self, self.team, Handle(session, shards), spec, False)
-        settings = f"{spec.rows} x {spec.dim} in {spec.dtype}, by={self.by!r}"
-        self.team.create(settings, table, lambda: self.allocate(table, lazy))
+        purpose = f"make a table of {spec.rows} x {spec.dim} in {spec.dtype}, by={self.by!r}"
+        shards = coordinator.barrier(session, purpose, shards)[0]  # rank 0's choice counts
+        table = ShardedTable(self, coordinator.apply, Handle(session, shards), spec)
+        coordinator.share(session, purpose, [table], lambda: self._allocate(table, lazy))
         self._placed.add(table)
         return table
 
-    def allocate(
+    def _allocate(
         self, table: ShardedTable, lazy: bool | None, colocate_with: int | None = None
     ) -> None:
         """Put a table of zeros on its shards."""
         session, n = self.session, len(table.shards)
-        pieces = {shard: placement.piece(table.spec, i, n) for i, shard in enumerate(table.shards)}
+        specs = {s: placement.local_spec(table.spec, i, n) for i, s in enumerate(table.shards)}
         calls: list[tuple[int, Call]] = []
-        if isinstance(self.on, Host):
-            size = table.spec.rows * table.spec.dim * table.spec.dtype.itemsize
-            if size >= ALWAYS_FITS and not (self.on.lazy if lazy is None else lazy):
-                session.flush()  # one shard may need the room that another has yet to free
-            # RAM is promised, not taken, so shards that share a node would each count on all of it.
-            for node in {session.links.nodes[shard] for shard in pieces}:
-                crowd = [shard for shard in pieces if session.links.nodes[shard] == node]
-                together = table.spec._replace(rows=sum(pieces[shard].rows for shard in crowd))
-                calls += [(crowd[0], ("check_capacity", together, lazy))] * (len(crowd) > 1)
+        if isinstance(self.on, Host) and not (self.on.lazy if lazy is None else lazy):
+            if placement.size_of(table.spec) >= ALWAYS_FITS:
+                session.flush()  # one shard may need the memory that another has yet to free
+            # Linux only promises RAM at first, so shards on one node would each count on all of it.
+            for node in {session.links.nodes[shard] for shard in specs}:
+                on_node = [shard for shard in specs if session.links.nodes[shard] == node]
+                if len(on_node) > 1:
+                    together = table.spec._replace(rows=sum(specs[s].rows for s in on_node))
+                    calls.append((on_node[0], ("check_capacity", together)))
         calls += [
-            (s, ("create", table.key, piece, lazy, colocate_with)) for s, piece in pieces.items()
+            (s, ("create", table.key, spec, lazy, colocate_with)) for s, spec in specs.items()
         ]
-        table.lazy = session.call(calls, flush=True)[-1]  # what was freed makes room first
+        table.lazy = session.call(calls, flush=True)[-1]  # dropped tables are freed first
 
     def pool(
         self, tables: Sequence[Any], bags: Bags, device: torch.device = CPU
     ) -> tuple[Tensor, Pullback]:
-        lookup = Lookup(self.session, tables, bags, self.team.same_node)
+        lookup = Lookup(self.session, tables, bags, self.coordinator.same_node)
 
         def pullback(gradient: Tensor, wanted: Sequence[Table]) -> list[Table]:
             return lookup.pull_back(moved(gradient, CPU), wanted)
@@ -203,19 +217,20 @@ class Sharded(Store):
             for shard in table.handle.shards:
                 by_shard.setdefault(shard, []).append(work)
         calls = [(shard, ("update", tuple(rule), own)) for shard, own in by_shard.items()]
-        # Dense tables have all their room, but a GPU's kernels need scratch memory.
+        # Dense tables have all their memory, but a GPU's kernels need scratch memory.
         can_fail = self.on.device != CPU or any(update.grows for update in updates)
         checks = [(shard, ("reserve", *call[1:])) for shard, call in calls if can_fail]
         steps = [update.step for update in updates]
-        return self.team.prepare(Change(f"step by {rule}", calls, writes, reads, steps, checks))
+        change = Change(f"step by {rule}", calls, writes, reads, steps, checks)
+        return self.coordinator.prepare(change)
 
     def visit(
         self, task: Callable[..., T], tables: Sequence[Table], *, writes: Sequence[Table] = ()
     ) -> list[T]:
         visited, changed = [sharded(t) for t in tables], [sharded(t) for t in writes]
         keys = [table.key for table in visited], [table.key for table in changed]
-        calls = visited[0].to_all(("visit", Task(task), *keys))
-        return self.team.apply(Change("change a table", calls, changed, visited, task))
+        calls = visited[0].for_each_shard(("visit", Task(task), *keys))
+        return self.coordinator.apply(Change("change a table", calls, changed, visited, task))
 
     def stats(self, table: Table, gradient: Table | None) -> list[Stats]:
         shards, session = sharded(table).shards, self.session
@@ -223,3 +238,55 @@ class Sharded(Store):
         records = session.call([(shard, call) for shard in shards], flush=True)
         nodes = [session.links.nodes[shard] for shard in shards]
         return [record._replace(node=node) for record, node in zip(records, nodes, strict=True)]
+
+    @property
+    def trainers(self) -> int:
+        return self.coordinator.size
+
+    def barrier(self, purpose: str, error: Exception | None = None) -> None:
+        self.coordinator.barrier(self.session, purpose, error)
+
+    def run_once(self, action: Callable[[], T], purpose: str) -> T:
+        if self.coordinator.alone:
+            return action()
+        return self.coordinator.run_once(self.session, purpose, action)
+
+    def share(self, weights: Sequence[Table]) -> None:
+        self.coordinator.share(self.session, "share a model", [sharded(w) for w in weights])
+        for weight in weights:
+            weight.trained = True
+
+    def average(self, weights: Sequence[Any], gradients: Sequence[Any]) -> Sequence[Table | None]:
+        return self.coordinator.average(weights, gradients) if self.trainers > 1 else gradients
+
+    def unshare(self, gradient: Table) -> None:
+        sharded(gradient).unshare()
+
+    def restore(self, tables: Sequence[Table], rewrite: Callable[[], None]) -> None:
+        if self.coordinator.alone and self.trainers > 1:
+            raise Error("with several trainers, pmt.load cannot run inside a save or another load")
+        session, purpose = self.session, "load a checkpoint"
+        session.ping()
+        self.coordinator.barrier(session, purpose, despite_loss=True)
+        if session.loss is not None:  # the surviving shards may have applied half a step
+            logger.info("replacing all %d shards, to restore their tables", self.num_shards)
+            session.close(_REPLACED)
+            session = self._session = self._open()
+        restored = [sharded(table) for table in tables]
+        lost = {table: table.handle for table in restored if table.handle.session is not session}
+
+        def allocate_and_rewrite() -> None:
+            for table in lost:
+                self._allocate(table, table.lazy)
+                table.rename(table.label)
+            rewrite()
+
+        try:
+            for table in lost:
+                table.handle, table.init = Handle(session, table.shards), ZEROS
+                table.name, table.is_mean = None, False
+            self.coordinator.share(session, purpose, restored, allocate_and_rewrite)
+        except BaseException:
+            for table, handle in lost.items():
+                table.handle = handle
+            raise

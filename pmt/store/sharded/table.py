@@ -1,36 +1,69 @@
-"""A table whose pieces are on shards."""
+"""A table whose rows are on shards. Each shard holds its part, the local shard, as a table."""
 
 from __future__ import annotations
 
 import operator
 import zlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pmt.atomic import uninterrupted
+from pmt.atomic import check_consistent, uninterrupted
 from pmt.errors import Error
 from pmt.store.base import Ids, Spec, Store, Table
 from pmt.store.init import ZEROS, Init
 from pmt.store.sharded import placement
 from pmt.store.sharded.session import Calls, Handle
-from pmt.store.sharded.team import Change, SharedTable, Team
 from pmt.store.sharded.worker import Call
 
 
-class ShardedTable(SharedTable):
-    init = ZEROS
+class Change(NamedTuple):
+    """Calls that write tables. If the trainers share any of those, all must ask for the same."""
 
-    def __init__(self, store: Store, team: Team, handle: Handle, spec: Spec, lazy: bool) -> None:
-        self.store, self.team, self.handle, self.spec, self.lazy = store, team, handle, spec, lazy
+    purpose: str  # completes "trainer 0 wants to"
+    calls: Calls
+    writes: Sequence[ShardedTable]
+    reads: Sequence[ShardedTable] = ()
+    terms: Any = None  # what else the result depends on
+    checks: Calls = ()  # run first and change no value; if they pass, `calls` cannot fail
+
+
+class ShardedTable(Table):
+    """With several trainers, a table is private to one of them, or shared and changed once for all.
+
+    Weights and optimizer state are shared. Each trainer knows a table by a key of its own.
+    """
+
+    init = ZEROS
+    # A shared table's name on all trainers: the sequence number of the call that shared it, and its
+    # position in that call.
+    name: tuple[int, int] | None = None
+    is_mean = False  # a shared, averaged gradient, of which a trainer that writes it gets a copy
+
+    def __init__(
+        self, store: Store, apply: Callable[[Change], list[Any]], handle: Handle, spec: Spec
+    ) -> None:
+        self.store, self._apply, self.handle, self.spec = store, apply, handle, spec
+        self.lazy = True  # as a gradient is; the shards decide for other tables
+
+    @property
+    def shards(self) -> range:
+        return self.handle.shards
+
+    @property
+    def key(self) -> int:
+        """The table's key on the shards. Raises if they are lost or the table is inconsistent."""
+        self.handle.session.check()
+        check_consistent([self])
+        return self.handle.key
 
     def new_gradient(self) -> ShardedTable:
         """A handle for a gradient of this table. A later call creates it on the shards."""
         self.trained, own = True, self.handle
-        return ShardedTable(self.store, self.team, Handle(own.session, own.shards), self.spec, True)
+        return ShardedTable(self.store, self._apply, Handle(own.session, own.shards), self.spec)
 
     def colocated(self, other: Any) -> bool:
         if self.store is not other.store or self.spec.rows != other.spec.rows:
@@ -49,52 +82,52 @@ class ShardedTable(SharedTable):
     def write(self, ids: Ids, rows: Tensor) -> None:
         key, routes = self.key, placement.route(ids, self.shards)
         calls = [(shard, ("write", key, own, rows[at])) for shard, at, own in routes]
-        if self.role == "own":
+        if self.name is None:
             self.handle.session.call(calls)
             return
         purpose = f"write rows (checksum {_checksum(ids)})"
-        self.team.apply(Change(purpose, calls, [self], terms=self.trained and _checksum(rows)))
+        self._apply(Change(purpose, calls, [self], terms=self.trained and _checksum(rows)))
 
     def fill(self, init: Init, *, keep_written: bool = False) -> None:
         if not keep_written:
-            self.leave_mean(keep_rows=False)
+            self.unshare(keep_rows=False)
         call = ("fill", self.key, init, keep_written)
 
-        def note() -> None:
+        def record() -> None:
             self.handle.session.defer(self.shards if self.lazy else (), call)
             self.init = init
 
-        if self.role != "own":
+        if self.name is not None:
             # Trainers draw different seeds, so those are not compared, and rank 0's is used.
             terms = tuple(init._replace(seed=0)), keep_written
-            change = Change("fill a table", self.to_all(call), [self], terms=terms)
-            self.init = self.team.apply(change)[0]
+            change = Change("fill a table", self.for_each_shard(call), [self], terms=terms)
+            self.init = self._apply(change)[0]
             return
-        uninterrupted(note)
+        uninterrupted(record)
         if not self.lazy:  # this takes memory or disk space, and so it can fail
-            self.everywhere(call)
+            self._call_shards(call)
 
     def written(self) -> Ids:
         key = self.key
-        return _merged(self.everywhere(("written", key))) if self.lazy else range(self.spec.rows)
+        return _merged(self._call_shards(("written", key))) if self.lazy else range(self.spec.rows)
 
     def mark(self, name: str) -> None:
         if self.lazy:
-            self._on_pieces("mark", name)
+            self._on_local_shards("mark", name)
 
     def remembers(self, mark: str) -> bool:
-        return self.lazy and all(self._on_pieces("remembers", mark))
+        return self.lazy and all(self._on_local_shards("remembers", mark))
 
     def changes(self, mark: str, then_mark: str) -> tuple[Tensor, Tensor] | None:
-        if None in (pieces := self._on_pieces("changes", mark, then_mark)):
+        if None in (by_shard := self._on_local_shards("changes", mark, then_mark)):
             return None
-        written, removed = zip(*pieces, strict=True)
+        written, removed = zip(*by_shard, strict=True)
         return _merged(written), _merged(removed)
 
     def pack(self) -> None:
-        self._on_pieces("pack")
+        self._on_local_shards("pack")
 
-    def _on_pieces(self, method: str, *arguments: Any) -> list[Any]:
+    def _on_local_shards(self, method: str, *arguments: Any) -> list[Any]:
         return self.store.visit(operator.methodcaller(method, *arguments), [self])
 
     def accumulate(self, other: Table) -> None:
@@ -104,31 +137,31 @@ class ShardedTable(SharedTable):
         if self.handle.session is not addend.handle.session:
             self.handle.session.check()
             addend.handle.session.check()
-        self.leave_mean()
+        self.unshare()
         call = ("accumulate", self.handle.key, addend.handle.key)
-        if self.role == "own":
+        if self.name is None:
             self._defer(call)
         else:
-            self.team.apply(Change("add to a table", self.to_all(call), [self], [addend]))
+            self._apply(Change("add to a table", self.for_each_shard(call), [self], [addend]))
 
     def join(self, weight: Table) -> None:
-        self.everywhere(("join", self.key, sharded(weight).key))
+        self._call_shards(("join", self.key, sharded(weight).key))
 
     def rename(self, label: str | None) -> None:
         self.label = label
         self._defer(("rename", self.handle.key, label))
 
-    def leave_mean(self, *, keep_rows: bool = True) -> None:
+    def unshare(self, *, keep_rows: bool = True) -> None:
         """If this is the mean gradient that all trainers share, switch to a private copy."""
-        if self.role == "mean":
+        if self.is_mean:
             self._defer(("unshare", self.handle.key, keep_rows))
-            self.role, self.name = "own", None
+            self.name, self.is_mean = None, False
 
-    def to_all(self, call: Call) -> Calls:
+    def for_each_shard(self, call: Call) -> Calls:
         return [(shard, call) for shard in self.shards]
 
-    def everywhere(self, call: Call) -> list[Any]:
-        return self.handle.session.call(self.to_all(call))
+    def _call_shards(self, call: Call) -> list[Any]:
+        return self.handle.session.call(self.for_each_shard(call))
 
     def _defer(self, call: Call) -> None:
         uninterrupted(lambda: self.handle.session.defer(self.shards, call))
@@ -140,9 +173,9 @@ def sharded(table: Table) -> ShardedTable:
     return table
 
 
-def _merged(pieces: Sequence[Tensor]) -> Tensor:
-    """Merge the pieces' sorted local ids into sorted ids of the whole table."""
-    ids = torch.cat([own * len(pieces) + number for number, own in enumerate(pieces)])
+def _merged(by_shard: Sequence[Tensor]) -> Tensor:
+    """Merge the shards' sorted local ids into sorted ids of the whole table."""
+    ids = torch.cat([own * len(by_shard) + number for number, own in enumerate(by_shard)])
     ids.numpy().sort(kind="stable")  # which merges sorted runs in linear time
     return ids
 

@@ -1,4 +1,4 @@
-"""A message between trainer and shard: a small pickle, and its tensors' bytes beside it.
+"""A message between trainer and shard: a small pickle, followed by its tensors' bytes.
 
 Whoever receives a message owns its tensors, and may keep them without a copy.
 """
@@ -55,7 +55,7 @@ class Task:
     function: Callable[..., Any]
 
 
-class Parcel:
+class Message:
     """Objects ready to be sent: a `header`, `size` bytes of tensors, and the `shared` ones."""
 
     def __init__(self, *objects: object) -> None:
@@ -89,8 +89,8 @@ class Parcel:
         for joined, start, shape in self._contents:
             joined.write(_view(start, shape, joined.parts[0].dtype, buffer))
 
-    def pieces(self) -> Iterator[Any]:
-        """The bytes that `write` would give, in pieces. Contiguous tensors are not copied."""
+    def buffers(self) -> Iterator[Any]:
+        """The bytes that `write` would give, in parts. Contiguous tensors are not copied."""
         for joined, _, shape in self._contents:
             parts: Sequence[Tensor] = joined.parts
             if joined.dim or not all(part.is_cpu and part.is_contiguous() for part in parts):
@@ -107,7 +107,7 @@ def _task(item: Task) -> Any:
 
 
 class Unpacker(pickle.Unpickler):
-    """Gives a parcel's objects, one for each `load`.
+    """Gives a message's objects, one for each `load`.
 
     `blocks` are the bytes of its tensors, followed by those of each shared one.
     """

@@ -1,26 +1,25 @@
-"""What runs on a shard: a local store, and its tables and pullbacks by key."""
+"""What runs on a shard: a local store, and its tables and backward functions by key."""
 
 from __future__ import annotations
 
 import functools
-import pickle
 import threading
-import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pmt.errors import Error
 from pmt.store import host
 from pmt.store.base import Bags, Ids, Rule, Spec, Stats, Update
 from pmt.store.init import Init
 from pmt.store.local.backward import Backward
 from pmt.store.local.store import LocalStore
-from pmt.store.sharded.means import means, own_copy
-from pmt.store.sharded.polls import Ballot, Once, Polls, Seat, check_agreement
-from pmt.store.sharded.wire import Parcel, Unpacker
+from pmt.store.sharded.means import means, private_copy
+from pmt.store.sharded.outcomes import memoised, picklable
+from pmt.store.sharded.placement import size_of
+from pmt.store.sharded.voting import Proposal, Rounds, Voter, check_agreement
+from pmt.store.sharded.wire import Message, Unpacker
 
 Call = tuple[Any, ...]
 """The name of a method of `Worker`, followed by its arguments."""
@@ -37,28 +36,28 @@ class Failure(NamedTuple):
 
 
 class Worker:
-    """Serves one message at a time, except that one that waits in a poll lets others run."""
+    """Serves one message at a time, but lets others run while one waits for votes."""
 
     def __init__(self, store: LocalStore) -> None:
         self._store = store
         self._held: dict[int, Any] = {}
         self._lock = threading.Lock()
         self._prepared: dict[int, tuple[Any, Callable[[], None]]] = {}  # by the first gradient
-        self._polls = Polls(self._lock)
+        self._rounds = Rounds(self._lock)
 
-    def serve(self, message: Unpacker) -> Parcel:
+    def serve(self, message: Unpacker) -> Message:
         """Run a message's deferred calls and then the others, whose results make the reply."""
         deferred = True
         try:
             with self._lock:
                 self._run(message.load())
                 deferred = False
-                return Parcel(self._run(message.load()))
+                return Message(self._run(message.load()))
         except Exception as error:
-            return Parcel(Failure(portable(error), deferred))
+            return Message(Failure(picklable(error), deferred))
 
-    def hear(self, call: Call) -> None:
-        """Run a call that arrived out of band, through `Links.tell`."""
+    def notify(self, call: Call) -> None:
+        """Run a call that arrived out of band, through `Links.notify`."""
         with self._lock:
             self._run([call])
 
@@ -73,10 +72,8 @@ class Worker:
         self._held[key] = table = self._store.create(spec, lazy=lazy, colocate_with=neighbour)
         return table.lazy
 
-    def check_capacity(self, spec: Spec, lazy: bool | None) -> None:
-        if not (self._store.lazy if lazy is None else lazy):
-            size = spec.rows * spec.dim * spec.dtype.itemsize
-            host.check_capacity(f"a table of {spec.rows:,} x {spec.dim}", size)
+    def check_capacity(self, spec: Spec) -> None:
+        host.check_capacity(f"a table of {spec.rows:,} x {spec.dim}", size_of(spec))
 
     def alias(self, keys: Sequence[int], original: int) -> None:
         self._held.update(dict.fromkeys(keys, self._held[original]))
@@ -166,11 +163,11 @@ class Worker:
         return result
 
     def stats(self, key: int, gradient: int | None) -> Stats:
-        colocate_with = None if gradient is None else self._held[gradient]
-        [record] = self._store.stats(self._held[key], colocate_with)
+        grad = None if gradient is None else self._held[gradient]
+        [record] = self._store.stats(self._held[key], grad)
         return record
 
-    def average(self, seat: Seat, keys: list[int], given: list[bool]) -> list[bool | None]:
+    def average(self, voter: Voter, keys: list[int], given: list[bool]) -> list[bool | None]:
         """Put the mean of each table's gradients under every trainer's key, and say if it is lazy.
 
         `given` says for which keys this trainer has a gradient. If no trainer has one for a table,
@@ -186,47 +183,34 @@ class Worker:
                     self._held[key] = mean
             return [None if mean is None else mean.lazy for mean in results]
 
-        return self._polls.vote(seat, (keys, given), decide)
+        return self._rounds.vote(voter, (keys, given), decide)
 
     def unshare(self, key: int, keep_rows: bool) -> None:
-        self._held[key] = own_copy(self._store, self._held[key], keep_rows)
+        self._held[key] = private_copy(self._store, self._held[key], keep_rows)
 
-    def propose(
-        self, seat: Seat, ballot: Ballot, checks: list[Call], calls: list[Call], at_once: bool
+    def prepare(
+        self, voter: Voter, proposal: Proposal, checks: list[Call], calls: list[Call], commit: bool
     ) -> list[Any]:
         """Check that all trainers want the same change, and keep rank 0's ready for `commit`."""
-        self._polls.vote(seat, (ballot, checks, calls), self._agree)
-        return self.commit(ballot.key) if at_once else []
+        self._rounds.vote(voter, (proposal, checks, calls), self._agree)
+        return self.commit(proposal.key) if commit else []
 
     def _agree(self, votes: list[Any]) -> None:
-        ballots, (_, checks, calls) = [ballot for ballot, _, _ in votes], votes[0]
-        check_agreement(ballots, self._held)
+        proposals, (_, checks, calls) = [proposal for proposal, _, _ in votes], votes[0]
+        check_agreement(proposals, self._held)
         self._run(checks)
-        sharing = [
-            ("alias", keys, keys[0]) for keys in zip(*[b.writes for b in ballots], strict=True)
-        ]
-        change = Once(functools.partial(self._run, calls + sharing))
-        self._held.update((ballot.key, change) for ballot in ballots)
+        copies = zip(*[proposal.writes for proposal in proposals], strict=True)
+        sharing = [("alias", keys, keys[0]) for keys in copies]
+        change = memoised(functools.partial(self._run, calls + sharing))
+        self._held.update((proposal.key, change) for proposal in proposals)
 
     def commit(self, key: int) -> list[Any]:
-        """Make an agreed change, unless another trainer's message has made it already."""
-        results: list[Any] = self._held[key]()
-        return results
+        """Make a prepared change, unless another trainer's message has made it already."""
+        return self._held[key]()
 
-    def absent(self, seat: Seat) -> None:
-        """Record that a trainer is in a meeting in this turn, which fails any poll of the turn."""
-        self._polls.enter(seat)
+    def at_barrier(self, voter: Voter) -> None:
+        """Record that a trainer is at a barrier, which fails a round of that sequence number."""
+        self._rounds.enter(voter)
 
-    def abandon(self, cause: str) -> None:
-        self._polls.abandon(cause)
-
-
-def portable(error: BaseException) -> BaseException:
-    """The error with its traceback as a note, or a stand-in if it would not survive pickling."""
-    origin = "".join(traceback.format_tb(error.__traceback__)).rstrip()
-    try:
-        copy = pickle.loads(pickle.dumps(error))
-    except Exception:
-        copy = Error(f"{type(error).__name__}: {error}")
-    copy.add_note(f"Raised in another process, at:\n{origin}")
-    return copy
+    def abort(self, cause: str) -> None:
+        self._rounds.abort(cause)

@@ -12,33 +12,33 @@ import cloudpickle
 import torch
 from torch import Tensor
 
-from pmt.store.sharded.polls import Ballot
-from pmt.store.sharded.team import Change, SharedTable
+from pmt.store.sharded.table import Change, ShardedTable
+from pmt.store.sharded.voting import Proposal
 
 
-def ballots(change: Change, key: int, shards: range) -> list[Ballot]:
-    """Describe a change, with one ballot for each shard.
+def proposals(change: Change, key: int, shards: range) -> list[Proposal]:
+    """Describe a change, with one proposal for each shard.
 
     Until a table has had a gradient, values are not compared and rank 0's are used, as they are for
     the layers in DistributedDataParallel. From then on, all trainers must give the same values.
     """
     writes = [table for table in change.writes if table.name is None]
-    reads: list[SharedTable] = []
-    outline = _Outline([table.name for table in (*change.writes, *change.reads)])
+    reads: list[ShardedTable] = []
+    hasher = _Hasher([table.name for table in (*change.writes, *change.reads)])
     if any(table.trained for table in change.writes):
         reads = [table for table in change.reads if table.name is None and table not in writes]
-        outline.dump(change.terms)
+        hasher.dump(change.terms)
         if own := [(table.spec, table.lazy, table.init) for table in writes + reads]:
-            outline.dump(own)
-    digest, numbers = outline.result()
-    return [Ballot(key, digest, numbers, _on(s, reads), _on(s, writes)) for s in shards]
+            hasher.dump(own)
+    digest, numbers = hasher.result()
+    return [Proposal(key, digest, numbers, _keys_on(s, reads), _keys_on(s, writes)) for s in shards]
 
 
-def _on(shard: int, tables: Sequence[SharedTable]) -> list[int]:
+def _keys_on(shard: int, tables: Sequence[ShardedTable]) -> list[int]:
     return [table.key for table in tables if shard in table.shards]
 
 
-class _Outline(cloudpickle.Pickler):
+class _Hasher(cloudpickle.Pickler):
     """Hashes some objects, but collects their floats apart, to be compared with a tolerance."""
 
     def __init__(self, names: list[Any]) -> None:

@@ -1,4 +1,4 @@
-"""The node that called `launch`, which is where its caller will look for a checkpoint."""
+"""The node of the program that called `launch` (Ray's driver), which will look for checkpoints."""
 
 from __future__ import annotations
 

@@ -19,8 +19,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from pmt.errors import Error
-from pmt.internals import default_store
-from pmt.trainers import collectives
+from pmt.internals import default_store, process_groups, unfinished_groups
 
 _TICK_SECONDS = 0.25
 _NOTICE = "pmt/notice"
@@ -32,19 +31,21 @@ RULE = (
 
 
 class Wait(NamedTuple):
-    team: int  # the key of its answer
-    position: list[int]  # how far the team had come, which tells a stale notice from a live one
-    has_turn: bool
+    group: int  # the key of its handler
+    position: list[int]  # how far the group had come, which tells a stale notice from a live one
+    in_session: bool  # whether it has a sequence number in the group's session
     purpose: str
 
 
-Answer = Callable[[Wait, Error], None]
-
-answers: dict[int, Answer] = {}
-"""For each team, what ends another rank's wait with an error. It runs in the watchdog's thread."""
+handlers: dict[int, Callable[[Wait, Error], None]] = {}
+"""For each group, what ends another rank's wait with an error. It runs in the watchdog's thread."""
 
 finished = threading.Event()
 """Set when this rank's program has ended although its process lives on."""
+
+# For each of a rank's process groups, by name: its size; the collectives, sends and receives that
+# the rank has begun in it; and whether one of those collectives still waits.
+_Progress = dict[str, tuple[int, int, bool]]
 
 _waits: dict[int, tuple[Wait, float]] = {}  # by thread, with the time at which each is overdue
 _thread: threading.Thread | None = None
@@ -104,23 +105,30 @@ def _exchange_notices(overdue: list[Wait], last: bytes | None) -> bytes | None:
     if text is not None and text != last:
         waiter, _, fields, progress = json.loads(text)
         wait = Wait(*fields)
-        theirs = {name: collectives.Progress(*each) for name, each in progress.items()}
-        answer = answers.get(wait.team)
-        if waiter != rank and answer and (obstacle := _obstacle(wait, theirs, overdue)):
+        handler = handlers.get(wait.group)
+        if waiter != rank and handler and (obstacle := _obstacle(wait, progress, overdue)):
             problem = f"trainer {waiter} wants to {wait.purpose}, but trainer {rank} {obstacle}"
-            answer(wait, Error(f"{problem}; {RULE}"))
+            handler(wait, Error(f"{problem}; {RULE}"))
     for wait in overdue[:1]:
-        store.set(_NOTICE, json.dumps([rank, time.monotonic(), wait, collectives.progress()]))
+        store.set(_NOTICE, json.dumps([rank, time.monotonic(), wait, _progress()]))
     return text
 
 
-def _obstacle(
-    wait: Wait, theirs: dict[str, collectives.Progress], overdue: list[Wait]
-) -> str | None:
+def _obstacle(wait: Wait, theirs: _Progress, overdue: list[Wait]) -> str | None:
+    """Why this rank can never join another's wait, or None if it still may."""
     if finished.is_set():
         return "has finished"
     if overdue:
-        return None if overdue[0].team == wait.team else f"wants to {overdue[0].purpose}"
-    if collectives.waits_for(theirs):
-        return "waits for it in a collective of torch.distributed, such as barrier()"
+        return None if overdue[0].group == wait.group else f"wants to {overdue[0].purpose}"
+    ours = _progress()
+    for name in ours.keys() & theirs.keys():
+        (size, begun, unfinished), (_, they_began, they_wait) = ours[name], theirs[name]
+        # Sends and receives show only in the count, which in a larger group may differ anyway.
+        if (size == 2 and begun > they_began) or (unfinished and not they_wait):
+            return "waits for it in a collective of torch.distributed, such as barrier()"
     return None
+
+
+def _progress() -> _Progress:
+    unfinished = unfinished_groups()
+    return {name: (*counts, name in unfinished) for name, counts in process_groups().items()}

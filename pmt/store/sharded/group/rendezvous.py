@@ -1,44 +1,52 @@
-"""A barrier in torch.distributed's store, which needs no process group and can be called off.
+"""A barrier in torch.distributed's store, which needs no process group and can be aborted.
 
-The ranks pass it before they make a group. Torch's `new_group` cannot be called off, and one
-rank's extra call would pair up with the others' next one.
+The ranks pass it before they make a group. Torch's `new_group` cannot be aborted, and one rank's
+extra call would pair up with the others' next one.
 """
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import time
+from collections.abc import Iterator
 
 import torch.distributed as dist
 
 from pmt.errors import Error, ShardError
 from pmt.internals import default_store
-from pmt.trainers import watchdog
-from pmt.trainers.watchdog import Wait
+from pmt.store.sharded.group import watchdog
+from pmt.store.sharded.group.watchdog import Wait
 
-_TEAM = -1
+_NO_GROUP = -1
 _PASSED = "passed"
 
 
-def assemble(purpose: str, timeout: float) -> int:
+def wait_for_all(purpose: str, timeout: float) -> int:
     """Wait for all ranks, and return the number of the group that they are about to make."""
     number = dist.get_pg_count()
-    try:
+    with as_lost_trainer(purpose, dist.DistError):
         watchdog.start()
-        attempts = (Wait(_TEAM, [number, n], False, purpose) for n in itertools.count())
-        wait = next(each for each in attempts if _verdict(each) in (None, _PASSED))
+        attempts = (Wait(_NO_GROUP, [number, n], False, purpose) for n in itertools.count())
+        wait = next(each for each in attempts if _outcome(each) in (None, _PASSED))
         try:
             _wait(wait, timeout)
         except KeyboardInterrupt:
             _decide(wait, f"trainer {dist.get_rank()} was interrupted as it came to {purpose}")
             raise
-        verdict = _verdict(wait)
-    except dist.DistError as error:
-        raise ShardError(f"another trainer is lost, as this one came to {purpose}") from error
-    if verdict != _PASSED:
-        raise Error(verdict)
+        outcome = _outcome(wait)
+    if outcome != _PASSED:
+        raise Error(outcome)
     return number
+
+
+@contextlib.contextmanager
+def as_lost_trainer(purpose: str, failure: type[Exception] = RuntimeError) -> Iterator[None]:
+    try:
+        yield
+    except failure as error:
+        raise ShardError(f"another trainer is lost, as this one came to {purpose}") from error
 
 
 def _wait(wait: Wait, timeout: float) -> None:
@@ -46,7 +54,7 @@ def _wait(wait: Wait, timeout: float) -> None:
         _decide(wait, _PASSED)
     deadline, pause = time.monotonic() + 0.9 * timeout, 0.001
     with watchdog.waiting(wait, timeout):
-        while _verdict(wait) is None:
+        while _outcome(wait) is None:
             time.sleep(pause := min(2 * pause, 0.05))
             if time.monotonic() > deadline:
                 deadline = math.inf
@@ -68,17 +76,17 @@ def _give_up_on_unwatched(wait: Wait) -> None:
 
 def _key(wait: Wait, name: str) -> str:
     number, attempt = wait.position
-    return f"pmt/gate/{number}/{attempt}/{name}"
+    return f"pmt/rendezvous/{number}/{attempt}/{name}"
 
 
-def _verdict(wait: Wait) -> str | None:
-    store, key = default_store(), _key(wait, "verdict")
+def _outcome(wait: Wait) -> str | None:
+    store, key = default_store(), _key(wait, "outcome")
     return store.get(key).decode() if store.check([key]) else None
 
 
-def _decide(wait: Wait, verdict: object) -> None:
-    """End an attempt. Only its first verdict counts, so all ranks get the same."""
-    default_store().compare_set(_key(wait, "verdict"), "", str(verdict))
+def _decide(wait: Wait, outcome: object) -> None:
+    """End an attempt. Only its first outcome counts, so all ranks get the same."""
+    default_store().compare_set(_key(wait, "outcome"), "", str(outcome))
 
 
-watchdog.answers[_TEAM] = _decide
+watchdog.handlers[_NO_GROUP] = _decide

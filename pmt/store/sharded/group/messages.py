@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import traceback
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -19,7 +18,7 @@ from torch import Tensor
 from pmt.errors import Error
 from pmt.store.base import Spec
 from pmt.store.init import Init
-from pmt.store.sharded.team import Fleet
+from pmt.store.sharded.outcomes import origin_of
 
 _LENGTH_BYTES = 8
 _DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
@@ -117,12 +116,8 @@ def _full_name(kind: type) -> str:
 
 
 def _split_error(error: Exception) -> tuple[Any, ...]:
-    origin = "".join(traceback.format_tb(error.__traceback__)).rstrip()
     fields = {name: value for name, value in vars(error).items() if _is_plain(value)}
-    fields["__notes__"] = [
-        *fields.get("__notes__", ()),
-        f"Raised in another process, at:\n{origin}",
-    ]
+    fields["__notes__"] = [*fields.get("__notes__", ()), origin_of(error)]
     names = [_full_name(kind) for kind in type(error).__mro__]
     return names, str(error), error.args if _is_plain(error.args) else (), fields
 
@@ -134,26 +129,26 @@ def _join_error(
 
     If this process lacks that class, or cannot give it that text, a base class stands in.
     """
-    known = {_full_name(kind): kind for kind in _family(Exception)}
+    known = {_full_name(kind): kind for kind in _with_subclasses(Exception)}
     for name in filter(known.__contains__, names):
         shown = text if name == names[0] else f"{names[0].rpartition('.')[2]}: {text}"
         for given in (args, (shown,)):
             with contextlib.suppress(Exception):
-                error = _bare(known[name], given)
+                error = _without_init(known[name], given)
                 vars(error).update(fields)
                 if str(error) == shown or given is not args:
                     return error
     return Error(text)
 
 
-def _family(kind: type[Exception]) -> Iterator[type[Exception]]:
+def _with_subclasses(kind: type[Exception]) -> Iterator[type[Exception]]:
     yield kind
     for child in kind.__subclasses__():
-        yield from _family(child)
+        yield from _with_subclasses(child)
 
 
-def _bare(kind: Any, args: tuple[Any, ...]) -> Exception:
-    """An exception that only the constructor of its built-in base class has initialised."""
+def _without_init(kind: Any, args: tuple[Any, ...]) -> Exception:
+    """Make an exception with its built-in base class's constructor, so that no other code runs."""
     base = next(each for each in kind.__mro__ if each.__module__ == "builtins")
     error: Exception = base.__new__(kind, *args)
     base.__init__(error, *args)
@@ -170,4 +165,3 @@ register(torch.dtype, lambda dtype: [str(dtype)], _DTYPES.__getitem__)
 register(Exception, _split_error, _join_error)
 register(Spec)
 register(Init)
-register(Fleet)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -14,10 +15,12 @@ import torch
 from pmt.atomic import check_consistent, uninterrupted
 from pmt.errors import Error, ShardError
 from pmt.store.locks import Lockable, locked
-from pmt.store.sharded.wire import Joined, Parcel, Shared, Unpacker
+from pmt.store.sharded.wire import Joined, Message, Shared, Unpacker
 from pmt.store.sharded.worker import Call, Failure
 
 T = TypeVar("T")
+
+logger = logging.getLogger("pmt.shards")
 
 Calls = Sequence[tuple[int, Call]]
 """Calls, each with the number of the shard that is to run it."""
@@ -36,10 +39,10 @@ class Links(ABC):
 
     @abstractmethod
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Shared:
-        """Allocate a non-empty tensor in the memory that is shared with near shards."""
+        """Allocate a non-empty tensor in the memory that is shared with shards on this node."""
 
     def share(self, values: Joined) -> Shared | Joined:
-        """Copy values to shared memory, where any number of near shards can read them."""
+        """Copy values to shared memory, where all shards on this node can read them."""
         if 0 in (shape := values.shape):
             return values
         shared = self.empty(shape, values.parts[0].dtype)
@@ -50,7 +53,7 @@ class Links(ABC):
         return f"shard {shard} on node {self.nodes[shard]}"
 
     @abstractmethod
-    def send(self, shard: int, parcel: Parcel) -> None:
+    def send(self, shard: int, message: Message) -> None:
         """Hand over a message, without waiting for the shard."""
 
     @abstractmethod
@@ -61,7 +64,7 @@ class Links(ABC):
     def receive(self, shard: int) -> Unpacker: ...
 
     @abstractmethod
-    def tell(self, call: Call) -> None:
+    def notify(self, call: Call) -> None:
         """Send a call to every live shard out of band, so that it overtakes a blocked message."""
 
     @abstractmethod
@@ -76,7 +79,7 @@ class Session:
         self.links = links
         self.shards = range(len(links.nodes))
         self.keys = itertools.count(rank, trainers)  # no two trainers draw the same key
-        self.turns = itertools.count()
+        self.sequence = itertools.count()  # numbers the barriers and the rounds of voting
         self.loss: str | None = None
         self.freed: list[list[int]] = [[] for _ in self.shards]  # keys, for the next message
         self._deferred: list[list[Call]] = [[] for _ in self.shards]
@@ -99,7 +102,8 @@ class Session:
     def lose(self, cause: object) -> None:
         if self.loss is None:
             self.loss = f"{cause}. {_LOST}"
-            self.links.tell(("abandon", self.loss))  # other trainers may be waiting for this one
+            logger.warning("%s", self.loss)
+            self.links.notify(("abort", self.loss))  # other trainers may be waiting for this one
 
     def close(self, reason: str) -> None:
         self.loss = reason
@@ -113,14 +117,14 @@ class Session:
 
     def deliver(self, calls: Calls) -> None:
         """Send calls without waiting. Those whose tensors are in shared memory are deferred."""
-        far = []
+        remote = []
         for shard, call in calls:
             if any(type(argument) is Shared for argument in call):
                 self._deferred[shard].append(call)
             else:
-                far.append((shard, call))
-        if far:
-            self.post(far)
+                remote.append((shard, call))
+        if remote:
+            self.post(remote)
 
     def post(self, calls: Calls) -> None:
         """Send calls whose results nobody needs. A loss is raised by the next call that waits."""
@@ -159,16 +163,16 @@ class Session:
     def _send(self, messages: dict[int, tuple[list[Call], list[Call]]]) -> None:
         self._collect(messages)
         # Pickle every message first, so that if one cannot be pickled, no shard gets its own.
-        parcels = {}
+        packed = {}
         for shard, (posted, asked) in messages.items():
             freed = self.freed[shard][:]  # copied first, so no call that uses a key is missed
             taken = self._deferred[shard][:]
-            parcel = Parcel([*taken, ("free", freed), *posted], asked)
-            parcels[shard] = parcel, len(taken), len(freed)
+            message = Message([*taken, ("free", freed), *posted], asked)
+            packed[shard] = message, len(taken), len(freed)
 
         def send() -> None:
-            for shard, (parcel, taken, freed) in parcels.items():
-                self.links.send(shard, parcel)
+            for shard, (message, taken, freed) in packed.items():
+                self.links.send(shard, message)
                 self._unanswered.add(shard)
                 del self._deferred[shard][:taken], self.freed[shard][:freed]
 

@@ -48,7 +48,7 @@ def _load(folder: Location, model: nn.Module, optimizers: list[Optimizer], stric
     state = model.state_dict(keep_vars=True)
     stores = live.stores_of(state.values())
     for store in stores:
-        trainers.restore(store, [], lambda: None)  # so that state can be made on new shards
+        store.restore([], lambda: None)  # so that state can be made on new shards
     checkpoint = trainers.once(stores, partial(open_checkpoint, folder), "load a checkpoint")
 
     plan = Plan(folder, checkpoint.manifest, strict)

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from pmt import trainers
 from pmt.checkpoint import live, spread, transfer
 from pmt.checkpoint.chunks import SavedTable
 from pmt.checkpoint.folder import FORMAT
@@ -48,7 +47,7 @@ class Plan:
         for store in stores:
             rows = [(table, saved) for table, saved in self.tables() if table.store is store]
             read = partial(self._read_tables, rows)
-            trainers.restore(store, [table for table, _ in rows], read)
+            store.restore([table for table, _ in rows], read)
         for target, saved in self.rows:
             if isinstance(target, ManagedTensor):
                 torch.autograd.graph.increment_version(target)

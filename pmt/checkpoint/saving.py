@@ -19,7 +19,7 @@ from pmt.files.manifest import again_if_replaced
 from pmt.files.tensor_file import Stream
 from pmt.store.base import Table
 from pmt.tensor import ManagedTensor, table_of
-from pmt.trainers import home
+from pmt.trainers import driver
 
 _TENSORS = "tensors.safetensors"
 _PURPOSE = "save a checkpoint"
@@ -57,7 +57,7 @@ def save(
         reference = previous and FORMAT.refer(folder, previous.links)
         try:
             with staging(folder) as draft:
-                if isinstance(draft.data, Directory) and not home.sees(draft.data.path):
+                if isinstance(draft.data, Directory) and not driver.sees(draft.data.path):
                     raise CheckpointError(
                         f"the node that called pmt.launch had no room for the first trainer, and "
                         f"does not see that trainer's {folder}; save to a bucket or a shared file "

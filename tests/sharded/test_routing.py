@@ -13,7 +13,6 @@ from pmt.store.base import Bags, Rule, Spec, Update
 from pmt.store.host import Host
 from pmt.store.init import ZEROS, Init
 from pmt.store.sharded import Sharded, placement
-from pmt.trainers import restore
 from tests.ray_fixtures import in_process
 
 NORMAL = Init("normal", 0.0, 1.0, seed=7)
@@ -209,10 +208,10 @@ def test_only_restored_tables_come_back_after_a_loss():
     restored, forgotten = make(store, 6), make(store, 7)
     store.session.lose("shard 1 is lost")
     with pytest.raises(OSError, match="damaged"):
-        restore(store, [restored], lambda: (_ for _ in ()).throw(OSError("damaged")))
+        store.restore([restored], lambda: (_ for _ in ()).throw(OSError("damaged")))
     with pytest.raises(ShardError):
         whole(restored)
-    restore(store, [restored], lambda: restored.write(range(6), torch.ones(6, 4)))
+    store.restore([restored], lambda: restored.write(range(6), torch.ones(6, 4)))
     assert torch.equal(whole(restored), torch.ones(6, 4))
     with pytest.raises(ShardError, match="did not restore"):
         whole(forgotten)

@@ -1,9 +1,9 @@
-"""A table as a checkpoint holds it: chunks of rows, which know nothing of shards."""
+"""A table as a checkpoint holds it: chunks of rows, which any number of shards can read."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,7 +12,8 @@ from torch import Tensor
 from pmt.errors import CheckpointError
 from pmt.files import Location, tensor_file
 from pmt.files.tensor_file import Stored
-from pmt.store.base import Ids, Spec
+from pmt.snapshot import Blocks, Scan
+from pmt.store.base import Spec
 from pmt.store.blocks import as_tensor, split
 from pmt.store.init import Init
 
@@ -35,9 +36,6 @@ class Chunk(NamedTuple):
     def span(self) -> range:
         return range(self.start, self.stop, self.step)
 
-    def extent(self) -> dict[str, int]:
-        return {"start": self.start, "stop": self.stop, "step": self.step, "held": self.held}
-
     def check(self, spec: Spec) -> None:
         """Stores trust their ids, and a file can be wrong although its checksum is right."""
         tensors = tensor_file.index(self.folder, self.file)
@@ -46,24 +44,21 @@ class Chunk(NamedTuple):
             expected["rows"] = (self.held, spec.dim), spec.dtype
         if self.removes or self.held != len(self.span):
             expected["ids"] = ((self.held,), torch.int64)
-        sound = (
+        valid = (
             {name: (t.shape, t.dtype) for name, t in tensors.items()} == expected
             and 0 <= self.start < self.stop <= spec.rows
             and min(self.held, self.step) > 0
         )
-        if sound and not self.removes:
+        if valid and not self.removes:
             tensors["rows"].read(self.held - 1, self.held)  # the file is as long as it says
-        if sound and "ids" in tensors:
+        if valid and "ids" in tensors:
             ids = tensors["ids"].read(0, self.held)
             inside = (ids >= self.start) & (ids < self.stop) & ((ids - self.start) % self.step == 0)
-            sound = bool(inside.all() and (ids[1:] > ids[:-1]).all())
-        if not sound:
+            valid = bool(inside.all() and (ids[1:] > ids[:-1]).all())
+        if not valid:
             raise CheckpointError(
                 f"{self.folder}/{self.file} does not hold the rows that its manifest lists"
             )
-
-    def ids(self) -> Tensor:
-        return tensor_file.index(self.folder, self.file)["ids"].read(0, self.held)
 
     def open(self) -> _OpenChunk:
         tensors = tensor_file.index(self.folder, self.file)
@@ -76,24 +71,24 @@ class _OpenChunk(NamedTuple):
     rows: Stored
     ids: Tensor | None
 
-    def select(self, piece: Spec, common: range) -> Iterator[tuple[Ids, Tensor]]:
-        """Yield (a piece's own ids, rows) for the ids that it has in common with the span."""
+    def select(self, shard: Spec, common: range) -> Blocks:
+        """The rows in `common`, a range that both the chunk and the shard cover, by local ids."""
         span, rows, ids = self
         if ids is None:
-            # A block is read together with the other pieces' rows that lie between its own.
-            for block in split(common, piece.dim * (common.step // span.step)):
+            # A block is read together with the other shards' rows that lie between its own.
+            for block in split(common, shard.dim * (common.step // span.step)):
                 assert isinstance(block, range)
                 at = _positions(block, span.start, span.step)
-                own = _positions(block, piece.first, piece.step)
+                own = _positions(block, shard.first, shard.step)
                 yield own, rows.read(at.start, at.stop)[:: at.step]
             return
         first, last = torch.searchsorted(ids, torch.tensor([common[0], common[-1] + 1])).tolist()
-        for block in split(range(first, last), piece.dim):
+        for block in split(range(first, last), shard.dim):
             start, stop = int(block[0]), int(block[-1]) + 1
-            offsets = ids[start:stop] - piece.first
-            ours = offsets % piece.step == 0
+            offsets = ids[start:stop] - shard.first
+            ours = offsets % shard.step == 0
             if ours.any():
-                yield offsets[ours] // piece.step, rows.read(start, stop)[ours]
+                yield offsets[ours] // shard.step, rows.read(start, stop)[ours]
 
 
 def _intersect(a: range, b: range) -> range:
@@ -115,7 +110,7 @@ class SavedTable(NamedTuple):
     spec: Spec
     init: Init | None  # None if the chunks hold every row
     chunks: tuple[Chunk, ...]
-    mark: str  # of a live table, from the moment when it was equal to this one
+    mark: str  # with `scan`, this makes it a snapshot's `Base`
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -125,34 +120,35 @@ class SavedTable(NamedTuple):
     def dtype(self) -> torch.dtype:
         return self.spec.dtype
 
+    def scan(self, spec: Spec) -> Scan:
+        return _Scanner(self, spec).up_to
 
-class Reader:
-    """Reads one piece of a saved table from its first row to its last, opening each chunk once.
+
+class _Scanner:
+    """Reads one local shard's rows of a saved table in order, opening each chunk once.
 
     It leaves out the rows that a later chunk removes, so that its caller never has to remove any.
     """
 
-    def __init__(self, table: SavedTable, piece: Spec) -> None:
-        self.chunks, self.piece = table.chunks, piece
-        self.next = piece.first  # the first id that has not been read
+    def __init__(self, table: SavedTable, shard: Spec) -> None:
+        self.chunks, self.shard = table.chunks, shard
+        self.next = shard.first  # the first id that has not been read
         self.open: dict[Chunk, _OpenChunk] = {}
-        self.removed, self.removed_by = _last_removals(table.chunks, piece)
+        self.removed, self.removed_by = _last_removals(table.chunks, shard)
 
-    def up_to(self, row: int) -> Iterator[tuple[Ids, Tensor]]:
-        """Yield (ids, rows) for the piece's rows below `row` that have not been read yet."""
-        stop = self.piece.first + row * self.piece.step
-        wanted, self.next = range(self.next, stop, self.piece.step), stop
+    def up_to(self, row: int) -> Blocks:
+        """The shard's rows below `row` that have not been read yet."""
+        stop = self.shard.first + row * self.shard.step
+        wanted, self.next = range(self.next, stop, self.shard.step), stop
         for number, chunk in enumerate(self.chunks):
             if not chunk.removes and (common := _intersect(chunk.span, wanted)):
                 if chunk not in self.open:
                     self.open[chunk] = chunk.open()
-                yield from self._surviving(number, self.open[chunk].select(self.piece, common))
+                yield from self._surviving(number, self.open[chunk].select(self.shard, common))
             if self.open and chunk.stop <= stop:
                 self.open.pop(chunk, None)
 
-    def _surviving(
-        self, number: int, blocks: Iterator[tuple[Ids, Tensor]]
-    ) -> Iterator[tuple[Ids, Tensor]]:
+    def _surviving(self, number: int, blocks: Blocks) -> Blocks:
         for ids, rows in blocks:
             if len(self.removed):
                 ids = as_tensor(ids)
@@ -163,13 +159,14 @@ class Reader:
                 yield ids, rows
 
 
-def _last_removals(chunks: Sequence[Chunk], piece: Spec) -> tuple[Tensor, Tensor]:
-    """A piece's own ids that any chunk removes, rising, and the number of the last that does."""
+def _last_removals(chunks: Sequence[Chunk], shard: Spec) -> tuple[Tensor, Tensor]:
+    """The ascending local ids that any chunk removes, and for each the last chunk that does."""
     found, numbers = [as_tensor(range(0))], [as_tensor(range(0))]
     for number, chunk in enumerate(chunks):
         if chunk.removes:
-            offsets = chunk.ids() - piece.first
-            found.append(offsets[offsets % piece.step == 0] // piece.step)
+            ids = tensor_file.index(chunk.folder, chunk.file)["ids"].read(0, chunk.held)
+            offsets = ids - shard.first
+            found.append(offsets[offsets % shard.step == 0] // shard.step)
             numbers.append(torch.full_like(found[-1], number))
-    ids, places = torch.cat(found).unique(return_inverse=True)
-    return ids, torch.zeros_like(ids).scatter_reduce_(0, places, torch.cat(numbers), "amax")
+    ids, inverse = torch.cat(found).unique(return_inverse=True)
+    return ids, torch.zeros_like(ids).scatter_reduce_(0, inverse, torch.cat(numbers), "amax")

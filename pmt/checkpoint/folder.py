@@ -1,16 +1,16 @@
-"""A checkpoint's folder: how one is committed, and how it is opened with its chain of bases."""
+"""A checkpoint's folder: the fields of its manifest, and reading it with its chain of bases."""
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from pmt.checkpoint.chunks import Chunk, SavedTable
-from pmt.errors import CheckpointError
-from pmt.files import Location, PathLike, location_of, schema, tensor_file, tree
-from pmt.files.commit import Draft, contents, data_folders, drafting
+from pmt.files import Location, PathLike, description, location_of, schema, tensor_file, tree
+from pmt.files.description import Description, TableDescription
 from pmt.files.manifest import Format, Link, reading
 from pmt.files.parallel import in_parallel
+from pmt.snapshot import mark_of
 from pmt.store.base import Spec
 
 _CHUNKS = [{"file": str, "start": int, "stop": int, "step": int, "held": int}]
@@ -37,83 +37,72 @@ CHECKS_AT_ONCE = 4
 
 
 def is_checkpoint(path: PathLike) -> bool:
-    """Whether a save to this folder has been completed. `describe` tells if it is still intact."""
+    """Whether a save to a folder or URL was completed. `describe` tells whether it is intact.
+
+    Raises:
+        pmt.CheckpointError: The bucket cannot be reached.
+
+    Example:
+        >>> pmt.checkpoint.is_checkpoint("nothing-here")
+        False
+    """
     return location_of(path).has(FORMAT.manifest)
 
 
-def staging(folder: Location) -> AbstractContextManager[Draft]:
-    return drafting(folder, FORMAT, _replaceable)
+def describe(path: PathLike) -> Description:
+    """Verify every byte of the checkpoint at a folder or URL, and of its bases, and list it.
+
+    Raises:
+        pmt.CheckpointError: The checkpoint or a base is missing or damaged.
+
+    Example:
+        >>> pmt.save("checkpoint", pmt.Embedding(100, 8))
+        >>> pmt.checkpoint.describe("checkpoint").tables[0].stored_rows
+        100
+    """
+    return description.describe(location_of(path), FORMAT, _summarize)
 
 
-def _replaceable(folder: Location) -> set[str]:
-    """Other files may lie beside a checkpoint, and stay. Without one, they are not ours to join."""
-    names = contents(folder)
-    data = data_folders(names)
-    if names != data and not (FORMAT.manifest in names and data):
-        raise CheckpointError(
-            f"{folder} holds something other than a checkpoint; save to a new or empty folder"
+def _summarize(links: list[Link]) -> description.Summary:
+    manifest, _, optimizers, extra = _decode(links)
+    tables = [
+        TableDescription(
+            name=name.removeprefix("model."),
+            rows=entry["rows"],
+            dim=entry["dim"],
+            dtype=entry["dtype"],
+            lazy=entry["init"] is not None,
+            stored_rows=sum(chunk["held"] for chunk in entry["chunks"]),
+            bytes=sum(manifest["files"][chunk["file"]]["bytes"] for chunk in entry["chunks"]),
         )
-    return data
+        for name, entry in manifest["tables"].items()
+    ]
+    details = {
+        "optimizer": ", ".join(state["type"] for state in optimizers) or "none",
+        "base": str(links[-2][0]) if len(links) > 1 else "none",
+    }
+    return tables, details, extra
 
 
 class Checkpoint(NamedTuple):
     """A verified checkpoint. In its trees a table is a `SavedTable`, and a tensor is mapped."""
 
-    folders: list[Location]  # the chain of bases, and then its own
     manifest: dict[str, Any]
-    tables: dict[str, SavedTable]
     model: dict[str, Any]
     optimizers: list[dict[str, Any]]
     extra: Any
 
 
-class Chain(NamedTuple):
-    """What the manifests of a checkpoint and its bases say. No other file has been read."""
-
-    links: list[Link]  # the bases first
-    tables: dict[str, SavedTable]
-
-    def check_sizes(self) -> None:
-        for folder, manifest in self.links:
-            with reading(folder, FORMAT.manifest):
-                in_parallel(folder.check_size, manifest["files"].items(), CHECKS_AT_ONCE)
-
-    def verify(self, table: SavedTable) -> None:
-        """Verify every byte of one table."""
-        for folder, manifest in self.links:
-            own = [chunk for chunk in table.chunks if chunk.folder == folder]
-            with reading(folder, FORMAT.manifest):
-                folder.verify({chunk.file: manifest["files"][chunk.file] for chunk in own})
-                in_parallel(lambda chunk: chunk.check(table.spec), zip(own), CHECKS_AT_ONCE)
-
-
-def read_chain(folder: Location, manifest: dict[str, Any]) -> Chain:
-    links = FORMAT.chain(folder, manifest)
-    tables: dict[str, SavedTable] = {}
-    for folder, manifest in links:
-        with reading(folder, FORMAT.manifest):
-            tables = {name: _table(folder, manifest, name, tables) for name in manifest["tables"]}
-    return Chain(links, tables)
-
-
-def mark_of(data: str, table: str) -> str:
-    """A data folder's name is random, and so it stands for one state of the table."""
-    return f"{data}/{table}"
-
-
 def open_checkpoint(folder: Location) -> Checkpoint:
     """Verify every byte of a checkpoint and of its bases."""
-    manifest = FORMAT.read(folder)
-    with FORMAT.following(folder, manifest):
-        return _open_chain(*read_chain(folder, manifest))
+    with FORMAT.opened(folder) as links:
+        FORMAT.verify(links)
+        return _decode(links)
 
 
-def _open_chain(links: list[Link], tables: dict[str, SavedTable]) -> Checkpoint:
-    for folder, manifest in links:
-        with reading(folder, FORMAT.manifest):
-            folder.verify(manifest["files"])
-            own = [(c, t.spec) for t in tables.values() for c in t.chunks if c.folder == folder]
-            in_parallel(Chunk.check, own, CHECKS_AT_ONCE)
+def _decode(links: list[Link]) -> Checkpoint:
+    tables, (folder, manifest) = _tables(links), links[-1]
+    _check_chunks(links, tables.values())
     with reading(folder, FORMAT.manifest):
         file = manifest["tensors"]
         with folder.on_disk({file: manifest["files"][file]}) as local:
@@ -123,13 +112,43 @@ def _open_chain(links: list[Link], tables: dict[str, SavedTable]) -> Checkpoint:
             return tree.decode(manifest[part], tensor=tensors.__getitem__, table=tables.__getitem__)
 
         return Checkpoint(
-            folders=[folder for folder, _ in links],
             manifest=manifest,
-            tables=tables,
             model=schema.checked(decode("model"), {str: object}, "model"),
             optimizers=schema.checked(decode("optimizers"), [_OPTIMIZER], "optimizers"),
             extra=tree.decode(manifest["extra"], tensor=lambda name: tensors[name].clone()),
         )
+
+
+class BaseCheckpoint:
+    """The base of a delta. Opening it reads only the manifests, and the sizes of the files."""
+
+    def __init__(self, links: list[Link]) -> None:
+        self._links, self.tables = links, _tables(links)
+        for folder, manifest in links:
+            with reading(folder, FORMAT.manifest):
+                in_parallel(folder.check_size, manifest["files"].items(), CHECKS_AT_ONCE)
+
+    def verify(self, table: SavedTable) -> None:
+        """Verify every byte of one table, before its rows are compared."""
+        for folder, manifest in self._links:
+            files = [chunk.file for chunk in table.chunks if chunk.folder == folder]
+            folder.verify({file: manifest["files"][file] for file in files})
+        _check_chunks(self._links, [table])
+
+
+def _check_chunks(links: list[Link], tables: Iterable[SavedTable]) -> None:
+    chunks = [(chunk, table.spec) for table in tables for chunk in table.chunks]
+    for folder, _ in links:
+        with reading(folder, FORMAT.manifest):
+            in_parallel(Chunk.check, [c for c in chunks if c[0].folder == folder], CHECKS_AT_ONCE)
+
+
+def _tables(links: list[Link]) -> dict[str, SavedTable]:
+    tables: dict[str, SavedTable] = {}
+    for folder, manifest in links:
+        with reading(folder, FORMAT.manifest):
+            tables = {name: _table(folder, manifest, name, tables) for name in manifest["tables"]}
+    return tables
 
 
 def _table(

@@ -1,34 +1,21 @@
-"""The live side of a checkpoint: a model and its optimizers, by names that no wrapper changes."""
+"""The live side of a checkpoint: optimizers, stores, and layers under `fully_shard`."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from pmt.internals import COMPILED_MODULE, children_of
+from pmt.internals import pytree
 from pmt.optim.base import FusedOptimizer
+from pmt.snapshot import plain_name
 from pmt.store.base import Store
 from pmt.tensor import ManagedTensor, table_of
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
-
-
-def unwrap(model: nn.Module) -> nn.Module:
-    """The model inside the wrappers of data parallelism and torch.compile."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"the model must be an nn.Module, not a {type(model).__name__}")
-    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-        return unwrap(model.module)
-    compiled = children_of(model).get(COMPILED_MODULE)
-    return model if compiled is None else unwrap(compiled)
-
-
-def plain_name(name: str) -> str:
-    """A state_dict key without the level that torch.compile adds to a submodule."""
-    return name.replace(f"{COMPILED_MODULE}.", "")
 
 
 def as_list(optimizer: Optimizers) -> list[Optimizer]:
@@ -58,17 +45,41 @@ def parameter_names(model: nn.Module, optimizer: Optimizer) -> list[list[str]]:
 
 
 def state_of(optimizer: Optimizer) -> dict[str, Any]:
-    """Its state_dict, without the state that pmt's would first make for parameters that lack it."""
+    """Its state_dict. pmt's optimizers would first create any missing state, which this skips."""
     makes_state = type(optimizer).state_dict is FusedOptimizer.state_dict
     return Optimizer.state_dict(optimizer) if makes_state else optimizer.state_dict()
-
-
-def identity(weight: Tensor) -> int:
-    """What all aliases of a table have in common."""
-    return id(table_of(weight) if isinstance(weight, ManagedTensor) else weight)
 
 
 def stores_of(values: Iterable[Any]) -> list[Store]:
     """The stores of the managed tensors among values, in an order that all trainers share."""
     stores = (table_of(value).store for value in values if isinstance(value, ManagedTensor))
     return list({id(store): store for store in stores}.values())
+
+
+def is_dtensor(value: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # which takes long to import
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def gathered(tree: Any) -> Any:
+    """Nested values with each DTensor made whole. All ranks call this together."""
+    wholes: dict[int, Tensor] = {}
+
+    def whole(value: Any) -> Tensor:
+        if id(value) not in wholes:  # so that tied tensors stay tied
+            wholes[id(value)] = value.detach().full_tensor()
+        return wholes[id(value)]
+
+    if not any(map(is_dtensor, pytree.tree_leaves(tree))):
+        return tree
+    return pytree.tree_map_only(is_dtensor, whole, tree)
+
+
+def distributed_like(target: Any, whole: Any) -> Any:
+    """This rank's part of a whole tensor, if `target` is a DTensor of its shape."""
+    if not is_dtensor(target) or not isinstance(whole, Tensor) or whole.shape != target.shape:
+        return whole
+    from torch.distributed.tensor import distribute_tensor
+
+    mesh, placements = target.device_mesh, target.placements
+    return distribute_tensor(whole.clone(), mesh, placements, src_data_rank=None)

@@ -13,34 +13,45 @@ from pmt import atomic, trainers
 from pmt.checkpoint import live
 from pmt.checkpoint.chunks import Chunk, SavedTable
 from pmt.checkpoint.folder import Checkpoint, open_checkpoint
-from pmt.checkpoint.plan import Plan
+from pmt.checkpoint.plan import LoadPlan
 from pmt.files import Location, PathLike, location_of
 from pmt.files.manifest import again_if_replaced
+from pmt.snapshot import unwrap
 from pmt.trainers import messages
 
 # The first rank opens a checkpoint and describes it to the others, who need not see its files.
 messages.register(Checkpoint)
 messages.register(SavedTable)
 messages.register(Chunk)
-messages.register(Location, lambda place: [str(place)], location_of)
+messages.register(Location, lambda folder: [str(folder)], location_of)
 
 
 def load(
     path: PathLike, model: nn.Module, optimizer: live.Optimizers = None, *, strict: bool = True
 ) -> Any:
-    """Restore a model, and one optimizer or a list of them, and return the `extra` that was saved.
+    """Restore a model and its optimizers, and return the `extra` that was saved.
 
-    The tables may be in any storage, or plain tensors. Gradients are dropped, and lost shards are
-    replaced. A damaged or mismatched checkpoint raises `CheckpointError` before anything changes.
-    A load that stops halfway leaves tables that refuse all use until the next one.
-    If a save replaces the checkpoint meanwhile, the load starts again with the new one.
-    With several trainers, every rank calls this.
+    Gradients are dropped, and lost shards are replaced. A load that stops halfway leaves tables
+    that refuse all use until the next one. If a save replaces the checkpoint meanwhile, the load
+    starts again with the new one. With several trainers, every rank calls this.
 
-    With `strict=False`, tables may have more or fewer rows than in the checkpoint, and tensors may
-    be new or gone. What it lacks keeps its value, except that a lazy table takes its initialiser.
-    One warning lists the differences.
+    Args:
+        path: The folder or URL of a checkpoint, which may be a delta.
+        model: The model. Its tables may be in any storage, or plain tensors.
+        optimizer: One optimizer, or a list of them.
+        strict: If false, tables may have more or fewer rows than in the checkpoint, and tensors may
+            be new or gone. What the checkpoint lacks keeps its value, except that a lazy table
+            takes its initialiser. One warning lists the differences.
+
+    Raises:
+        pmt.CheckpointError: The checkpoint is missing, damaged or does not fit. Nothing changes.
+
+    Example:
+        >>> pmt.save("checkpoint", pmt.Embedding(100, 8), extra={"step": 7})
+        >>> pmt.load("checkpoint", pmt.Embedding(100, 8))
+        {'step': 7}
     """
-    model, optimizers = live.unwrap(model), live.as_list(optimizer)
+    model, optimizers = unwrap(model), live.as_list(optimizer)
     return again_if_replaced(partial(_load, location_of(path), model, optimizers, strict))
 
 
@@ -51,7 +62,7 @@ def _load(folder: Location, model: nn.Module, optimizers: list[Optimizer], stric
         trainers.restore(store, [], lambda: None)  # so that state can be made on new shards
     checkpoint = trainers.once(stores, partial(open_checkpoint, folder), "load a checkpoint")
 
-    plan = Plan(folder, checkpoint.manifest, strict)
+    plan = LoadPlan(folder, checkpoint.manifest, strict)
     plan.match_model(model, state, checkpoint.model)
     if optimizers and len(optimizers) != len(checkpoint.optimizers):
         raise plan.mismatch(
@@ -63,15 +74,15 @@ def _load(folder: Location, model: nn.Module, optimizers: list[Optimizer], stric
         text = f"the checkpoint {folder} differs from the model: {'; '.join(plan.differences)}"
         warnings.warn(text, stacklevel=4)
 
-    things = [*(table for table, _ in plan.tables()), *optimizers]
+    changed = [*(table for table, _ in plan.tables()), *optimizers]
 
     def rewrite() -> None:
-        atomic.mark_consistent(things)
+        atomic.mark_consistent(changed)
         model.zero_grad(set_to_none=True)
         plan.read_rows(stores)
         model.load_state_dict(state, strict=False)
         for each, its_state in zip(optimizers, states, strict=True):
             each.load_state_dict(its_state)
 
-    atomic.commit("pmt.load", things, rewrite)
+    atomic.commit("pmt.load", changed, rewrite)
     return checkpoint.extra

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pmt import trainers
-from pmt.checkpoint import live, spread, transfer
+from pmt.checkpoint import live, transfer
 from pmt.checkpoint.chunks import SavedTable
 from pmt.checkpoint.folder import FORMAT
 from pmt.errors import CheckpointError, Error
@@ -20,6 +20,7 @@ from pmt.files.manifest import reading
 from pmt.internals import parameters_of, pytree
 from pmt.optim import RowWiseAdagrad, usage
 from pmt.optim.base import FusedOptimizer
+from pmt.snapshot import identity, plain_name
 from pmt.store.base import Spec, Store, Table
 from pmt.tensor import ManagedTensor, is_table, table_of, wrap
 
@@ -28,17 +29,17 @@ Saved = SavedTable | Tensor
 _LENIENT = "strict=False would load what fits"
 
 
-class Plan:
+class LoadPlan:
     def __init__(self, folder: Location, manifest: dict[str, Any], strict: bool) -> None:
         self.folder, self.strict = folder, strict
         self.differences: list[str] = []
         self.following = partial(FORMAT.following, folder, manifest)
         self.rows: list[tuple[Tensor, Saved]] = []  # pairs that have a table on either side
-        self._listed: set[str] = set()  # the names that those mention
-        self.resized: dict[int, int] = {}  # the saved rows of parameters that have more or fewer
-        # Lays out the lazy state of pmt's optimizers, which spares a step from moving its rows.
+        self._listed: set[str] = set()  # the names that `differences` mentions
+        self.resized: dict[int, int] = {}  # by id(), the saved row count of each resized parameter
+        # Puts lazy optimizer state on its weight's index, so that the next step need not move it.
         self.layouts: dict[Table, Callable[[], None]] = {}
-        self.ages: dict[Table, tuple[Table, int]] = {}  # each with its weight and its step
+        self.ages: dict[Table, tuple[Table, int]] = {}  # for each row's last step: (weight, step)
 
     def tables(self) -> list[tuple[Table, Saved]]:
         return [(table_of(t), saved) for t, saved in self.rows if isinstance(t, ManagedTensor)]
@@ -76,28 +77,28 @@ class Plan:
 
     def match_model(self, model: nn.Module, state: dict[str, Any], saved: dict[str, Any]) -> None:
         """Turn the model's own state_dict into the one to load, which lacks the tables."""
-        self._match_names([live.plain_name(key) for key in state], saved, "the model")
+        self._match_names([plain_name(key) for key in state], saved, "the model")
         first_names: dict[int, str] = {}
-        own = {live.identity(tensor) for tensor in (*model.parameters(), *model.buffers())}
+        own = {identity(tensor) for tensor in (*model.parameters(), *model.buffers())}
         lookups = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
         weights = {id(parameters_of(module).get("weight")) for module in lookups}
         for key, target in list(state.items()):
-            if (name := live.plain_name(key)) not in saved:
+            if (name := plain_name(key)) not in saved:
                 del state[key]
                 continue
             if not isinstance(target, Tensor) or key.endswith("_extra_state"):
-                state[key] = _own(saved[name])
+                state[key] = _copied(saved[name])
                 continue
             source, managed = saved[name], isinstance(target, ManagedTensor)
             has_rows = managed or isinstance(source, SavedTable)
             self._match_shape(name, target, source, has_rows or id(target) in weights)
-            first = first_names.setdefault(live.identity(target), name)
+            first = first_names.setdefault(identity(target), name)
             if saved[first] is not source:
                 raise self.mismatch(f"'{first}' and '{name}' are tied in the model, but not in it")
-            if spread.is_spread(target):
-                state[key] = spread.like(target, self._whole(source))
+            if live.is_dtensor(target):
+                state[key] = live.distributed_like(target, self._whole(source))
             elif has_rows:
-                if live.identity(target) in own:  # else it is a copy, made by a state_dict hook
+                if identity(target) in own:  # else it is a copy, made by a state_dict hook
                     del state[key]
                 if first == name:
                     self.rows.append((target, source))
@@ -110,7 +111,7 @@ class Plan:
         if nn.parameter.is_lazy(target) or _kind(source) == _kind(target):
             return
         problem = f"'{name}' is {_kind(source)} in it, and {_kind(target)} in the model"
-        if not is_table or spread.is_spread(target) or _kind(source, 1) != _kind(target, 1):
+        if not is_table or live.is_dtensor(target) or _kind(source, 1) != _kind(target, 1):
             raise self.mismatch(problem)
         if self.strict:
             raise self.mismatch(f"{problem}; {_LENIENT}")
@@ -135,7 +136,7 @@ class Plan:
         count = 0
         for names, group, old in zip(groups, optimizer.param_groups, old_groups, strict=True):
             numbers = list(range(count, count := count + len(names)))
-            settings = group if old is None else _own(old)
+            settings = group if old is None else _copied(old)
             if len(settings.get("param_names", names)) != len(names):
                 settings = {key: value for key, value in settings.items() if key != "param_names"}
             loaded["param_groups"].append({**settings, "params": numbers})
@@ -171,13 +172,13 @@ class Plan:
         return [next((by_name[n] for n in names if n in by_name), None) for names in groups]
 
     def _state(self, optimizer: Optimizer, name: str, p: Tensor, key: str, saved: Any) -> Any:
-        """One value of a parameter's state. What has a row for each of its rows goes beside it."""
-        if spread.is_spread(p):
-            return spread.like(p, _own(self._whole(saved)))
+        """One value of a parameter's state. State with a row for each id is colocated with it."""
+        if live.is_dtensor(p):
+            return live.distributed_like(p, _copied(self._whole(saved)))
         if not isinstance(saved, Saved) or len(saved.shape) != 2:
-            return _own(saved)
+            return _copied(saved)
         if saved.shape[0] != self.resized.get(id(p), p.shape[0]):
-            return _own(saved)
+            return _copied(saved)
         spec, managed = Spec(p.shape[0], saved.shape[1], saved.dtype), is_table(p)
         if isinstance(optimizer, RowWiseAdagrad) and spec.dim != (1 if managed else p.shape[1]):
             raise self.mismatch(
@@ -187,13 +188,13 @@ class Plan:
         target = optimizer.state.get(p, {}).get(key)
         if not managed:
             if not isinstance(saved, SavedTable) and id(p) not in self.resized:
-                return _own(saved)
+                return _copied(saved)
             fits = type(target) is Tensor and _kind(target) == f"{spec.dtype} {[*spec[:2]]}"
             target = target.clone() if fits else p.new_zeros(spec[:2], dtype=spec.dtype)
             if not isinstance(saved, SavedTable):
                 return _overlaid(target, saved.to_dense())
-        elif not _suits(target, spec, weight := table_of(p)):
-            # Stock optimizers rely on lazy state to leave untouched rows alone.
+        elif not _reusable(target, spec, weight := table_of(p)):
+            # Torch's own optimizers rely on lazy state to leave untouched rows alone.
             was_lazy = isinstance(saved, SavedTable) and saved.init is not None
             lazy = weight.lazy or (was_lazy and not isinstance(optimizer, FusedOptimizer))
             target = wrap(weight.store.create(spec, lazy=lazy, colocate_with=weight))
@@ -214,9 +215,9 @@ class Plan:
         missing, unexpected = set(ours) - set(saved), set(saved) - set(ours)
         problems = []
         if missing - self._listed:
-            problems.append(f"it lacks {_some(missing - self._listed)} of {owner}")
+            problems.append(f"it lacks {_listing(missing - self._listed)} of {owner}")
         if unexpected - self._listed:
-            problems.append(f"it has {_some(unexpected - self._listed)}, which {owner} lacks")
+            problems.append(f"it has {_listing(unexpected - self._listed)}, which {owner} lacks")
         if problems and self.strict:
             raise self.mismatch(f"{problems[0]}; {_LENIENT}")
         self.differences += problems
@@ -244,12 +245,12 @@ def _overlaid(target: Tensor, source: Tensor) -> Tensor:
     return torch.cat([source[: len(target)].to(target.device), target.detach()[len(source) :]])
 
 
-def _suits(state: Any, spec: Spec, weight: Table) -> bool:
+def _reusable(state: Any, spec: Spec, weight: Table) -> bool:
     """Whether existing state can be overwritten, which saves holding two copies."""
     return is_table(state) and table_of(state).spec == spec and table_of(state).colocated(weight)
 
 
-def _own(value: Any) -> Any:
+def _copied(value: Any) -> Any:
     """Copy tensors out of the mapped file, which a later save may remove."""
     return pytree.tree_map_only(Tensor, Tensor.clone, value)
 
@@ -261,6 +262,6 @@ def _kind(value: Any, first_axis: int = 0) -> str:
     return f"a {type(value).__name__}"
 
 
-def _some(names: Collection[str], limit: int = 20) -> str:
+def _listing(names: Collection[str], limit: int = 20) -> str:
     shown = ", ".join(f"'{name}'" for name in sorted(names)[:limit])
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,13 +11,13 @@ from torch.optim import Optimizer
 
 from pmt import trainers
 from pmt.atomic import check_consistent
-from pmt.checkpoint import live, spread, transfer
-from pmt.checkpoint.folder import FORMAT, Chain, mark_of, read_chain, staging
+from pmt.checkpoint import live, transfer
+from pmt.checkpoint.folder import FORMAT, BaseCheckpoint
 from pmt.errors import CheckpointError
-from pmt.files import Digest, Directory, Location, PathLike, location_of, tensor_file, tree
-from pmt.files.commit import Draft
-from pmt.files.manifest import again_if_replaced
+from pmt.files import Digest, Directory, PathLike, location_of, tensor_file, tree
+from pmt.files.commit import Draft, drafting
 from pmt.files.tensor_file import Stream
+from pmt.snapshot import plain_name, unwrap
 from pmt.store.base import Table
 from pmt.tensor import ManagedTensor, table_of
 from pmt.trainers import home
@@ -33,15 +34,28 @@ def save(
     extra: Any = None,
     base: PathLike | None = None,
 ) -> None:
-    """Save a model, and one optimizer or a list of them, to the folder or URL `path`.
+    """Save a model and its optimizers, atomically and durably, also over an older checkpoint.
 
-    The save is atomic and durable, also over an older checkpoint. `extra` is what `load` will
-    return: numbers, strings and plain tensors, in lists, tuples and dicts. With `base`, a
-    checkpoint that must then be kept, only what has changed since is written.
     With several trainers, every rank calls this and the first one's state is saved.
+
+    Args:
+        path: A folder or a URL.
+        model: The model, with its tables in any storage.
+        optimizer: One optimizer, or a list of them.
+        extra: What `load` returns: numbers, strings and plain tensors, in lists, tuples and dicts.
+        base: An earlier checkpoint, which must be kept. Only what has changed since is written.
+
+    Raises:
+        pmt.CheckpointError: `path` cannot be written, or `base` is missing or damaged.
+        TypeError: A value cannot be stored without pickle.
+
+    Example:
+        >>> model = pmt.Embedding(100, 8)
+        >>> pmt.save("monday", model, extra={"step": 7})
+        >>> pmt.save("tuesday", model, base="monday")
     """
-    model = live.unwrap(model)
-    state = {live.plain_name(name): v for name, v in model.state_dict(keep_vars=True).items()}
+    model = unwrap(model)
+    state = {plain_name(name): v for name, v in model.state_dict(keep_vars=True).items()}
     folder = location_of(path)
     optimizers = [_optimizer_state(model, each) for each in live.as_list(optimizer)]
 
@@ -53,27 +67,24 @@ def save(
             "optimizers": tree.encode(optimizers, "optimizer", contents.add),
             "extra": tree.encode(extra, "extra", contents.add_tensor),
         }
-        previous = None if base is None else _open_base(location_of(base), folder)
-        reference = previous and FORMAT.refer(folder, previous.links)
-        try:
-            with staging(folder) as draft:
-                if isinstance(draft.data, Directory) and not home.sees(draft.data.path):
-                    raise CheckpointError(
-                        f"the node that called pmt.launch had no room for the first trainer, and "
-                        f"does not see that trainer's {folder}; save to a bucket or a shared file "
-                        "system, or launch from a node with a free CPU"
-                    )
-                written = contents.write(draft, previous)
-                draft.commit({"base": reference, **written, **trees})
-        except OSError as error:
-            raise CheckpointError(f"cannot save to {folder}: {error}") from error
+        previous, reference = None, None
+        if base is not None:
+            previous, reference = FORMAT.open_base(location_of(base), folder, BaseCheckpoint)
+        with drafting(folder, FORMAT) as draft:
+            if isinstance(draft.data, Directory) and not home.sees(draft.data.path):
+                raise CheckpointError(
+                    f"the node that called pmt.launch had no room for the first trainer, and "
+                    f"does not see that trainer's {folder}; save to a bucket or a shared file "
+                    "system, or launch from a node with a free CPU"
+                )
+            draft.commit({"base": reference, **contents.write(draft, previous), **trees})
 
     stores = live.stores_of(state.values())
-    if not any(map(spread.is_spread, state.values())):
+    if not any(map(live.is_dtensor, state.values())):
         return trainers.once(stores, write, _PURPOSE)
-    # A rank that came alone would pair its gathering with whatever collective the others are in.
+    # Check first that all ranks are here, or the all-gather could pair with another collective.
     with trainers.all_ranks(stores, _PURPOSE) as once:
-        state, optimizers = spread.gathered((state, optimizers))
+        state, optimizers = live.gathered((state, optimizers))
         once(write)
 
 
@@ -88,20 +99,6 @@ def _optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
         "param_groups": [{**group, "params": names} for group, names in groups],
         "state": {name: state["state"][i] for i, name in names.items() if i in state["state"]},
     }
-
-
-def _open_base(base: Location, folder: Location) -> Chain:
-    """Only the tables that have to be compared with the base are read, and verified then."""
-
-    def read() -> Chain:
-        manifest = FORMAT.read(base)
-        with FORMAT.following(base, manifest):
-            chain = read_chain(base, manifest)
-            chain.check_sizes()
-        return chain
-
-    FORMAT.check_reaches(folder, base)
-    return again_if_replaced(read)
 
 
 class _Contents:
@@ -133,40 +130,16 @@ class _Contents:
             self.names[id(value)], entries[name] = name, value
         return self.names[id(value)]
 
-    def write(self, draft: Draft, base: Chain | None) -> dict[str, Any]:
-        """Fill the data folder, and return the manifest's account of it."""
+    def write(self, draft: Draft, base: BaseCheckpoint | None) -> dict[str, Any]:
+        """Fill the data folder, and return the manifest's fields for it."""
+        tables: dict[str, Any] = {}
         files: dict[str, Digest] = {}
-
-        def write_table(number: int, name: str) -> dict[str, Any]:
-            table, old = self.tables[name], base.tables.get(name) if base else None
-            init = transfer.init_of(table)
-            if old and (old.spec, old.init) != (table.spec, init):
-                old = None
-            if base and old and not table.remembers(old.mark):
-                base.verify(old)
-            chunks: dict[str, list[Any]] = {"chunks": [], "removed": []}
-            mark = mark_of(draft.name, name)
-            written = transfer.write_table(table, draft.data, f"table{number}", old, mark)
-            for chunk, digest in written.items():
-                file = f"{draft.name}/{chunk.file}"
-                files[file] = digest
-                kind = "removed" if chunk.removes else "chunks"
-                chunks[kind].append({"file": file, **chunk.extent()})
-            return {
-                "rows": table.spec.rows,
-                "dim": table.spec.dim,
-                "dtype": tree.dtype_name(table.spec.dtype),
-                "init": init and tree.encode(init._asdict(), name),
-                "delta": old is not None,
-                **chunks,
-            }
-
-        tables = transfer.in_parallel(write_table, enumerate(self.tables))
-        tensors = f"{draft.name}/{_TENSORS}"
+        calls = [(f"table{number}", *item) for number, item in enumerate(self.tables.items())]
+        written = transfer.in_parallel(partial(transfer.write_table, draft, base), calls)
+        for name, (entry, digests) in zip(self.tables, written, strict=True):
+            tables[name] = entry
+            files |= digests
         streams = {name: Stream.of(tensor) for name, tensor in self.tensors.items()}
+        tensors = f"{draft.name}/{_TENSORS}"
         files[tensors] = tensor_file.write(draft.data, _TENSORS, streams)
-        return {
-            "files": files,
-            "tensors": tensors,
-            "tables": dict(zip(self.tables, tables, strict=True)),
-        }
+        return {"files": files, "tensors": tensors, "tables": tables}

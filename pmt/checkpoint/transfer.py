@@ -10,10 +10,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from pmt.checkpoint.chunks import Chunk, Reader, SavedTable
-from pmt.checkpoint.differences import differences
-from pmt.files import Digest, Location, parallel, tensor_file
+from pmt.checkpoint.chunks import Chunk, SavedTable
+from pmt.checkpoint.folder import BaseCheckpoint
+from pmt.files import Digest, Location, parallel, tensor_file, tree
+from pmt.files.commit import Draft
 from pmt.files.tensor_file import Stream
+from pmt.snapshot import Blocks, Snapshot, mark_of, on_shards
 from pmt.store.base import Ids, Spec, Table
 from pmt.store.blocks import as_tensor, split
 from pmt.store.host import Host
@@ -31,26 +33,40 @@ def in_parallel(function: Callable[..., T], calls: Iterable[tuple[Any, ...]]) ->
     return parallel.in_parallel(function, calls, TABLES_AT_ONCE)
 
 
-def init_of(table: Table) -> Init | None:
-    return table.init if table.lazy else None
-
-
 def write_table(
-    table: Table, data: Location, stem: str, base: SavedTable | None, mark: str
-) -> dict[Chunk, Digest]:
-    """Write the rows that a table holds, or only what has changed since `base`."""
-    recorded = base is not None and table.remembers(base.mark)
-    task = partial(_write_piece, data, stem, base, mark)
-    pieces = _where_visible(partial(_sees, None if recorded else base, data), task, table)
-    return {chunk: digest for piece in pieces for chunk, digest in piece.items()}
+    draft: Draft, base: BaseCheckpoint | None, stem: str, name: str, table: Table
+) -> tuple[dict[str, Any], dict[str, Digest]]:
+    """Write a table, or only what has changed since `base`. Gives its manifest entry and files."""
+    init, old = table.init if table.lazy else None, base.tables.get(name) if base else None
+    if old and (old.spec, old.init) != (table.spec, init):
+        old = None
+    compared = old if old and not table.remembers(old.mark) else None
+    if base and compared:
+        base.verify(compared)
+    entry: dict[str, Any] = {
+        "rows": table.spec.rows,
+        "dim": table.spec.dim,
+        "dtype": tree.dtype_name(table.spec.dtype),
+        "init": init and tree.encode(init._asdict(), name),
+        "delta": old is not None,
+        "chunks": [],
+        "removed": [],
+    }
+    write, files = partial(_write_shard, draft.data, stem, mark_of(draft.name, name), old), {}
+    for chunks in on_shards(table, partial(_sees, compared, draft.data), write):
+        for (_, file, start, stop, step, held, removes), digest in chunks.items():
+            extent = {"start": start, "stop": stop, "step": step, "held": held}
+            files[path := f"{draft.name}/{file}"] = digest
+            entry["removed" if removes else "chunks"].append({"file": path, **extent})
+    return entry, files
 
 
 def read_tables(
-    pairs: Sequence[tuple[Table, SavedTable | Tensor]], layouts: Mapping[Table, Callable[[], Any]]
+    pairs: Sequence[tuple[Table, SavedTable | Tensor]], layouts: Mapping[Table, Callable[[], None]]
 ) -> None:
     """Overwrite each table, as far as the saved one has rows.
 
-    Those that have a layout come last. It runs while they are empty and the others are read.
+    Those in `layouts` come last. Their function runs once they are empty and the others are read.
     """
     in_parallel(_clear, pairs)
     in_parallel(_read_table, [pair for pair in pairs if pair[0] not in layouts])
@@ -58,7 +74,7 @@ def read_tables(
     for table, _ in later:
         layouts[table]()
     in_parallel(_read_table, later)
-    for table, saved in pairs:  # after all of them, since some share one record of changes
+    for table, saved in pairs:  # after all of them, since some share one journal
         if isinstance(saved, SavedTable) and (saved.spec, saved.init) == (table.spec, table.init):
             table.mark(saved.mark)
 
@@ -72,18 +88,18 @@ def _clear(table: Table, saved: SavedTable | Tensor) -> None:
     table.fill(saved.init, keep_written=True)
 
 
-def _clear_below(rows: int, init: Init, piece: Table) -> None:
-    own = len(range(piece.spec.first, rows, piece.spec.step))
-    if piece.lazy:
-        held = as_tensor(piece.written())
-        piece.remove(held[held < own])
+def _clear_below(rows: int, init: Init, shard: Table) -> None:
+    own = len(range(shard.spec.first, rows, shard.spec.step))
+    if shard.lazy:
+        held = as_tensor(shard.written())
+        shard.remove(held[held < own])
     else:
-        for ids, values in _initial_rows(piece.spec._replace(rows=own), init):
-            piece.write(ids, values)
+        for ids, values in _initial_rows(shard.spec._replace(rows=own), init):
+            shard.write(ids, values)
 
 
-def _initial_rows(spec: Spec, init: Init) -> Iterator[tuple[Ids, Tensor]]:
-    # A table gives its unwritten rows to the last bit, which `initial_rows` does not.
+def _initial_rows(spec: Spec, init: Init) -> Blocks:
+    # Read from a table, since `initial_rows` can differ from the kernels in the last bit.
     unwritten = Host().create(spec, lazy=True)
     unwritten.fill(init)
     return ((ids, unwritten.read(ids)) for ids in split(range(spec.rows), spec.dim))
@@ -94,34 +110,19 @@ def _read_table(table: Table, saved: SavedTable | Tensor) -> None:
         for ids in split(range(min(table.spec.rows, len(saved))), table.spec.dim):
             table.write(ids, saved[as_tensor(ids)])
         return
-    _where_visible(partial(_sees, saved, None), partial(_read_piece, saved), table, writes=[table])
+    on_shards(table, partial(_sees, saved, None), partial(_read_shard, saved), writes=[table])
 
 
 def read_tensor(tensor: Tensor, saved: SavedTable) -> Tensor:
     """Overwrite a plain matrix, as far as the saved table has rows."""
     spec = saved.spec._replace(rows=min(len(tensor), saved.spec.rows))
     unwritten = () if saved.init is None else _initial_rows(spec, saved.init)
-    for ids, rows in chain(unwritten, Reader(saved, spec).up_to(spec.rows)):
+    for ids, rows in chain(unwritten, saved.scan(spec)(spec.rows)):
         tensor[as_tensor(ids)] = rows.to(tensor.device)
     return tensor
 
 
-def _where_visible(
-    sees: Callable[[Table], bool],
-    task: Callable[[Table], T],
-    table: Table,
-    writes: Sequence[Table] = (),
-) -> list[T]:
-    """Run a task on each piece of a table, or here on all of it if a shard lacks a file.
-
-    Each file's path has a random name in it, so a shard cannot mistake a folder of its own for it.
-    """
-    if all(table.store.visit(sees, [table])):
-        return table.store.visit(task, [table], writes=writes)
-    return [task(table)]
-
-
-def _sees(source: SavedTable | None, target: Location | None, piece: Table) -> bool:
+def _sees(source: SavedTable | None, target: Location | None, shard: Table) -> bool:
     files: dict[Location, list[str]] = {}
     for chunk in source.chunks if source else ():
         files.setdefault(chunk.folder, []).append(chunk.file)
@@ -129,28 +130,32 @@ def _sees(source: SavedTable | None, target: Location | None, piece: Table) -> b
     return readable and (target is None or target.can_write())
 
 
-def _read_piece(saved: SavedTable, piece: Table) -> None:
-    for ids, rows in Reader(saved, piece.spec).up_to(piece.spec.rows):
-        piece.write(ids, rows.contiguous())
+def _read_shard(saved: SavedTable, shard: Table) -> None:
+    for ids, rows in saved.scan(shard.spec)(shard.spec.rows):
+        shard.write(ids, rows.contiguous())
 
 
-def _write_piece(
-    data: Location, stem: str, base: SavedTable | None, mark: str, piece: Table
+def _write_shard(
+    data: Location, stem: str, mark: str, base: SavedTable | None, shard: Table
 ) -> dict[Chunk, Digest]:
-    _, dim, dtype, first, step = piece.spec
-    written, removed = differences(piece, base, mark)
+    _, dim, dtype, first, step = shard.spec
+    snapshot, chunks = Snapshot(shard, mark, base), {}
+
+    def write(ids: Ids, removes: bool) -> None:
+        start, stop = first + int(ids[0]) * step, first + int(ids[-1]) * step + 1
+        file = f"{stem}-{'removed-' * removes}{start}.safetensors"
+        chunk, streams = Chunk(data, file, start, stop, step, len(ids), removes), {}
+        if not removes:
+            streams["rows"] = Stream(dtype, (len(ids), dim), (r for _, r in snapshot.blocks(ids)))
+        if removes or len(ids) != len(chunk.span):
+            streams["ids"] = Stream.of(as_tensor(ids) * step + first)
+        chunks[chunk] = tensor_file.write(data, file, streams)
+
     size = max(1, min(CHUNK_ROWS, CHUNK_BYTES // max(1, dim * dtype.itemsize)))
-    chunks = {}
-    for removes, groups in enumerate((_regroup(written, size), _regroup(removed, CHUNK_ROWS))):
-        for ids in groups:
-            start, stop = first + int(ids[0]) * step, first + int(ids[-1]) * step + 1
-            file = f"{stem}-{'removed-' * removes}{start}.safetensors"
-            chunk, streams = Chunk(data, file, start, stop, step, len(ids), bool(removes)), {}
-            if not removes:
-                streams["rows"] = Stream(dtype, (len(ids), dim), map(piece.read, split(ids, dim)))
-            if removes or len(ids) != len(chunk.span):
-                streams["ids"] = Stream.of(as_tensor(ids) * step + first)
-            chunks[chunk] = tensor_file.write(data, chunk.file, streams)
+    for ids in _regroup(snapshot.written(), size):
+        write(ids, removes=False)
+    for ids in _regroup([snapshot.removed()], CHUNK_ROWS):
+        write(ids, removes=True)
     return chunks
 
 

@@ -1,35 +1,32 @@
-"""What a delta export has to store, given its base."""
+"""An earlier export as the base of a delta."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from functools import cache, partial
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial, reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from pmt.errors import CheckpointError
-from pmt.files import Location
-from pmt.serving.banks import Bank, Changes, Member
+from pmt.exporter.banks import Bank, Changes
+from pmt.files.manifest import Link
 from pmt.serving.files import Files, apply_delta, full_banks
-from pmt.serving.folder import FORMAT, files_of, read_manifest
+from pmt.serving.folder import FORMAT
 from pmt.serving.stored import StoredBank
-from pmt.store.blocks import as_tensor
-from pmt.tensor import table_of
+from pmt.snapshot import Blocks, Scan, mark_of
+from pmt.store.base import Ids, Spec
+from pmt.store.blocks import as_tensor, split
 
 
-class Base:
-    def __init__(self, base: Location, folder: Location) -> None:
-        FORMAT.check_reaches(folder, base)
-        self._links = FORMAT.chain(base, read_manifest(base))
-        self.reference = FORMAT.refer(folder, self._links)
-        self._folder, self._manifest = self._links[-1]
+class BaseExport:
+    def __init__(self, links: list[Link]) -> None:
+        self._links, (self._folder, self._manifest) = links, links[-1]
 
-    def files(self) -> list[tuple[Location, dict[str, Any]]]:
+    def files(self) -> list[Link]:
         """Where the files of each export in the chain are, with its manifest."""
-        return [(files_of(*link), link[1]) for link in self._links]
+        return [(FORMAT.files_of(*link), link[1]) for link in self._links]
 
     def check_fits(self, banks: Sequence[Bank], quantize: str | None) -> None:
         """A delta replaces rows by their keys, so every table must be where it was."""
@@ -45,7 +42,7 @@ class Base:
                 for field in ("rows", "dim", "dtype", "lazy")
                 if ours[name][field] != theirs[name][field]
             ]
-        if not problems and any(_place(ours[name]) != _place(theirs[name]) for name in ours):
+        if not problems and any(_position(ours[name]) != _position(theirs[name]) for name in ours):
             problems.append("the tables' order, or their kind of initialiser, has changed")
         if problems:
             raise CheckpointError(
@@ -53,15 +50,14 @@ class Base:
             )
 
     def find_changes(self, bank: Bank, mark: str) -> None:
-        """A lazy table that remembers the base's mark knows them. Any other is compared with it."""
+        """Take a snapshot of each table in a bank, against this export."""
         stored = cache(partial(self._open, bank.arrays()[0].file))
-        old = self._manifest.get("mark", "")
         for member in bank.members:
-            recorded = None
-            if member.init:
-                recorded = table_of(member.weight).changes(member.mark(old), member.mark(mark))
-            member.changes = Changes(*recorded) if recorded else _compare(bank, member, stored())
-            member.max_error = self._manifest["tables"][member.name]["max_error"]
+            old = mark_of(self._manifest.get("mark", ""), member.name)
+            member.take_snapshot(mark, _ExportedTable(old, member.first_key, stored))
+            written = torch.cat([as_tensor(ids) for ids in (range(0), *member.snapshot.written())])
+            member.changes = Changes(written, member.snapshot.removed())
+            member.encoder.max_error = self._manifest["tables"][member.name]["max_error"]
 
     def _open(self, rows: str) -> StoredBank:
         first, *deltas = self._links
@@ -71,20 +67,37 @@ class Base:
         return banks[rows]
 
 
-def _place(entry: Mapping[str, Any]) -> tuple[str, int]:
+def _position(entry: Mapping[str, Any]) -> tuple[str, int]:
     return entry["files"][0], entry["first_key"]
 
 
-def _compare(bank: Bank, member: Member, base: StoredBank) -> Changes:
-    """The rows whose bytes differ, once they are quantised. This is exact whatever has happened."""
-    none, held, first = torch.empty(0, dtype=torch.int64), member.held(), member.first_key
-    written: list[Tensor] = [none]
-    for ids, rows in bank.blocks(member, held):
-        known, before = base.read((as_tensor(ids) + first).numpy())
-        differs = (rows.contiguous().view(torch.uint8).numpy() != before).any(1)
-        written.append(as_tensor(ids)[torch.from_numpy(differs | ~known)])
-    if not member.init:
-        return Changes(torch.cat(written), none)
-    before = base.held(first, first + member.spec.rows) - first
-    removed = np.setdiff1d(before, as_tensor(held).numpy(), assume_unique=True)
-    return Changes(torch.cat(written), torch.from_numpy(removed))
+class _ExportedTable(NamedTuple):
+    """A snapshot's `Base`. Its bank is opened and verified only if its rows are compared."""
+
+    mark: str
+    first_key: int
+    open_bank: Callable[[], StoredBank]
+
+    def scan(self, spec: Spec) -> Scan:
+        assert (spec.first, spec.step) == (0, 1), "an export is written from whole tables"
+        bank, stop = self.open_bank(), self.first_key
+
+        def up_to(row: int) -> Blocks:
+            nonlocal stop
+            start, stop = stop, self.first_key + row
+            for block in split(_keys_between(bank, start, stop), spec.dim):
+                held, rows = bank.read(keys := as_tensor(block).numpy())
+                if not held.all():
+                    keys, rows = keys[held], rows[held]
+                yield torch.from_numpy(keys - self.first_key), torch.from_numpy(rows)
+
+        return up_to
+
+
+def _keys_between(bank: StoredBank, start: int, stop: int) -> Ids:
+    """The keys in a range that may have a row. A delta may have removed some of them."""
+    if bank.keys is None:
+        return range(start, stop)
+    layers = [bank.keys.values, *([bank.overlay.keys.values] if bank.overlay else [])]
+    found = [keys[slice(*np.searchsorted(keys, [start, stop]))] for keys in layers]
+    return torch.from_numpy(reduce(np.union1d, found))

@@ -12,21 +12,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from pmt.checkpoint import live
-from pmt.errors import CheckpointError, Error
+from pmt.errors import Error
+from pmt.exporter.banks import Bank, find_banks
 from pmt.exporter.checking import as_requests, check_draft, try_out
-from pmt.exporter.deltas import Base
+from pmt.exporter.deltas import BaseExport
 from pmt.exporter.preview import Preview
+from pmt.exporter.quantize import QUANTIZERS
 from pmt.exporter.report import Report, Request
 from pmt.exporter.tracing import Traced, to_torch_ops, trace
 from pmt.files import PathLike, location_of, tree
-from pmt.serving.banks import Bank, find_banks
+from pmt.files.commit import drafting, replaceable
 from pmt.serving.compiled import obstacle
 from pmt.serving.files import PROGRAM, WEIGHTS
-from pmt.serving.folder import replaceable, replacing
-from pmt.serving.quantize import QUANTIZERS
+from pmt.serving.folder import FORMAT
 from pmt.serving.targets import TARGETS, archived
-from pmt.tensor import table_of
+from pmt.snapshot import unwrap
 
 
 def export(
@@ -42,22 +42,36 @@ def export(
     base: PathLike | None = None,
     check: bool | Iterable[Any] = True,
 ) -> Report:
-    """Write the folder or URL `path`, from which `model(*args, **kwargs)` is served without pmt.
+    """Write an export, from which `model(*args, **kwargs)` is served with or without pmt.
 
-    The model is traced in eval mode, and left as it was. Every size that it lets vary is dynamic,
-    unless `dynamic_shapes`, in torch.export's form, says otherwise. `quantize` is "int8" or "int4",
-    and `target` is "torch", "aoti", "onnx" or "executorch". `extra` is stored for the caller:
-    numbers and strings, in lists, tuples and dicts. With several trainers, only one calls this.
+    With several trainers, only one calls this.
 
-    With `base`, an earlier export of the same tables, the result is a delta: the dense weights,
-    and the rows that have changed or gone since. Only `load_exported` serves a delta.
+    Args:
+        model: The model. It is traced in eval mode, and left as it was.
+        args: Example arguments.
+        path: A folder or a URL. An earlier export there is replaced, or stays if this one fails.
+        kwargs: Example keyword arguments.
+        dynamic_shapes: As in `torch.export`. By default, every size that can vary is dynamic.
+        quantize: "int8" or "int4", for the tables' rows.
+        target: The runtime: "torch", "aoti", "onnx" or "executorch".
+        extra: Stored for the caller: numbers and strings, in lists, tuples and dicts.
+        base: An earlier export of the same tables. The result is a delta, which only
+            `load_exported` serves: the dense weights, and the rows that changed or went since.
+        check: Whether to compare the export with the live model before the commit, on the example
+            and on requests with other sizes and ids. A list adds requests, each a tuple of
+            arguments. A quantised export is compared with the model on quantised rows.
 
-    Before it commits, it compares what it has written with the live model: on the example, on
-    requests with other sizes and ids, and on any in `check`, each a tuple of arguments. If they
-    differ, it raises `pmt.Error`, and an earlier export at `path` stays. A quantised export is
-    compared with the model on quantised rows. `check=False` skips this.
+    Returns:
+        A report of the export's size and of the differences, which prints as a table.
 
-    The report has the export's size and the differences, and prints as a table.
+    Raises:
+        pmt.Error: The model cannot be exported, or the export differs from it.
+        pmt.CheckpointError: `path` cannot be written, or `base` is damaged or does not fit.
+
+    Example:
+        >>> report = pmt.export(pmt.Embedding(100, 8), (torch.tensor([1, 2]),), "export")
+        >>> pmt.load_exported("export")(torch.tensor([5, 6, 7])).shape
+        torch.Size([3, 8])
     """
     if not isinstance(args, list | tuple):
         raise TypeError(f"args must be a tuple of example arguments, not a {type(args).__name__}")
@@ -70,9 +84,9 @@ def export(
     example = Request("the example", tuple(args), dict(kwargs or {}))
     requests = [] if isinstance(check, bool) else list(as_requests(check))
     folder, runtime, extra = location_of(path), TARGETS[target], tree.encode(extra, "extra")
-    replaceable(folder)
+    replaceable(folder, FORMAT)
 
-    model = live.unwrap(model)
+    model = unwrap(model)
     banks = find_banks(model, QUANTIZERS[quantize] if quantize else None)
     for bank in banks:
         if bank.distribution and runtime.portable:
@@ -81,57 +95,55 @@ def export(
                 "and computing its rows takes a sorted search and 64-bit hashing, which that "
                 "runtime lacks. Use target='torch' or 'aoti'"
             )
-    previous = None if base is None else Base(location_of(base), folder)
-    if previous:
+    previous, reference = None, None
+    if base is not None:
+        previous, reference = FORMAT.open_base(location_of(base), folder, BaseExport)
         previous.check_fits(banks, quantize)
         if problem := obstacle(_describe(banks, quantize)):
             raise Error(f"this model cannot have a delta: {problem}")
     traced = trace(model, args, kwargs or {}, dynamic_shapes, banks, runtime)
     programs = _for_kernels(traced) if runtime.eager else {}
-    mark = _mark_tables(banks, previous)
-    try:
-        with replacing(folder) as draft:
-            stock = None if previous else to_torch_ops(traced, banks, runtime)
-            if stock:
-                names = [entry["name"] for entry in traced.signature["inputs"]]
-                arrays = [array for bank in banks for array in bank.arrays()]
-                programs[runtime.file] = runtime.serialize(stock, names, arrays)
-            digests = {name: draft.data.write(name, [x], len(x)) for name, x in programs.items()}
-            for bank in banks:
-                digests |= bank.write(draft.data)
-            fields = {
-                "target": target,
-                "torch": str(torch.__version__),
-                "base": previous and previous.reference,
-                "mark": mark,
-                "signature": traced.signature,
-                **_describe(banks, quantize),
-                "files": digests,
-                "extra": extra,
-            }
-            with contextlib.ExitStack() as stack:
-                chain = [*(previous.files() if previous else ()), (draft.data, fields)]
-                preview = partial(Preview, chain, traced, stock, stack)
-                found = {}
-                if check is not False:
-                    found = check_draft(model, banks, preview(), example, requests)
-                elif runtime.portable:
-                    try_out(preview(), example)
-            size = draft.commit(fields) + sum(digest["bytes"] for digest in digests.values())
-            return Report(size, fields["max_error"], **found)
-    except OSError as error:
-        raise CheckpointError(f"cannot export to {folder}: {error}") from error
+    mark = _take_snapshots(banks, previous)
+    with drafting(folder, FORMAT) as draft:
+        standalone = None if previous else to_torch_ops(traced, banks, runtime)
+        if standalone:
+            names = [entry["name"] for entry in traced.signature["inputs"]]
+            arrays = [array for bank in banks for array in bank.arrays()]
+            programs[runtime.file] = runtime.serialize(standalone, names, arrays)
+        digests = {name: draft.data.write(name, [x], len(x)) for name, x in programs.items()}
+        for bank in banks:
+            digests |= bank.write(draft.data)
+        fields = {
+            "target": target,
+            "torch": str(torch.__version__),
+            "base": reference,
+            "mark": mark,
+            "signature": traced.signature,
+            **_describe(banks, quantize),
+            "files": digests,
+            "extra": extra,
+        }
+        with contextlib.ExitStack() as stack:
+            chain = [*(previous.files() if previous else ()), (draft.data, fields)]
+            preview = partial(Preview, chain, traced, standalone, stack)
+            found = {}
+            if check is not False:
+                found = check_draft(model, banks, preview(), example, requests)
+            elif runtime.portable:
+                try_out(preview(), example)
+        size = draft.commit(fields) + sum(digest["bytes"] for digest in digests.values())
+        return Report(size, fields["max_error"], **found)
 
 
-def _mark_tables(banks: Sequence[Bank], base: Base | None) -> str:
-    """Before any row is read, so that a later delta misses no write. Gives the mark's name."""
+def _take_snapshots(banks: Sequence[Bank], base: BaseExport | None) -> str:
+    """Gives the random name that the tables are marked with."""
     mark = secrets.token_hex(8)
     for bank in banks:
         if base:
             base.find_changes(bank, mark)
-        elif bank.distribution:
+        else:
             for member in bank.members:
-                table_of(member.weight).mark(member.mark(mark))
+                member.take_snapshot(mark)
     return mark
 
 

@@ -1,6 +1,7 @@
-"""Replacing what a place holds, whole or not at all.
+"""Replacing what a folder holds, whole or not at all.
 
-A writer fills a data folder with a random name, and then puts in place a manifest that names it.
+A writer fills a data folder with a random name, and commits by writing a manifest that names it.
+On disk, a format with `fixed_names` fills a hidden folder instead, and commits by swapping it in.
 Of two writers one is refused: in a directory by a lock, and in a bucket by a conditional write.
 Some file systems have no locks, or keep them to one machine, so no data depends on the lock.
 """
@@ -8,84 +9,112 @@ Some file systems have no locks, or keep them to one machine, so no data depends
 from __future__ import annotations
 
 import os
-import re
 import secrets
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from pmt.errors import CheckpointError
 from pmt.files import Bucket, Directory, Location, Unreachable
 from pmt.files.buckets.bucket import PROBES
-from pmt.files.lock import is_lock, locked
-from pmt.files.manifest import Format
+from pmt.files.lock import LOCK, is_lock, locked
+from pmt.files.manifest import DATA_FOLDER, Format
 
-DATA_FOLDER = re.compile(r"data-[0-9a-f]{16}")
 _PENDING = ".pending"  # ends the name of the file that will become a data folder's manifest
-
-Replaceable = Callable[[Location], set[str]]
-"""Gives the names in a place that a commit makes useless, or raises if it holds something else."""
 
 
 class Draft(NamedTuple):
     data: Location  # where the files go
-    name: str  # of that folder, as the manifest's place sees it
+    name: str  # of that folder, relative to the manifest
     commit: Callable[[Mapping[str, Any]], int]  # takes the manifest's fields, and gives its size
 
 
-def data_folders(names: set[str]) -> set[str]:
+@contextmanager
+def drafting(folder: Location, form: Format) -> Iterator[Draft]:
+    """Yield a draft of a folder's new contents. Unless it is committed, it is removed again."""
+    name = f"data-{secrets.token_hex(8)}"
+    try:
+        replaceable(folder, form)
+        if isinstance(folder, Bucket):
+            protocol = _conditionally(folder, form, name)
+        else:
+            assert isinstance(folder, Directory)
+            swaps = form.fixed_names
+            protocol = _by_swapping(folder, form) if swaps else _under_lock(folder, form, name)
+        with protocol as draft:
+            yield draft
+    except OSError as error:
+        raise CheckpointError(f"cannot {form.writer} to {folder}: {error}") from error
+
+
+def replaceable(folder: Location, form: Format) -> set[str]:
+    """The names in a folder that a commit makes useless. Raises if the folder is not ours to use.
+
+    Other files may stay next to a checkpoint. An export replaces its folder, so it must be alone.
+    """
+    path = folder.path if isinstance(folder, Directory) else None
+    if form.fixed_names and path and (os.path.ismount(path) or path == Path.cwd()):
+        raise CheckpointError(
+            f"{folder} is a mount point or the working directory, which an export cannot replace; "
+            "export to a folder inside it"
+        )
+    names = {name for name in folder.names() if not is_lock(name) and not _is_pending(name)}
+    ours = _data_folders(names)
+    if form.manifest in names and form.fixed_names:
+        try:
+            ours |= {form.manifest, *form.read(folder)["files"]}
+        except Unreachable:
+            raise
+        except CheckpointError:
+            pass
+    elif form.manifest in names and ours:
+        return ours
+    if names - ours:
+        raise CheckpointError(
+            f"{folder} holds something other than {'an' if form.kind[0] in 'aeiou' else 'a'} "
+            f"{form.kind}, such as '{min(names - ours)}'; {form.writer} to a new or empty folder"
+        )
+    return names - {form.manifest}
+
+
+def _data_folders(names: set[str]) -> set[str]:
     return set(filter(DATA_FOLDER.fullmatch, names))
-
-
-def contents(place: Location) -> set[str]:
-    return {name for name in place.names() if not is_lock(name) and not _is_pending(name)}
 
 
 def _is_pending(name: str) -> bool:
     return name.endswith(_PENDING) and bool(DATA_FOLDER.fullmatch(name.removesuffix(_PENDING)))
 
 
-def overtaken(place: Location, form: Format) -> CheckpointError:
+def _overtaken(folder: Location, form: Format) -> CheckpointError:
     """The error of a writer whose files a later one has removed."""
     return CheckpointError(
-        f"another {form.writer} is writing to {place} and has stopped this one, "
+        f"another {form.writer} is writing to {folder} and has stopped this one, "
         "since the file system's locks did not keep them apart"
     )
 
 
-def drafting(
-    place: Location, form: Format, replaceable: Replaceable
-) -> AbstractContextManager[Draft]:
-    """Lend a new data folder. Unless it gets committed, it is removed again."""
-    replaceable(place)
-    name = f"data-{secrets.token_hex(8)}"
-    if isinstance(place, Directory):
-        return _under_lock(place, form, name)
-    assert isinstance(place, Bucket)
-    return _conditionally(place, form, name, replaceable)
-
-
 @contextmanager
-def _under_lock(place: Directory, form: Format, name: str) -> Iterator[Draft]:
-    existed = place.path.exists()
-    place.make()
+def _under_lock(folder: Directory, form: Format, name: str) -> Iterator[Draft]:
+    existed = folder.path.exists()
+    folder.make()
     try:
-        with locked(place.path, form.writer), _by_renaming(place, form, name) as draft:
+        with locked(folder.path, form.writer), _by_renaming(folder, form, name) as draft:
             yield draft
     finally:
         if not existed:
-            with suppress(OSError):  # unless it is empty
-                place.path.rmdir()
+            with suppress(OSError):  # refused unless it is empty
+                folder.path.rmdir()
 
 
 @contextmanager
-def _by_renaming(place: Directory, form: Format, name: str) -> Iterator[Draft]:
+def _by_renaming(folder: Directory, form: Format, name: str) -> Iterator[Draft]:
     """A writer makes an empty pending file before its data folder, and commits by renaming it.
 
     Once that file has been removed, the folder can never be committed. So a folder is safe to
     remove if its pending file is gone and the manifest, read after that, does not name it.
     """
-    data, pending = place / name, place.path / f"{name}{_PENDING}"
+    data, pending = folder / name, folder.path / f"{name}{_PENDING}"
     may_be_in_use = durable = False
 
     def commit(fields: Mapping[str, Any]) -> int:
@@ -97,72 +126,123 @@ def _by_renaming(place: Directory, form: Format, name: str) -> Iterator[Draft]:
             os.fsync(file.fileno())
         data.sync()
         may_be_in_use = True
-        os.replace(pending, place.path / form.manifest)
-        place.sync()
+        os.replace(pending, folder.path / form.manifest)
+        folder.sync()
         durable = True
         return len(manifest)
 
     def unused(folders: set[str]) -> set[str]:
         with suppress(CheckpointError):  # a damaged manifest may refer to any of them
-            return folders - {form.read(place).get("data") if place.has(form.manifest) else None}
+            return folders - {form.read(folder).get("data") if folder.has(form.manifest) else None}
         return set()
 
-    found = data_folders(place.names())
+    found = _data_folders(folder.names())
     # Listed again, since a listing can show a new folder and miss the file made before it.
-    stuck = place.try_remove(filter(_is_pending, place.names()))
-    place.warn_of_leftovers(stuck)
+    stuck = folder.try_remove(filter(_is_pending, folder.names()))
+    folder.warn_of_leftovers(stuck)
     earlier = {each for each in found if f"{each}{_PENDING}" not in stuck}
-    place.try_remove(unused(earlier))  # makes room; what remains is tried again after the commit
+    folder.try_remove(unused(earlier))  # frees space; what remains is tried again after the commit
     pending.touch(exist_ok=False)
     try:
         data.make()
         yield Draft(data, name, commit)
     except Exception as error:
-        removed = place.path.exists() and not pending.exists()
+        removed = folder.path.exists() and not pending.exists()
         if removed and (not may_be_in_use or unused({name})):
-            raise overtaken(place, form) from error
+            raise _overtaken(folder, form) from error
         raise
     finally:
         if durable:
-            place.remove(earlier)
+            folder.remove(earlier)
         else:
-            place.remove([pending.name, *(unused({name}) if may_be_in_use else [name])])
+            folder.remove([pending.name, *(unused({name}) if may_be_in_use else [name])])
 
 
 @contextmanager
-def _conditionally(
-    place: Bucket, form: Format, name: str, replaceable: Replaceable
-) -> Iterator[Draft]:
-    """Nothing tells a killed writer's data from a live one's, so only a winner removes others'.
+def _by_swapping(folder: Directory, form: Format) -> Iterator[Draft]:
+    parent, hidden = folder / "..", f".{folder.path.name}"
+    staged = parent / f"{hidden}.pmt-{secrets.token_hex(8)}"
+    committed = False
 
-    Every writer notes the manifest's version before it writes. So whatever data is listed before a
-    commit belongs to writers whom that commit dooms. Data that appears later may yet be committed.
+    def commit(fields: Mapping[str, Any]) -> int:
+        nonlocal committed
+        digest = staged.write(form.manifest, [form.encode(fields)])
+        staged.sync()
+        replaceable(folder, form)
+        if folder.path.exists():
+            folder.exchange(staged.path)
+        else:
+            staged.path.rename(folder.path)
+        committed = True
+        parent.sync()
+        return digest["bytes"]
+
+    parent.make()
+    with locked(folder.path, form.writer, lock=parent.path / f"{hidden}{LOCK}"):
+        _remove_staged(folder)
+        # After a kill within a swap, an ".old" folder is the only whole one, so it goes last.
+        replaced = [*(path.name for path in folder.staged(".old")), f"{staged.path.name}.old"]
+        staged.path.mkdir()
+        try:
+            yield Draft(staged, ".", commit)
+        except Exception as error:
+            if not committed and not staged.path.exists():
+                raise _overtaken(folder, form) from error
+            raise
+        finally:
+            parent.remove([staged.path.name, *(replaced if committed else [])])
+
+
+def _remove_staged(folder: Directory) -> None:
+    """Remove the hidden folders that killed writers have left.
+
+    Without locks, such a folder may be a live writer's. It is renamed first, so that its owner
+    either commits all of it or fails.
     """
-    data, version = place / name, place.version(form.manifest)
+    parent, stuck = folder / "..", {}
+    for path in folder.staged():
+        try:
+            path.rename(f"{path}.unused")
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            stuck[path.name] = str(error)
+    unused = [path.name for path in folder.staged(".unused")]
+    parent.warn_of_leftovers(stuck | parent.try_remove(unused))
+
+
+@contextmanager
+def _conditionally(folder: Bucket, form: Format, name: str) -> Iterator[Draft]:
+    """A killed writer's data looks like a live one's, so only a writer that commits removes any.
+
+    Every writer notes the manifest's version before it writes. So data that is listed before a
+    commit belongs to writers whose own commit will now fail. Later data may yet be committed.
+    """
+    data, version = folder / name, folder.version(form.manifest)
     may_be_in_use = False
 
     def commit(fields: Mapping[str, Any]) -> int:
         nonlocal may_be_in_use
         manifest = form.encode({"data": name, **fields})
-        useless = replaceable(place) - {name}
+        useless = replaceable(folder, form) - {name}
         may_be_in_use = True  # a request that seems to have failed can still arrive
         try:
-            won = place.swap(form.manifest, version, manifest)
+            won = folder.swap(form.manifest, version, manifest)
         except CheckpointError as error:
             doubt = f"this was the commit, so the {form.writer} may have taken effect all the same"
             raise type(error)(f"{error}; {doubt}") from None
         if not won:
             may_be_in_use = False
             raise CheckpointError(
-                f"another {form.writer} has written to {place} since this one began, and is kept"
+                f"another {form.writer} has written to {folder} since this one began, and is kept"
             )
-        place.remove([*useless, f"{name}/{PROBES}"])
+        folder.remove([*useless, f"{name}/{PROBES}"])
         return len(manifest)
 
     try:
-        data.mark()
+        data.write_first_probe()
         yield Draft(data, name, commit)
     except BaseException as error:
         if not may_be_in_use and not isinstance(error, Unreachable):
-            place.remove([name])
+            folder.remove([name])
         raise

@@ -1,12 +1,14 @@
-"""A place in a file system, local or shared."""
+"""A location in a file system, local or shared."""
 
 from __future__ import annotations
 
+import ctypes
+import glob
 import mmap
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -17,6 +19,8 @@ from pmt.errors import CheckpointError
 from pmt.files.crc import crc32
 from pmt.files.location import Digest, Location, Missing
 from pmt.files.parallel import in_parallel
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ class Directory(Location):
         except FileNotFoundError:
             return set()
         except NotADirectoryError:
-            return {self.path.name}  # a file is in the way, so the place is not free
+            return {self.path.name}  # a file is in the way, so the location is not free
 
     def has(self, name: str) -> bool:
         return os.path.isfile(self.path / name)
@@ -118,6 +122,24 @@ class Directory(Location):
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+    def staged(self, ending: str = "") -> list[Path]:
+        """The hidden folders next to this one that writers have made to replace it."""
+        pattern = glob.escape(f".{self.path.name}.pmt-") + "[0-9a-f]" * 16 + ending
+        return list(self.path.parent.glob(pattern))
+
+    def exchange(self, new: Path) -> None:
+        """Swap with a folder in one step if the system can. Else this one goes to `new`.old."""
+        old, aside = self.path, Path(f"{new}.old")
+        swap = getattr(ctypes.CDLL(None), "renameat2", None)
+        if swap is None or swap(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(old), _RENAME_EXCHANGE):
+            try:
+                old.rename(aside)
+                new.rename(old)
+            except BaseException:
+                with suppress(OSError):  # refused if the new folder is already there
+                    aside.rename(old)
+                raise
 
     def _store(self, name: str, parts: Iterable[memoryview], size: int) -> None:
         with (self.path / name).open("xb") as file:

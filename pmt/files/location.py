@@ -1,4 +1,4 @@
-"""What every place can do."""
+"""The interface that directories and buckets share."""
 
 from __future__ import annotations
 
@@ -42,11 +42,11 @@ class Location(ABC):
 
     @abstractmethod
     def __truediv__(self, path: str) -> Self:
-        """The place at a relative path, which may begin with ".."."""
+        """The location at a relative path, which may begin with ".."."""
 
     @abstractmethod
     def path_to(self, other: Location) -> str | None:
-        """The relative path of another place, if one leads there."""
+        """The relative path of another location, if there is one."""
 
     @abstractmethod
     def names(self) -> set[str]:
@@ -74,7 +74,7 @@ class Location(ABC):
 
     @abstractmethod
     def on_disk(self, files: Mapping[str, Digest]) -> AbstractContextManager[Path]:
-        """Lend a local folder that has the files. What is mapped from it stays valid afterwards."""
+        """Yield a local folder with the files. What is mapped from it stays valid afterwards."""
 
     @abstractmethod
     def try_remove(self, names: Iterable[str]) -> dict[str, str]:

@@ -1,20 +1,24 @@
-"""The manifest that lists the files of a checkpoint or an export, and reading by it."""
+"""The manifest that lists the files of a checkpoint or an export, and its chain of bases."""
 
 from __future__ import annotations
 
 import hashlib
 import json
+import re
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 
 from pmt.errors import CheckpointError
-from pmt.files import Location, Missing, Unreachable, schema
+from pmt.files import Directory, Location, Missing, Unreachable, schema
 
 T = TypeVar("T")
 
 ATTEMPTS = 10
+DATA_FOLDER = re.compile(r"data-[0-9a-f]{16}")
 
+_SWAP_SECONDS = 2  # the longest that a reader waits for a swap that takes several steps
 _DAMAGE = ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError
 
 Link = tuple[Location, dict[str, Any]]
@@ -39,7 +43,7 @@ def again_if_replaced(read: Callable[[], T]) -> T:
 
 @contextmanager
 def reading(folder: Location, name: str) -> Iterator[None]:
-    """Blame a file for whatever goes wrong in making sense of it."""
+    """Report any error in parsing a file as a `CheckpointError` that names the file."""
     path = f"{folder}/{name}"
     try:
         yield
@@ -56,6 +60,9 @@ class Format(NamedTuple):
     version: int  # the newest; every earlier one must stay readable
     writer: str  # what writes one, for messages
     fields: dict[str, Any]  # the `schema` of all versions
+    # Whether other runtimes open its files by name. Those names then lack the data folder's, and on
+    # disk there is no data folder: a commit swaps the whole folder.
+    fixed_names: bool = False
 
     @property
     def manifest(self) -> str:
@@ -86,6 +93,27 @@ class Format(NamedTuple):
             schema.check(manifest, self.fields)
         return manifest
 
+    def read_committed(self, folder: Location) -> dict[str, Any]:
+        """Like `read`, but wait while a swap in several steps leaves no folder for a moment."""
+        deadline = time.monotonic() + _SWAP_SECONDS
+        while self.fixed_names and time.monotonic() < deadline:
+            try:
+                return self.read(folder)
+            except Missing:
+                swapping = isinstance(folder, Directory) and folder.staged(".old")
+                if not (swapping or folder.has(self.manifest)):
+                    raise
+            time.sleep(0.001)
+        return self.read(folder)
+
+    def files_of(self, folder: Location, manifest: Mapping[str, Any]) -> Location:
+        """The location to which the names in a manifest's `files` are relative."""
+        if not self.fixed_names or "data" not in manifest:
+            return folder
+        if not DATA_FOLDER.fullmatch(manifest["data"]):
+            raise ValueError(f"{manifest['data']!r} is not the name of a data folder")
+        return folder / manifest["data"]
+
     def check_current(self, folder: Location, manifest: Mapping[str, Any]) -> None:
         try:
             replaced = self.read(folder)["checksum"] != manifest["checksum"]
@@ -111,7 +139,7 @@ class Format(NamedTuple):
             return base and BaseReference(folder / base["path"], base["checksum"])
 
     def chain(self, folder: Location, manifest: dict[str, Any]) -> list[Link]:
-        """A delta's bases, from the full one on, and then itself."""
+        """The chain that ends at a folder: the full one first, and then each delta."""
         links = [(folder, manifest)]
         while base := self.base_of(*links[-1]):
             broken = f"{links[-1][0]} holds only what changed since its base {base.folder}"
@@ -128,22 +156,39 @@ class Format(NamedTuple):
             links.append((base.folder, found))
         return links[::-1]
 
-    def check_reaches(self, folder: Location, base: Location) -> None:
-        if folder.path_to(base) is None:
+    @contextmanager
+    def opened(self, folder: Location) -> Iterator[list[Link]]:
+        """Yield a folder's `chain`, while `following` its manifest."""
+        manifest = self.read_committed(folder)
+        with self.following(folder, manifest):
+            yield self.chain(folder, manifest)
+
+    def verify(self, links: Sequence[Link]) -> None:
+        """Read every byte of a chain's files."""
+        for folder, manifest in links:
+            with reading(folder, self.manifest):
+                self.files_of(folder, manifest).verify(manifest["files"])
+
+    def open_base(
+        self, base: Location, folder: Location, read: Callable[[list[Link]], T]
+    ) -> tuple[T, dict[str, str]]:
+        """`read` the chain of `base`, and give the `base` field of a new delta at `folder`."""
+        if (path := folder.path_to(base)) is None:
             raise CheckpointError(
                 f"a delta finds its base by a relative path, and none leads from {folder} to "
                 f"{base}; keep both in one bucket or both on disk, or leave base= out"
             )
 
-    def refer(self, folder: Location, chain: Sequence[Link]) -> dict[str, Any]:
-        """The `base` field of a delta that is about to be written to `folder`."""
-        if any(folder == place for place, _ in chain):
-            raise CheckpointError(
-                f"writing to {folder} would replace the {self.kind} that the new one is based on; "
-                f"{self.writer} to another folder, or without base="
-            )
-        place, manifest = chain[-1]
-        return {"path": folder.path_to(place), "checksum": manifest["checksum"]}
+        def attempt() -> tuple[T, dict[str, str]]:
+            with self.opened(base) as links:
+                if any(folder == each for each, _ in links):
+                    raise CheckpointError(
+                        f"writing to {folder} would replace the {self.kind} that the new one is "
+                        f"based on; {self.writer} to another folder, or without base="
+                    )
+                return read(links), {"path": path, "checksum": links[-1][1]["checksum"]}
+
+        return again_if_replaced(attempt)
 
 
 def _checksum(manifest: Mapping[str, Any]) -> str:

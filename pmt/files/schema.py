@@ -1,4 +1,4 @@
-"""Checking the types in a manifest. A right checksum shows only that it is as it was written.
+"""Checking the types in a manifest. Its checksum shows only that it has not been altered.
 
 A schema is one of:
 - a type, or a string that must be there as it is;

@@ -15,9 +15,8 @@ from torch import Tensor
 
 from pmt.files import Location, tree
 from pmt.files.manifest import reading
-from pmt.serving.banks import Array
-from pmt.serving.folder import FORMAT, files_of
-from pmt.serving.stored import StoredBank
+from pmt.serving.folder import FORMAT
+from pmt.serving.stored import Array, StoredBank
 from pmt.serving.targets import TARGETS, Run
 
 PROGRAM, WEIGHTS = "program.json", "weights.pt"
@@ -41,7 +40,7 @@ def map_array(path: Path | None, array: Array) -> Tensor:
 
 
 class Files:
-    """Making one raises `Replaced` if the folder has changed, and is otherwise quick on a disk."""
+    """Raises `Replaced` if the folder no longer has this manifest. On a disk it reads no file."""
 
     def __init__(
         self,
@@ -53,11 +52,11 @@ class Files:
     ) -> None:
         """Map all files, or those of the `bank` with that file of rows.
 
-        With `stock`, also open the program of stock ops in its runtime, which needs the paths.
+        With `stock`, also open the target's program in its own runtime, which needs the paths.
         """
         self.folder, self.manifest, self.run_stock = folder, manifest, None
         with FORMAT.following(folder, manifest), reading(folder, FORMAT.manifest):
-            self._data, digests = files_of(folder, manifest), manifest["files"]
+            self._data, digests = FORMAT.files_of(folder, manifest), manifest["files"]
             banks = {entry["files"][0]: entry["files"] for entry in manifest["tables"].values()}
             self.banks = {bank: banks[bank]} if bank else banks
             self._digests = {name: digests[name] for name in (banks[bank] if bank else digests)}
@@ -74,9 +73,7 @@ class Files:
                 }
                 if stock:
                     self.run_stock = self._open_stock(local)
-        if (
-            self._data == folder
-        ):  # else the data folder's random name shows that they belong together
+        if self._data == folder:  # a data folder's random name would tie the files to the manifest
             FORMAT.check_current(folder, manifest)
 
     def _open_stock(self, local: Path) -> Run:
@@ -103,7 +100,7 @@ class Files:
 
 
 def full_banks(files: Files) -> dict[str, StoredBank]:
-    """By the name of their file of rows."""
+    """The banks of a full export, by the name of their file of rows."""
     return {
         rows: StoredBank.of(*(files.mapped[name] for name in own))
         for rows, own in files.banks.items()

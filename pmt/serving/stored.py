@@ -1,14 +1,21 @@
-"""A bank as it is served: the mapped arrays of a full export, under what deltas have changed.
+"""An export's tables, stacked into banks so that one lookup can serve many of them.
 
-However many deltas there were, they make up one overlay, so a request searches twice at most.
-Nothing here ever changes. A delta gives a new bank, which shares the memory of the old one.
+A bank has tables of one width, dtype and kind of initialiser. The key of a row is its id plus the
+rows of the tables before its own. A dense bank is one matrix, indexed by key. A lazy bank holds the
+written rows and their sorted keys, and then a last row whose key is above all others. In a
+delta, every bank holds its changed rows in that form.
+
+A bank is served from the mapped arrays of a full export. All later deltas make up one overlay, so
+a request searches twice at most. A delta gives a new bank, which shares the old one's memory.
 """
 
 from __future__ import annotations
 
+import math
 from array import array
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,12 +24,39 @@ from torch import Tensor
 from pmt_kernels import keys as hashed
 from pmt_kernels.serving import gather
 
+LAST_KEY = 2**63 - 1
 MAX_KEYS = hashed.MAX_SIZE // 2
 _MAX_BUFFERS = 256
 
 
+class Array(NamedTuple):
+    """A matrix or vector in a file of raw values, which the program takes as an input."""
+
+    file: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Packing(NamedTuple):
+    """One of FBGEMM's fused row-wise formats: a row's codes, then its scale and its bias."""
+
+    per_byte: int  # codes; the even column is in the low bits
+    scale: torch.dtype
+
+    def width(self, dim: int) -> int:
+        """The bytes in a packed row."""
+        return -(-dim // self.per_byte) + 2 * self.scale.itemsize
+
+
+PACKINGS = {"int8": Packing(1, torch.float32), "int4": Packing(2, torch.float16)}
+
+
 class Keys:
-    """Rising, distinct keys, of which the last is `LAST_KEY`."""
+    """Ascending, distinct keys, of which the last is `LAST_KEY`."""
 
     def __init__(self, values: np.ndarray, sparseness: int) -> None:
         self.values, self._size = values, min(sparseness * len(values), hashed.MAX_SIZE)
@@ -31,9 +65,6 @@ class Keys:
         """The position of each key, or -1."""
         positions = np.searchsorted(self.values, keys)
         return np.where(self.values[positions] == keys, positions, -1)
-
-    def between(self, start: int, stop: int) -> np.ndarray:
-        return self.values[slice(*np.searchsorted(self.values, [start, stop]))]
 
     @property
     def index(self) -> int:
@@ -49,7 +80,7 @@ class Keys:
 
 
 @dataclass(frozen=True)
-class Overlay:
+class DeltaRows:
     keys: Keys
     addresses: np.ndarray  # of each key's row, or 0 if that has been removed
     buffers: list[np.ndarray]  # the rows at those addresses, among others that have been replaced
@@ -59,7 +90,7 @@ class Overlay:
 class StoredBank:
     rows: Tensor
     keys: Keys | None  # None if the bank is dense
-    overlay: Overlay | None = None
+    overlay: DeltaRows | None = None
 
     @classmethod
     def of(cls, rows: Tensor, keys: Tensor | None = None) -> StoredBank:
@@ -70,7 +101,7 @@ class StoredBank:
         return self.rows.shape[1] * self.rows.itemsize
 
     def changed(self, rows: Tensor, keys: Tensor, removed: Tensor) -> StoredBank:
-        """The bank after a delta. That is copied, so a long chain keeps no files open."""
+        """The bank after a delta. Its rows are copied, so a long chain keeps no files open."""
         if len(keys) == 1 and not len(removed):
             return self
         buffers = [rows.view(torch.uint8).numpy().copy()]
@@ -93,30 +124,17 @@ class StoredBank:
         if self.keys:
             needed[~needed] = self.keys.find(merged[~needed]) >= 0
         # Most searches here fail, which is quick only in a sparse index.
-        overlay = Overlay(Keys(merged[needed], sparseness=4), addresses[needed], buffers)
+        overlay = DeltaRows(Keys(merged[needed], sparseness=4), addresses[needed], buffers)
         return replace(self, overlay=overlay)
 
     def read(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Which of some keys have a row, and the bytes of those rows or else zeros."""
-        addresses = self._addresses(keys)
-        return addresses != 0, self._gather(addresses)
-
-    def held(self, start: int, stop: int) -> np.ndarray:
-        """The rising keys in a range that have a row in a lazy bank."""
-        assert self.keys
-        keys = self.keys.between(start, stop)
-        if self.overlay:
-            keys = np.union1d(keys, self.overlay.keys.between(start, stop))
-            keys = keys[self._addresses(keys) != 0]
-        return keys
-
-    def _addresses(self, keys: np.ndarray) -> np.ndarray:
         positions = self.keys.find(keys) if self.keys else keys
         addresses = np.where(positions >= 0, self.rows.data_ptr() + positions * self.stride, 0)
         if self.overlay:
             newer = self.overlay.keys.find(keys)
             addresses = np.where(newer >= 0, self.overlay.addresses[newer], addresses)
-        return addresses
+        return addresses != 0, self._gather(addresses)
 
     def _gather(self, addresses: np.ndarray) -> np.ndarray:
         rows = np.zeros((len(addresses), self.stride), np.uint8)

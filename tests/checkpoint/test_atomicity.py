@@ -12,6 +12,7 @@ import torch
 import pmt
 from pmt.checkpoint import folder, is_checkpoint
 from pmt.files import location_of
+from pmt.files.commit import drafting
 from tests.checkpoint.models import Model, assert_same, row_wise, snapshot, trained
 
 
@@ -100,7 +101,7 @@ def test_a_damaged_checkpoint_can_be_replaced_and_files_beside_it_stay(tmp_path)
 
 def test_two_saves_cannot_write_to_one_folder_at_once(tmp_path):
     with (
-        folder.staging(location_of(tmp_path)),
+        drafting(location_of(tmp_path), folder.FORMAT),
         pytest.raises(pmt.CheckpointError, match="another save"),
     ):
         pmt.save(tmp_path, Model())

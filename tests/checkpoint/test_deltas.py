@@ -143,7 +143,7 @@ CHANGES = {
     "a new initialiser": lambda w: w.normal_(),
     "another table": accumulate,
     "a step": step_of(pmt.optim.LazyAdam),
-    "a stock step": step_of(torch.optim.SGD, momentum=0.9),
+    "a step of torch's": step_of(torch.optim.SGD, momentum=0.9),
     "a slot that is used again": reuse_a_slot,
     "a new table": lambda w: setattr(w, "data", w * 3),
 }
@@ -213,7 +213,7 @@ def test_a_lazy_tables_delta_reads_only_what_changed(tmp_path, monkeypatch, stor
     assert len(table_of(loaded.rows).written()) == 997
 
 
-def test_after_more_changes_than_the_record_holds_a_delta_compares(tmp_path, monkeypatch):
+def test_after_more_changes_than_the_journal_holds_a_delta_compares(tmp_path, monkeypatch):
     monkeypatch.setattr(journal, "_MIN_CAPACITY", 0)
     saved, loaded = holder("lazy", 10_000), holder("lazy", 10_000)
     saved.rows[0] = 1.0

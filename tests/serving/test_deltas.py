@@ -13,6 +13,8 @@ from torch import nn
 
 import pmt
 from pmt.cli import main
+from pmt.files import directory, location_of
+from pmt.files.commit import drafting
 from pmt.serving import describe, folder, stored
 from pmt.store.local.table import LazyTable
 from tests.ray_fixtures import in_process
@@ -204,29 +206,28 @@ def test_format_1_can_be_a_base(tmp_path):
 @pytest.mark.parametrize("atomic", [True, False])
 def test_loading_outlasts_a_writer_that_never_rests(chain, tmp_path, monkeypatch, atomic):
     if not atomic:
-        monkeypatch.setattr(folder, "_RENAME_EXCHANGE", 1 << 20)  # as if the system lacked it
+        monkeypatch.setattr(directory, "_RENAME_EXCHANGE", 1 << 20)  # as if the system lacked it
     sources = [chain / "0", tmp_path / "other"]
     export(Towers(), sources[1])
     expected = [pmt.load_exported(source)(EVERY_ID) for source in sources]
     path, done = shutil.copytree(sources[0], tmp_path / "export"), threading.Event()
-    turns, results = [], []
+    commits, results = [], []
 
     def write():
-        place = folder.location_of(path)
-        for turn, source in enumerate(itertools.cycle(sources)):
-            manifest = folder.read_manifest(folder.location_of(source))
-            with folder.replacing(place) as draft:
+        for number, source in enumerate(itertools.cycle(sources)):
+            manifest = folder.read_manifest(location_of(source))
+            with drafting(location_of(path), folder.FORMAT) as draft:
                 for name in manifest["files"]:
                     shutil.copy(source / name, draft.data.path)
-                draft.commit(manifest | {"mark": str(turn)})
-            turns.append(turn)
+                draft.commit(manifest | {"mark": str(number)})
+            commits.append(number)
             if done.is_set():
-                return turn
+                return number
 
     with ThreadPoolExecutor(1) as pool:
         writer = pool.submit(write)
         try:
-            while (len(results) < 60 or len(turns) < 12) and not writer.done():
+            while (len(results) < 60 or len(commits) < 12) and not writer.done():
                 results.append(pmt.load_exported(path)(EVERY_ID))
         finally:
             done.set()

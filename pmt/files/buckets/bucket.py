@@ -1,4 +1,4 @@
-"""A place in an object store, where there is no rename, lock or mmap."""
+"""A location in an object store, where there is no rename, lock or mmap."""
 
 from __future__ import annotations
 
@@ -96,17 +96,17 @@ class Bucket(Location):
         return removal.left
 
     def can_read(self, names: Sequence[str]) -> bool:
-        return self._probe(lambda hasty: hasty.size(names[0]))
+        return self._probe(lambda bucket: bucket.size(names[0]))
 
     def can_write(self) -> bool:
-        def attempt(hasty: Bucket) -> None:
-            hasty.size(f"{PROBES}/first")
-            hasty.write(f"{PROBES}/{secrets.token_hex(8)}", [])
+        def attempt(bucket: Bucket) -> None:
+            bucket.size(f"{PROBES}/first")
+            bucket.write(f"{PROBES}/{secrets.token_hex(8)}", [])
 
         return self._probe(attempt)
 
-    def mark(self) -> None:
-        """Write a marker, by which `can_write` checks that a shard reaches the same server."""
+    def write_first_probe(self) -> None:
+        """Write the file by which `can_write` checks that a shard reaches the same server."""
         self.write(f"{PROBES}/first", [])
 
     def version(self, name: str) -> Version | None:

@@ -32,7 +32,7 @@ class Settings(NamedTuple):
     timeout: float  # of one request, in seconds
     own_endpoint: bool  # whether the environment names a server in place of the cloud's
     retry: bool = True
-    patient: bool = False  # for multipart uploads, whose caller watches the server meanwhile
+    long_timeouts: bool = False  # for multipart uploads, whose caller watches the server meanwhile
 
     @property
     def retry_seconds(self) -> float:
@@ -106,7 +106,7 @@ def _connect(url: str, settings: Settings, variables: object) -> Any:
         "retry_timeout": timedelta(seconds=settings.retry_seconds),
         "backoff": {"init_backoff": timeout / 200, "max_backoff": timeout / 4, "base": 2},
     }
-    if settings.patient:
+    if settings.long_timeouts:
         # A completion must not run out of time, since obstore then aborts the upload. S3 sends
         # spaces while it works, which restart `read_timeout`; a silent server is asked again.
         # Errors that come at once use up the retries about as fast as they do for other requests.

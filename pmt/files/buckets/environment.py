@@ -25,7 +25,7 @@ _TRUE = "1", "true", "on", "yes", "y"
 
 
 def variables() -> dict[str, str]:
-    """Those of all services."""
+    """The variables of all services."""
     return {k: v for k, v in os.environ.items() if k.startswith(tuple(_ENDPOINTS))}
 
 

@@ -29,7 +29,7 @@ def upload(
     exists: Callable[[], bool],
 ) -> None:
     """Write a file whose name has never been used, so that it is whole as soon as it `exists`."""
-    request = partial(client.request, url, settings._replace(patient=True), "write", name)
+    request = partial(client.request, url, settings._replace(long_timeouts=True), "write", name)
     with request() as store:
         from obstore import open_writer
 

@@ -12,17 +12,19 @@ import pytest
 import torch
 
 import pmt
-from pmt.checkpoint import folder, transfer
+from pmt.checkpoint import folder as checkpoints
+from pmt.checkpoint import transfer
 from pmt.ctr.folder import RunFolder
 from pmt.files import Directory, location_of
+from pmt.files.commit import drafting
 from pmt.files.lock import LOCK, locked
-from pmt.serving.folder import replacing
+from pmt.serving import folder as exports
 from tests.checkpoint.models import Model, assert_same, snapshot
 from tests.urls.writers import both, export, extra_at, save
 
 WRITERS = {
-    "save": lambda path: folder.staging(location_of(path)),
-    "export": lambda path: replacing(location_of(path)),
+    "save": lambda path: drafting(location_of(path), checkpoints.FORMAT),
+    "export": lambda path: drafting(location_of(path), exports.FORMAT),
     "run": lambda path: RunFolder(path).locked(),
 }
 
@@ -79,10 +81,10 @@ def no_locks(monkeypatch):
 def test_without_locks_a_later_writer_stops_the_earlier(
     tmp_path, monkeypatch, no_locks, write, moment
 ):
-    def overtaken(place, *arguments):
-        method(place, *arguments)
-        if place.path not in (tmp_path, path) and not others:
-            others.append(place)
+    def overtaken(folder, *arguments):
+        method(folder, *arguments)
+        if folder.path not in (tmp_path, path) and not others:
+            others.append(folder)
             write(path, "later")
 
     path, others, method = tmp_path / "run", [], getattr(Directory, moment)
@@ -105,9 +107,9 @@ def test_without_locks_a_writer_cannot_commit_what_another_is_removing(
             checked.wait(60)
         rmtree(folder, **options)
 
-    def before_the_commit(place, sync=Directory.sync):
-        sync(place)
-        if place.path not in (tmp_path, path) and later.ident is None:
+    def before_the_commit(folder, sync=Directory.sync):
+        sync(folder)
+        if folder.path not in (tmp_path, path) and later.ident is None:
             later.start()
             assert removing.wait(60)
 
@@ -132,7 +134,7 @@ def test_without_locks_a_slow_clean_up_spares_the_next_save(tmp_path, monkeypatc
         if not drafts:
             drafts.append(following.__enter__())
 
-    drafts, following = [], folder.staging(location_of(tmp_path))
+    drafts, following = [], drafting(location_of(tmp_path), checkpoints.FORMAT)
     monkeypatch.setattr(os, "replace", then_begin_another)
     save(tmp_path, "first")
     assert drafts[0].data.path.is_dir()

@@ -1,10 +1,4 @@
-"""An export's tables, stacked into banks so that one lookup can serve many of them.
-
-A bank has tables of one width, dtype and kind of initialiser. The key of a row is its id plus the
-rows of the tables before its own. A dense bank is one matrix, indexed by key. A lazy bank holds the
-written rows and their sorted keys, and then a last row whose key is above all others. In a
-delta, every bank holds its changed rows in that form.
-"""
+"""Stacking a model's tables into banks, and writing them. `pmt.serving.stored` has the layout."""
 
 from __future__ import annotations
 
@@ -16,72 +10,87 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from pmt.checkpoint.live import identity, plain_name
 from pmt.errors import Error
+from pmt.exporter.quantize import Quantizer
 from pmt.files import Digest, Location, tree
 from pmt.internals import buffers_of, parameters_of
-from pmt.serving.quantize import Quantizer
-from pmt.store.base import Ids, Spec
+from pmt.serving.stored import LAST_KEY, Array
+from pmt.snapshot import Base, PlainTable, Snapshot, identity, mark_of, plain_name
+from pmt.store.base import Ids, Table
 from pmt.store.blocks import as_tensor, split
-from pmt.store.init import Init
 from pmt.tensor import ManagedTensor, is_table, table_of
-
-LAST_KEY = 2**63 - 1
-
-
-class Array(NamedTuple):
-    """A matrix or vector in a file of raw values, which the program takes as an input."""
-
-    file: str
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class Changes(NamedTuple):
-    """A table's share of a delta, as rising ids."""
+    """A table's share of a delta, as ascending ids."""
 
     written: Tensor
     removed: Tensor
 
 
 @dataclass
-class Member:
-    """A table in a bank. Its weight is a managed tensor, or a stock module's plain one."""
+class Encoder:
+    """Turns a table's rows into their stored form, and refuses those that cannot be served."""
 
-    name: str
-    weight: Tensor
-    spec: Spec
-    init: Init | None  # None if it is dense
-    held_rows: int
-    first_key: int = 0
+    table: str
+    quantizer: Quantizer | None
     max_error: float = 0.0
-    changes: Changes | None = None
+
+    def __call__(self, ids: Ids, rows: Tensor) -> Tensor:
+        # A sum is finite unless a value is not or it overflows, and takes a tenth of the time.
+        if not rows.sum().isfinite() and not (finite := rows.isfinite().all(1)).all():
+            raise Error(
+                f"row {int(as_tensor(ids)[~finite][0])} of table '{self.table}' is not finite, as "
+                f"happens when training diverges: {rows[~finite][0, :8].tolist()}"
+            )
+        if self.quantizer is None:
+            return rows
+        packed, served = self.quantizer.pack(rows)
+        errors = served.float().sub_(rows).abs_().amax(1)
+        if not (finite := errors.isfinite()).all():
+            raise Error(
+                f"row {int(as_tensor(ids)[~finite][0])} of table '{self.table}' cannot be "
+                "quantised: its values, and their range, must be finite as "
+                f"{tree.dtype_name(self.quantizer.packing.scale)}"
+            )
+        self.max_error = max(self.max_error, float(errors.max()))
+        return packed
+
+
+class Member:
+    """A table in a bank. Its weight is managed, or the plain one of torch's own module."""
+
+    snapshot: Snapshot  # taken once the model has been traced
+    changes: Changes | None = None  # only in a delta
+    first_key = 0
+
+    def __init__(self, name: str, weight: Tensor, quantizer: Quantizer | None) -> None:
+        self.name, self.weight, self.encoder = name, weight, Encoder(name, quantizer)
+        table: Table = table_of(weight) if isinstance(weight, ManagedTensor) else PlainTable(weight)
+        self._table, self.spec, self._held_rows = table, table.spec, table.spec.rows
+        self.init = table.init if table.lazy else None
+        if self.init:
+            self._held_rows = sum(shard.rows for shard in table.store.stats(table, None))
+            finite = math.isfinite(self.init.shift + self.init.scale)
+            if self._held_rows < self.spec.rows and not finite:
+                raise Error(f"the unwritten rows of table '{name}' are not finite")
+
+    def take_snapshot(self, export: str, base: Base | None = None) -> None:
+        self.snapshot = Snapshot(self._table, mark_of(export, self.name), base, self.encoder)
 
     @property
     def stored_rows(self) -> int:
-        return len(self.changes.written) if self.changes else self.held_rows
+        return len(self.changes.written) if self.changes else self._held_rows
 
-    def mark(self, export: str) -> str:
-        """It has the table's name, since two tables could change places."""
-        return f"{export}/{self.name}"
-
-    def held(self) -> Ids:
-        ids = table_of(self.weight).written() if self.init else range(self.spec.rows)
-        if len(ids) != self.held_rows:
+    def stored_ids(self) -> Ids:
+        [ids] = [self.changes.written] if self.changes else self.snapshot.written()
+        if len(ids) != self.stored_rows:  # the program was traced for that number
             raise Error(f"table '{self.name}' changed while it was being exported")
         return ids
 
-    def stored(self) -> Ids:
-        return self.changes.written if self.changes else self.held()
-
     def read(self, ids: Ids) -> Tensor:
-        if isinstance(self.weight, ManagedTensor):
-            return table_of(self.weight).read(ids).cpu()
-        return self.weight.detach()[as_tensor(ids)].cpu()
+        """The live rows, with which the export is checked."""
+        return self._table.read(ids).cpu()
 
 
 @dataclass(eq=False)
@@ -104,7 +113,7 @@ class Bank:
         keyed = bool(self.distribution or changes)
         count = sum(member.stored_rows for member in self.members) + keyed
         dtype = torch.uint8 if self.quantizer else self.dtype
-        width = self.quantizer.width(self.dim) if self.quantizer else self.dim
+        width = self.quantizer.packing.width(self.dim) if self.quantizer else self.dim
         arrays = [Array(f"rows{self.number}.bin", dtype, (count, width))]
         if keyed:
             arrays.append(Array(f"keys{self.number}.bin", torch.int64, (count,)))
@@ -118,22 +127,16 @@ class Bank:
         contents = zip(self.arrays(), [self._rows(), self._keys(), removed], strict=False)
         return {a.file: folder.write(a.file, blocks, a.nbytes) for a, blocks in contents}
 
-    def blocks(self, member: Member, ids: Ids) -> Iterator[tuple[Ids, Tensor]]:
-        """Some of a table's rows, as they are stored."""
-        for block in split(ids, self.dim):
-            _check_finite(member, block, rows := member.read(block))
-            yield block, _quantize(self.quantizer, member, block, rows) if self.quantizer else rows
-
     def _rows(self) -> Iterator[Tensor]:
         for member in self.members:
-            yield from (rows for _, rows in self.blocks(member, member.stored()))
+            yield from (rows for _, rows in member.snapshot.blocks(member.stored_ids()))
         (_, dtype, (_, width)), *keys = self.arrays()
         if keys:
             yield torch.zeros(width, dtype=dtype, device="cpu")
 
     def _keys(self) -> Iterator[Tensor]:
         for member in self.members:
-            for ids in split(member.stored(), 1):
+            for ids in split(member.stored_ids(), 1):
                 yield as_tensor(ids) + member.first_key
         yield torch.tensor([LAST_KEY], device="cpu")
 
@@ -153,31 +156,10 @@ class Bank:
                 "stored_rows": member.stored_rows,
                 "removed_rows": len(member.changes.removed) if member.changes else 0,
                 "bytes": member.stored_rows * row_bytes,
-                "max_error": member.max_error,
+                "max_error": member.encoder.max_error,
             }
             for member in self.members
         }
-
-
-def _check_finite(member: Member, ids: Ids, rows: Tensor) -> None:
-    """A sum is finite unless a value is not, or it overflows, and takes a tenth of the time."""
-    if not rows.sum().isfinite() and not (finite := rows.isfinite().all(1)).all():
-        raise Error(
-            f"row {int(as_tensor(ids)[~finite][0])} of table '{member.name}' is not finite, as "
-            f"happens when training diverges: {rows[~finite][0, :8].tolist()}"
-        )
-
-
-def _quantize(quantizer: Quantizer, member: Member, ids: Ids, rows: Tensor) -> Tensor:
-    packed, served = quantizer.pack(rows)
-    errors = served.float().sub_(rows).abs_().amax(1)
-    if not (finite := errors.isfinite()).all():
-        raise Error(
-            f"row {int(as_tensor(ids)[~finite][0])} of table '{member.name}' cannot be quantised: "
-            f"its values, and their range, must be finite as {tree.dtype_name(quantizer.scale)}"
-        )
-    member.max_error = max(member.max_error, float(errors.max()))
-    return packed
 
 
 def find_banks(model: nn.Module, quantizer: Quantizer | None) -> list[Bank]:
@@ -192,17 +174,7 @@ def find_banks(model: nn.Module, quantizer: Quantizer | None) -> list[Bank]:
                 raise Error(f"'{prefix}.{name}' is a view of a table; clone it to export the model")
             if (plain or isinstance(weight, ManagedTensor)) and identity(weight) not in seen:
                 seen.add(identity(weight))
-                member = _member(plain_name(f"{prefix}.{name}".lstrip(".")), weight)
+                member = Member(plain_name(f"{prefix}.{name}".lstrip(".")), weight, quantizer)
                 kind = member.spec.dim, member.spec.dtype, member.init and member.init.distribution
                 banks.setdefault(kind, Bank(len(banks), *kind, quantizer)).add(member)
     return list(banks.values())
-
-
-def _member(name: str, weight: Tensor) -> Member:
-    spec = Spec(weight.shape[0], weight.shape[1], weight.dtype)
-    if isinstance(weight, ManagedTensor) and (table := table_of(weight)).lazy:
-        written = sum(shard.rows for shard in table.store.stats(table, None))
-        if written < spec.rows and not math.isfinite(table.init.shift + table.init.scale):
-            raise Error(f"the unwritten rows of table '{name}' are not finite")
-        return Member(name, weight, spec, table.init, written)
-    return Member(name, weight, spec, None, spec.rows)

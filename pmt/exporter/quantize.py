@@ -1,4 +1,4 @@
-"""FBGEMM's fused row-wise formats: a row's codes, then its scale and its bias, as bytes."""
+"""Quantising rows, and the ops with which an exported program reads them."""
 
 from __future__ import annotations
 
@@ -9,20 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pmt.serving.stored import PACKINGS, Packing
+
 
 class Quantizer(NamedTuple):
-    per_byte: int  # codes; the even column is in the low bits
-    scale: torch.dtype
-    op: str  # torch's ops for whole matrices, less their ending
-
-    def width(self, dim: int) -> int:
-        """The bytes in a packed row."""
-        return -(-dim // self.per_byte) + 2 * self.scale.itemsize
+    packing: Packing
+    op: str  # how the names of torch's ops for it begin
 
     def pack(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The packed rows, and what they read as."""
         even = rows
-        if rows.shape[1] % self.per_byte:  # a repeated column leaves the row's range as it is
+        if rows.shape[1] % self.packing.per_byte:  # repeating a column keeps the row's range
             even = torch.cat([rows, rows[:, -1:]], 1)
         packed = getattr(torch.ops.quantized, f"{self.op}_prepack")(even.float().contiguous())
         served = getattr(torch.ops.quantized, f"{self.op}_unpack")(packed)
@@ -32,7 +29,7 @@ class Quantizer(NamedTuple):
         self, packed: Tensor, dim: int, rows: Tensor, offsets: Tensor, weights: Tensor | None = None
     ) -> Tensor:
         """Sum bags of packed rows in float32, by torch's own op."""
-        _give_shapes_to_the_4_bit_op()
+        _register_4_bit_meta_kernel()
         op = getattr(torch.ops.quantized, f"{self.op}_rowwise_offsets")
         sums = op(
             packed,
@@ -40,25 +37,26 @@ class Quantizer(NamedTuple):
             offsets.contiguous(),
             per_sample_weights=weights if weights is None else weights.contiguous(),
         )
-        return sums[:, :dim].contiguous() if dim % self.per_byte else sums
+        return sums[:, :dim].contiguous() if dim % self.packing.per_byte else sums
 
     def unpack(self, packed: Tensor, dim: int, portable: bool = False) -> Tensor:
         """The float32 rows, in ops that any runtime has."""
-        split = -(-dim // self.per_byte)
+        per_byte, scale = self.packing
+        split = -(-dim // per_byte)
         codes, tail = packed[:, :split].float(), packed[:, split:]
-        if self.per_byte == 2:
+        if per_byte == 2:
             high = (codes / 16).floor()
             codes = torch.stack([codes - 16 * high, high], 2).flatten(1)[:, :dim]
         if portable:
-            numbers = _floats_from_bytes(tail, self.scale)
+            numbers = _floats_from_bytes(tail, scale)
         else:
-            numbers = tail.clone(memory_format=torch.contiguous_format).view(self.scale).float()
+            numbers = tail.clone(memory_format=torch.contiguous_format).view(scale).float()
         return codes * numbers[:, :1] + numbers[:, 1:]
 
 
 @functools.cache
-def _give_shapes_to_the_4_bit_op() -> torch.library.Library:
-    """Tracing needs them, and torch has them only for the 8-bit op. Serving does not."""
+def _register_4_bit_meta_kernel() -> torch.library.Library:
+    """Tracing needs one, and torch has it only for the 8-bit op. Serving needs none."""
 
     def shapes(packed: Tensor, rows: Tensor, offsets: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return packed.new_empty(offsets.shape[0], 2 * (packed.shape[1] - 4), dtype=torch.float32)
@@ -85,6 +83,6 @@ def _floats_from_bytes(data: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 QUANTIZERS = {
-    "int8": Quantizer(1, torch.float32, "embedding_bag_byte"),
-    "int4": Quantizer(2, torch.float16, "embedding_bag_4bit"),
+    "int8": Quantizer(PACKINGS["int8"], "embedding_bag_byte"),
+    "int4": Quantizer(PACKINGS["int4"], "embedding_bag_4bit"),
 }

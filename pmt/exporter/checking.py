@@ -12,20 +12,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pmt.checkpoint.live import unwrap
 from pmt.errors import CheckpointError, Error, ShardError
+from pmt.exporter.banks import Bank, Member, find_banks
 from pmt.exporter.comparison import Result, Tally, flatten, past_limit, past_rounding
 from pmt.exporter.derived import derive
 from pmt.exporter.live import Live, running, same_random_numbers
 from pmt.exporter.preview import Preview
+from pmt.exporter.quantize import QUANTIZERS
 from pmt.exporter.report import Report, Request
 from pmt.files import PathLike, location_of
 from pmt.serving import signature
-from pmt.serving.banks import Bank, Member, find_banks
 from pmt.serving.exported import load_exported
 from pmt.serving.folder import FORMAT, read_manifest
-from pmt.serving.quantize import QUANTIZERS
 from pmt.serving.targets import TARGETS
+from pmt.snapshot import unwrap
 
 
 def check_export(

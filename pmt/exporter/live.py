@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from pmt.checkpoint.live import identity
 from pmt.exporter.attributes import Container, containers_of, items_of, undisturbed
+from pmt.exporter.banks import Bank, Member
 from pmt.exporter.comparison import Result, flatten, is_inexact
 from pmt.exporter.overlay import Change, Overlay
 from pmt.exporter.report import Request
 from pmt.serving import signature
-from pmt.serving.banks import Bank, Member
+from pmt.snapshot import identity
 from pmt.tensor import wrap
 
 _NOISY_RUNS = 3

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pmt.errors import Error
-from pmt.serving.banks import Member
+from pmt.exporter.banks import Member
 from pmt.store import host
 from pmt.store.base import CPU, Bags, Ids, Pullback, Spec, Store, Table
 from pmt.store.blocks import as_tensor

@@ -21,12 +21,11 @@ from torch.export import ExportedProgram
 from pmt.exporter.tracing import Traced
 from pmt.files import Directory, Location, tree
 from pmt.files.parallel import in_parallel
-from pmt.serving.banks import LAST_KEY, Array
 from pmt.serving.compiled import CompiledTables, obstacle
 from pmt.serving.files import map_array
 from pmt.serving.inputs import Inputs
 from pmt.serving.lookups import Arguments, Lookup
-from pmt.serving.stored import Keys, StoredBank
+from pmt.serving.stored import LAST_KEY, Array, Keys, StoredBank
 from pmt.serving.targets import TARGETS, Run
 
 _PAGE = 64 << 10  # bytes, the least that is worth a request to a bucket

@@ -10,16 +10,16 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from pmt.checkpoint.live import identity
 from pmt.errors import Error
+from pmt.exporter.banks import Bank, Member
 from pmt.exporter.renorms import Norm, Renorms
 from pmt.internals import assert_size, pytree, root_of, version_of
 from pmt.nn.collection import pool_features
 from pmt.serving.bags import Bags, bounds_of
-from pmt.serving.banks import Bank, Member
 from pmt.serving.lookups import Lookup, look_up
 from pmt.serving.signature import NO_PACKING
 from pmt.serving.targets import Target
+from pmt.snapshot import identity
 from pmt.tensor import ManagedTensor
 
 # The most values of a lazy or quantised table that a program may compute at every call.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pmt.errors import Error
-from pmt.serving.banks import Member
+from pmt.exporter.banks import Member
 from pmt.tensor import ManagedTensor
 
 Norm = tuple[float, float] | None

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pmt.exporter.banks import Bank, Member
 from pmt.serving.bags import Bags, as_dtype, bounds_of, checked, segments
-from pmt.serving.banks import Bank, Member
 from pmt.serving.grouping import grouped
 from pmt.serving.lookups import BAD_ID, Arguments, Lookup, bad_id
 from pmt.serving.targets import Target

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
-from pmt.checkpoint.live import identity
 from pmt.errors import Error
 from pmt.exporter import sizes
 from pmt.exporter.assertions import Assertions
 from pmt.exporter.attributes import undisturbed
+from pmt.exporter.banks import Bank
 from pmt.exporter.escapes import Escaped, WatchEscapes
 from pmt.exporter.jagged import fuse_collections
 from pmt.exporter.redirect import Redirect
@@ -32,7 +32,6 @@ from pmt.internals import (
     sizes_may_be_zero_or_one,
 )
 from pmt.serving import signature
-from pmt.serving.banks import Bank
 from pmt.serving.conditions import Sizes, UnmetCondition, merged
 from pmt.serving.files import map_array
 from pmt.serving.grouping import graphs_of, group_lookups
@@ -40,6 +39,7 @@ from pmt.serving.inputs import check_shapes, describe_input, sets_a_size
 from pmt.serving.program import Program
 from pmt.serving.signature import name_of
 from pmt.serving.targets import Target
+from pmt.snapshot import identity
 
 aten = torch.ops.aten
 

@@ -14,8 +14,7 @@ from torch import Tensor
 
 from pmt.files import schema, tree
 from pmt.serving.lookups import BAD_OFFSETS, Arguments, Lookup, bad_id
-from pmt.serving.quantize import QUANTIZERS
-from pmt.serving.stored import MAX_KEYS, StoredBank
+from pmt.serving.stored import MAX_KEYS, PACKINGS, StoredBank
 from pmt.store.base import Spec, wide_dtype
 from pmt.store.init import ZEROS
 from pmt.store.local.backward import MODES
@@ -29,7 +28,7 @@ _FEATURE_FIELDS = serving.FEATURE.itemsize // 8
 
 
 def _format(entry: Mapping[str, Any], quantize: str | None) -> rows.Format | None:
-    bits = 8 // QUANTIZERS[quantize].per_byte if quantize else 0
+    bits = 8 // PACKINGS[quantize].per_byte if quantize else 0
     return rows.row_format(entry["dtype"], entry["dim"], bits)
 
 
@@ -52,7 +51,7 @@ class _Table:
         self.format, self.bank, self.first_key = _format(entry, quantize), bank, entry["first_key"]
         self.is_matrix = not (quantize or bank.keys or bank.overlay)
         dim, size = self.spec.dim, self.spec.dtype.itemsize
-        if bank.stride != (QUANTIZERS[quantize].width(dim) if quantize else dim * size) or not (
+        if bank.stride != (PACKINGS[quantize].width(dim) if quantize else dim * size) or not (
             bank.keys or 0 <= self.first_key <= len(bank.rows) - self.spec.rows
         ):
             raise ValueError("a table does not fit its array")

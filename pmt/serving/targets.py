@@ -16,7 +16,7 @@ from torch.export import ExportedProgram
 
 from pmt.errors import Error
 from pmt.internals import aoti
-from pmt.serving.banks import Array
+from pmt.serving.stored import Array
 
 Run = Callable[[Sequence[Tensor]], Tensor | Sequence[Tensor]]
 

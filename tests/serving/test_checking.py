@@ -11,8 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import pmt
-from pmt.exporter import deltas
-from pmt.serving import banks
+from pmt.exporter import banks, deltas
 from pmt.store.local.table import DenseTable
 from tests.helpers import assert_same
 from tests.ray_fixtures import in_process

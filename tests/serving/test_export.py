@@ -7,7 +7,9 @@ import torch
 from torch import nn
 
 import pmt
-from pmt.serving import banks, describe, folder, is_export
+from pmt.exporter import banks
+from pmt.files import directory
+from pmt.serving import describe, is_export
 from pmt.store.local.store import LocalStore
 from pmt.store.local.table import DenseTable
 from tests.helpers import dense
@@ -166,7 +168,7 @@ def test_a_failure_leaves_the_model_as_it_was_and_tracing_reads_no_rows(tmp_path
 @pytest.mark.parametrize("atomic", [True, False])
 def test_an_export_replaces_an_older_one_whole_or_not_at_all(tmp_path, monkeypatch, atomic):
     if not atomic:
-        monkeypatch.setattr(folder, "_RENAME_EXCHANGE", 1 << 20)  # as if the system lacked it
+        monkeypatch.setattr(directory, "_RENAME_EXCHANGE", 1 << 20)  # as if the system lacked it
     path, old, new = tmp_path / "export", pmt.Embedding(9, 2), nn.Embedding(9, 2)
     pmt.export(old, (IDS,), path)
     still_serving = pmt.load_exported(path)

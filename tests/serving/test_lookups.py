@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import pmt
+from pmt.exporter.quantize import QUANTIZERS
 from pmt.serving import describe
-from pmt.serving.quantize import QUANTIZERS
 from tests.helpers import random_bags
 from tests.ray_fixtures import in_process
 from tests.serving.models import (

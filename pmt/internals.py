@@ -530,3 +530,16 @@ def unfinished_groups() -> set[str]:
             entries = json.loads(dump(True, True)).get("entries", ())
             names |= {entry["process_group"][0] for entry in entries if not entry["retired"]}
     return names
+
+
+def bypass_wrappers(attributes: dict[str, Any]) -> None:
+    """Make a module's copy, given by its `vars`, run eagerly and without collectives.
+
+    What `torch.compile` has put there is bound to the original module.
+    """
+    attributes.pop("_compiled_call_impl", None)
+    children = attributes["_modules"]
+    if COMPILED_MODULE in children:
+        attributes["forward"] = children[COMPILED_MODULE]
+    elif "reducer" in attributes and "module" in children:  # DistributedDataParallel
+        attributes["forward"] = children["module"]

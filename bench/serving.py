@@ -31,7 +31,7 @@ Contenders = Mapping[str, tuple[Serve, Sequence[Any]]]
 
 
 def torch_alone(path: str | Path) -> Serve:
-    """The program of stock ops, as a server without pmt runs it."""
+    """The standalone program, as a server without pmt runs it."""
     arrays = [
         torch.from_file(
             f"{path}/{each['file']}",

@@ -1,6 +1,6 @@
-"""Writing an export: tracing a model, and checking the result (see docs/export.md)."""
+"""Writing an export: tracing a model, lowering it for a target, and checking it."""
 
-from pmt.exporter.checking import check_export
+from pmt.exporter.checking.check import check_export
 from pmt.exporter.exporting import export
 from pmt.exporter.report import Report
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from pmt.exporter import arguments
 from pmt.serving import signature
 
 _SHOWN_INPUTS = 8
@@ -21,9 +22,12 @@ class Request(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
+    def cloned(self) -> Request:
+        return Request(self.label, arguments.cloned(self.args), arguments.cloned(self.kwargs))
+
     def __str__(self) -> str:
         found = signature.leaves({"args": self.args, "kwargs": self.kwargs})
-        lines = [f"{signature.name_of(place)} = {show(leaf)}" for place, leaf in found.items()]
+        lines = [f"{signature.name_of(path)} = {show(leaf)}" for path, leaf in found.items()]
         if len(lines) > _SHOWN_INPUTS:
             lines[_SHOWN_INPUTS:] = [f"and {len(lines) - _SHOWN_INPUTS} more"]
         return "\n".join([self.label, textwrap.indent("\n".join(lines), "  ")])
@@ -38,14 +42,21 @@ class Difference(NamedTuple):
 
 @dataclass(frozen=True)
 class Report:
-    """An export's size, and how its results compare with the live model's. It prints as a table."""
+    """An export's size, and how its results compare with the live model's. It prints as a table.
+
+    Example:
+        >>> report = pmt.export(pmt.Embedding(100, 8), (torch.tensor([3, 1, 4]),), "export")
+        >>> report.max_difference, report.outputs["output"].mean
+        (0.0, 0.0)
+    """
 
     bytes: int  # of the folder, without its bases
     max_error: float  # the most that quantising moved any value of a row
     requests: int = 0  # that were compared
     refused: int = 0  # derived requests that the model or the export does not take
     random: int = 0  # requests that could not be compared, since the model draws random numbers
-    outputs: dict[str, Difference] = field(default_factory=dict)
+    outputs: dict[str, Difference] = field(default_factory=dict)  # by path in the result
+    # The request with the largest difference.
     worst: Request | None = field(default=None, compare=False, repr=False)
 
     @property

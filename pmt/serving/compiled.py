@@ -1,4 +1,4 @@
-"""A program's lookups by pmt's kernels: one launch for a group's tables of each format."""
+"""Running a program's lookups with pmt's kernels: one launch for each group and row format."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pmt.files import schema, tree
-from pmt.serving.lookups import BAD_OFFSETS, Arguments, Lookup, bad_id
+from pmt.serving.lookups import BAD_OFFSETS, Finished, bad_id, is_stacked
 from pmt.serving.quantize import QUANTIZERS
 from pmt.serving.stored import MAX_KEYS, StoredBank
 from pmt.store.base import Spec, wide_dtype
@@ -21,11 +21,11 @@ from pmt.store.init import ZEROS
 from pmt.store.local.backward import MODES
 from pmt.store.local.columns import table_record
 from pmt.store.local.compiled import threads_for
+from pmt.store.lookup import Lookup
 from pmt_kernels import compiler, rows, serving, threads
 from pmt_kernels.records import Packed
 
 _INT64 = torch.int64
-_FEATURE_FIELDS = serving.FEATURE.itemsize // 8
 
 
 def _format(entry: Mapping[str, Any], quantize: str | None) -> rows.Format | None:
@@ -44,7 +44,7 @@ def obstacle(manifest: Mapping[str, Any]) -> str | None:
     return None
 
 
-class _Table:
+class _StoredTable:
     """A STORED record, and all that it points to."""
 
     def __init__(self, entry: Mapping[str, Any], quantize: str | None, bank: StoredBank) -> None:
@@ -74,59 +74,70 @@ class _Table:
 
 
 class _Group(NamedTuple):
-    # For each lookup: whether it pools, its features, its offsets beyond one for each bag, the
-    # width of its output, and an empty tensor of that dtype.
-    calls: list[tuple[bool, int, int, int, Tensor]]
-    launches: dict[Any, array[int]]  # FEATURE records by their format
+    """What is the same in all requests for a group of lookups."""
+
+    # For each lookup: whether it pools, its features, its width, and an empty tensor of its dtype.
+    outputs: list[tuple[bool, int, int, Tensor]]
+    launches: list[tuple[Any, Packed, int]]  # a row format, its FEATURE records, and their number
 
 
 class CompiledTables:
-    """It never changes, so any number of threads may use it."""
+    """A `Tables` over mapped rows. It never changes, so any number of threads may use it."""
 
     def __init__(
         self,
         manifest: Mapping[str, Any],
         banks: Mapping[str, StoredBank],
-        groups: Iterable[Iterable[Lookup]],
+        groups: Iterable[Iterable[Lookup[str]]],
         whole_tables: Iterable[str] = (),
     ) -> None:
-        """`banks` go by the name of their file of rows."""
+        """The key of a bank in `banks` is the name of its file of rows."""
         self._tables = {
-            name: _Table(entry, manifest["quantize"], banks[entry["files"][0]])
+            name: _StoredTable(entry, manifest["quantize"], banks[entry["files"][0]])
             for name, entry in manifest["tables"].items()
         }
         self._strict = True
         self._groups = list(map(self._plan, groups))
         self._wholes = {name: self._matrix(name) for name in whole_tables}
 
-    def _plan(self, lookups: Iterable[Lookup]) -> _Group:
-        group = _Group([], defaultdict(lambda: array("q")))
-        for call, (kind, names, mode, padding_idx, has_last) in enumerate(lookups):
-            tables = [self._tables[name] for name in names]
+    def _plan(self, lookups: Iterable[Lookup[str]]) -> _Group:
+        outputs, features = [], defaultdict(list)
+        for call, lookup in enumerate(lookups):
+            tables, pools = [self._tables[name] for name in lookup.tables], lookup.mode != "rows"
             *columns, width = accumulate((table.spec.dim for table in tables), initial=0)
-            if kind == "stack":
+            if not pools:
                 columns, width = [0] * len(tables), tables[0].spec.dim
-            rule = MODES[mode], -1 if padding_idx is None else padding_idx, kind == "features"
             for number, (table, column) in enumerate(zip(tables, columns, strict=True)):
-                feature = table.address, call, number, column, width, kind == "stack", *rule
-                group.launches[table.format].extend(feature)
+                feature = serving.pack_feature(
+                    stored=table.address,
+                    call=call,
+                    number=number,
+                    column=column,
+                    width=width,
+                    stacked=is_stacked(lookup),
+                    mode=MODES[lookup.mode if pools else "sum"],  # a row is a bag of one id
+                    padding=-1 if lookup.padding_idx is None else lookup.padding_idx,
+                    closed=pools and not lookup.allow_trailing_ids,
+                )
+                features[table.format].append(feature)
             like = torch.empty(0, dtype=tables[0].spec.dtype, device="cpu")
-            group.calls.append((kind in ("bags", "features"), len(tables), has_last, width, like))
-        return group
+            outputs.append((pools, len(tables), width, like))
+        launches = [(format, Packed(b"".join(own)), len(own)) for format, own in features.items()]
+        return _Group(outputs, launches)
 
     def _matrix(self, name: str) -> Tensor:
         table = self._tables[name]
         if table.is_matrix:
             return table.bank.rows.narrow(0, table.first_key, table.spec.rows)
-        ids = torch.arange(table.spec.rows, device="cpu")
-        return self._run(self._plan([Lookup("rows", [name])]), [(ids, None, None)])[0]
+        lookups = [Lookup([name], torch.arange(table.spec.rows, device="cpu"))]
+        return self._run(self._plan(lookups), lookups)[0]
 
     def compile(self) -> None:
         for table in self._tables.values():
             compiler.entry_points(serving.serve, table.format)
 
     def lenient(self) -> CompiledTables:
-        """Tables that give zeros for bad input, with which a program can run on any."""
+        """A copy that gives zeros for bad ids and offsets, instead of raising."""
         tables = copy.copy(self)
         tables._strict = False
         return tables
@@ -134,21 +145,21 @@ class CompiledTables:
     def whole(self, table: str) -> Tensor:
         return self._wholes[table]
 
-    def look_up(self, group: int, arguments: Sequence[Arguments]) -> list[Tensor]:
-        return self._run(self._groups[group], arguments)
+    def start(self, group: int, lookups: Sequence[Lookup[str]]) -> Finished:
+        return Finished(self._run(self._groups[group], lookups))
 
-    def _run(self, group: _Group, arguments: Sequence[Arguments]) -> list[Tensor]:
-        fields, outs, kept, work = [0, 0], [], [], 0  # the faults, and then the CALL records
-        for (pools, features, spare, width, like), (ids, offsets, weights) in zip(
-            group.calls, arguments, strict=True
-        ):
+    def _run(self, group: _Group, lookups: Sequence[Lookup[str]]) -> list[Tensor]:
+        results: list[Tensor] = []
+        calls, kept_alive, work = [], [], 0
+        for (pools, features, width, like), lookup in zip(group.outputs, lookups, strict=True):
+            ids, offsets, weights = lookup.ids, lookup.offsets, lookup.weights
             ids = (ids if ids.dtype is _INT64 else ids.long()).contiguous()
             given = count = ids.numel()
-            batch, bounds, scales = count // features, 0, 0
+            batch = count // features
             if offsets is not None:
                 offsets = (offsets if offsets.dtype is _INT64 else offsets.long()).contiguous()
-                bounds, given = offsets.data_ptr(), offsets.numel()
-                batch, rest = divmod(given - spare, features)
+                given = offsets.numel()
+                batch, rest = divmod(given - lookup.include_last_offset, features)
                 if rest or batch < 0:
                     raise ValueError(BAD_OFFSETS)
             elif pools:
@@ -157,29 +168,35 @@ class CompiledTables:
                 if weights.shape != ids.shape:
                     raise ValueError("per_sample_weights need the shape of the ids")
                 weights = weights.to(wide_dtype(like.dtype)).contiguous()
-                scales = weights.data_ptr()
-            out = like.new_empty((batch, width) if pools else (*ids.shape, width))
-            fields += ids.data_ptr(), count, bounds, given, batch, scales, out.data_ptr()
-            work += count + batch * features
-            outs.append(out)
-            kept.append((ids, offsets, weights))
-        record, count = array("q", fields), threads_for(work)
-        faults = _at(record)
-        for format, own in group.launches.items():
-            size = len(own) // _FEATURE_FIELDS
-            job = serving.pack_request(
-                features=_at(own), count=size, calls=faults + 16, faults=faults
+            out = like.new_empty(batch, width) if pools else like.new_empty(*ids.shape, width)
+            call = serving.pack_call(
+                ids=ids.data_ptr(),
+                count=count,
+                offsets=0 if offsets is None else offsets.data_ptr(),
+                given=given,
+                batch=batch,
+                weights=0 if weights is None else weights.data_ptr(),
+                out=out.data_ptr(),
             )
-            threads.run(serving.serve, count, format, job)
-        if not (record[0] or record[1]):
-            return outs
+            calls.append(call)
+            results += (out,) if pools or features == 1 else out.unbind()
+            kept_alive.append((ids, offsets, weights))
+            work += count + batch * features
+        packed, faults, team = Packed(b"".join(calls)), array("q", (0, 0)), threads_for(work)
+        for format, records, count in group.launches:
+            job = serving.pack_request(
+                features=records.address,
+                count=count,
+                calls=packed.address,
+                faults=faults.buffer_info()[0],
+            )
+            threads.run(serving.serve, team, format, job)
+        bad_offsets, bad_table = faults
+        if not (bad_offsets or bad_table):
+            return results
         if not self._strict:
-            return [out.zero_() for out in outs]
-        if record[0]:
+            return [out.zero_() for out in results]
+        if bad_offsets:
             raise ValueError(BAD_OFFSETS)
-        name = next(name for name, table in self._tables.items() if table.address == record[1])
+        name = next(name for name, table in self._tables.items() if table.address == bad_table)
         raise IndexError(bad_id(name, self._tables[name].spec.rows))
-
-
-def _at(records: array[int]) -> int:
-    return records.buffer_info()[0]

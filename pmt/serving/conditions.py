@@ -1,4 +1,4 @@
-"""The conditions on the inputs' sizes under which a trace stands for the model.
+"""The conditions on the inputs' sizes under which a trace gives the model's results.
 
 A *term* is JSON: a number, `["size", input, dim]` with the input's number, or an operator followed
 by its operands. A condition is a term that is true or false, such as `["!=", ["size", 0, 1], 0]`.
@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 
 from pmt.errors import Error
-from pmt.internals import SizeFacts
 
 Term = Any
 
@@ -44,93 +43,16 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "max": lambda a, b: torch.where(a > b, a, b) if isinstance(a, Tensor) else torch.sym_max(a, b),
     "min": lambda a, b: torch.where(a < b, a, b) if isinstance(a, Tensor) else torch.sym_min(a, b),
 }
-_BY_SYMPY_CLASS = {
-    "Add": "+",
-    "Mul": "*",
-    **dict.fromkeys(["IntTrueDiv", "FloatTrueDiv"], "/"),
-    **dict.fromkeys(["FloorDiv", "CleanDiv"], "//"),
-    **dict.fromkeys(["Mod", "PythonMod"], "%"),
-    **{name: name.lower() for name in ("And", "Or", "Max", "Min")},
-}
 
 
 class UnmetCondition(Error, ValueError):
     """A request's sizes would take the model along a path that was not traced."""
 
 
-class Sizes:
-    """The dynamic sizes of a trace's inputs. Make it before the trace has run any op."""
-
-    def __init__(self, facts: SizeFacts, fakes: Sequence[Tensor]) -> None:
-        self._facts = facts
-        symbols: dict[tuple[int, int], Any] = {
-            (number, dim): size.node.expr
-            for number, fake in enumerate(fakes)
-            for dim, size in enumerate(list[Any](fake.shape))
-            if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol
-        }
-        new = {symbol: facts.allow_zero(symbol) for symbol in dict.fromkeys(symbols.values())}
-        self._terms = {new[symbol]: ["size", *place] for place, symbol in symbols.items()}
-
-    def conditions(self) -> list[Term]:
-        """All that the trace has assumed so far, unless it depends on the data."""
-        found = []
-        for symbol, size in self._terms.items():
-            bounds, same = self._facts.bounds(symbol), self._facts.replaced(symbol)
-            if same != symbol and same.free_symbols:
-                found.append(["is", size, self._term(same)])
-            elif same.is_number or bounds.is_singleton():
-                found.append(["==", size, self._facts.in_example(symbol)])
-            else:
-                found += [[">=", size, int(bounds.lower)]] if bounds.lower > 0 else []
-                found += [["<=", size, int(bounds.upper)]] if bounds.upper < 2**62 else []
-        for fact in map(self._facts.replaced, self._facts.assumed()):
-            # The graph asserts what depends on the data, where that is known.
-            if fact.free_symbols and fact.free_symbols <= self._terms.keys():
-                found += self._stated(fact)
-        return merged(found)
-
-    def _stated(self, fact: Any) -> list[Term]:
-        try:
-            term = self._term(fact)
-        except KeyError:  # no term can say it, but it holds for the example's sizes
-            fixed = sorted(fact.free_symbols, key=self._terms.__getitem__)
-            return [["==", self._terms[each], self._facts.in_example(each)] for each in fixed]
-        if self._facts.bounds(fact).lower:  # it is true within the bounds of the sizes
-            return []
-        return [*(["!=", divisor, 0] for divisor in _divisors_in(term)), term]
-
-    def _term(self, expression: Any) -> Term:
-        kind = type(expression).__name__
-        if expression.is_Symbol:
-            return self._terms[expression]
-        if expression.is_Integer or expression.is_Float:
-            return int(expression) if expression.is_Integer else float(expression)
-        parts = list(map(self._term, expression.args))
-        if kind == "ToFloat":
-            return parts[0]
-        if kind == "Pow" and isinstance(parts[1], int) and parts[1] > 1:
-            return ["*", *parts[:1] * parts[1]]
-        return [getattr(expression, "rel_op", None) or _BY_SYMPY_CLASS[kind], *parts]
-
-
-def _divisors_in(term: Term) -> Iterator[Term]:
-    """Those that vary, the innermost first."""
-    if isinstance(term, list):
-        for part in term[1:]:
-            yield from _divisors_in(part)
-        if term[0] in ("/", "//", "%") and isinstance(term[2], list):
-            yield term[2]
-
-
-def merged(conditions: Sequence[Term]) -> list[Term]:
-    return list({str(each): each for each in conditions}.values())
-
-
 def evaluate(
     term: Term, shapes: Sequence[Sequence[Any]], lift: Callable[[Any], Any] = lambda number: number
 ) -> Any:
-    """On numbers, on a trace's sizes, or on the tensors that `lift` makes of either."""
+    """Compute a term from concrete or symbolic sizes. `lift` may turn each into a tensor."""
     if not isinstance(term, list):
         return lift(term)
     if term[0] == "size":
@@ -138,17 +60,17 @@ def evaluate(
     return reduce(_OPERATORS[term[0]], [evaluate(part, shapes, lift) for part in term[1:]])
 
 
-def places_in(term: Term) -> Iterator[tuple[int, int]]:
-    """The input's number and the dim of each size."""
+def sizes_in(term: Term) -> Iterator[tuple[int, int]]:
+    """The input's number and the dim of each size that a term reads."""
     if isinstance(term, list) and term[0] == "size":
         yield term[1], term[2]
     elif isinstance(term, list):
         for part in term[1:]:
-            yield from places_in(part)
+            yield from sizes_in(part)
 
 
-def demand(condition: Term, entries: Sequence[Mapping[str, Any]]) -> str:
-    """What to say when the condition fails. `entries` describe the inputs."""
+def failure_message(condition: Term, entries: Sequence[Mapping[str, Any]]) -> str:
+    """`entries` are the manifest's `signature.inputs`, which have the inputs' names."""
 
     def text(term: Term, nested: bool = True) -> str:
         if not isinstance(term, list):

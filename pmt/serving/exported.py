@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from pmt.errors import CheckpointError
 from pmt.files import Location, PathLike, location_of, tree
@@ -23,13 +22,17 @@ from pmt.serving.program import Program
 from pmt.serving.signature import check_output, result_of
 from pmt.serving.stored import StoredBank
 
-_REHEARSALS = 10  # Python specialises a function's code after eight calls
+_WARM_UP_CALLS = 10  # Python specialises a function's code after eight calls
 
 
 class Exported:
-    """A callable with the exported model's signature, which threads may use side by side.
+    """What `load_exported` returns: a callable with the exported model's signature.
 
-    `extra` is what `export` was given.
+    Threads may call it at the same time. A call raises `IndexError` for an id that is out of range,
+    `ValueError` for bad offsets or shapes, and `TypeError` for a missing argument or a wrong dtype.
+
+    Attributes:
+        extra: What `export` was given as `extra`.
     """
 
     def __init__(self, folder: Location, warm: bool, verify: bool) -> None:
@@ -44,6 +47,21 @@ class Exported:
 
         Requests go on meanwhile, and each sees the old model or the new one. Every byte of the
         new export is verified first. After an error, the old model is still being served.
+
+        Args:
+            path: The folder or URL of the new export.
+
+        Raises:
+            pmt.CheckpointError: It is missing or damaged, or is a delta of another base.
+
+        Example:
+            >>> model, ids = pmt.Embedding(100, 8), torch.tensor([3, 1, 4])
+            >>> _ = pmt.export(model, (ids,), "monday")
+            >>> served = pmt.load_exported("monday")
+            >>> _ = pmt.export(model, (ids,), "tuesday", base="monday", extra="new")
+            >>> served.update("tuesday")
+            >>> served.extra
+            'new'
         """
         with self._updating:
             version = again_if_replaced(partial(_next, location_of(path), self._current))
@@ -54,7 +72,7 @@ class Exported:
     def _switch_to(self, version: _Version) -> None:
         if self._warm:
             version.compile()
-            version.rehearse()
+            version.warm_up()
         self._current = version
         self.extra = version.extra
 
@@ -67,15 +85,20 @@ def load_exported(path: PathLike, *, warm: bool = False, verify: bool = True) ->
     Args:
         path: A folder, or a URL. From a URL, the export is first downloaded to temporary files,
             which last as long as they are served.
-        warm: Also make the code ready, so that the first request does not wait for it.
+        warm: Also compile the kernels and run the program, so that the first request is fast.
         verify: Read and verify every byte before the first request. If this and `warm` are false,
             the rows of a full export on a disk are read only as requests need them, unverified.
+
+    Returns:
+        A callable with the model's signature, which `update` moves to a later export.
 
     Raises:
         pmt.CheckpointError: The export is missing or damaged.
 
     Example:
-        >>> scores = pmt.load_exported("export")(ids, offsets)
+        >>> _ = pmt.export(pmt.Embedding(100, 8), (torch.tensor([3, 1, 4]),), "export")
+        >>> pmt.load_exported("export")(torch.tensor([1, 5])).shape
+        torch.Size([2, 8])
     """
     return Exported(location_of(path), warm, verify)
 
@@ -91,19 +114,22 @@ class _Version:
         with reading(files.folder, FORMAT.manifest):
             self.checksum, self.extra = manifest["checksum"], tree.decode(manifest["extra"])
             self._inputs = Inputs(manifest["signature"])
-            self._signature, self._stock = manifest["signature"], files.run_stock
+            self._signature = manifest["signature"]
             check_output(self._signature["output"])
-            if not self._stock:
-                fields = files.program()
-                self.program = earlier if earlier and earlier.fields == fields else Program(fields)
-                lookups = self.program.groups, self.program.whole_tables
-                self._tables = CompiledTables(manifest, banks, *lookups)
-                self._weights = files.weights()
+            if run := files.run_stock:
+                self._run = self._run_leniently = torch.no_grad()(lambda *inputs: run(inputs))
+                return
+            fields, weights = files.program(), files.weights()
+            program = earlier if earlier and earlier.fields == fields else Program(fields)
+            self.program = program
+            self._tables = CompiledTables(manifest, banks, program.groups, program.whole_tables)
+            self._run = program.bind(self._tables, weights)
+            self._run_leniently = program.bind(self._tables.lenient(), weights)
 
     def serve(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         inputs = self._inputs.bind(args, kwargs)
         try:
-            outputs = self._run(inputs)
+            outputs = self._run(*inputs)
         except RuntimeError as error:
             if BAD_ID in str(error):
                 raise IndexError(str(error)) from None
@@ -112,30 +138,22 @@ class _Version:
             raise
         return result_of(self._signature, outputs)
 
-    def _run(self, inputs: Sequence[Tensor], lenient: bool = False) -> Any:
-        if self.program:
-            tables = self._tables.lenient() if lenient else self._tables
-            return self.program.run(tables, *self._weights, *inputs)
-        assert self._stock
-        with torch.no_grad():
-            return self._stock(inputs)
-
     def compile(self) -> None:
         if self.program:
             self._tables.compile()
 
-    def rehearse(self) -> None:
+    def warm_up(self) -> None:
         """Torch sets up threads and libraries at their first use. The model may refuse zeros."""
         with suppress(Exception):
-            for _ in range(_REHEARSALS):
-                self._run(self._inputs.zeros(), lenient=True)
+            for _ in range(_WARM_UP_CALLS):
+                self._run_leniently(*self._inputs.zeros())
 
 
 def _load(folder: Location, verify: bool) -> _Version:
     manifest = read_manifest(folder)
     with FORMAT.following(folder, manifest):
         first, *deltas = FORMAT.chain(folder, manifest)
-        files = Files(*first, stock=not deltas and _needs_stock(*first))
+        files = Files(*first, stock=not deltas and _needs_runtime(*first))
     banks = full_banks(files.verified(rows=verify))
     for link in deltas:
         with FORMAT.following(folder, manifest):
@@ -151,11 +169,11 @@ def _next(folder: Location, served: _Version) -> _Version:
         with suppress(CheckpointError):  # a running server does not need its bases' folders
             links = FORMAT.chain(folder, manifest)
         with FORMAT.following(folder, manifest), reading(folder, FORMAT.manifest):
-            for place, each in links:
-                files_of(place, each).verify(each["files"])
+            for location, each in links:
+                files_of(location, each).verify(each["files"])
         return served
     if not (base := FORMAT.base_of(folder, manifest)):
-        files = Files(folder, manifest, stock=_needs_stock(folder, manifest)).verified()
+        files = Files(folder, manifest, stock=_needs_runtime(folder, manifest)).verified()
         return _Version(files, full_banks(files), served.program)
     if base.checksum != served.checksum:
         raise CheckpointError(
@@ -166,7 +184,8 @@ def _next(folder: Location, served: _Version) -> _Version:
     return _Version(files, apply_delta(served.banks, files), served.program)
 
 
-def _needs_stock(folder: Location, manifest: dict[str, Any]) -> bool:
+def _needs_runtime(folder: Location, manifest: dict[str, Any]) -> bool:
+    """Whether the target's own runtime must serve an export, since pmt's kernels cannot."""
     with reading(folder, FORMAT.manifest):
         return PROGRAM not in manifest["files"] or obstacle(manifest) is not None
 

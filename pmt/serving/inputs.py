@@ -1,79 +1,20 @@
-"""What a program demands of its inputs. Compiled runtimes trust theirs, so pmt checks first."""
+"""Checking a request's arguments. Compiled runtimes trust their inputs, so pmt checks first."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from pmt.files import schema, tree
 from pmt.serving import signature
-from pmt.serving.conditions import UnmetCondition, demand, evaluate, places_in
+from pmt.serving.conditions import UnmetCondition, evaluate, failure_message, sizes_in
 
-_ID_DTYPES = {torch.int32, torch.int64}
+ID_DTYPES = {torch.int32, torch.int64}
 _CONSTANTS = {str: (schema.NULL, str, bool, *schema.NUMBER)}
-
-# Ops whose results may wrap around in int32, and ops that make a size of a value.
-_PRODUCTS = {"mul", "pow", "square", "lshift", "ilshift", "bitwise_left_shift"}
-_SIZINGS = {"item", "local_scalar_dense", "bincount"}
-
-
-def describe_input(name: str, node: fx.Node, example: Tensor) -> dict[str, Any]:
-    fake = node.meta["val"]
-    dtype, shape = tree.dtype_name(fake.dtype), list(map(_size, fake.shape))
-    entry = {"name": name, "dtype": dtype, "shape": shape, "example": list(example.shape)}
-    products = (user for _, user in _integer_uses(node, {fake.dtype}) if _op(user) in _PRODUCTS)
-    return entry | {"multiplied": any(_dtype(each) is fake.dtype for each in products)}
-
-
-def sets_a_size(node: fx.Node) -> bool:
-    """Whether the model makes a size of an input's values, as of the lengths of histories."""
-    return any(
-        _op(user) in _SIZINGS or (_op(user) == "repeat_interleave" and value in user.args[:2][-1:])
-        for value, user in _integer_uses(node, _ID_DTYPES)
-    )
-
-
-def _integer_uses(node: fx.Node, dtypes: set[torch.dtype]) -> Iterator[tuple[fx.Node, fx.Node]]:
-    """Each use of an input's integers, and of those of `dtypes` that are computed from them."""
-    values = [node] if _dtype(node) in _ID_DTYPES else []
-    seen = set(values)
-    for value in values:  # it grows as it is read
-        for user in value.users:
-            yield value, user
-            if user not in seen and _dtype(user) in dtypes:
-                seen.add(user)
-                values.append(user)
-
-
-def _op(node: fx.Node) -> str:
-    return getattr(node.target, "__name__", "").partition(".")[0].strip("_")
-
-
-def _dtype(node: fx.Node) -> torch.dtype | None:
-    value = node.meta.get("val")
-    return getattr(value[0] if isinstance(value, list | tuple) and value else value, "dtype", None)
-
-
-def _size(size: int | torch.SymInt) -> int | dict[str, Any]:
-    """A fixed size, or `times * symbol + plus` with the least and the most that it may be."""
-    if isinstance(size, int):
-        return size
-    bounds = size.node.shape_env.bound_sympy(size.node.expr)
-    if bounds.lower == bounds.upper:
-        return int(bounds.lower)
-    plus, term = size.node.expr.as_coeff_Add()
-    times, symbol = term.as_coeff_Mul()
-    return {
-        "symbol": str(symbol),
-        "times": int(times),
-        "plus": int(plus),
-        "min": int(max(bounds.lower, 0)),
-        "max": int(bounds.upper) if bounds.upper < 2**62 else None,
-    }
 
 
 class Inputs:
@@ -87,7 +28,7 @@ class Inputs:
         self._dtypes = {each["name"]: tree.dtype_named(each["dtype"]) for each in self._entries}
         self._multiplied = {each["name"] for each in self._entries if each.get("multiplied")}
         for condition in fields.get("conditions", ()):
-            demand(condition, self._entries)  # damage shows at the load, and not in a request
+            failure_message(condition, self._entries)  # so that damage shows at the load
         # Requests tend to repeat both their structure and their shapes.
         self._name_of = lru_cache(maxsize=4096)(signature.name_of)
         self._check_shapes = lru_cache(maxsize=256)(partial(check_shapes, fields))
@@ -126,9 +67,11 @@ def check_shapes(fields: Mapping[str, Any], *shapes: Sequence[int]) -> None:
                 raise _misshapen(entry, shape, f"its size {dim} must be {wanted}")
     for condition in fields.get("conditions", ()):
         if not evaluate(condition, shapes):
-            numbers = sorted({number for number, _ in places_in(condition)})
+            numbers = sorted({number for number, _ in sizes_in(condition)})
             given = [f"'{entries[n]['name']}' has shape {list(shapes[n])}" for n in numbers]
-            raise UnmetCondition(f"{demand(condition, entries)}, but {' and '.join(given)}")
+            raise UnmetCondition(
+                f"{failure_message(condition, entries)}, but {' and '.join(given)}"
+            )
 
 
 def _misshapen(entry: Mapping[str, Any], shape: Sequence[int], wanted: str) -> ValueError:
@@ -155,7 +98,7 @@ def _converted(value: Any, name: str, wanted: torch.dtype, is_multiplied: bool) 
     if value.dtype is wanted and value.is_cpu and not value.requires_grad:
         return value.contiguous()
     if value.dtype != wanted and not (
-        {value.dtype, wanted} == _ID_DTYPES and torch.equal(value.to(wanted), value)
+        {value.dtype, wanted} == ID_DTYPES and torch.equal(value.to(wanted), value)
     ):
         raise TypeError(f"'{name}' must be {wanted}, as at the export, not {value.dtype}")
     if value.dtype != wanted and is_multiplied:

@@ -1,54 +1,72 @@
-"""The lookups of a traced model, each as one opaque op."""
+"""What runs a program's lookups, and how a program stores them."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from pmt.store.lookup import Lookup, Mode, Pending
+
 BAD_ID = "an id is out of range"
 BAD_OFFSETS = "offsets must start at 0, never decrease, and fit the number of ids"
 
-
-class Lookup(NamedTuple):
-    """What is fixed about a lookup.
-
-    "rows" takes ids of any shape, and "stack" takes such ids for each table, stacked. "bags" takes
-    what `F.embedding_bag` takes, and "features" what a collection does. "whole" takes nothing, and
-    gives the table as a matrix.
-    """
-
-    kind: Literal["rows", "stack", "bags", "features", "whole"]
-    tables: Sequence[str]  # one for each feature
-    mode: str = "sum"
-    padding_idx: int | None = None
-    include_last_offset: bool = False
-
-
-Arguments = Sequence[Any]
-"""A lookup's ids, offsets and per-sample weights, each of which may be None."""
+# The ids of a lookup in `Program.groups`, which has only what is the same in all requests.
+NO_IDS = torch.empty(0, dtype=torch.int64, device="cpu")
 
 
 class Tables(Protocol):
-    """What a program takes as its first argument, to run its lookups."""
+    """The tables of an export, by name."""
 
-    def look_up(self, group: int, arguments: Sequence[Arguments]) -> list[Tensor]:
-        """The result of each lookup in a group."""
+    def start(self, group: int, lookups: Sequence[Lookup[str]]) -> Pending:
+        """Start lookups that do not depend on one another. All their results come in one list.
 
-    def whole(self, table: str) -> Tensor: ...
+        They are `Program.groups[group]` with a request's tensors, so work can be planned once for
+        each group. Rows of several tables are asked for by ids of shape [tables, ...].
+        """
+
+    def whole(self, table: str) -> Tensor:
+        """All of a table's rows."""
+
+
+class Finished(Pending):
+    __slots__ = ("_results",)
+
+    def __init__(self, results: list[Tensor]) -> None:
+        self._results = results
+
+    def wait(self) -> list[Tensor]:
+        return self._results
+
+
+def is_stacked(lookup: Lookup[str]) -> bool:
+    """Whether it reads rows of several tables, and so has several results."""
+    return lookup.mode == "rows" and len(lookup.tables) > 1
+
+
+def encode_lookup(lookup: Lookup[str]) -> dict[str, Any]:
+    """As program.json has it. "bags" is a call of `F.embedding_bag`, and "features" of a
+    collection."""
+    pools = lookup.mode != "rows"
+    if pools:
+        kind = "bags" if lookup.allow_trailing_ids else "features"
+    else:
+        kind = "stack" if is_stacked(lookup) else "rows"
+    return {
+        "kind": kind,
+        "tables": list(lookup.tables),
+        "mode": lookup.mode if pools else "sum",
+        "padding_idx": lookup.padding_idx,
+        "include_last_offset": pools and lookup.include_last_offset,
+    }
+
+
+def decode_lookup(kind: str, tables: list[str], mode: Mode, **options: Any) -> Lookup[str]:
+    mode = "rows" if kind in ("rows", "stack") else mode
+    return Lookup(tables, NO_IDS, mode=mode, allow_trailing_ids=kind == "bags", **options)
 
 
 def bad_id(table: str, rows: int) -> str:
     return f"{BAD_ID} for table '{table}' ({rows} rows)"
-
-
-# `tables` is an empty tensor that stands for the `Tables`. The op has shapes, and no kernel.
-_library = torch.library.Library("pmt", "FRAGMENT")
-_library.define(
-    "look_up(Tensor tables, int number, Tensor? ids, Tensor? offsets, Tensor? weights, "
-    "SymInt[] shape, ScalarType dtype) -> Tensor"
-)
-_library.impl("look_up", lambda tables, *rest: tables.new_empty(rest[-2], dtype=rest[-1]), "Meta")
-look_up = torch.ops.pmt.look_up.default

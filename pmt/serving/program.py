@@ -7,75 +7,59 @@ in milliseconds and can be compared with another, so a server can follow a model
 from __future__ import annotations
 
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
-from pmt.errors import Error
 from pmt.files import tree
-from pmt.internals import HigherOrderOperator, OpOverload, assert_size, traced_size_assertion
-from pmt.serving.grouping import graphs_of
-from pmt.serving.lookups import Lookup
+from pmt.internals import assert_size, traced_size_assertion
+from pmt.serving.lookups import Tables, decode_lookup, is_stacked
+from pmt.store.lookup import Lookup
 
 Check = Callable[[Any, str], None]
+Groups = Sequence[Sequence[Lookup[str]]]
 
 
 class Program:
     def __init__(self, fields: dict[str, Any], check: Check | None = None) -> None:
-        """`check` takes the place of the assertions on sizes."""
+        """`fields` are those of program.json. `check` replaces the assertions on sizes."""
         self.fields = fields
-        self.groups = [[Lookup(**lookup) for lookup in group] for group in fields["groups"]]
-        module = _decode(fields["steps"], check)
-        self.run = module.forward
+        self.groups = [[decode_lookup(**lookup) for lookup in group] for group in fields["groups"]]
+        module = _decode(fields["steps"], check, self.groups)
+        self._forward = module.forward
         nodes = (node for graph in graphs_of(module) for node in graph.nodes)
         self.whole_tables = {node.args[1] for node in nodes if node.target == "whole"}
 
-    @classmethod
-    def of(cls, module: fx.GraphModule, groups: Sequence[Sequence[Lookup]]) -> Program:
-        lookups = [[lookup._asdict() for lookup in group] for group in groups]
-        return cls({"groups": lookups, "steps": _encode(module)})
+    def bind(self, tables: Tables, weights: Iterable[Tensor]) -> Callable[..., Any]:
+        """A function from the inputs to the outputs."""
+        return partial(self._forward, _Calls(tables, self.groups), *weights)
 
 
-def _encode(module: fx.GraphModule) -> list[Any]:
-    numbers = {node: number for number, node in enumerate(module.graph.nodes)}
+class _Calls:
+    """A program's first argument. Stored programs call `look_up` and `whole` by these names."""
 
-    def other(value: Any, where: str) -> Any:
-        if isinstance(value, fx.Node):
-            return {"step": numbers[value]}
-        if isinstance(value, torch.device):
-            return {"device": str(value)}
-        if isinstance(value, complex):
-            return {"complex": repr(value)}
-        return {"named": _name_of(value)}
+    def __init__(self, tables: Tables, groups: Groups) -> None:
+        self._start, self.whole = tables.start, tables.whole
+        # The fields of each lookup that come before its three tensors, and those after them.
+        self._groups = [[(each[:1], each[4:]) for each in group] for group in groups]
 
-    def step(node: fx.Node) -> list[Any]:
-        if node.op == "placeholder":
-            return ["input"]
-        if node.op == "get_attr":
-            return ["graph", _encode(getattr(module, str(node.target)))]
-        target, args, kwargs = tree.encode([node.target, node.args, node.kwargs], node.name, other)
-        return [node.op, target, args, kwargs]
-
-    return list(map(step, numbers))
+    def look_up(self, group: int, tensors: Sequence[tuple[Any, ...]]) -> list[Tensor]:
+        """`tensors` has the ids, offsets and weights of each lookup in the group."""
+        pairs = zip(self._groups[group], tensors, strict=True)
+        # Twice as fast as calling `Lookup`, which counts in a small request.
+        lookups = [tuple.__new__(Lookup, head + own + tail) for (head, tail), own in pairs]
+        return self._start(group, lookups).wait()
 
 
-def _name_of(value: Any) -> str:
-    if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
-        return str(value).replace(".", ":")
-    if isinstance(value, OpOverload | HigherOrderOperator):
-        if value.namespace not in ("aten", "prims", "quantized", "higher_order"):
-            raise Error(
-                f"the model calls {value}, which is not part of torch; "
-                "an export must run with torch alone"
-            )
-        return f"torch:ops.{value.namespace}.{value.__name__}"
-    return f"{value.__module__}:{value.__name__}"
+def graphs_of(root: fx.GraphModule) -> list[fx.Graph]:
+    return [module.graph for module in root.modules() if isinstance(module, fx.GraphModule)]
 
 
-def _decode(steps: list[Any], check: Check | None) -> fx.GraphModule:
+def _decode(steps: list[Any], check: Check | None, groups: Groups) -> fx.GraphModule:
     graph, nodes, subgraphs = fx.Graph(), list[fx.Node](), {}
     decode = partial(
         tree.decode,
@@ -89,13 +73,33 @@ def _decode(steps: list[Any], check: Check | None) -> fx.GraphModule:
         if kind == "input":
             nodes.append(graph.placeholder(name))
         elif kind == "graph":
-            subgraphs[name] = _decode(parts[0], None)
+            subgraphs[name] = _decode(parts[0], None, groups)
             nodes.append(graph.create_node("get_attr", name))
         else:
             target, args, kwargs = decode(parts)
             target = (check or _assert) if target is traced_size_assertion else target
             nodes.append(graph.create_node(kind, target, args, kwargs))
+    for call in graph.find_nodes(op="call_method", target="look_up"):
+        _take_results(call, groups[call.args[1]])
     return fx.GraphModule(subgraphs, graph)
+
+
+def _take_results(call: fx.Node, lookups: Sequence[Lookup[str]]) -> None:
+    """A stored program takes one result for each lookup, and unbinds that of a stacked one.
+
+    Make it index the list that `Pending.wait` gives, which has a result for each stacked table.
+    """
+    counts = (len(each.tables) if is_stacked(each) else 1 for each in lookups)
+    starts = list(accumulate(counts, initial=0))
+    for result in list[Any](call.users):
+        number = result.args[1]
+        result.args = call, starts[number]
+        if is_stacked(lookups[number]):
+            (unbind,) = result.users
+            for part in list(unbind.users):
+                part.args = call, starts[number] + part.args[1]
+            call.graph.erase_node(unbind)
+            call.graph.erase_node(result)
 
 
 def _assert(condition: bool, message: str) -> None:

@@ -55,7 +55,7 @@ def assert_refuses_bad_input(served, rows=ROWS):
 
 
 def without_pmt(path):
-    """The program of stock ops in its own runtime, with none of `load_exported`'s checks."""
+    """The standalone program in its own runtime, with none of `load_exported`'s checks."""
     manifest = read_manifest(location_of(path))
     run = Files(location_of(path), manifest, stock=True).run_stock
 

@@ -56,7 +56,7 @@ def test_inputs_are_checked_and_may_go_by_name(exported):
         served(x[:2], ids, offsets)
 
 
-def test_the_graph_has_only_stock_ops_and_nothing_of_training(exported):
+def test_the_graph_has_only_torchs_own_ops_and_nothing_of_training(exported):
     program = torch.export.load(exported[1] / "model.pt2")
     targets = {str(node.target) for node in program.graph.nodes if node.op == "call_function"}
     assert all(target.startswith(("aten.", "<built-in", "<function sym_")) for target in targets)

@@ -1,4 +1,4 @@
-"""The kernels, the program of stock ops and the live model agree on random models and requests."""
+"""The kernels, the standalone program and the live model agree on random models and requests."""
 
 import random
 
@@ -71,12 +71,12 @@ def test_both_ways_give_the_live_result(tmp_path, seed, dims, dtype, quantize):
     torch.manual_seed(seed)
     model = RandomModel(random.Random(seed), dims, dtype)
     report = pmt.export(model, model.request(3), tmp_path, quantize=quantize)
-    kernels, stock = pmt.load_exported(tmp_path), torch_alone(tmp_path)
+    kernels, standalone = pmt.load_exported(tmp_path), torch_alone(tmp_path)
     rounding = 1e-5 + 8 * LONGEST * torch.finfo(dtype).eps
     for batch, longest in [(1, 0), (1, 2), (4, 1), (9, LONGEST), (3000, LONGEST)]:
         request = model.request(batch, longest)
         with torch.no_grad():
-            ours, theirs, live = kernels(*request), list(stock(*request)), model(*request)
+            ours, theirs, live = kernels(*request), list(standalone(*request)), model(*request)
         torch.testing.assert_close(ours, theirs, rtol=0, atol=rounding)
         torch.testing.assert_close(ours, live, rtol=0, atol=rounding + LONGEST * report.max_error)
         torch.testing.assert_close(ours[1], live[1], rtol=0, atol=rounding + report.max_error)
@@ -93,7 +93,7 @@ def test_both_ways_give_the_live_result(tmp_path, seed, dims, dtype, quantize):
         with pytest.raises(error, match=r"out of range for table 'collection|offsets must"):
             kernels(*request)
         with pytest.raises(RuntimeError, match=r"out of range|offsets must"):
-            stock(*request)
+            standalone(*request)
 
 
 class Fields(nn.Module):
@@ -108,11 +108,11 @@ class Fields(nn.Module):
 
 @pytest.mark.parametrize("lazy", [False, True])
 def test_tables_that_are_looked_up_together_share_one_call(tmp_path, monkeypatch, lazy):
-    def stock_ops(fields):
+    def count_ops(fields):
         pmt.export(Fields(fields, lazy), (torch.ones(2, fields).long(),), tmp_path)
         return len(torch.export.load(tmp_path / "model.pt2").graph.nodes)
 
-    assert stock_ops(12) - stock_ops(2) == 10  # a getitem for each field
+    assert count_ops(12) - count_ops(2) == 10  # a getitem for each field
     served, launches, run = pmt.load_exported(tmp_path), [], threads.run
     monkeypatch.setattr(threads, "run", lambda *args: launches.append(args[0]) or run(*args))
     served(torch.ones(1, 12).long())
@@ -225,7 +225,7 @@ def test_grouping_lookups_changes_no_result(tmp_path, use):
             torch.testing.assert_close(serve(ids), model(ids))
 
 
-def test_tables_without_kernels_are_served_by_stock_ops(tmp_path):
+def test_tables_without_kernels_are_served_by_torchs_own_ops(tmp_path):
     model, ids = Using(lambda model, ids: model.a(ids), torch.int32), torch.arange(9)
     pmt.export(model, (ids,), tmp_path / "0")
     served = pmt.load_exported(tmp_path / "0", warm=True)

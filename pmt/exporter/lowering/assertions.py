@@ -1,4 +1,4 @@
-"""Making a program of stock ops refuse by itself the requests that it was not traced for."""
+"""Assertions by which a target's program refuses the requests that it was not traced for."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from pmt.errors import Error
+from pmt.exporter.lowering.bags import zero_if
+from pmt.exporter.targets import Target
 from pmt.internals import assert_metadata, assert_size, assert_value, traced_size_assertion
-from pmt.serving.bags import zero_if
-from pmt.serving.conditions import Term, demand, evaluate
-from pmt.serving.targets import Target
+from pmt.serving.conditions import Term, evaluate, failure_message
 
 
 class Assertions:
@@ -29,11 +29,11 @@ class Assertions:
         self._good: list[Tensor] = []  # for a portable target, whose outputs depend on them
         self._on_data: list[tuple[torch.SymBool, str]] = []
 
-    def admitted(self, conditions: Sequence[Term]) -> list[Tensor]:
-        """The inputs, of which the trace then knows what the earlier one did.
+    def checked_inputs(self, conditions: Sequence[Term]) -> list[Tensor]:
+        """Assert the first trace's conditions, and give inputs that are known to meet them.
 
-        A size that follows from others is cut to that. Were the trace told that the two are equal,
-        it would read only one of them, and the assertion would compare that with itself.
+        An input whose size follows from another size is narrowed to it. If the trace were told that
+        the two are equal, it would read only one, and the assertion would compare that with itself.
         """
         inputs = list(self._inputs)
         for tensor in inputs:
@@ -60,7 +60,7 @@ class Assertions:
 
     def add(self, conditions: Sequence[Term]) -> None:
         for condition in conditions:
-            message = demand(condition, self._entries)
+            message = failure_message(condition, self._entries)
             if self._target.eager:
                 traced_size_assertion(evaluate(condition, self._shapes), message)
             elif self._target.portable:
@@ -69,7 +69,7 @@ class Assertions:
                 assert_value(evaluate(condition, self._shapes, _as_tensor), message)
 
     def add_traced(self, condition: Any, message: str) -> None:
-        """Take an assertion of the earlier trace, which this one needs to know of."""
+        """Repeat an assertion of the first trace, so that this trace can rely on it too."""
         from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
         if condition is True:

@@ -1,4 +1,4 @@
-"""A program's lookups in stock torch ops on the banks' arrays, which a trace records."""
+"""A program's lookups in torch's own ops on the banks' arrays, which a trace records."""
 
 from __future__ import annotations
 
@@ -10,13 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pmt.serving.bags import Bags, as_dtype, bounds_of, checked, segments
+from pmt.exporter.lowering.bags import Pooling, as_dtype, bounds_of, checked, segments
+from pmt.exporter.targets import Target
+from pmt.exporter.tracing.program import grouped
 from pmt.serving.banks import Bank, Member
-from pmt.serving.grouping import grouped
-from pmt.serving.lookups import BAD_ID, Arguments, Lookup, bad_id
-from pmt.serving.targets import Target
+from pmt.serving.lookups import BAD_ID, Finished, bad_id, is_stacked
 from pmt.store.base import wide_dtype
 from pmt.store.init import Init, initial_rows
+from pmt.store.lookup import Lookup
 from pmt_kernels.constants import GOLDEN_64
 
 Spread = Callable[[Tensor], Tensor]
@@ -28,10 +29,10 @@ class _Read(NamedTuple):
 
     bank: Bank
     keys: Tensor
-    bags: Bags | None = None
+    bags: Pooling | None = None
 
 
-class _Plan(NamedTuple):
+class _Steps(NamedTuple):
     """What a lookup reads, and how the rows become its result."""
 
     reads: list[_Read]
@@ -39,15 +40,10 @@ class _Plan(NamedTuple):
 
 
 class TorchTables:
-    """Every op costs time to trace, to load and to run, so lookups share as many as they can."""
+    """A `Tables`. Every op takes time to trace, load and run, so lookups share all they can."""
 
-    def __init__(
-        self,
-        arrays: Mapping[Bank, Sequence[Tensor]],
-        groups: Sequence[Sequence[Lookup]],
-        target: Target,
-    ) -> None:
-        self._arrays, self._groups, self._target = arrays, groups, target
+    def __init__(self, arrays: Mapping[Bank, Sequence[Tensor]], target: Target) -> None:
+        self._arrays, self._target = arrays, target
         self._members = {member.name: member for bank in arrays for member in bank.members}
         self._banks = {member.name: bank for bank in arrays for member in bank.members}
 
@@ -57,27 +53,27 @@ class TorchTables:
             return self._rows(bank, torch.arange(member.spec.rows) + member.first_key)
         return self._arrays[bank][0].narrow(0, member.first_key, member.spec.rows)
 
-    def look_up(self, group: int, arguments: Sequence[Arguments]) -> list[Tensor]:
-        pairs = zip(self._groups[group], arguments, strict=True)
-        plans = [self._plan(lookup, *own) for lookup, own in pairs]
+    def start(self, group: int, lookups: Sequence[Lookup[str]]) -> Finished:
+        plans = list(map(self._plan, lookups))
         found = iter(self._read([read for plan in plans for read in plan.reads]))
-        return [plan.finish(*(next(found) for _ in plan.reads)) for plan in plans]
+        results = [plan.finish(*(next(found) for _ in plan.reads)) for plan in plans]
+        pairs = zip(lookups, results, strict=True)
+        parts = [out.unbind() if is_stacked(lookup) else [out] for lookup, out in pairs]
+        return Finished([part for each in parts for part in each])
 
-    def _plan(
-        self, lookup: Lookup, ids: Tensor, offsets: Tensor | None, weights: Tensor | None
-    ) -> _Plan:
-        if lookup.kind in ("bags", "features"):
-            bags = Bags.of(lookup, ids, offsets, weights, self._target)
-            return self._plan_bags(lookup, ids.flatten(), bags)
+    def _plan(self, lookup: Lookup[str]) -> _Steps:
+        ids = lookup.ids
+        if lookup.mode != "rows":
+            bags = Pooling.of(lookup, self._target)
+            return self._plan_bags(lookup.tables, ids.flatten(), bags)
         keys = self._keys(lookup.tables, ids, lambda x: x.view(-1, *[1] * (ids.dim() - 1)))
-        return _Plan([_Read(self._banks[lookup.tables[0]], keys)], lambda rows: rows)
+        return _Steps([_Read(self._banks[lookup.tables[0]], keys)], lambda rows: rows)
 
-    def _plan_bags(self, lookup: Lookup, ids: Tensor, bags: Bags) -> _Plan:
+    def _plan_bags(self, tables: Sequence[str], ids: Tensor, bags: Pooling) -> _Steps:
         """One read for each bank, so that the graph does not grow with the features."""
-        tables = lookup.tables
         if len(tables) == 1:
             read = _Read(self._banks[tables[0]], self._keys(tables, ids), bags)
-            return _Plan([read], lambda pooled: pooled)
+            return _Steps([read], lambda pooled: pooled)
         batch = bags.number // len(tables)
         starts = bags.bounds.index_select(0, torch.arange(len(tables) + 1) * batch)
         if self._target.eager:
@@ -93,7 +89,7 @@ class TorchTables:
             names = [tables[number] for number in features]
             return _Read(bank, self._keys(names, own, lambda x: x.index_select(0, which)), its_bags)
 
-        def side_by_side(*pooled: Tensor) -> Tensor:
+        def concatenate(*pooled: Tensor) -> Tensor:
             parts = []
             for features, rows in zip(banks.values(), pooled, strict=True):
                 order = torch.arange(batch).unsqueeze(1) + torch.arange(len(features)) * batch
@@ -102,10 +98,10 @@ class TorchTables:
                 return parts[0]
             edges = [0, *accumulate(self._banks[table].dim for table in tables)]
             columns = [c for own in banks.values() for f in own for c in range(*edges[f : f + 2])]
-            places = sorted(range(len(columns)), key=columns.__getitem__)
-            return torch.cat(parts, 1).index_select(1, torch.tensor(places))
+            positions = sorted(range(len(columns)), key=columns.__getitem__)
+            return torch.cat(parts, 1).index_select(1, torch.tensor(positions))
 
-        return _Plan([read_bank(*each) for each in banks.items()], side_by_side)
+        return _Steps([read_bank(*each) for each in banks.items()], concatenate)
 
     def _keys(self, tables: Sequence[str], ids: Tensor, spread: Spread | None = None) -> Tensor:
         """Unchecked, a bad id would read another table's row."""
@@ -138,7 +134,7 @@ class TorchTables:
             rows = self._rows(bank, keys.flatten())
         return bags.reduce(rows, self._target) if bags else rows.view(*keys.shape, bank.dim)
 
-    def _pool_packed(self, bank: Bank, keys: Tensor, bags: Bags) -> Tensor:
+    def _pool_packed(self, bank: Bank, keys: Tensor, bags: Pooling) -> Tensor:
         assert bank.quantizer
         weights = None if bags.weights is None else as_dtype(bags.weights, torch.float32)
         sums = bank.quantizer.sum_bags(self._arrays[bank][0], bank.dim, keys, bags.bounds, weights)
@@ -152,8 +148,8 @@ class TorchTables:
             return self._stored(bank, keys)
         held = self._arrays[bank][1]
         slots = torch.searchsorted(held, keys)
-        places = (held.index_select(0, slots) != keys).nonzero().flatten()
-        return self._stored(bank, slots).index_put_((places,), _unwritten(bank, keys[places]))
+        positions = (held.index_select(0, slots) != keys).nonzero().flatten()
+        return self._stored(bank, slots).index_put_((positions,), _unwritten(bank, keys[positions]))
 
     def _stored(self, bank: Bank, slots: Tensor) -> Tensor:
         matrix, quantizer = self._arrays[bank][0], bank.quantizer
@@ -174,16 +170,16 @@ def _each(values: Sequence[float], spread: Spread | None, dtype: torch.dtype = t
 
 
 def _select(
-    features: Sequence[int], total: int, batch: int, ids: Tensor, feature: Tensor, bags: Bags
-) -> tuple[Tensor, Tensor, Bags]:
-    """The last three for only some of the features, which are numbered anew."""
-    places = {number: place for place, number in enumerate(features)}
-    feature = torch.tensor([places.get(f, -1) for f in range(total)]).index_select(0, feature)
+    features: Sequence[int], total: int, batch: int, ids: Tensor, feature: Tensor, bags: Pooling
+) -> tuple[Tensor, Tensor, Pooling]:
+    """The ids, each id's feature and the bags of some of the features, which are renumbered."""
+    positions = {number: position for position, number in enumerate(features)}
+    feature = torch.tensor([positions.get(f, -1) for f in range(total)]).index_select(0, feature)
     kept = (feature >= 0).nonzero().flatten()
     own = (torch.tensor(features).unsqueeze(1) * batch + torch.arange(batch)).flatten()
     bounds = bounds_of(bags.bounds.index_select(0, own + 1) - bags.bounds.index_select(0, own))
     weights = None if bags.weights is None else bags.weights[kept]
-    return ids[kept], feature[kept], Bags(bounds, weights, bags.mode)
+    return ids[kept], feature[kept], Pooling(bounds, weights, bags.mode)
 
 
 def _unwritten(bank: Bank, keys: Tensor) -> Tensor:

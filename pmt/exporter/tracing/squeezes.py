@@ -1,4 +1,4 @@
-"""Tracing takes it that `squeeze` keeps a dynamic size, which is wrong when that size is 1."""
+"""Tracing assumes that `squeeze` keeps a dynamic size, which is wrong when that size is 1."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _SQUEEZED = "the model squeezes a size that is 1 in the example, but may vary; g
 
 
 class GuardSqueezes(TorchFunctionMode):
-    """Follows the *doubtful* dims: those that the trace has, and the live model may have dropped.
+    """Follows the optional dims: those that the trace has, and the live model may have dropped.
 
     No value depends on them while they go only through pointwise ops, as in
     `logits.squeeze().sigmoid()`. At any other use, the program asserts that their size is not 1.
@@ -30,7 +30,7 @@ class GuardSqueezes(TorchFunctionMode):
         """Only an `eager` runtime can drop a dim at some requests, and keep it at others."""
         super().__init__()
         self._eager = eager
-        self._doubts: dict[int, tuple[Tensor, set[int]]] = {}
+        self._by_tensor: dict[int, tuple[Tensor, set[int]]] = {}
         self._example = _ExampleSizes()
 
     def describe(self, outputs: Sequence[Tensor]) -> list[dict[str, Any]]:
@@ -38,7 +38,7 @@ class GuardSqueezes(TorchFunctionMode):
         return [
             {"output": number, "rank": output.dim(), "dims": sorted(dims)}
             for number, output in enumerate(outputs)
-            if (dims := self._doubtful(output))
+            if (dims := self._optional(output))
         ]
 
     def __torch_function__(
@@ -53,22 +53,22 @@ class GuardSqueezes(TorchFunctionMode):
             dropped, dims = self._squeeze(tensors[0], named)
             if dims and not self._eager:
                 func, args, kwargs = _squeezed, (tensors[0], name, dropped), {}
-        elif any(map(self._doubtful, tensors)):
+        elif any(map(self._optional, tensors)):
             dims = self._after(name, tensors, leaves)
         result = func(*args, **kwargs)
         if func is Tensor.__getitem__:
             self._example.note_slice(args[0], args[1], result)
         if dims:
-            self._doubts[id(result)] = result, dims
+            self._by_tensor[id(result)] = result, dims
         return result
 
-    def _doubtful(self, tensor: Tensor) -> set[int]:
-        return self._doubts[id(tensor)][1] if id(tensor) in self._doubts else set()
+    def _optional(self, tensor: Tensor) -> set[int]:
+        return self._by_tensor[id(tensor)][1] if id(tensor) in self._by_tensor else set()
 
     def _after(self, name: str, tensors: Sequence[Tensor], leaves: Sequence[Any]) -> set[int]:
-        """The doubtful dims of an op's result."""
+        """The optional dims of an op's result."""
         if name in _CASTS:
-            return self._doubtful(tensors[0])
+            return self._optional(tensors[0])
         if name == "flatten" and len(leaves) == 1:
             return set()
         if name in ("reshape", "view") and not isinstance(leaves[-1], torch.dtype):
@@ -76,7 +76,7 @@ class GuardSqueezes(TorchFunctionMode):
         if _is_pointwise(name.strip("_")) and (name != "where" or len(leaves) > 1):
             return self._after_broadcast(tensors)
         for tensor in tensors:
-            self._settle(tensor, self._doubtful(tensor))
+            self._assert_kept(tensor, self._optional(tensor))
         return set()
 
     def _after_broadcast(self, tensors: Sequence[Tensor]) -> set[int]:
@@ -84,35 +84,35 @@ class GuardSqueezes(TorchFunctionMode):
 
         A first dim has none before it, and broadcasting against one that is there restores it.
         """
-        dims = set().union(*map(self._doubtful, tensors))
+        dims = set().union(*map(self._optional, tensors))
         for dim in sorted(dims):
-            doubting = [each for each in tensors if dim in self._doubtful(each)]
-            if len(doubting) < sum(each.dim() >= -dim for each in tensors):
+            holders = [each for each in tensors if dim in self._optional(each)]
+            if len(holders) < sum(each.dim() >= -dim for each in tensors):
                 dims.remove(dim)
-                for tensor in doubting:
-                    self._settle(tensor, [dim] if tensor.dim() > -dim else [])
+                for tensor in holders:
+                    self._assert_kept(tensor, [dim] if tensor.dim() > -dim else [])
         return dims
 
     def _squeeze(self, tensor: Tensor, named: Sequence[int]) -> tuple[list[int], set[int]]:
-        """The dims that it always drops, and the doubtful ones of its result.
+        """The dims that it always drops, and the optional ones of its result.
 
         A size of 1 that the model names, as in `ids[:, 2:3].squeeze(1)`, must stay 1.
         """
         if named:
-            self._settle(tensor, self._doubtful(tensor))
-            self._doubts.pop(id(tensor), None)
-        dropped, doubtful = [], []
+            self._assert_kept(tensor, self._optional(tensor))
+            self._by_tensor.pop(id(tensor), None)
+        dropped, optional = [], []
         for dim, size in enumerate(tensor.shape):
             if named and dim not in named and dim - tensor.dim() not in named:
-                doubtful.append(False)
+                optional.append(False)
             elif _is_surely(size == 1) or (named and dim and self._example.of(size) == 1):
                 assert_size(size == 1)
                 dropped.append(dim)
             else:
-                doubtful.append(not _is_surely(size != 1))
-        return dropped, {dim - len(doubtful) for dim, doubt in enumerate(doubtful) if doubt}
+                optional.append(not _is_surely(size != 1))
+        return dropped, {dim - len(optional) for dim, may_drop in enumerate(optional) if may_drop}
 
-    def _settle(self, tensor: Tensor, dims: Iterable[int]) -> None:
+    def _assert_kept(self, tensor: Tensor, dims: Iterable[int]) -> None:
         for dim in dims:
             if self._example.of(tensor.shape[dim]) == 1:
                 raise Error(_SQUEEZED)

@@ -1,7 +1,7 @@
-"""Noticing where a traced tensor's values escape into Python, which has only stand-ins for them.
+"""Noticing where a traced tensor's values escape into Python, where they are only symbols.
 
-Torch refuses a branch on a stand-in, but not its text. Whatever the model computes from that text
-becomes a constant of the program.
+Torch refuses a branch on such a symbol, but not its conversion to text. Whatever the model computes
+from that text becomes a constant of the program.
 """
 
 from __future__ import annotations
@@ -30,16 +30,16 @@ class Escaped(Error, TypeError):
 
 
 class WatchEscapes(TorchFunctionMode):
-    """Gives every value one text, which differs with the `wording`.
+    """Formats every traced value as a placeholder, whose text depends on `variant`.
 
-    A model may print that. If traces with two wordings differ, it has computed with it.
+    A model may print that. If traces with two variants differ, it has computed with it.
     """
 
-    def __init__(self, wording: int) -> None:
+    def __init__(self, variant: int) -> None:
         super().__init__()
         self.gave_text = False
-        self.made_tensor = False  # of Python's data, after it gave text
-        self._text = f"<traced{'.' * wording} value {wording}>"
+        self.made_tensor = False  # from Python data, after a value was formatted
+        self._text = f"<traced{'.' * variant} value {variant}>"
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

@@ -1,4 +1,4 @@
-"""Requests like the example, with other sizes and other ids, on which a wrong program shows.
+"""Requests like the example, with other sizes and other ids, to expose a wrong program.
 
 Nothing says what a model's inputs mean. So the example's lookups tell which of them are ids and
 offsets, and sizes that are equal in the example change together. A request that comes out invalid
@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pmt.exporter.preview import Preview, ids_by_feature
+from pmt.exporter.checking.preview import Preview, ids_by_feature
+from pmt.exporter.lowering.bags import bounds_of
 from pmt.files import tree
-from pmt.serving.bags import bounds_of
 
 _SMALL_BATCH = 4
 _MAX_GROUPS = 4  # of sizes that are changed one at a time
@@ -26,10 +26,8 @@ _STORED_IDS = 8  # of each table
 _INVERSE = ".inverse_indices."
 _BATCH = -1  # the key of the group of sizes that count the rows of a request
 
-Inputs = list[Tensor]
 
-
-def derive(example: Inputs, preview: Preview) -> Iterator[tuple[str, Inputs]]:
+def derive(example: list[Tensor], preview: Preview) -> Iterator[tuple[str, list[Tensor]]]:
     """Yield a description and the inputs of each. The preview has just run the example."""
     sizes = _Sizes(example, preview.manifest["signature"], _find_jagged(example, preview))
     ids = _Ids(preview)
@@ -61,7 +59,9 @@ class _Jagged(NamedTuple):
 
 
 class _Sizes:
-    def __init__(self, example: Inputs, fields: Mapping[str, Any], jagged: list[_Jagged]) -> None:
+    def __init__(
+        self, example: list[Tensor], fields: Mapping[str, Any], jagged: list[_Jagged]
+    ) -> None:
         self._example, entries = example, fields["inputs"]
         # FBGEMM trusts the parts of a KeyedJaggedTensor to agree, and crashes if they do not. So
         # one that stores repeated bags once keeps its structure, and only its ids change.
@@ -86,7 +86,9 @@ class _Sizes:
                     has_batch |= is_batch
         self.others = [size for size in self._axes if size != _BATCH]
 
-    def resized(self, sizes: Mapping[int, int], lengths: Sequence[int] | None = None) -> Inputs:
+    def resized(
+        self, sizes: Mapping[int, int], lengths: Sequence[int] | None = None
+    ) -> list[Tensor]:
         """The example with new sizes for some groups. Its values repeat, as do the `lengths`."""
         inputs = list(self._example)
         for group, size in sizes.items():
@@ -101,7 +103,7 @@ class _Sizes:
             self._rebag(inputs, each, new)
         return inputs
 
-    def _rebag(self, inputs: Inputs, jagged: _Jagged, lengths: Tensor) -> None:
+    def _rebag(self, inputs: list[Tensor], jagged: _Jagged, lengths: Tensor) -> None:
         """Each feature draws on its own ids in the example, which fit its table."""
         had = jagged.lengths.sum(1)
         lengths = lengths * (had > 0)[:, None]
@@ -125,7 +127,7 @@ def _is_integer(values: Tensor) -> bool:
     return values.dtype in (torch.int32, torch.int64)
 
 
-def _find_jagged(example: Inputs, preview: Preview) -> list[_Jagged]:
+def _find_jagged(example: list[Tensor], preview: Preview) -> list[_Jagged]:
     fields = preview.manifest["signature"]
     entries, constants = fields["inputs"], tree.decode(fields["constants"])
     numbers = {entry["name"]: number for number, entry in enumerate(entries)}
@@ -141,7 +143,8 @@ def _find_jagged(example: Inputs, preview: Preview) -> list[_Jagged]:
     for each in found.values():
         free = {n: x for n, x in free.items() if n not in (each.bounds, *each.values)}
 
-    for lookup, (ids, offsets, weights) in preview.seen:
+    for lookup in preview.seen:
+        ids, offsets, weights = lookup.ids, lookup.offsets, lookup.weights
         if offsets is None:
             continue
         closed, features = lookup.include_last_offset, len(lookup.tables)
@@ -160,14 +163,14 @@ def _find_jagged(example: Inputs, preview: Preview) -> list[_Jagged]:
 
 
 def _source(values: Tensor, inputs: Mapping[int, Tensor]) -> int | None:
-    """The input that a lookup's argument is, or else one that it equals."""
+    """The number of the input that is `values`, or else of one that equals it."""
     same = (number for number, each in inputs.items() if each is values)
     equal = (n for n, x in inputs.items() if x.shape == values.shape and bool((x == values).all()))
     return next(itertools.chain(same, equal), None)
 
 
 class _Ids:
-    """For each value that the example has looked up, the smallest table in which it did."""
+    """Replaces the example's ids by others that fit the smallest table that each was used in."""
 
     def __init__(self, preview: Preview) -> None:
         tables, stored = preview.manifest["tables"], preview.stored_ids(_STORED_IDS)
@@ -176,8 +179,8 @@ class _Ids:
         self._rows = np.array([tables[name]["rows"] for name in names], np.int64)
         self._stored = np.array([stored.get(name, [0] * _STORED_IDS) for name in names], np.int64)
         found = [np.empty((2, 0), np.int64)]
-        for lookup, arguments in preview.seen:
-            ids, features = ids_by_feature(lookup, arguments)
+        for lookup in preview.seen:
+            ids, features = ids_by_feature(lookup)
             found.append(np.stack([ids, np.array([numbers[t] for t in lookup.tables])[features]]))
         pairs = np.concatenate(found, 1)
         pairs = pairs[:, np.argsort(pairs[1], kind="stable")]
@@ -185,7 +188,7 @@ class _Ids:
         self._tables = pairs[1, firsts]
         self._random = np.random.default_rng(0)
 
-    def changes(self, inputs: Inputs, bounds: set[int]) -> Iterator[tuple[str, Any]]:
+    def changes(self, inputs: list[Tensor], bounds: set[int]) -> Iterator[tuple[str, Any]]:
         """Yield descriptions, each with a function that changes one input."""
         random = self._random.integers
 

@@ -1,4 +1,4 @@
-"""Tracing a live model into a `Program`, and that into stock ops: (inputs, arrays) -> outputs."""
+"""Tracing a live model into a `Program`, and then that program into torch's own ops."""
 
 from __future__ import annotations
 
@@ -15,14 +15,18 @@ from torch.export import ExportedProgram
 
 from pmt.checkpoint.live import identity
 from pmt.errors import Error
-from pmt.exporter import sizes
-from pmt.exporter.assertions import Assertions
-from pmt.exporter.attributes import undisturbed
-from pmt.exporter.escapes import Escaped, WatchEscapes
-from pmt.exporter.jagged import fuse_collections
-from pmt.exporter.redirect import Redirect
-from pmt.exporter.squeezes import GuardSqueezes
-from pmt.exporter.torch_tables import TorchTables
+from pmt.exporter.arguments import flatten_output, parameters_of, replace_leaves
+from pmt.exporter.lowering.assertions import Assertions
+from pmt.exporter.lowering.torch_tables import TorchTables
+from pmt.exporter.replica import Replica
+from pmt.exporter.targets import Target
+from pmt.exporter.tracing import sizes
+from pmt.exporter.tracing.escapes import Escaped, WatchEscapes
+from pmt.exporter.tracing.inputs import DynamicSizes, deduplicated, describe_input, sets_a_size
+from pmt.exporter.tracing.jagged import fuse_collections
+from pmt.exporter.tracing.program import group_lookups, to_program
+from pmt.exporter.tracing.redirect import Redirect
+from pmt.exporter.tracing.squeezes import GuardSqueezes
 from pmt.files import tree
 from pmt.internals import (
     OpOverload,
@@ -33,19 +37,17 @@ from pmt.internals import (
 )
 from pmt.serving import signature
 from pmt.serving.banks import Bank
-from pmt.serving.conditions import Sizes, UnmetCondition, merged
+from pmt.serving.conditions import UnmetCondition
 from pmt.serving.files import map_array
-from pmt.serving.grouping import graphs_of, group_lookups
-from pmt.serving.inputs import check_shapes, describe_input, sets_a_size
-from pmt.serving.program import Program
+from pmt.serving.inputs import check_shapes
+from pmt.serving.program import Program, graphs_of
 from pmt.serving.signature import name_of
-from pmt.serving.targets import Target
 
 aten = torch.ops.aten
 
 Weights = dict[str, Tensor]
 
-_WORDINGS = 4  # more than two, since a hash into a few buckets may give two texts the same
+_TEXT_VARIANTS = 4  # more than two, since a hash into a few buckets may give two texts the same
 
 
 class Traced(NamedTuple):
@@ -66,28 +68,28 @@ def trace(
     target: Target,
     batch_of_one: bool = True,
 ) -> Traced:
-    parameters = signature.parameters_of(model.forward)
+    parameters = parameters_of(model.forward)
     positional = signature.by_name(parameters["positional"], args)
     given = dict(**positional, **kwargs)
     leaves = signature.leaves({**parameters["defaults"], **given})
-    places = [place for place, leaf in signature.leaves(given).items() if isinstance(leaf, Tensor)]
+    paths = [path for path, leaf in signature.leaves(given).items() if isinstance(leaf, Tensor)]
     if isinstance(dynamic_shapes, list | tuple):
         dynamic_shapes = dict(zip(given, dynamic_shapes, strict=False))
     choice = dynamic_shapes, target.bounded, batch_of_one
-    dims = [sizes.dynamic_dims(leaves[place], place, *choice) for place in places]
+    dims = [sizes.dynamic_dims(leaves[path], path, *choice) for path in paths]
     # Copies, since torch takes a tensor that is given twice to be the same at every call.
-    example = [leaves[place].detach().cpu().contiguous().clone() for place in places]
-    names = list(map(name_of, places))
+    example = [leaves[path].detach().cpu().contiguous().clone() for path in paths]
+    names = list(map(name_of, paths))
 
-    def bind(dense: Weights, inputs: Sequence[Tensor]) -> Callable[[], Any]:
-        named = signature.replace_leaves(given, dict(zip(places, inputs, strict=True)).get)
+    def bind(copy: nn.Module, dense: Weights, inputs: Sequence[Tensor]) -> Callable[[], Any]:
+        named = replace_leaves(given, dict(zip(paths, inputs, strict=True)).get)
         arguments = tuple(named.pop(name) for name in positional), named
-        return lambda: torch.func.functional_call(model, dense, *arguments)
+        return lambda: torch.func.functional_call(copy, dense, *arguments)
 
-    def record(wording: int) -> _Recording:
-        with undisturbed(model):
-            fuse_collections(model)
-            return _record(model.eval(), bind, names, example, dims, banks, target, wording)
+    def record(variant: int) -> _Recording:
+        replica = Replica(model, _own_tensors(model, banks))
+        fuse_collections(replica.model)
+        return _record(replica.model, bind, names, example, dims, banks, target, variant)
 
     try:
         first = record(0)
@@ -99,14 +101,14 @@ def trace(
         return trace(model, args, kwargs, None, banks, target, batch_of_one=False)
     if first.escapes.gave_text and (
         (first.escapes.made_tensor and first.ignores_an_input)
-        or not all(_are_alike(first, record(wording)) for wording in range(1, _WORDINGS))
+        or not all(_are_alike(first, record(variant)) for variant in range(1, _TEXT_VARIANTS))
     ):
         raise Escaped("computes something from the text of a tensor's values, as by hashing it")
     if dynamic_shapes is None:
         _warn_of_unrolled_sizes(first.fields["inputs"], first.unrolled)
     if dynamic_shapes is None and batch_of_one:
         _warn_of_fixed_sizes(first.fields["inputs"])
-    constants = {name_of(place): leaf for place, leaf in leaves.items() if place not in places}
+    constants = {name_of(path): leaf for path, leaf in leaves.items() if path not in paths}
     fields = {
         "positional": parameters["positional"],
         "defaults": tree.encode(parameters["defaults"], "defaults"),
@@ -119,7 +121,7 @@ def trace(
 class _Recording(NamedTuple):
     program: Program
     weights: Weights
-    fields: dict[str, Any]  # those of the signature that only a trace can tell
+    fields: dict[str, Any]  # the fields of the signature that come from the trace
     unrolled: set[tuple[int, int]]
     counts: set[int]
     escapes: WatchEscapes
@@ -128,24 +130,26 @@ class _Recording(NamedTuple):
 
 def _record(
     model: nn.Module,
-    bind: Callable[[Weights, Sequence[Tensor]], Callable[[], Any]],
+    bind: Callable[[nn.Module, Weights, Sequence[Tensor]], Callable[[], Any]],
     names: Sequence[str],
     example: Sequence[Tensor],
     dims: Sequence[Any],
     banks: Sequence[Bank],
     target: Target,
-    wording: int,
+    variant: int,
 ) -> _Recording:
     """Trace the call of the model that `bind` gives."""
-    escapes, found = WatchEscapes(wording), dict[str, Any]()
+    escapes, found = WatchEscapes(variant), dict[str, Any]()
 
-    def run(dense: Weights, inputs: Sequence[Tensor], others: Sequence[Tensor], own: Sizes) -> Any:
-        call, redirect = bind(dense, inputs), Redirect(others[0], banks, target)
+    def run(
+        dense: Weights, inputs: Sequence[Tensor], others: Sequence[Tensor], own: DynamicSizes
+    ) -> Any:
+        call, redirect = bind(model, dense, inputs), Redirect(others[0], banks, target)
         loops, squeezes = sizes.WatchLoops(inputs), GuardSqueezes(target.eager)
         with loops, squeezes, redirect, escapes:
             result = call()
         found["unrolled"], found["sizes"], found["redirect"] = loops.fixed, own, redirect
-        found["output"], outputs = signature.flatten_output(result)
+        found["output"], outputs = flatten_output(result)
         found["squeezed"] = squeezes.describe(outputs)
         return tuple(redirect.whole(output, "its caller") for output in outputs)
 
@@ -166,10 +170,10 @@ def _record(
     ignores = escapes.gave_text and _ignores_an_input(exported, len(names))
     bank_of = {member.name: bank for bank in banks for member in bank.members}
     _tidy(exported)
-    groups = group_lookups(exported.graph_module, found["redirect"].lookups, bank_of)
+    groups = group_lookups(exported.graph_module, found["redirect"].reads, bank_of)
     weights = _take_weights(exported)
     found["redirect"].renorms.check(list(weights.values()))
-    program = Program.of(exported.graph_module, groups)
+    program = to_program(exported.graph_module, groups)
     return _Recording(program, weights, fields, found["unrolled"], counts, escapes, ignores)
 
 
@@ -192,23 +196,25 @@ def _ignores_an_input(exported: ExportedProgram, inputs: int) -> bool:
 
 
 def to_torch_ops(traced: Traced, banks: Sequence[Bank], target: Target) -> ExportedProgram:
-    """Trace the program once more, which shows that it runs, and may add to its conditions."""
+    """Trace the program into one that takes (inputs, arrays). This may add to its conditions."""
     entries, conditions = traced.signature["inputs"], traced.signature["conditions"]
 
-    def run(dense: Weights, inputs: Sequence[Tensor], arrays: Sequence[Tensor], own: Sizes) -> Any:
+    def run(
+        dense: Weights, inputs: Sequence[Tensor], arrays: Sequence[Tensor], own: DynamicSizes
+    ) -> Any:
         assertions = Assertions(entries, inputs, target)
-        inputs = assertions.admitted(conditions)
+        inputs = assertions.checked_inputs(conditions)
         known = own.conditions()
         stream = iter(arrays)
         by_bank = {bank: list(islice(stream, len(bank.arrays()))) for bank in banks}
         # A graph's code calls a function by its name, which a bound method cannot give it.
         program = Program(traced.program.fields, lambda *args: assertions.add_traced(*args))
-        tables = TorchTables(by_bank, program.groups, target)
+        tables = TorchTables(by_bank, target)
         with sizes.EmptyMeans() if target.portable else nullcontext():
-            outputs = program.run(tables, *dense.values(), *inputs)
+            outputs = program.bind(tables, dense.values())(*inputs)
         further = [each for each in own.conditions() if each not in known]
         assertions.add(further)
-        conditions[:] = merged([*conditions, *further])
+        conditions[:] = deduplicated([*conditions, *further])
         outputs = assertions.guarded(outputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
@@ -218,12 +224,12 @@ def to_torch_ops(traced: Traced, banks: Sequence[Bank], target: Target) -> Expor
     return exported
 
 
-Run = Callable[[Weights, Sequence[Tensor], Sequence[Tensor], Sizes], Any]
+_Body = Callable[[Weights, Sequence[Tensor], Sequence[Tensor], DynamicSizes], Any]
 """Takes the dense weights, the inputs, other tensors whose shapes are fixed, and the sizes."""
 
 
 def _export(
-    run: Run,
+    run: _Body,
     dense: dict[str, Tensor],
     inputs: Sequence[Tensor],
     dims: Sequence[Any],
@@ -236,7 +242,7 @@ def _export(
     def follow(dense: Weights, tensors: Sequence[Tensor]) -> Any:
         traces.append(facts := SizeFacts(tensors))
         own, rest = tensors[: len(inputs)], tensors[len(inputs) :]
-        varying = Sizes(facts, own)
+        varying = DynamicSizes(facts, own)
         with sizes.AllowSmallSizes(facts):
             return run(dense, own, rest, varying)
 
@@ -296,9 +302,9 @@ def _warn_of_fixed_sizes(entries: Sequence[Mapping[str, Any]]) -> None:
 
 
 def _warn_of_unrolled_sizes(
-    entries: Sequence[Mapping[str, Any]], places: set[tuple[int, int]]
+    entries: Sequence[Mapping[str, Any]], unrolled: set[tuple[int, int]]
 ) -> None:
-    for number, dim in sorted(places):
+    for number, dim in sorted(unrolled):
         name, size = entries[number]["name"], entries[number]["example"][dim]
         warnings.warn(
             f"the export takes '{name}' only with {size} as its size {dim}, because a loop or a "
@@ -306,6 +312,15 @@ def _warn_of_unrolled_sizes(
             "to say that it is meant to be fixed",
             stacklevel=4,
         )
+
+
+def _own_tensors(model: nn.Module, banks: Sequence[Bank]) -> Callable[[Tensor], Tensor]:
+    """Tracing writes to no real tensor, so a replica can share the model's. But a module's own
+    `train` method may write to them, as when LoRA merges its weights, and then gets clones."""
+    if all(type(module).train is nn.Module.train for module in model.modules()):
+        return lambda tensor: tensor
+    tables = {identity(member.weight) for bank in banks for member in bank.members}
+    return lambda tensor: tensor if identity(tensor) in tables else tensor.detach().clone()
 
 
 def _dense_tensors(model: nn.Module, banks: Sequence[Bank]) -> dict[str, Tensor]:

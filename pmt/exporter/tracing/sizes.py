@@ -11,7 +11,7 @@ from torch.export import Dim
 from torch.overrides import TorchFunctionMode
 
 from pmt.internals import SizeFacts, pytree
-from pmt.serving.signature import Location, name_of
+from pmt.serving.signature import KeyPath, name_of
 
 _EXTREMES = {"amax", "amin", "aminmax", "argmax", "argmin", "max", "min"}
 _MEANS = {"mean", "nanmean", "std", "std_mean", "var", "var_mean"}
@@ -20,7 +20,7 @@ _SPLITS = {"__iter__", "split", "unbind"}
 
 
 def dynamic_dims(
-    example: Tensor, place: Location, dynamic_shapes: Any, bounded: bool, batch_of_one: bool
+    example: Tensor, path: KeyPath, dynamic_shapes: Any, bounded: bool, batch_of_one: bool
 ) -> Any:
     """What the caller asked for, or else all that may vary.
 
@@ -31,18 +31,18 @@ def dynamic_dims(
         varying = {i: size for i, size in sizes if size != 1 or (i == 0 and batch_of_one)}
         return {i: Dim.AUTO(max=size) if bounded else Dim.AUTO for i, size in varying.items()}
     try:
-        for key in place:
+        for key in path:
             dynamic_shapes = None if dynamic_shapes is None else dynamic_shapes[key]
     except (LookupError, TypeError):
-        raise ValueError(f"dynamic_shapes has no entry for '{name_of(place)}'") from None
+        raise ValueError(f"dynamic_shapes has no entry for '{name_of(path)}'") from None
     return dynamic_shapes
 
 
 class AllowSmallSizes(TorchFunctionMode):
     """Forgets the assumptions that a size is not 0 or 1 which arise inside torch's ops.
 
-    They ask that to choose strides or to skip work, and their choice is right for those sizes too.
-    A model that asks has a branch which was not traced, so its assumption stays.
+    Ops test for those sizes to choose strides or to skip work, and what they trace is right either
+    way. A test in the model's own code leaves a branch untraced, so that assumption stays.
     """
 
     def __init__(self, facts: SizeFacts) -> None:
@@ -54,7 +54,7 @@ class AllowSmallSizes(TorchFunctionMode):
     ) -> Any:
         if torch.compiler.is_dynamo_compiling():  # in `torch.cond`, whose graph comes here later
             return func(*args, **(kwargs or {}))
-        # There is no largest of no values, but only torch's own runtime raises for that.
+        # The maximum of no values is an error that only torch's own runtime raises.
         small = (1,) if getattr(func, "__name__", "") in _EXTREMES else (0, 1)
         with self._facts.forgetting(lambda fact: _is_inequality(fact) and fact.rhs in small):
             return func(*args, **(kwargs or {}))
@@ -107,9 +107,9 @@ class WatchLoops(TorchFunctionMode):
         return result
 
     def _newly_fixed(self) -> set[tuple[int, int]]:
-        found = {place for place, size in self._open.items() if _is_fixed(size)}
-        for place in found:
-            del self._open[place]
+        found = {where for where, size in self._open.items() if _is_fixed(size)}
+        for where in found:
+            del self._open[where]
         return found
 
 

@@ -1,4 +1,4 @@
-"""Checking and reducing bags in stock torch ops, for tracing.
+"""Checking and reducing bags in torch's own ops, for tracing.
 
 Nothing here turns a tensor's value into a Python number, so every size stays symbolic. A bag's
 `bounds` are its offsets with the last one included. Ids past the last bound fall into one more
@@ -13,13 +13,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pmt.exporter.targets import Target
 from pmt.internals import assert_value
-from pmt.serving.lookups import BAD_OFFSETS, Lookup
-from pmt.serving.targets import Target
+from pmt.serving.lookups import BAD_OFFSETS
 from pmt.store.base import wide_dtype
+from pmt.store.lookup import Lookup
 
 
-class Bags(NamedTuple):
+class Pooling(NamedTuple):
     """How some rows are pooled."""
 
     bounds: Tensor  # checked
@@ -28,14 +29,8 @@ class Bags(NamedTuple):
     padding: Tensor | None = None  # for each row, whether it is skipped
 
     @classmethod
-    def of(
-        cls,
-        lookup: Lookup,
-        ids: Tensor,
-        offsets: Tensor | None,
-        weights: Tensor | None,
-        target: Target,
-    ) -> Bags:
+    def of(cls, lookup: Lookup[str], target: Target) -> Pooling:
+        ids, offsets, weights = lookup.ids, lookup.offsets, lookup.weights
         flat = ids.flatten()
         if offsets is None:
             bounds = torch.arange(ids.shape[0] + 1) * ids.shape[1]
@@ -43,7 +38,7 @@ class Bags(NamedTuple):
             bounds = as_dtype(offsets, torch.int64)
             if not lookup.include_last_offset:
                 bounds = torch.cat([bounds, _count_of(flat)])
-            bounds = _checked_bounds(bounds, flat, lookup.kind == "features", target)
+            bounds = _checked_bounds(bounds, flat, not lookup.allow_trailing_ids, target)
         padding = None if lookup.padding_idx is None else flat == lookup.padding_idx
         return cls(bounds, None if weights is None else weights.flatten(), lookup.mode, padding)
 

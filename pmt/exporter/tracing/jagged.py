@@ -15,16 +15,16 @@ from pmt.nn.jagged import in_order, is_torchrec
 
 
 def fuse_collections(model: nn.Module) -> None:
-    """Give TorchRec's own collections pmt's single lookup. The caller undoes this after tracing.
+    """Give TorchRec's own collections pmt's single lookup. This changes `model`, so pass a copy.
 
-    Theirs makes a Python number of each feature's length, which takes half a second to trace.
+    TorchRec turns each feature's length into a Python number, which takes half a second to trace.
     """
     for module in model.modules():
-        if is_torchrec(module, "EmbeddingBagCollection") and _is_stock(module):
+        if is_torchrec(module, "EmbeddingBagCollection") and _is_unmodified(module):
             module.forward = partial(_forward, module)
 
 
-def _is_stock(collection: Any) -> bool:
+def _is_unmodified(collection: Any) -> bool:
     bags = list(collection.embedding_bags.values())
     return (
         type(collection) is sys.modules["torchrec"].EmbeddingBagCollection

@@ -1,4 +1,4 @@
-"""Stand-ins for a model's tables, which change rows as they are read and keep writes to themselves.
+"""Views of a model's tables, which can change rows as they are read, and never write through.
 
 They hold only the rows that were written to them, so one can stand for a table of any size.
 """

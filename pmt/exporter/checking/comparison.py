@@ -15,7 +15,7 @@ from pmt.files import tree
 from pmt.nn.jagged import is_torchrec
 from pmt.tensor.tensor import fetch
 
-# Rounding may move a value by so many times what it moves any under `Live.noisy_runs`.
+# A difference counts as rounding up to this many times the largest in `Live.noisy_runs`.
 _NOISE_FACTOR = 4
 
 
@@ -46,7 +46,7 @@ def is_inexact(values: Tensor) -> bool:
 
 
 def distances(expected: Tensor, actual: Tensor) -> Tensor:
-    """In float64. NaN is as near to NaN as can be, and infinitely far from any number."""
+    """In float64. Two NaNs are equal, and a NaN is infinitely far from any number."""
     if (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
         return expected.new_full((1,), math.inf, dtype=torch.float64)
     wide = torch.complex128 if expected.is_complex() else torch.float64
@@ -83,7 +83,7 @@ def past_rounding(
             excused[name] = torch.maximum(excused.get(name, moved), moved)
     for name in excused.keys() & actual.tensors.keys():
         ours, moved = expected.tensors[name], excused[name]
-        # A count varies by about its root.
+        # A count varies by about its square root.
         most = _NOISE_FACTOR * moved if is_inexact(ours) else moved + _NOISE_FACTOR * moved.sqrt()
         if (_extent(ours, actual.tensors[name], limits[name]) <= most).all():
             limits[name] = limits[name] + math.inf
@@ -106,9 +106,9 @@ def _extent(expected: Tensor, actual: Tensor, limit: Tensor | float) -> Tensor:
 
 
 def _last_bits(values: Tensor, approximates: bool) -> Tensor:
-    """A value near zero may be the sum of larger terms, so the typical value counts too.
+    """The tolerance for each value, relative to both itself and the median magnitude.
 
-    Values that repeat count once, since they may be a mask's, such as -1e9.
+    A value near zero may be a sum of larger terms. Repeats count once, as in a mask of -1e9.
     """
     if not is_inexact(values):
         return torch.zeros((), dtype=torch.float64, device="cpu")
@@ -163,10 +163,10 @@ class Tally:
                 self._sums[name] += float(gaps.sum())
                 self._counts[name] += gaps.numel()
                 if largest > self._worst[0]:
-                    self._worst = largest, request
+                    self._worst = largest, request.cloned()
 
     def fields(self) -> dict[str, Any]:
-        """Those of a `Report`."""
+        """Keyword arguments for a `Report`."""
         outputs = {
             name: Difference(largest, self._sums[name] / self._counts[name])
             for name, largest in self._largest.items()

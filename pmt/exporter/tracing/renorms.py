@@ -19,7 +19,7 @@ Norm = tuple[float, float] | None
 
 
 class Renorms:
-    """How a trace reads each table."""
+    """Collects the `max_norm` of every read of each table, and refuses a mix."""
 
     def __init__(self, members: Sequence[Member]) -> None:
         self._weights = {member.name: member.weight for member in members}

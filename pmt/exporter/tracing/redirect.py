@@ -12,14 +12,16 @@ from torch.overrides import TorchFunctionMode
 
 from pmt.checkpoint.live import identity
 from pmt.errors import Error
-from pmt.exporter.renorms import Norm, Renorms
+from pmt.exporter.lowering.bags import Pooling, bounds_of
+from pmt.exporter.targets import Target
+from pmt.exporter.tracing.program import Read, look_up
+from pmt.exporter.tracing.renorms import Norm, Renorms
 from pmt.internals import assert_size, pytree, root_of, version_of
 from pmt.nn.collection import pool_features
-from pmt.serving.bags import Bags, bounds_of
 from pmt.serving.banks import Bank, Member
-from pmt.serving.lookups import Lookup, look_up
+from pmt.serving.lookups import NO_IDS
 from pmt.serving.signature import NO_PACKING
-from pmt.serving.targets import Target
+from pmt.store.lookup import Lookup, Mode
 from pmt.tensor import ManagedTensor
 
 # The most values of a lazy or quantised table that a program may compute at every call.
@@ -53,27 +55,32 @@ class Redirect(TorchFunctionMode):
 
     def __init__(self, tables: Tensor, banks: Sequence[Bank], target: Target) -> None:
         super().__init__()
-        self.target, self.lookups = target, list[Lookup]()
+        self.target, self.reads = target, list[Read]()
         self._tables, self._quantized = tables, any(bank.quantizer for bank in banks)
         self._members = {identity(each.weight): each for bank in banks for each in bank.members}
         self.renorms = Renorms(list(self._members.values()))
-        self._lent: list[tuple[Tensor, int, Member]] = []  # each with the version that it must keep
+        self._read_only: list[tuple[Tensor, int, Member]] = []  # each with its version counter
 
     def __torch_function__(
         self, func: Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = kwargs or {}, _name_of(func)
+        if any(isinstance(each, torch.Generator) for each in (*args, *kwargs.values())):
+            raise Error(
+                f"the model passes a torch.Generator to {name}, which an export cannot hold; "
+                "leave the generator out in eval mode"
+            )
         handler = _HANDLERS.get(func) or _HANDLERS.get(name)
         if handler and (result := handler(self, func, *args, **kwargs)) is not NotImplemented:
             return result
         args, kwargs = pytree.tree_map_only(Tensor, lambda t: self.whole(t, name), (args, kwargs))
         result = func(*args, **kwargs)
-        # The `_foreach` ops count no versions while they are traced.
+        # The `_foreach` ops do not bump version counters while they are traced.
         listed = (
             args[0] if name.endswith("_") and args and isinstance(args[0], list | tuple) else ()
         )
         written = {id(root_of(each)) for each in listed if isinstance(each, Tensor)}
-        for rows, version, member in self._lent:
+        for rows, version, member in self._read_only:
             if version_of(rows) != version or (written and id(root_of(rows)) in written):
                 raise _written(member, f"calls {name}")
         return result
@@ -88,29 +95,22 @@ class Redirect(TorchFunctionMode):
         return member
 
     def record(
-        self,
-        lookup: Lookup,
-        shape: Sequence[int],
-        dtype: torch.dtype,
-        ids: Tensor | None = None,
-        offsets: Tensor | None = None,
-        weights: Tensor | None = None,
-        norm: Norm = None,
+        self, read: Read, shape: Sequence[int], dtype: torch.dtype, norm: Norm = None
     ) -> Tensor:
-        """Enter a lookup in the trace, and give its result."""
-        for each in ids, offsets:
-            if each is not None and not _is_ids(each):
-                raise TypeError(f"ids and offsets must be int32 or int64, not {each.dtype}")
-        if weights is not None and (lookup.mode != "sum" or weights.shape != ids.shape):  # type: ignore[union-attr]
-            raise ValueError("per_sample_weights need mode='sum', and the shape of the ids")
-        self.lookups.append(lookup)
-        self.renorms.note(lookup.tables, norm)
-        rows = look_up(self._tables, len(self.lookups) - 1, ids, offsets, weights, shape, dtype)
+        """Enter a lookup, or the read of a whole table, in the trace. Gives its result."""
+        tensors: tuple[Tensor | None, ...] = None, None, None
+        if not isinstance(read, str):
+            _check(read)
+            tensors = read.ids, read.offsets, read.weights
+            read = read._replace(ids=NO_IDS, offsets=None, weights=None)
+        self.reads.append(read)
+        self.renorms.note([read] if isinstance(read, str) else read.tables, norm)
+        rows = look_up(self._tables, len(self.reads) - 1, *tensors, shape, dtype)
         return _renormed(rows, *norm) if norm else rows
 
     def rows(self, member: Member, ids: Tensor, norm: Norm = None) -> Tensor:
         _, dim, dtype, *_ = member.spec
-        return self.record(Lookup("rows", [member.name]), (*ids.shape, dim), dtype, ids, norm=norm)
+        return self.record(Lookup([member.name], ids), (*ids.shape, dim), dtype, norm)
 
     def whole(self, tensor: Tensor, name: str) -> Tensor:
         """A table as a matrix, for ops other than lookups. Other tensors stay as they are."""
@@ -123,11 +123,11 @@ class Redirect(TorchFunctionMode):
                 f"{'lazy' if member.init else 'quantised'} table of this size can only be "
                 "looked up by id in an export"
             )
-        return self.lend(self.record(Lookup("whole", [member.name]), (rows, dim), dtype), member)
+        return self.forbid_writes(self.record(member.name, (rows, dim), dtype), member)
 
-    def lend(self, rows: Tensor, member: Member) -> Tensor:
-        """Note that in the live model, a write to these rows would change the table."""
-        self._lent.append((rows, version_of(rows), member))
+    def forbid_writes(self, rows: Tensor, member: Member) -> Tensor:
+        """For rows that are a view in the live model, where a write would change the table."""
+        self._read_only.append((rows, version_of(rows), member))
         return rows
 
 
@@ -148,7 +148,7 @@ def _packing(*args: Any, **kwargs: Any) -> None:
 
 
 @_handles("_set_grad_enabled")
-def _no_gradient_is_served(*args: Any) -> None:
+def _ignore_grad_mode(*args: Any) -> None:
     return None
 
 
@@ -216,7 +216,7 @@ def _embedding_bag(
     offsets: Tensor | None,
     max_norm: float | None,
     norm_type: float,
-    mode: str,
+    mode: Mode,
     per_sample_weights: Tensor | None,
     include_last_offset: bool,
     padding_idx: int | None,
@@ -234,12 +234,12 @@ def _embedding_bag(
         raise ValueError(f"mode must be 'sum', 'mean' or 'max', not {mode!r}")
     rows, dim, dtype, *_ = member.spec
     padding = None if padding_idx is None else range(rows)[padding_idx]
-    lookup = Lookup("bags", [member.name], mode, padding, include_last_offset)
-    arguments = ids, offsets, per_sample_weights
+    lookup = Lookup([member.name], ids, offsets, per_sample_weights, mode, padding_idx=padding)
+    lookup = lookup._replace(include_last_offset=include_last_offset, allow_trailing_ids=True)
     if max_norm is None:
-        return redirect.record(lookup, (bags, dim), dtype, *arguments)
+        return redirect.record(lookup, (bags, dim), dtype)
     gathered = redirect.rows(member, ids.flatten(), (max_norm, norm_type))
-    return Bags.of(lookup, *arguments, redirect.target).reduce(gathered, redirect.target)
+    return Pooling.of(lookup, redirect.target).reduce(gathered, redirect.target)
 
 
 @_handles(pool_features)
@@ -250,7 +250,7 @@ def _collection(
     ids: Tensor,
     offsets: Tensor,
     weights: Tensor | None,
-    mode: str,
+    mode: Mode,
 ) -> Tensor:
     if ids.dim() != 1 or offsets.dim() != 1:
         raise ValueError("a collection takes 1-D ids and offsets")
@@ -265,8 +265,7 @@ def _collection(
     batch = (offsets.shape[0] - 1) // len(tables)
     assert_size(offsets.shape[0] == len(tables) * batch + 1)
     shape = batch, sum(table.shape[1] for table in tables)
-    lookup = Lookup("features", names, mode, include_last_offset=True)
-    return redirect.record(lookup, shape, tables[0].dtype, ids, offsets, weights)
+    return redirect.record(Lookup(names, ids, offsets, weights, mode), shape, tables[0].dtype)
 
 
 @_handles(Tensor.index_select, torch.index_select)
@@ -280,7 +279,7 @@ def _index_select(redirect: Redirect, func: Function, /, *args: Any, **kwargs: A
 
 @_handles("__getitem__")
 def _index(redirect: Redirect, func: Function, table: Tensor, index: Any) -> Any:
-    """Takes the indices that only pick whole rows."""
+    """Handles the indices that pick whole rows."""
     key, *rest = index if isinstance(index, tuple) and index else [index]
     member = redirect.find(table)
     if not member or not all(isinstance(item, slice) and item == slice(None) for item in rest):
@@ -289,13 +288,24 @@ def _index(redirect: Redirect, func: Function, table: Tensor, index: Any) -> Any
         return redirect.rows(member, torch.where(key < 0, key.long() + len(table), key))
     parts = (key.start, key.stop, key.step) if isinstance(key, slice) else ()
     if type(key) is int:
-        return redirect.lend(redirect.rows(member, torch.full((), range(len(table))[key])), member)
+        return redirect.forbid_writes(
+            redirect.rows(member, torch.full((), range(len(table))[key])), member
+        )
     if parts and all(part is None or type(part) is int for part in parts):
         rows = range(*key.indices(len(table)))
         if len(rows) <= _MAX_GATHERED and rows.step > 0:
             ids = torch.arange(len(rows)) * rows.step + rows.start
-            return redirect.lend(redirect.rows(member, ids), member)
+            return redirect.forbid_writes(redirect.rows(member, ids), member)
     return NotImplemented
+
+
+def _check(lookup: Lookup[str]) -> None:
+    for each in lookup.ids, lookup.offsets:
+        if each is not None and not _is_ids(each):
+            raise TypeError(f"ids and offsets must be int32 or int64, not {each.dtype}")
+    weights = lookup.weights
+    if weights is not None and (lookup.mode != "sum" or weights.shape != lookup.ids.shape):
+        raise ValueError("per_sample_weights need mode='sum', and the shape of the ids")
 
 
 def _written(member: Member, action: str) -> Error:

@@ -14,18 +14,19 @@ from torch import Tensor, nn
 
 from pmt.checkpoint.live import unwrap
 from pmt.errors import CheckpointError, Error, ShardError
-from pmt.exporter.comparison import Result, Tally, flatten, past_limit, past_rounding
-from pmt.exporter.derived import derive
-from pmt.exporter.live import Live, running, same_random_numbers
-from pmt.exporter.preview import Preview
+from pmt.exporter.arguments import cloned, replace_leaves
+from pmt.exporter.checking.comparison import Result, Tally, flatten, past_limit, past_rounding
+from pmt.exporter.checking.derived import derive
+from pmt.exporter.checking.live import Live, same_random_numbers
+from pmt.exporter.checking.preview import Preview
 from pmt.exporter.report import Report, Request
+from pmt.exporter.targets import TARGETS
 from pmt.files import PathLike, location_of
 from pmt.serving import signature
 from pmt.serving.banks import Bank, Member, find_banks
 from pmt.serving.exported import load_exported
 from pmt.serving.folder import FORMAT, read_manifest
 from pmt.serving.quantize import QUANTIZERS
-from pmt.serving.targets import TARGETS
 
 
 def check_export(
@@ -34,21 +35,27 @@ def check_export(
     requests: Iterable[Sequence[Any] | Mapping[str, Any]],
     atol: float | None = None,
 ) -> Report:
-    """Compare the results of an export with those of the live model, which is left as it was.
+    """Compare the results of an export with those of the live model, which is never changed.
 
     Args:
-        model: The model, with its rows in any storage. It runs in eval mode.
+        model: The model, with its rows in any storage. A copy of it runs, in eval mode.
         path: The folder or URL of an export, which may be a delta.
         requests: Each is a tuple of arguments, or a dict of keyword arguments.
         atol: The largest difference to allow. By default that is what rounding explains, and there
             is no limit for a quantised export, whose report shows what quantising costs.
+
+    Returns:
+        A `Report` of the export's size and the differences, which prints as a table.
 
     Raises:
         pmt.Error: A result differs by more than that, or a request is not answered.
         pmt.CheckpointError: The export is missing or damaged.
 
     Example:
-        >>> print(pmt.check_export(model, "export", [(ids, offsets) for ids, offsets, _ in loader]))
+        >>> model = pmt.Embedding(100, 8)
+        >>> _ = pmt.export(model, (torch.tensor([3, 1, 4]),), "export")
+        >>> pmt.check_export(model, "export", [(torch.arange(100),)]).max_difference
+        0.0
     """
     if atol is not None and not atol >= 0:
         raise ValueError(f"atol must not be negative, but is {atol}")
@@ -57,15 +64,15 @@ def check_export(
     # Quantising may cost any amount, but it does not turn a number into NaN.
     limit = sys.float_info.max if atol is None and manifest["quantize"] else atol
     live, approximates = Live(model, find_banks(model, None)), not TARGETS[manifest["target"]].eager
-    for request in as_requests(requests):
-        with running(model):
+    for request in _numbered(requests):
+        with torch.inference_mode(False), torch.no_grad():
+            _, args, kwargs = request.cloned()
             if not tally.requests:
-                live.find_renormed(request)
                 exact = live.variant()
             with _answering("the model", request):
                 expected = live.run(request, exact)
             with _answering("the export", request), same_random_numbers():
-                actual = flatten(served(*_copied(request.args), **_copied(request.kwargs)))
+                actual = flatten(served(*args, **kwargs))
             if limit is None:
                 noisy = live.noisy_runs(request, exact)
                 problem = past_rounding(expected, actual, noisy, approximates)
@@ -83,14 +90,17 @@ def check_export(
 
 
 def as_requests(requests: Iterable[Any]) -> Iterator[Request]:
-    """With copies of the tensors, since a loader may fill the same ones again."""
+    return map(Request.cloned, _numbered(requests))
+
+
+def _numbered(requests: Iterable[Any]) -> Iterator[Request]:
     if not isinstance(requests, Iterable):
         raise TypeError(f"requests are a list of tuples of arguments, not {requests!r}")
     for number, each in enumerate(requests):
         if isinstance(each, Mapping):
-            yield Request(f"request {number}", (), _copied(dict(each)))
+            yield Request(f"request {number}", (), dict(each))
         elif isinstance(each, list | tuple):
-            yield Request(f"request {number}", _copied(tuple(each)), {})
+            yield Request(f"request {number}", tuple(each), {})
         else:
             raise TypeError(
                 f"request {number} is a {type(each).__name__}, but a request is a tuple of "
@@ -117,7 +127,7 @@ def check_draft(
     requests: Sequence[Request],
 ) -> dict[str, Any]:
     """Raise if an export differs from the model. Otherwise give the fields of its `Report`."""
-    with running(model):
+    with torch.inference_mode(False), torch.no_grad():
         return _DraftCheck(Live(model, banks), preview).run(example, requests)
 
 
@@ -126,12 +136,12 @@ def try_out(preview: Preview, example: Request) -> None:
     with _answering(_name_of_target(preview), example), same_random_numbers():
         inputs = preview.inputs.bind(example.args, example.kwargs)
         if preview.has_kernels:
-            preview.run_program(_copied(inputs))
-        preview.open_target()(_copied(inputs))
+            preview.run_program(cloned(inputs))
+        preview.open_target()(cloned(inputs))
 
 
 def _name_of_target(preview: Preview) -> str:
-    return f"the {preview.target.file} of target={preview.manifest['target']!r}"
+    return f"the {preview.runtime.file} of target={preview.manifest['target']!r}"
 
 
 class _DraftCheck:
@@ -144,7 +154,6 @@ class _DraftCheck:
 
     def run(self, example: Request, requests: Sequence[Request]) -> dict[str, Any]:
         live, preview = self._live, self._preview
-        live.find_renormed(example)
         # Without the kernels, overlays do that checking.
         self._exact = live.variant(None if preview.has_kernels else lambda _, ids, rows: rows)
         quantized = preview.manifest["quantize"] is not None
@@ -173,9 +182,9 @@ class _DraftCheck:
     def _begin(self, request: Request, is_derived: bool) -> None:
         live, preview, actual = self._live, self._preview, None
         with _answering("the export", request), same_random_numbers():
-            inputs = _copied(preview.inputs.bind(request.args, request.kwargs))
+            inputs = cloned(preview.inputs.bind(request.args, request.kwargs))
             if preview.has_kernels:
-                actual = self._result(preview.run_program(_copied(inputs)))
+                actual = self._result(preview.run_program(cloned(inputs)))
         with _answering("the model", request):
             expected = reference = live.run(request, self._exact)
             if self._stored is not self._exact:
@@ -191,7 +200,7 @@ class _DraftCheck:
         for trial in self._trials:
             with contextlib.suppress(*[UnansweredRequest] * trial.is_derived):
                 with _answering(name, trial.request), same_random_numbers():
-                    actual = self._result(run(_copied(trial.inputs)))
+                    actual = self._result(run(cloned(trial.inputs)))
                 self._compare(trial, name, actual)
 
     def _result(self, outputs: Any) -> Result:
@@ -218,8 +227,8 @@ class _DraftCheck:
         names = [entry["name"] for entry in self._fields["inputs"]]
         new = dict(zip(names, inputs, strict=True))
         positional = signature.by_name(self._fields["positional"], example.args)
-        named = signature.replace_leaves(
-            positional | example.kwargs, lambda place, leaf: new.get(signature.name_of(place), leaf)
+        named = replace_leaves(
+            positional | example.kwargs, lambda path, leaf: new.get(signature.name_of(path), leaf)
         )
         return Request(f"the example with {label}", tuple(map(named.pop, positional)), named)
 
@@ -242,8 +251,3 @@ def _answering(who: str, request: Request) -> Iterator[None]:
 
 def _differs(headline: str, request: Request, problem: str) -> Error:
     return Error(f"{headline}, for {request}\n{textwrap.indent(problem, '  ')}")
-
-
-def _copied(values: Any) -> Any:
-    """A program may write to its inputs."""
-    return signature.replace_leaves(values, lambda _, x: x.clone() if torch.is_tensor(x) else x)

@@ -18,23 +18,25 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from pmt.exporter.tracing import Traced
+from pmt.exporter.targets import TARGETS
+from pmt.exporter.tracing.trace import Traced
 from pmt.files import Directory, Location, tree
 from pmt.files.parallel import in_parallel
 from pmt.serving.banks import LAST_KEY, Array
 from pmt.serving.compiled import CompiledTables, obstacle
 from pmt.serving.files import map_array
 from pmt.serving.inputs import Inputs
-from pmt.serving.lookups import Arguments, Lookup
+from pmt.serving.lookups import Finished
+from pmt.serving.runtimes import RUNTIMES, Run
 from pmt.serving.stored import Keys, StoredBank
-from pmt.serving.targets import TARGETS, Run
+from pmt.store.lookup import Lookup
 
 _PAGE = 64 << 10  # bytes, the least that is worth a request to a bucket
 _PAGES_PER_REQUEST = 64
 _REQUESTS_AT_ONCE = 32
 
 
-class Layer:
+class _Arrays:
     """The arrays of one export. Those in a bucket are copied to sparse files as they are needed."""
 
     def __init__(self, data: Location, manifest: Mapping[str, Any], scratch: Path) -> None:
@@ -100,65 +102,66 @@ class Layer:
 
 
 class Preview:
-    """Runs the programs of a draft, and is the `Tables` of the one that `load_exported` serves."""
+    """Runs the programs of an uncommitted export. It is also the `Tables` of its `Program`."""
 
     def __init__(
         self,
         chain: Sequence[tuple[Location, Mapping[str, Any]]],
         traced: Traced,
-        stock: ExportedProgram | None,
+        lowered: ExportedProgram | None,
         stack: contextlib.ExitStack,
     ) -> None:
         """`chain` has the files and the manifest of each base, and then those of the draft.
 
-        `stock` is the program that the draft's target was made from. A delta has none.
+        `lowered` is the program that the draft's target was made from. A delta has none.
         """
-        self.manifest, self._program, self._stock = chain[-1][1], traced.program, stock
+        self.manifest, self._program, self._lowered = chain[-1][1], traced.program, lowered
         self._weights = [each.clone() for each in traced.weights.values()]  # a program may write
         self.inputs = Inputs(self.manifest["signature"])
         self.counts = traced.counts
         self.target = TARGETS[self.manifest["target"]]
+        self.runtime = RUNTIMES[self.manifest["target"]]
         self.has_kernels = obstacle(self.manifest) is None
         self.given: Sequence[Tensor] = []  # the inputs of the latest request
-        self.seen: list[tuple[Lookup, Arguments]] = []  # its lookups
+        self.seen: list[Lookup[str]] = []  # its lookups
         self._tables = self.manifest["tables"]
         self._wholes: dict[str, Tensor] = {}
         scratch = functools.partial(tempfile.TemporaryDirectory, prefix="pmt-")
-        self._layers = [Layer(*link, Path(stack.enter_context(scratch()))) for link in chain]
+        self._layers = [_Arrays(*link, Path(stack.enter_context(scratch()))) for link in chain]
 
     def run_program(self, inputs: Sequence[Tensor]) -> Any:
         """Run the program as `load_exported` would, with pmt's kernels."""
         self.given, self.seen = inputs, []
-        return self._program.run(self, *self._weights, *inputs)
+        return self._program.bind(self, self._weights)(*inputs)
 
     def open_target(self) -> Run:
-        """The program of stock ops. It has the rows that `run_program` has named so far."""
+        """The target's program. It has the rows that `run_program` has named so far."""
         [layer] = self._layers
         for file in () if self.has_kernels else layer.arrays:
             layer.fetch(file)
         arrays = list(map(layer.mapped, layer.arrays))
-        if self._stock and self.target.eager:  # reading its file would take as long as tracing it
-            module = self._stock.module()
+        if self._lowered and self.target.eager:  # reading its file would take as long as tracing it
+            module = self._lowered.module()
             for name, weight in list(module.named_buffers()):  # which are the model's own
                 setattr(module, name, weight.clone())
             return lambda inputs: module(*inputs, *arrays)
-        layer.fetch(self.target.file)
-        return self.target.open(layer.folder / self.target.file, arrays)
+        layer.fetch(self.runtime.file)
+        return self.runtime.open(layer.folder / self.runtime.file, arrays)
 
-    def look_up(self, group: int, arguments: Sequence[Arguments]) -> list[Tensor]:
-        lookups, by_bank = self._program.groups[group], defaultdict(list)
-        for lookup, own in zip(lookups, arguments, strict=True):
-            self.seen.append((lookup, own))
-            ids, features = ids_by_feature(lookup, own)
+    def start(self, group: int, lookups: Sequence[Lookup[str]]) -> Finished:
+        self.seen += lookups
+        by_bank = defaultdict(list)
+        for lookup in lookups:
+            ids, features = ids_by_feature(lookup)
             entries = [self._tables[name] for name in lookup.tables]
             firsts, rows = np.array([(each["first_key"], each["rows"]) for each in entries]).T
             banks = np.array([each["files"][0] for each in entries])
-            valid = (ids >= 0) & (ids < rows[features])  # the kernels name any other
+            valid = (ids >= 0) & (ids < rows[features])  # the kernels raise for the others
             for bank in set(banks.tolist()):
                 by_bank[bank].append((ids + firsts[features])[valid & (banks == bank)[features]])
         names = {name for lookup in lookups for name in lookup.tables}
         sample = {bank: self._sample(bank, np.concatenate(own)) for bank, own in by_bank.items()}
-        return CompiledTables(self._only(names), sample, [lookups]).look_up(0, arguments)
+        return CompiledTables(self._only(names), sample, [lookups]).start(0, lookups)
 
     def whole(self, table: str) -> Tensor:
         if table not in self._wholes:
@@ -182,7 +185,7 @@ class Preview:
         return torch.from_numpy(owners >= 0)
 
     def stored_ids(self, count: int) -> dict[str, np.ndarray]:
-        """For each table that has rows in the draft, so many ids from its first to its last."""
+        """For each table that has rows in the draft, `count` of their ids, evenly spaced."""
         found, starts = {}, defaultdict[str, int](int)
         for name, entry in self._tables.items():
             bank, stored = entry["files"][0], entry["stored_rows"]
@@ -218,12 +221,12 @@ class Preview:
         return StoredBank.of(rows, torch.from_numpy(np.append(keys, LAST_KEY)))
 
 
-def ids_by_feature(lookup: Lookup, arguments: Arguments) -> tuple[np.ndarray, np.ndarray]:
+def ids_by_feature(lookup: Lookup[str]) -> tuple[np.ndarray, np.ndarray]:
     """A lookup's ids, and for each the position of its table in `lookup.tables`."""
-    ids, count = arguments[0].flatten().long().numpy(), len(lookup.tables)
+    ids, count = lookup.ids.flatten().long().numpy(), len(lookup.tables)
     positions = np.arange(len(ids))
-    if lookup.kind != "features":
+    if lookup.offsets is None:
         return ids, positions // max(1, len(ids) // count)
-    offsets = arguments[1].numpy()
+    offsets = lookup.offsets.numpy()
     starts = offsets[np.arange(1, count) * ((len(offsets) - 1) // count)]
     return ids, np.searchsorted(starts, positions, "right")

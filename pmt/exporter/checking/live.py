@@ -1,0 +1,139 @@
+"""Running copies of a live model for a check, in eval mode and on the CPU."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from pmt.checkpoint.live import identity
+from pmt.exporter.arguments import replace_leaves
+from pmt.exporter.checking.comparison import Result, flatten, is_inexact
+from pmt.exporter.checking.overlay import Change, Overlay
+from pmt.exporter.replica import Replica
+from pmt.exporter.report import Request
+from pmt.serving.banks import Bank, Member
+from pmt.tensor import wrap
+
+_NOISY_RUNS = 3
+
+
+class Variant(NamedTuple):
+    """A copy of the model, which keeps its state from one request to the next."""
+
+    replica: Replica
+    change: Change | None  # of the rows that it reads
+
+
+@contextlib.contextmanager
+def same_random_numbers() -> Iterator[Callable[[], bool]]:
+    """Restore torch's generator afterwards. Yields a test of whether it has been used."""
+    start = torch.get_rng_state()
+
+    def has_drawn() -> bool:
+        return not torch.equal(torch.get_rng_state(), start)
+
+    try:
+        yield has_drawn
+    finally:
+        if has_drawn():
+            torch.set_rng_state(start)
+
+
+class Live:
+    """Runs the model's own code, on copies of its modules and dense tensors.
+
+    Its tables are the real ones, unless their rows are to read differently, are on a GPU, or would
+    be written by `max_norm`. Then an `Overlay` stands in.
+    """
+
+    def __init__(self, model: nn.Module, banks: Sequence[Bank]) -> None:
+        self._model = model
+        self._members = {identity(each.weight): each for bank in banks for each in bank.members}
+
+    def variant(
+        self, change: Change | None = None, dense: Callable[[Tensor], Tensor] = Tensor.clone
+    ) -> Variant:
+        def own(tensor: Tensor) -> Tensor:
+            if (member := self._members.get(identity(tensor))) is None:
+                return tensor if tensor.is_meta else dense(tensor.detach().cpu())
+            if not tensor.is_floating_point():
+                return tensor.cpu()
+            if change or not tensor.is_cpu:
+                return wrap(Overlay(member, change))
+            return tensor
+
+        return Variant(Replica(self._model, own), change)
+
+    def run(
+        self, request: Request, variant: Variant, dense: Callable[[Tensor], Tensor] = Tensor.clone
+    ) -> Result:
+        args, kwargs = replace_leaves(
+            (request.args, request.kwargs),
+            lambda _, leaf: dense(leaf.detach().cpu()) if isinstance(leaf, Tensor) else leaf,
+        )
+        with same_random_numbers() as has_drawn:
+            with _KeepRows(self._members):
+                output = variant.replica.model(*args, **kwargs)
+            return flatten(output, has_drawn())
+
+    def noisy_runs(self, request: Request, variant: Variant) -> Iterator[Result]:
+        """The result once more, and then with every weight and input off by its rounding error."""
+        generator = torch.Generator().manual_seed(0)
+
+        def noise(values: Tensor, dtype: torch.dtype) -> Tensor:
+            size = torch.finfo(dtype).eps * (1 if dtype.itemsize <= 2 else 8)
+            return torch.randn(values.shape, generator=generator, device="cpu").double() * size
+
+        def noisy(values: Tensor) -> Tensor:
+            if not values.is_floating_point() or values.layout != torch.strided:
+                return values.clone()
+            moved = (values * (1 + noise(values, values.dtype))).to(values.dtype)
+            return torch.where(values == values.round(), values, moved)  # those may be ids
+
+        def noisy_rows(member: Member, ids: Tensor, rows: Tensor, least: float = 0) -> Tensor:
+            rows = variant.change(member, ids, rows) if variant.change else rows
+            # Initial values and quantised rows are computed in float32, whatever the table's dtype.
+            narrow = rows.dtype is torch.float64 and (member.init or variant.change)
+            dtype = torch.float32 if narrow else rows.dtype
+            errors = noise(rows, dtype)
+            if rows.itemsize > 2:  # in a sum of equal rows, the errors add up and do not cancel
+                _, which, counts = ids.unique(return_inverse=True, return_counts=True)
+                errors += (noise(rows[: len(counts)], dtype) * counts[:, None] / 32)[which]
+            return (rows + errors * rows.abs().amax(1, keepdim=True).clamp(least)).to(rows.dtype)
+
+        with contextlib.suppress(Exception):  # the model may refuse such values
+            yield self.run(request, self.variant(variant.change))
+            for _ in range(_NOISY_RUNS):
+                yield self.run(request, self.variant(noisy_rows, noisy), noisy)
+            # Rows of zeros give exact ties, which each runtime ranks in its own way. But a model
+            # may also mask by them, so noise in them says nothing about its floats.
+            tied = self.run(request, self.variant(partial(noisy_rows, least=1), noisy), noisy)
+            ranks = {name: x for name, x in tied.tensors.items() if not is_inexact(x)}
+            yield tied._replace(tensors=ranks)
+
+
+class _KeepRows(TorchFunctionMode):
+    """Gives an `Overlay` to a lookup with `max_norm`, which would rewrite the table's rows.
+
+    Like any mode, it also turns off torch's fused attention, and for this thread alone. That gives
+    padded positions other values than training and an export do.
+    """
+
+    def __init__(self, members: Mapping[int, Member]) -> None:
+        super().__init__()
+        self._members = members
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if kwargs.get("max_norm") is not None:
+            members = (self._members.get(identity(each)) for each in args)
+            args = [wrap(Overlay(m, None)) if m else x for m, x in zip(members, args, strict=True)]
+        return func(*args, **kwargs)

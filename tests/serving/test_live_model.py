@@ -1,0 +1,217 @@
+"""An export and its check work on a copy, so the live model is never seen to change."""
+
+import dataclasses
+import functools
+import gc
+import queue
+import threading
+import types
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import parametrizations
+
+import pmt
+from tests.serving.models import assert_serves
+
+IDS = torch.tensor([[1, 2, 3], [4, 5, 6]])
+MODEL = None  # as a script has it
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.dropout = pmt.Embedding(9, 4), nn.Dropout()
+        self.top, self.then, self.seen = nn.Linear(4, 4), nn.Identity(), []
+
+    def forward(self, ids):
+        return self.then(self.top(self.table(ids)))
+
+    def drop(self, rows):
+        return self.dropout(rows)
+
+    def use(self, function):
+        vars(self)["then"] = function
+        return self
+
+
+def state_of(model):
+    """Which object is at each attribute, parameter, buffer and hook of each module."""
+    found = [torch.backends.mha.get_fastpath_enabled()]
+    for module in model.modules():
+        for name, value in vars(module).items():
+            items = value.values() if isinstance(value, dict) else value
+            found.append(
+                (name, list(map(id, items)) if isinstance(value, dict | list) else id(value))
+            )
+    return found
+
+
+def test_another_thread_sees_and_trains_the_model_as_it_is(tmp_path):
+    """The export waits inside each of its calls of the model, until the other thread has looked."""
+    model, main, looks = Model(), threading.get_ident(), []
+    asked, answered = queue.SimpleQueue(), queue.SimpleQueue()
+
+    def wait_for_a_look(module, args):
+        if threading.get_ident() == main:
+            asked.put(True)
+            looks.append(answered.get(timeout=60))
+
+    def look():
+        while asked.get():
+            (result := model(IDS)).sum().backward()
+            answered.put(state_of(model) == before and torch.equal(result, expected))
+
+    expected = model.use(lambda rows: rows * (2 if model.training else 1))(IDS).detach()
+    hook = model.top.register_forward_pre_hook(wait_for_a_look)
+    before = state_of(model)
+    with hook, ThreadPoolExecutor(1) as other:
+        other.submit(look)
+        try:
+            pmt.export(model, (IDS,), tmp_path, quantize="int8")
+            pmt.check_export(model, tmp_path, [(IDS,)])
+        finally:
+            asked.put(False)
+    assert len(looks) > 5 and all(looks)
+    assert_serves(pmt.load_exported(tmp_path), model, IDS, atol=0.1)
+
+
+def test_a_thread_may_serve_the_model_all_through_an_export(tmp_path):
+    model, done = Model(), threading.Event()
+    model.then = nn.BatchNorm1d(3).eval()
+    before, expected = state_of(model), model(IDS).detach()
+
+    def serve():
+        while not done.wait(0.002):
+            assert state_of(model) == before and torch.equal(model(IDS), expected)
+
+    with ThreadPoolExecutor(1) as other:
+        server = other.submit(serve)
+        try:
+            assert pmt.export(model, (IDS,), tmp_path).requests
+            assert pmt.check_export(model, tmp_path, [(IDS,)]).requests
+        finally:
+            done.set()
+        server.result()
+
+
+class Helper:
+    def __init__(self, model):
+        self.lock, self.parts, self.closed = threading.Lock(), (model,), []
+
+    def __call__(self, rows):
+        return self.parts[0].drop(rows)
+
+    def __del__(self):
+        self.closed.append(True)
+
+
+@dataclasses.dataclass(slots=True, frozen=True)
+class Slotted:
+    model: nn.Module
+
+
+def by_global(rows):
+    return F.dropout(rows, training=MODEL.training)
+
+
+def test_whatever_refers_to_the_model_finds_the_copy(tmp_path, monkeypatch):
+    model = Model()
+    monkeypatch.setitem(globals(), "MODEL", model)
+    reference, proxy, seen, helper = (
+        weakref.ref(model),
+        weakref.proxy(model),
+        model.seen,
+        Helper(model),
+    )
+    holder, modes = types.SimpleNamespace(model=model), {model.dropout: 1}
+    slotted, append = Slotted(model), model.seen.append
+    model.steps = [
+        model.drop,
+        functools.partial(Model.drop, model),
+        functools.partial(lambda rows, owner: owner.drop(rows), owner=model),
+        lambda rows: F.dropout(rows, training=model.training),
+        lambda rows, dropout=model.dropout: dropout(rows),
+        lambda rows: reference().drop(rows),
+        lambda rows: proxy.drop(rows),
+        lambda rows: holder.model.drop(rows),
+        lambda rows: seen.append(rows) or model.seen[-1] * modes[model.dropout],
+        lambda rows: by_global(rows),
+        torch.no_grad()(model.drop),
+        lambda rows: slotted.model.drop(rows),
+        lambda rows: append(rows * 2) or model.seen[-1],
+        helper,
+    ]
+    model.use(lambda rows: functools.reduce(lambda x, step: step(x), model.steps, rows))
+    model.top.register_forward_hook(lambda module, args, rows: model.drop(rows))
+    before = state_of(model)
+    report = pmt.export(model, (IDS,), tmp_path)
+    gc.collect()
+    assert report.requests and not report.random
+    assert state_of(model) == before and not helper.closed
+    assert_serves(pmt.load_exported(tmp_path), model, IDS)
+
+
+class ReadsAGlobal(Model):
+    def forward(self, ids):
+        return self.finish(self.table(ids))
+
+    def finish(self, rows):
+        return by_global(rows)
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_code_that_cannot_be_copied_needs_the_model_in_eval_mode(cached, tmp_path, monkeypatch):
+    model = Model() if cached else ReadsAGlobal()
+    monkeypatch.setitem(globals(), "MODEL", model)
+    if cached:
+        model.use(functools.lru_cache(0)(model.drop))
+    with pytest.raises(pmt.Error, match=r"refers to the model itself.*model\.eval\(\)"):
+        pmt.export(model, (IDS,), tmp_path, check=False)
+    pmt.export(model.eval(), (IDS,), tmp_path)
+    assert_serves(pmt.load_exported(tmp_path), model, IDS)
+
+
+@pytest.mark.filterwarnings("ignore")  # TorchScript is deprecated, and fixes sizes
+def test_tied_parametrized_compiled_and_scripted_modules(tmp_path):
+    def block():
+        return nn.Sequential(nn.Dropout(), nn.Linear(4, 4))
+
+    model, in_place = Model(), block()
+    in_place.compile(backend="eager")
+    normed = parametrizations.spectral_norm(nn.Linear(4, 4))
+    wrapped, scripted = torch.compile(block(), backend="eager"), torch.jit.script(block())
+    model.then = nn.Sequential(model.top, normed, wrapped, in_place, scripted)
+    before, values = state_of(model), [each.clone() for each in model.buffers()]
+    report = pmt.export(model, (IDS,), tmp_path)
+    assert report.requests and not report.random and state_of(model) == before
+    assert scripted.training and all(map(torch.equal, values, model.buffers()))
+    assert_serves(pmt.load_exported(tmp_path), model, IDS)
+
+
+def test_weights_that_eval_merges_are_merged_only_in_the_copy(tmp_path):
+    class Merging(nn.Linear):
+        def train(self, mode=True):
+            if mode != self.training:
+                self.weight.data += -1 if mode else 1
+            return super().train(mode)
+
+    model = Model()
+    model.top = Merging(4, 4)
+    before = model.top.weight.detach().clone()
+    pmt.export(model, (IDS,), tmp_path)
+    assert torch.equal(model.top.weight, before)
+    assert_serves(pmt.load_exported(tmp_path), model, IDS)
+
+
+def test_a_generator_may_be_an_attribute_but_not_an_argument(tmp_path):
+    model = Model()
+    model.generator = torch.Generator()
+    pmt.export(model, (IDS,), tmp_path)
+    model.use(lambda rows: rows + torch.rand(4, generator=model.generator))
+    with pytest.raises(pmt.Error, match=r"passes a torch\.Generator to rand"):
+        pmt.export(model, (IDS,), tmp_path)

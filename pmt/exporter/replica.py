@@ -44,6 +44,7 @@ class Replica:
         self._originals: list[Any] = []  # kept alive, so that no id is used again
         self._slots: list[tuple[Any, str, Any]] = []  # still to be set, once all copies exist
         modules, tensors, others = list(model.modules()), dict[int, Tensor](), []
+        _refuse_fsdp(modules)
         containers = [self._new_object(module) for module in modules if not _is_scripted(module)]
         for attributes in containers:
             bypass_wrappers(attributes)
@@ -185,6 +186,14 @@ class Replica:
                 "and would find it in training mode. Use `self` there, or call model.eval() first"
             )
         return value
+
+
+def _refuse_fsdp(modules: Iterable[nn.Module]) -> None:
+    """Its hooks gather and free memory that a copy would share with the live model."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    kinds = (fsdp.FSDPModule, fsdp.FullyShardedDataParallel) if fsdp else ()
+    if any(isinstance(module, kinds) for module in modules):
+        raise Error("FSDP has sharded the model's layers; export a model that has them whole")
 
 
 def _is_scripted(module: nn.Module) -> bool:

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import distributed, nn
 from torch.nn.utils import parametrizations
 
 import pmt
@@ -191,6 +191,23 @@ def test_tied_parametrized_compiled_and_scripted_modules(tmp_path):
     assert report.requests and not report.random and state_of(model) == before
     assert scripted.training and all(map(torch.equal, values, model.buffers()))
     assert_serves(pmt.load_exported(tmp_path), model, IDS)
+
+
+def test_ddp_inside_a_model_is_bypassed_and_fsdp_is_refused(tmp_path, monkeypatch):
+    from torch.distributed.fsdp import fully_shard
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        model = Model()
+        model.then = nn.parallel.DistributedDataParallel(nn.Sequential(model.dropout, model.top))
+        assert not pmt.export(model, (IDS,), tmp_path).random
+        assert_serves(pmt.load_exported(tmp_path), model, IDS)
+        model.then = fully_shard(nn.Linear(4, 4), mesh=distributed.init_device_mesh("cpu", (1,)))
+        with pytest.raises(pmt.Error, match="FSDP has sharded"):
+            pmt.export(model, (IDS,), tmp_path)
+    finally:
+        distributed.destroy_process_group()
 
 
 def test_weights_that_eval_merges_are_merged_only_in_the_copy(tmp_path):

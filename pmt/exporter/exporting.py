@@ -14,18 +14,19 @@ from torch import nn
 
 from pmt.checkpoint import live
 from pmt.errors import CheckpointError, Error
-from pmt.exporter.checking import as_requests, check_draft, try_out
+from pmt.exporter.checking.check import as_requests, check_draft, try_out
+from pmt.exporter.checking.preview import Preview
 from pmt.exporter.deltas import Base
-from pmt.exporter.preview import Preview
 from pmt.exporter.report import Report, Request
-from pmt.exporter.tracing import Traced, to_torch_ops, trace
+from pmt.exporter.targets import TARGETS, archived
+from pmt.exporter.tracing.trace import Traced, to_torch_ops, trace
 from pmt.files import PathLike, location_of, tree
 from pmt.serving.banks import Bank, find_banks
 from pmt.serving.compiled import obstacle
 from pmt.serving.files import PROGRAM, WEIGHTS
 from pmt.serving.folder import replaceable, replacing
 from pmt.serving.quantize import QUANTIZERS
-from pmt.serving.targets import TARGETS, archived
+from pmt.serving.runtimes import RUNTIMES
 from pmt.tensor import table_of
 
 
@@ -95,7 +96,7 @@ def export(
             if stock:
                 names = [entry["name"] for entry in traced.signature["inputs"]]
                 arrays = [array for bank in banks for array in bank.arrays()]
-                programs[runtime.file] = runtime.serialize(stock, names, arrays)
+                programs[RUNTIMES[target].file] = runtime.serialize(stock, names, arrays)
             digests = {name: draft.data.write(name, [x], len(x)) for name, x in programs.items()}
             for bank in banks:
                 digests |= bank.write(draft.data)

@@ -17,8 +17,8 @@ from pmt.files import Location, tree
 from pmt.files.manifest import reading
 from pmt.serving.banks import Array
 from pmt.serving.folder import FORMAT, files_of
+from pmt.serving.runtimes import RUNTIMES, Run
 from pmt.serving.stored import StoredBank
-from pmt.serving.targets import TARGETS, Run
 
 PROGRAM, WEIGHTS = "program.json", "weights.pt"
 
@@ -80,7 +80,7 @@ class Files:
             FORMAT.check_current(folder, manifest)
 
     def _open_stock(self, local: Path) -> Run:
-        target = TARGETS[self.manifest["target"]]
+        target = RUNTIMES[self.manifest["target"]]
         self._verify([target.file])
         arrays = [self.mapped[each["file"]] for each in self.manifest["arrays"]]
         return target.open(local / target.file, arrays)

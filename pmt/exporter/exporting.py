@@ -12,21 +12,23 @@ from typing import Any
 import torch
 from torch import nn
 
-from pmt.errors import Error
+from pmt.snapshot import unwrap
 from pmt.exporter.banks import Bank, find_banks
-from pmt.exporter.checking import as_requests, check_draft, try_out
+from pmt.errors import CheckpointError, Error
+from pmt.exporter.checking.check import as_requests, check_draft, try_out
+from pmt.exporter.checking.preview import Preview
 from pmt.exporter.deltas import BaseExport
-from pmt.exporter.preview import Preview
-from pmt.exporter.quantize import QUANTIZERS
 from pmt.exporter.report import Report, Request
-from pmt.exporter.tracing import Traced, to_torch_ops, trace
+from pmt.exporter.targets import TARGETS, archived
+from pmt.exporter.tracing.trace import Traced, to_torch_ops, trace
 from pmt.files import PathLike, location_of, tree
 from pmt.files.commit import drafting, replaceable
 from pmt.serving.compiled import obstacle
 from pmt.serving.files import PROGRAM, WEIGHTS
 from pmt.serving.folder import FORMAT
-from pmt.serving.targets import TARGETS, archived
-from pmt.snapshot import unwrap
+from pmt.exporter.quantize import QUANTIZERS
+from pmt.serving.runtimes import RUNTIMES
+from pmt.tensor import table_of
 
 
 def export(
@@ -109,7 +111,7 @@ def export(
         if standalone:
             names = [entry["name"] for entry in traced.signature["inputs"]]
             arrays = [array for bank in banks for array in bank.arrays()]
-            programs[runtime.file] = runtime.serialize(standalone, names, arrays)
+            programs[RUNTIMES[target].file] = runtime.serialize(standalone, names, arrays)
         digests = {name: draft.data.write(name, [x], len(x)) for name, x in programs.items()}
         for bank in banks:
             digests |= bank.write(draft.data)

@@ -15,9 +15,10 @@ from torch import Tensor
 
 from pmt.files import Location, tree
 from pmt.files.manifest import reading
+from pmt.serving.stored import Array
 from pmt.serving.folder import FORMAT
-from pmt.serving.stored import Array, StoredBank
-from pmt.serving.targets import TARGETS, Run
+from pmt.serving.runtimes import RUNTIMES, Run
+from pmt.serving.stored import StoredBank
 
 PROGRAM, WEIGHTS = "program.json", "weights.pt"
 
@@ -77,7 +78,7 @@ class Files:
             FORMAT.check_current(folder, manifest)
 
     def _open_stock(self, local: Path) -> Run:
-        target = TARGETS[self.manifest["target"]]
+        target = RUNTIMES[self.manifest["target"]]
         self._verify([target.file])
         arrays = [self.mapped[each["file"]] for each in self.manifest["arrays"]]
         return target.open(local / target.file, arrays)

@@ -1,19 +1,10 @@
 """Places that hold the files of a checkpoint or an export: directories, and prefixes in buckets."""
 
+# ruff: noqa: F401  (the names outside `__all__` are for pmt's own use)
 from pmt.files.buckets.bucket import Bucket
 from pmt.files.directory import Directory
 from pmt.files.location import Block, Digest, Location, Missing, Unreachable
+from pmt.files.lock import locked
 from pmt.files.urls import PathLike, is_url, location_of
 
-__all__ = [
-    "Block",
-    "Bucket",
-    "Digest",
-    "Directory",
-    "Location",
-    "Missing",
-    "PathLike",
-    "Unreachable",
-    "is_url",
-    "location_of",
-]
+__all__ = ["Location", "location_of", "locked"]

@@ -51,6 +51,39 @@ class Exported:
                 version.compile()
                 self._switch_to(version)
 
+    def holds(self, table: str, ids: Tensor) -> Tensor:
+        """Which ids have a row of their own. In a lazy table, the others read as initial values.
+
+        Args:
+            table: The name of the table's parameter in the exported model.
+            ids: Int32 or int64 ids, in any shape.
+
+        Returns:
+            A bool for each id.
+
+        Raises:
+            KeyError: The export has no such table.
+            TypeError: The ids have another dtype.
+            IndexError: An id is out of range.
+
+        Example:
+            >>> model = pmt.Embedding(2**40, 4, storage=pmt.Host(lazy=True))
+            >>> model.weight.data[7] = 1.0
+            >>> report = pmt.export(model, (torch.tensor([7, 8]),), "export")
+            >>> pmt.load_exported("export").holds("weight", torch.tensor([7, 8]))
+            tensor([ True, False])
+        """
+        version = self._current
+        if (entry := version.entries.get(table)) is None:
+            raise KeyError(f"the export has no table {table!r}, only {[*version.entries]}")
+        if ids.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"ids must be int32 or int64, not {ids.dtype}")
+        flat, rows = ids.cpu().long().numpy().ravel(), entry["rows"]
+        if len(bad := flat[(flat < 0) | (flat >= rows)]):
+            raise IndexError(f"id {bad[0]} is out of range for table '{table}' ({rows} rows)")
+        held, _ = version.banks[entry["files"][0]].read(flat + entry["first_key"])
+        return torch.from_numpy(held).view(ids.shape).to(ids.device)
+
     def _switch_to(self, version: _Version) -> None:
         if self._warm:
             version.compile()
@@ -88,6 +121,7 @@ class _Version:
     ) -> None:
         self.folder, self.banks, manifest = files.folder, banks, files.manifest
         self.program: Program | None = None
+        self.entries = manifest["tables"]
         with reading(files.folder, FORMAT.manifest):
             self.checksum, self.extra = manifest["checksum"], tree.decode(manifest["extra"])
             self._inputs = Inputs(manifest["signature"])

@@ -1,5 +1,6 @@
 """Embedding tables of any size, held anywhere, as ordinary PyTorch parameters."""
 
+import logging
 import os
 import sys
 
@@ -9,10 +10,11 @@ if sys.platform == "win32" or not hasattr(os, "register_at_fork"):
         "Use Linux: x86-64 Linux is the only system on which pmt has been run"
     )
 
-from pmt import interop, optim
+from pmt import checkpoint, files, interop, optim, serving
 from pmt.checkpoint import load, save
 from pmt.errors import CheckpointError, Error, ShardError
 from pmt.exporter import check_export, export
+from pmt.hashing import hash_ids
 from pmt.nn.collection import EmbeddingBagCollection
 from pmt.nn.embedding import Embedding, EmbeddingBag
 from pmt.nn.manage import manage, unmanage
@@ -26,6 +28,10 @@ from pmt.store.sharded import Sharded
 from pmt.store.uvm import Uvm
 from pmt.tensor import ManagedTensor, from_tensor, held_ids, stats, table, topk
 from pmt.trainers import launch
+
+__version__ = "0.1.0"
+
+logging.getLogger("pmt").addHandler(logging.NullHandler())
 
 __all__ = [
     "CheckpointError",
@@ -42,9 +48,12 @@ __all__ = [
     "Sharded",
     "Uvm",
     "check_export",
+    "checkpoint",
     "evict",
     "export",
+    "files",
     "from_tensor",
+    "hash_ids",
     "held_ids",
     "interop",
     "launch",
@@ -53,6 +62,7 @@ __all__ = [
     "manage",
     "optim",
     "save",
+    "serving",
     "stats",
     "table",
     "topk",

@@ -9,7 +9,6 @@ import math
 import os
 import sys
 from collections.abc import Callable, Sequence
-from importlib.metadata import version
 from pathlib import Path
 
 import pmt
@@ -17,12 +16,11 @@ from pmt import checkpoint, serving
 from pmt.ctr import terminal
 from pmt.ctr.demo import demo
 from pmt.ctr.folder import checkpoint_at
-from pmt.ctr.options import DEFAULT_DIM, Options
+from pmt.ctr.options import DEFAULT_DIM, MAX_ADMIT_AFTER, Options
 from pmt.ctr.predict import predict
 from pmt.ctr.schema import LIST_SEPARATOR, plain_name
 from pmt.ctr.train import train
-from pmt.files import Directory, is_url, location_of
-from pmt.optim.usage import MAX_ADMIT_AFTER
+from pmt.files import location_of
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -57,13 +55,13 @@ def _predict(export: str, files: list[str]) -> None:
 
 
 def _inspect(path: str) -> None:
-    place = location_of(path)
-    if serving.is_export(place):
-        found = serving.describe(place)
+    location = location_of(path)
+    if serving.is_export(location):
+        found = serving.describe(location)
     else:
-        found = checkpoint.describe(place := checkpoint_at(place))
+        found = checkpoint.describe(location := checkpoint_at(location))
     facts = {
-        found.kind: f"{place} (format {found.version}, every checksum verified)",
+        found.kind: f"{location} (format {found.version}, every checksum verified)",
         "size": terminal.size(found.bytes),
         **found.details,
     }
@@ -82,7 +80,7 @@ def _inspect(path: str) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("pmt", description="Train and serve click-through models.")
-    parser.add_argument("--version", action="version", version=f"pmt {version('torch-pmt')}")
+    parser.add_argument("--version", action="version", version=f"pmt {pmt.__version__}")
     commands = parser.add_subparsers(required=True, title="commands")
 
     def add(name: str, run: Callable[..., None], brief: str, more: str) -> argparse.ArgumentParser:
@@ -97,7 +95,9 @@ def _parser() -> argparse.ArgumentParser:
         "train, export and serve a model on a synthetic click log",
         "It starts two Ray shards on this machine and uses no network.",
     )
-    command.add_argument("--out", type=_local, metavar="DIR", help="keep the files in this folder")
+    command.add_argument(
+        "--out", type=_folder_on_disk, metavar="DIR", help="keep the files in this folder"
+    )
 
     command = add(
         "train",
@@ -132,7 +132,9 @@ def _parser() -> argparse.ArgumentParser:
 
 def _add_train_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", nargs="+", metavar="FILE", help="click logs, read in this order")
-    parser.add_argument("--out", type=_local, required=True, metavar="DIR", help="the run's folder")
+    parser.add_argument(
+        "--out", type=_folder_on_disk, required=True, metavar="DIR", help="the run's folder"
+    )
 
     def option(flag: str, kind: Callable[[str], object], metavar: str, about: str) -> None:
         default = getattr(Options, flag[2:].replace("-", "_"))
@@ -165,7 +167,9 @@ def _add_train_arguments(parser: argparse.ArgumentParser) -> None:
     option("--seed", natural, "N", "fixes the initial weights")
 
     group = parser.add_argument_group("retraining")
-    option("--init-from", _named, "RUN", "start from this run's latest checkpoint; may be a URL")
+    option(
+        "--init-from", _not_empty, "RUN", "start from this run's latest checkpoint; may be a URL"
+    )
     steps = _ranged(int, 1, MAX_ADMIT_AFTER + 1, f"from 1 to {MAX_ADMIT_AFTER}")
     option("--admit-after", steps, "K", "give a value a row in the K-th step that has it")
     rows = _ranged(int, 1, 2**63, "a whole number, 1 or more")
@@ -175,7 +179,12 @@ def _add_train_arguments(parser: argparse.ArgumentParser) -> None:
     option("--shards", natural, "N", "Ray actors that hold the tables; 0 keeps them in the process")
     option("--trainers", count, "N", "processes that share each batch; needs --shards")
     option("--address", str, "RAY", "the Ray cluster to join (default: start one on this machine)")
-    option("--disk", _local, "PATH", "hold the tables in working files here instead of in memory")
+    option(
+        "--disk",
+        _folder_on_disk,
+        "PATH",
+        "hold the tables in working files here instead of in memory",
+    )
 
     group = parser.add_argument_group("checkpoints and export")
     option("--checkpoint-every", count, "STEPS", "also saved at the end and on Ctrl-C")
@@ -183,17 +192,17 @@ def _add_train_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--quantize", choices=["int8", "int4"], help="shrink the export's tables")
 
 
-def _local(text: str) -> Path:
+def _folder_on_disk(text: str) -> Path:
     try:
-        place = location_of(text)
+        absolute = str(location_of(text))
     except pmt.Error as error:
         raise argparse.ArgumentTypeError(str(error)) from None
-    if not isinstance(place, Directory):
-        raise argparse.ArgumentTypeError(f"must be a folder on disk, not the URL {place}")
-    return place.path if is_url(text) else Path(text)
+    if not os.path.isabs(absolute):
+        raise argparse.ArgumentTypeError(f"must be a folder on disk, not the URL {absolute}")
+    return Path(absolute if text.lower().startswith("file:/") else text)
 
 
-def _named(text: str) -> str:
+def _not_empty(text: str) -> str:
     if not text:  # an unset shell variable must not silently start training from scratch
         raise argparse.ArgumentTypeError("must be a folder or a URL, not ''")
     return text

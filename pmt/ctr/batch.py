@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-MAX_IDS = 1 << 18  # in a batch, wherever its size does not affect the result
+MAX_IDS = 1 << 18  # in a batch that is only read or scored, where splitting changes no result
 
 
 @dataclass(frozen=True)
-class Batch:
+class LogBatch:
     labels: np.ndarray  # float32 [rows]; zeros if no label was read
     dense: np.ndarray  # float32 [rows, dense features]
     ids: np.ndarray  # int64: every bag of feature 0, then of feature 1, ...
@@ -22,8 +22,8 @@ class Batch:
     @classmethod
     def from_lengths(
         cls, labels: np.ndarray, dense: np.ndarray, ids: Sequence[np.ndarray], lengths: np.ndarray
-    ) -> Batch:
-        """Build from the pieces of `ids` and the bags' lengths, [categorical features, rows]."""
+    ) -> LogBatch:
+        """`ids` are concatenated. The bags' `lengths` have shape [categorical features, rows]."""
         offsets = np.zeros(lengths.size + 1, np.int64)
         np.cumsum(lengths, out=offsets[1:])
         return cls(labels, dense, np.concatenate(ids), offsets)
@@ -43,11 +43,11 @@ class Batch:
         return torch.as_tensor(self.dense), torch.as_tensor(self.ids), torch.as_tensor(self.offsets)
 
 
-Span = tuple[Batch, int, int]
+Span = tuple[LogBatch, int, int]
 """The rows of a batch from a start up to a stop."""
 
 
-def join(spans: Sequence[Span]) -> Batch:
+def join(spans: Sequence[Span]) -> LogBatch:
     """One batch of all the rows in `spans`. A span may be empty, but not the batch it is from."""
     labels, dense, ids, lengths = [], [], [], []
     for batch, start, stop in spans:
@@ -57,16 +57,16 @@ def join(spans: Sequence[Span]) -> Batch:
         dense.append(batch.dense[start:stop])
         ids.append([batch.ids[first:last] for first, last in offsets[:, [0, -1]].tolist()])
         lengths.append(np.diff(offsets))
-    by_feature = [piece for feature in zip(*ids, strict=True) for piece in feature]
-    return Batch.from_lengths(
+    by_feature = [part for feature in zip(*ids, strict=True) for part in feature]
+    return LogBatch.from_lengths(
         np.concatenate(labels), np.concatenate(dense), by_feature, np.concatenate(lengths, axis=1)
     )
 
 
 def rebatch(
-    blocks: Iterable[Batch], cuts: Iterable[int], max_ids: int | None = None
-) -> Iterator[Batch]:
-    """The rows of a stream from each of the rising `cuts` to the next, until either runs out.
+    blocks: Iterable[LogBatch], cuts: Iterable[int], max_ids: int | None = None
+) -> Iterator[LogBatch]:
+    """Cut a stream of rows into batches at the sorted row numbers `cuts`, until either ends.
 
     A batch is split where it would have more than `max_ids` ids, but a row is never split.
     """

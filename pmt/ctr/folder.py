@@ -3,33 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import re
-import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from pmt.checkpoint import is_checkpoint
-from pmt.files import Location, location_of
-from pmt.files.lock import locked
+from pmt.files import Location, location_of, locked
 
 KEPT_CHECKPOINTS = 3
 _STEP = re.compile(r"step-\d{9}")
 
 
-def latest_step(checkpoints: Location) -> str | None:
-    """The name of the newest whole checkpoint in a run's folder of them."""
-    steps = sorted(filter(_STEP.fullmatch, checkpoints.names()), reverse=True)
-    return next((name for name in steps if is_checkpoint(checkpoints / name)), None)
+def checkpoint_at(location: Location) -> Location:
+    """The newest checkpoint in a run's folder or in its checkpoints/, or else `location` itself."""
+    if not is_checkpoint(location):
+        for folder in location / "checkpoints", location:
+            if latest := _newest(folder, 1):
+                return folder / latest[0]
+    return location
 
 
-def checkpoint_at(place: Location) -> Location:
-    """The newest checkpoint of a run's folder or of its checkpoints/, or else `place` itself."""
-    if not is_checkpoint(place):
-        for steps in place / "checkpoints", place:
-            if latest := latest_step(steps):
-                return steps / latest
-    return place
+def _newest(folder: Location, count: int) -> list[str]:
+    """The names of the last `count` complete checkpoints in a folder, newest first."""
+    steps = sorted(filter(_STEP.fullmatch, folder.names()), reverse=True)
+    return list(itertools.islice((name for name in steps if is_checkpoint(folder / name)), count))
 
 
 class RunFolder:
@@ -57,19 +56,16 @@ class RunFolder:
         return self.checkpoints / f"step-{step:09d}"
 
     def latest(self) -> Path | None:
-        name = latest_step(location_of(self.checkpoints))
-        return self.checkpoints / name if name else None
+        names = _newest(location_of(self.checkpoints), 1)
+        return self.checkpoints / names[0] if names else None
 
     def prune(self) -> None:
         """Delete all but the newest checkpoints, and what killed saves have left."""
-        kept = sorted(filter(is_checkpoint, self._steps()))[-KEPT_CHECKPOINTS:]
-        for path in set(self._steps()).difference(kept):
-            shutil.rmtree(path)
+        folder = location_of(self.checkpoints)
+        kept = _newest(folder, KEPT_CHECKPOINTS)
+        folder.remove(name for name in folder.names() if _STEP.fullmatch(name) and name not in kept)
 
     def write_metrics(self, metrics: Mapping[str, object]) -> None:
         partial = self.metrics.with_suffix(".partial")
         partial.write_text(json.dumps(metrics, indent=2) + "\n")
         partial.replace(self.metrics)
-
-    def _steps(self) -> list[Path]:
-        return [p for p in self.checkpoints.glob("*") if _STEP.fullmatch(p.name)]

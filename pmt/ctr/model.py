@@ -67,7 +67,7 @@ class Probabilities(nn.Module):
 
 
 def table_names(schema: Schema) -> list[str]:
-    # The number keeps names apart from each other and from a module's own attributes.
+    # The number makes each name unique, and unlike any attribute of a module.
     return [f"{n}_{re.sub(r'[^a-z0-9]', '_', c)}" for n, c in enumerate(schema.categorical)]
 
 

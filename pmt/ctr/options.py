@@ -1,4 +1,4 @@
-"""What `pmt train` was asked to do."""
+"""The options of `pmt train`."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Literal
 import pmt
 
 DEFAULT_DIM = 16
+MAX_ADMIT_AFTER = 2**20  # the most that pmt's optimizers take
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
-"""`pmt predict`, and what an export records for it."""
+"""`pmt predict`, and the description of the columns that it needs in an export's `extra`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,12 +11,12 @@ from torch import Tensor
 
 import pmt
 from pmt.ctr import terminal
-from pmt.ctr.batch import MAX_IDS, Batch
+from pmt.ctr.batch import MAX_IDS, LogBatch
 from pmt.ctr.reader import ClickLog
 from pmt.ctr.reader.ids import HASH
 from pmt.ctr.schema import LIST_SEPARATOR, Schema
 from pmt.ctr.unseen import UnseenValues
-from pmt.files import PathLike, location_of
+from pmt.files import location_of
 from pmt.serving import is_export
 
 _BATCH_PRODUCTS = 1 << 22  # bounds a batch's memory, which grows with the features squared
@@ -32,7 +33,7 @@ def describe_inputs(schema: Schema) -> dict[str, object]:
     }
 
 
-def predict(path: PathLike, files: Sequence[str]) -> Iterator[np.ndarray]:
+def predict(path: str | Path, files: Sequence[str]) -> Iterator[np.ndarray]:
     """The probabilities that an export gives for the rows of `files`, in order and in batches."""
     export = location_of(path)
     if is_export(export / "export"):  # a run's folder
@@ -51,7 +52,7 @@ def predict(path: PathLike, files: Sequence[str]) -> Iterator[np.ndarray]:
         list_separator=inputs.get("list_separator", LIST_SEPARATOR),
     )
     logs = [ClickLog([file], schema) for file in files]  # checks every header before any output
-    unseen = UnseenValues(export, model, schema)
+    unseen = UnseenValues(model, schema)
     for file, log in zip(files, logs, strict=True):
         yield from probabilities(model, log, unseen.count)
         for warning in unseen.warnings():
@@ -60,7 +61,9 @@ def predict(path: PathLike, files: Sequence[str]) -> Iterator[np.ndarray]:
 
 @torch.no_grad()
 def probabilities(
-    model: Callable[..., Tensor], log: ClickLog, watch: Callable[[Batch], None] = lambda batch: None
+    model: Callable[..., Tensor],
+    log: ClickLog,
+    watch: Callable[[LogBatch], None] = lambda batch: None,
 ) -> Iterator[np.ndarray]:
     size = min(4096, _BATCH_PRODUCTS // len(log.schema.categorical) ** 2)
     for batch in log.batches(size, MAX_IDS):

@@ -1,4 +1,4 @@
-"""What a run's checkpoint records, and whether today's command can go on from it."""
+"""The settings that a run's checkpoint records, and whether a new command agrees with them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from pmt.ctr.schema import LIST_SEPARATOR, LogError, Schema, choose_schema, list
 from pmt.files import Location, location_of
 
 # The values of settings that older checkpoints do not record.
-_IMPLIED: dict[str, object] = {
+_DEFAULTS: dict[str, object] = {
     "--init-from": None,
     "--admit-after": 1,
     "--max-rows": None,
@@ -36,19 +36,20 @@ class SavedRun(NamedTuple):
         extra = describe(checkpoint).extra
         if not isinstance(extra, dict) or not {"step", "settings"} <= set(extra):
             raise pmt.Error(f"cannot go on from {checkpoint}: it was not written by pmt train")
-        settings = _IMPLIED | extra["settings"]
+        settings = _DEFAULTS | extra["settings"]
         return cls(checkpoint, extra["step"], settings, extra.get("ignored", []))
 
     @classmethod
     def to_start_from(cls, run: str) -> SavedRun:
         """The latest checkpoint of the run that --init-from names."""
-        place = location_of(run)
-        if not is_checkpoint(checkpoint := checkpoint_at(place)):
+        location = location_of(run)
+        if not is_checkpoint(checkpoint := checkpoint_at(location)):
             raise pmt.Error(
-                f"--init-from: {place} has no checkpoint; give the --out folder of an earlier run"
+                f"--init-from: {location} has no checkpoint; "
+                "give the --out folder of an earlier run"
             )
-        if checkpoint / "../.." == place and not place.has(RunFolder.METRICS):
-            terminal.say(f"{place} seems not to have finished; starting from {checkpoint}")
+        if checkpoint / "../.." == location and not location.has(RunFolder.METRICS):
+            terminal.say(f"{location} seems not to have finished; starting from {checkpoint}")
         return cls.read(checkpoint)
 
     @property
@@ -80,10 +81,10 @@ class SavedRun(NamedTuple):
         if missing := [name for name in expected if name not in names]:
             known = {*expected, *(name for text in ignore for name in matching(names, text))}
             new = [name for name in names if name and name not in known]
-            raise self._misfit(file, {"it lacks {}": missing, "it has {} instead": new})
+            raise self._mismatch(file, {"it lacks {}": missing, "it has {} instead": new})
         ours = choose_schema(file, names, label, dense, present)
         if (ours.dense, ours.categorical) != (theirs.dense, theirs.categorical):
-            raise self._misfit(file, _differences(ours, theirs))
+            raise self._mismatch(file, _differences(ours, theirs))
         threshold = options.threshold
         if threshold is None and label == theirs.label:
             threshold = theirs.threshold
@@ -91,7 +92,7 @@ class SavedRun(NamedTuple):
         schema = theirs._replace(label=label, threshold=threshold, list_separator=separator)
         return dataclasses.replace(options, dim=dim, ignore=ignore), ClickLog(options.files, schema)
 
-    def _misfit(self, file: str, problems: dict[str, list[str]]) -> LogError:
+    def _mismatch(self, file: str, problems: dict[str, list[str]]) -> LogError:
         said = "; ".join(text.format(listed(names)) for text, names in problems.items() if names)
         return LogError(f"{file}: the columns do not fit the run in {self.checkpoint}: {said}")
 

@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pmt.errors import Error
+import pmt
 
 USUAL_LABELS = ("label", "click", "clicked")
 CRITEO_DENSE = tuple(f"i{n}" for n in range(1, 14))
@@ -21,7 +21,7 @@ MAX_DENSE = 10_000  # values in a row, counting each element of a vector
 LIST_SEPARATOR = "|"
 
 
-class LogError(Error):
+class LogError(pmt.Error):
     """A click log that is broken, ambiguous or does not have the columns asked for."""
 
 

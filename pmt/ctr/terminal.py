@@ -60,7 +60,7 @@ def progress(
 
 @contextlib.contextmanager
 def progress_lines(title: str, total: int, done: int) -> Iterator[Advance]:
-    """A line for each tenth, for a process whose output reaches the terminal through Ray's logs."""
+    """Print a line at every 10%, since Ray's log forwarding cannot show a progress bar."""
 
     def advance(rows: int) -> None:
         nonlocal done

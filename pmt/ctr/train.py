@@ -1,9 +1,10 @@
-"""`pmt train`: checks the log and the folder, then starts trainers until one attempt finishes."""
+"""`pmt train`: checks the log and the folder, runs the trainers, and restarts them after a loss."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -21,15 +22,14 @@ from pmt.ctr.saved import SavedRun
 from pmt.ctr.schema import LIST_SEPARATOR, LogError, listed
 from pmt.ctr.trainer import Job, Outcome, Trainer
 from pmt.files import Location, location_of
-from pmt.store.sharded import connect
 
 MAX_RECOVERIES = 3
 
 Finish = Callable[[DLRM], None]
-"""Gets the trained model while its tables still exist."""
+"""A callback that gets the trained model before its storage is closed."""
 
 
-class Result(NamedTuple):
+class RunResult(NamedTuple):
     job: Job
     outcome: Outcome
     checking: float  # seconds for the first pass over the log
@@ -63,10 +63,10 @@ class Result(NamedTuple):
         }
 
 
-def train(options: Options, finish: Finish | None = None) -> Result:
+def train(options: Options, finish: Finish | None = None) -> RunResult:
     folder = RunFolder(options.out)
     if options.init_from:
-        _check_apart(location_of(options.init_from), folder)
+        _check_separate_folders(location_of(options.init_from), folder)
     with folder.locked():
         latest = folder.latest()
         if latest and not options.resume:
@@ -76,7 +76,7 @@ def train(options: Options, finish: Finish | None = None) -> Result:
             )
         if not latest and (folder.export.exists() or folder.metrics.exists()):
             raise pmt.Error(f"{folder.path} has results but no checkpoint; choose another --out")
-        resumed = _read_own(latest) if latest else None
+        resumed = _read_to_resume(latest) if latest else None
         started = time.perf_counter()
         job = _plan(options, resumed)
         checking = time.perf_counter() - started
@@ -89,10 +89,10 @@ def train(options: Options, finish: Finish | None = None) -> Result:
         rows = {"rows_train": job.rows_train, "rows_holdout": job.rows_holdout}
         scores = {"auc": outcome.auc, "logloss": outcome.logloss, **outcome.served}
         folder.write_metrics(scores | rows)
-    return Result(job, outcome, checking)
+    return RunResult(job, outcome, checking)
 
 
-def _check_apart(run: Location, folder: RunFolder) -> None:
+def _check_separate_folders(run: Location, folder: RunFolder) -> None:
     if run == location_of(folder.path) or location_of(folder.checkpoints) in (run, run / ".."):
         raise pmt.Error(
             f"--init-from and --out are both {folder.path}; give today's run a folder of its own, "
@@ -100,7 +100,7 @@ def _check_apart(run: Location, folder: RunFolder) -> None:
         )
 
 
-def _read_own(latest: Path) -> SavedRun:
+def _read_to_resume(latest: Path) -> SavedRun:
     try:
         return SavedRun.read(location_of(latest))
     except pmt.CheckpointError as error:
@@ -110,7 +110,7 @@ def _read_own(latest: Path) -> SavedRun:
 def _plan(options: Options, resumed: SavedRun | None) -> Job:
     init_from = options.init_from and str(location_of(options.init_from))
     origin = None
-    if resumed and resumed.settings["--init-from"]:  # it no longer needs the run that it came from
+    if resumed and resumed.settings["--init-from"]:  # the run that it started from may be gone
         init_from = init_from or resumed.settings["--init-from"]
         options, log = resumed.inherit(options)
     elif options.init_from and not resumed:
@@ -172,12 +172,17 @@ def _check_resume(job: Job, resumed: SavedRun) -> None:
 def _attempt_until_done(job: Job, folder: RunFolder, finish: Finish | None) -> Outcome:
     options, recoveries = job.options, 0
     if options.address:
-        connect(options.address)
+        os.environ["RAY_ADDRESS"] = options.address  # where `Sharded` and `launch` look for it
     while True:
         attempt = functools.partial(_attempt, job, folder.latest(), finish)
         try:
             outcome = pmt.launch(attempt, options.trainers) if options.trainers > 1 else attempt()
         except pmt.ShardError as error:
+            if options.address:
+                import ray
+
+                if not ray.is_initialized():  # the cluster was never reached, so nothing was lost
+                    raise
             if (recoveries := recoveries + 1) > MAX_RECOVERIES:
                 raise pmt.ShardError(f"{error}; gave up, but --resume can try again") from None
             terminal.say(

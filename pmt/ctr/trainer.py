@@ -19,7 +19,7 @@ from torch import nn
 
 import pmt
 from pmt.ctr import terminal
-from pmt.ctr.batch import Batch, join
+from pmt.ctr.batch import LogBatch, join
 from pmt.ctr.folder import RunFolder
 from pmt.ctr.metrics import Metrics
 from pmt.ctr.model import DLRM, Probabilities, Storage
@@ -27,7 +27,7 @@ from pmt.ctr.options import Options
 from pmt.ctr.predict import describe_inputs
 from pmt.ctr.reader import ClickLog
 from pmt.ctr.schema import LogError
-from pmt.files import Location, PathLike
+from pmt.files import Location
 
 MIN_EVICTION_INTERVAL = 100  # steps
 _CHECKED_BATCHES = 4
@@ -41,7 +41,7 @@ class Job(NamedTuple):
     rows_train: int
     rows_holdout: int
     settings: dict[str, object]  # goes into each checkpoint, for --resume to compare
-    watched: bool  # whether the command runs on a terminal
+    on_terminal: bool  # whether the command's stderr is a terminal
     origin: Location | None = None  # the checkpoint of another run, from which step 0 starts
 
     @property
@@ -57,10 +57,10 @@ class Job(NamedTuple):
         return step == last or step % self.options.checkpoint_every == 0
 
     def evicts_after(self, step: int) -> bool:
-        """Evictions change the result, so they depend on nothing but the step and the settings.
+        """Whether to evict. That changes the result, so it must not depend on when a run stopped.
 
-        So Ctrl-C causes none. Every epoch ends with one, since a finished run, which has evicted
-        at its end, may be resumed with more epochs.
+        So the save on Ctrl-C does not evict. Every epoch ends with an eviction, because a run that
+        has finished, and evicted, may be resumed with more epochs.
         """
         if self.options.max_rows is None:
             return False
@@ -68,13 +68,10 @@ class Job(NamedTuple):
         interval = max(MIN_EVICTION_INTERVAL, self.options.max_rows // self.options.batch_size)
         return step % interval == 0 or step % self.steps_per_epoch == 0 or self.saves_after(step)
 
-    def batches(self, start: int) -> Iterator[Batch]:
+    def batches(self, start: int) -> Iterator[LogBatch]:
         """The training rows from `start` on, and then the holdout, with no batch across both."""
-        size, split, end = (
-            self.options.batch_size,
-            self.rows_train,
-            self.rows_train + self.rows_holdout,
-        )
+        size, split = self.options.batch_size, self.rows_train
+        end = split + self.rows_holdout
 
         def cuts() -> Iterator[int]:
             return itertools.chain(range(start, split, size), range(split, end, size), [end])
@@ -88,7 +85,7 @@ class Job(NamedTuple):
 
 
 class TableRows(NamedTuple):
-    """Over all tables, and over the whole run, however often it was resumed."""
+    """Numbers of rows, summed over all tables and the whole run, however often it was resumed."""
 
     inherited: int
     evicted: int
@@ -125,7 +122,7 @@ class Trainer:
         self.step, self.waiting = 0, 0.0
         self.inherited = self.evicted = 0
         # Scoring continues the last epoch's pass, so the training rows are not parsed again.
-        self._pass = job.batches(job.rows_train)
+        self._stream = job.batches(job.rows_train)
         if checkpoint:
             extra = self._load(checkpoint)
             self.step = extra["step"]
@@ -134,7 +131,7 @@ class Trainer:
             self._load(job.origin)
             self.inherited = self._held()
 
-    def _load(self, checkpoint: PathLike) -> Any:
+    def _load(self, checkpoint: Path | Location) -> Any:
         """Take the weights and the optimizer's state, but keep this run's settings."""
         own = [dict(group) for group in self.optimizer.param_groups]
         extra = pmt.load(checkpoint, self.model, self.optimizer)
@@ -158,7 +155,7 @@ class Trainer:
         row = next(self.job.log.batches(1))
         report = pmt.export(
             Probabilities(self.model),
-            join([(row, 0, 1)] * 2).inputs(),  # tracing takes a size of 1 to be fixed
+            join([(row, 0, 1)] * 2).inputs(),  # with one row, tracing would fix the batch size
             self.folder.export,
             quantize=self.options.quantize,
             extra=describe_inputs(self.job.log.schema),
@@ -182,8 +179,8 @@ class Trainer:
         job, last = self.job, self.options.epochs * self.job.steps_per_epoch
         several = self.options.trainers > 1
         module = pmt.DistributedDataParallel(self.model) if several else self.model
-        relayed = several and job.watched and not self.rank
-        bar = terminal.progress_lines if relayed else terminal.progress
+        through_ray = several and job.on_terminal and not self.rank
+        bar = terminal.progress_lines if through_ray else terminal.progress
         with (
             bar("Training", job.rows_before(last), job.rows_before(self.step)) as advance,
             _deferred_interrupt(enabled=not several) as interrupt,
@@ -202,16 +199,16 @@ class Trainer:
         if interrupt.is_set():
             raise KeyboardInterrupt
 
-    def _batches(self, last: int) -> Iterator[Batch]:
+    def _batches(self, last: int) -> Iterator[LogBatch]:
         while self.step < last:
-            self._pass = self.job.batches(self.job.rows_before(self.step) % self.job.rows_train)
+            self._stream = self.job.batches(self.job.rows_before(self.step) % self.job.rows_train)
             for _ in range(self.step % self.job.steps_per_epoch, self.job.steps_per_epoch):
                 asked = time.perf_counter()
-                batch = next(self._pass)
+                batch = next(self._stream)
                 self.waiting += time.perf_counter() - asked
                 yield batch
 
-    def _learn(self, module: nn.Module, batch: Batch) -> None:
+    def _learn(self, module: nn.Module, batch: LogBatch) -> None:
         rows, trainers = len(batch), self.options.trainers
         if trainers > 1:
             start, stop = (rows * rank // trainers for rank in (self.rank, self.rank + 1))
@@ -238,15 +235,16 @@ class Trainer:
             self.folder.prune()
 
     @torch.no_grad()
-    def _score(self) -> tuple[Metrics, list[Batch]]:
+    def _score(self) -> tuple[Metrics, list[LogBatch]]:
         """The holdout's metrics, and its first batches, on which to check the export."""
-        metrics, sample = Metrics(), list[Batch]()
+        metrics, sample = Metrics(), list[LogBatch]()
         with terminal.progress("Scoring the holdout", self.job.rows_holdout) as advance:
-            for batch in self._pass:
+            for batch in self._stream:
                 logits = self.model(*batch.inputs())
                 self._require_finite(logits.sum().item())
                 metrics.add(logits.numpy(), batch.labels)
-                sample += [batch] * (len(sample) < _CHECKED_BATCHES)
+                if len(sample) < _CHECKED_BATCHES:
+                    sample.append(batch)
                 advance(len(batch))
         return metrics, sample
 

@@ -7,7 +7,7 @@ import zlib
 import numpy as np
 import pytest
 
-from pmt.ctr.batch import Batch, join, rebatch
+from pmt.ctr.batch import LogBatch, join, rebatch
 from pmt.ctr.reader import first_pass, parquet
 from pmt.ctr.reader.ahead import ahead
 from tests.ctr.logs import write_parquet
@@ -18,7 +18,7 @@ def numbered(start, stop):
     rows, features = np.arange(start, stop), np.arange(2)[:, None]
     lengths = (rows + features) % 3
     ids = np.repeat((10 * rows + features).ravel(), lengths.ravel())
-    return Batch.from_lengths(rows, -rows[:, None], [ids], lengths)
+    return LogBatch.from_lengths(rows, -rows[:, None], [ids], lengths)
 
 
 def as_lists(batch):

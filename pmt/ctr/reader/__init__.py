@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from pmt.ctr.batch import Batch, rebatch
+from pmt.ctr.batch import LogBatch, rebatch
 from pmt.ctr.reader import parquet, stream
 from pmt.ctr.reader.advice import advise
 from pmt.ctr.reader.ahead import ahead
@@ -34,7 +34,7 @@ from pmt.ctr.schema import (
 
 
 class ClickLog:
-    """The rows of some files, in order, parsed ahead in threads. Making one checks the headers."""
+    """The rows of some files, in order, parsed in threads. The headers are checked at once."""
 
     def __init__(self, files: Sequence[str], schema: Schema) -> None:
         self.schema = schema
@@ -60,11 +60,11 @@ class ClickLog:
         log.schema = log.schema._replace(vectors=find_vectors(log._sources, log.schema))
         return log
 
-    def batches(self, size: int, max_ids: int | None = None) -> Iterator[Batch]:
+    def batches(self, size: int, max_ids: int | None = None) -> Iterator[LogBatch]:
         """Batches of `size` rows, or of fewer where those have more than `max_ids` ids."""
         return rebatch(ahead(self._blocks()), itertools.count(0, size), max_ids)
 
-    def between(self, cuts: Iterable[int]) -> Iterator[Batch]:
+    def between(self, cuts: Iterable[int]) -> Iterator[LogBatch]:
         """A batch from each row in `cuts` to the next, counted from 0 over all files."""
         return rebatch(ahead(self._blocks()), cuts)
 
@@ -79,7 +79,7 @@ class ClickLog:
             if advice := advise(column, self.schema.list_separator):
                 yield f"{column.file}: column {column.name!r} {advice}"
 
-    def _blocks(self) -> Iterator[Batch]:
+    def _blocks(self) -> Iterator[LogBatch]:
         schema = self.schema
         for source in self._sources:
             numbers = NumberReader()
@@ -93,7 +93,7 @@ class ClickLog:
                     labels = label_reader.read(columns[schema.label])
                 bags = [read_bags(columns[n], schema.list_separator) for n in schema.categorical]
                 ids, lengths = zip(*bags, strict=True)
-                yield Batch.from_lengths(labels, dense, ids, np.stack(lengths))
+                yield LogBatch.from_lengths(labels, dense, ids, np.stack(lengths))
 
 
 def column_names(file: str, expected: Collection[str]) -> Sequence[str]:

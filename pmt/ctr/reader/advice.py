@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pmt.ctr.reader.dense import vector_length
-from pmt.ctr.reader.source import Column, all_bytes, is_list
+from pmt.ctr.reader.source import LogColumn, all_bytes, is_list
 from pmt.ctr.schema import quoted
 
 _SAMPLE = 1000  # cells of a column
@@ -22,7 +22,7 @@ _LIST_MARKS = "^;|\x01\x02\x03"  # between two words, these rarely mean anything
 _PROSE_MARKS = ",; ~#"
 
 
-def advise(column: Column, separator: str) -> str | None:
+def advise(column: LogColumn, separator: str) -> str | None:
     """What to tell the user about a categorical column, judging by one block of it."""
     text = column.text(separator)
     as_dense = (

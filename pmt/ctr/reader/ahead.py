@@ -13,7 +13,7 @@ T = TypeVar("T")
 def ahead(items: Iterator[T], depth: int = 2) -> Iterator[T]:
     """Yield `items`, none of them None, while a thread works on the next `depth`.
 
-    An error surfaces in its place in the order, and the thread ends with the generator.
+    An error is raised after all the items before it, and the thread ends with the generator.
     """
     pool = ThreadPoolExecutor(1, "pmt-reader")
     try:

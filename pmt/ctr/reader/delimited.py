@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from pmt.ctr.reader.layout import find_layout
-from pmt.ctr.reader.source import Column
+from pmt.ctr.reader.source import LogColumn
 from pmt.ctr.reader.text import TextFile, is_endless
 from pmt.ctr.schema import LogError
 
@@ -24,7 +24,7 @@ class Delimited:
             raise text.too_long(1) if is_endless(head) else self._open_quote(1)
         self._layout, self.names = layout, layout.names
 
-    def blocks(self, names: Sequence[str]) -> Iterator[list[Column]]:
+    def blocks(self, names: Sequence[str]) -> Iterator[list[LogColumn]]:
         grammar, row, empty = self._layout.grammar, self._layout.first_row, 0
 
         def next_row() -> int:
@@ -40,7 +40,7 @@ class Delimited:
             row, empty = row + count, empty + count - len(rows)
             if len(rows):
                 cells = (table.column(self.names.index(name)).chunk(0) for name in names)
-                yield [Column(self.file, *pair, rows) for pair in zip(names, cells, strict=True)]
+                yield [LogColumn(self.file, *pair, rows) for pair in zip(names, cells, strict=True)]
         self._text.report({"title row(s)": self._layout.titles, "empty row(s)": empty})
 
     def _open_quote(self, row: int, open_names: Sequence[str] = ()) -> LogError:
@@ -52,10 +52,10 @@ class Delimited:
     def _parse(self, text: bytes, first_row: int) -> tuple[pa.Table, np.ndarray, int]:
         """Give the rows that are not empty, their numbers, and how many rows there were in all."""
         separator = self._layout.grammar.separator
-        misfits: list[csv.InvalidRow] = []
+        invalid: list[csv.InvalidRow] = []
 
         def skip_if_empty(row: csv.InvalidRow) -> str:
-            misfits.append(row)
+            invalid.append(row)
             return "error" if row.text.strip(separator + ' \t"') else "skip"
 
         keys = [str(index) for index in range(len(self.names))]
@@ -72,12 +72,12 @@ class Delimited:
                 csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.binary())),
             )
         except pa.ArrowInvalid as error:
-            if not misfits:
+            if not invalid:
                 raise LogError(f"{self.file}, from row {first_row}: {error}") from None
-            raise self._misfit(misfits[-1], first_row) from None
+            raise self._wrong_width(invalid[-1], first_row) from None
 
-        table, count = table.combine_chunks(), len(table) + len(misfits)
-        rows = first_row + np.delete(np.arange(count), [row.number - 1 for row in misfits])
+        table, count = table.combine_chunks(), len(table) + len(invalid)
+        rows = first_row + np.delete(np.arange(count), [row.number - 1 for row in invalid])
         if len(header := self._rows_like(table, self.names)) and len(self.names) > 1:
             raise LogError(
                 f"{self.file}, row {rows[header[0]]}: the header is repeated; "
@@ -100,7 +100,7 @@ class Delimited:
             found = found[same.to_numpy(zero_copy_only=False)]
         return found
 
-    def _misfit(self, row: csv.InvalidRow, first_row: int) -> LogError:
+    def _wrong_width(self, row: csv.InvalidRow, first_row: int) -> LogError:
         cells, width = row.actual_columns, row.expected_columns
         if cells < width:
             column, problem = self.names[cells], "the row ends before this column"

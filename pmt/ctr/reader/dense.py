@@ -9,25 +9,25 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pmt.ctr.reader.numbers import NumberReader, is_missing, is_number, is_numeric
-from pmt.ctr.reader.source import Column, Source, is_list
+from pmt.ctr.reader.source import LogColumn, Source, is_list
 from pmt.ctr.schema import MAX_DENSE, LogError, Schema
 
 _BRACKETED = r"(?s)^\[\s*(.*?)\s*\]$"  # as pandas writes a list or an array into a CSV file
 
 
 def read_dense(
-    columns: Sequence[Column], rows: int, schema: Schema, numbers: NumberReader
+    columns: Sequence[LogColumn], rows: int, schema: Schema, numbers: NumberReader
 ) -> np.ndarray:
     """Give float32 values of shape [rows, dense width], with 0 for a missing one."""
-    vectors, flat, places = dict(schema.vectors), [], []
+    vectors, flat, filled_rows = dict(schema.vectors), [], []
     for column in columns:
         filled: slice | np.ndarray = slice(None)
         if column.name in vectors or is_list(column.cells.type):
             column, filled = _elements(column, vectors.get(column.name, 1), schema.list_separator)
         flat.append(column)
-        places.append(filled)
+        filled_rows.append(filled)
     dense, start = np.zeros((schema.dense_width, rows), np.float32), 0
-    for column, filled, values in zip(flat, places, numbers.read(flat), strict=True):
+    for column, filled, values in zip(flat, filled_rows, numbers.read(flat), strict=True):
         length = vectors.get(column.name, 1)
         dense[start : start + length, filled] = values.reshape(-1, length).T
         start += length
@@ -56,7 +56,7 @@ def find_vectors(sources: Iterable[Source], schema: Schema) -> tuple[tuple[str, 
     return tuple(sorted(lengths.items()))
 
 
-def vector_length(column: Column, separator: str) -> int:
+def vector_length(column: LogColumn, separator: str) -> int:
     """The length of the first cell that is not empty, or 0 if that is not a vector."""
     if is_list(column.cells.type):
         lengths = _lengths(column.cells)
@@ -71,7 +71,7 @@ def vector_length(column: Column, separator: str) -> int:
     return len(elements) if (is_number(elements) | is_missing(elements)).all() else 0
 
 
-def _elements(column: Column, length: int, separator: str) -> tuple[Column, np.ndarray]:
+def _elements(column: LogColumn, length: int, separator: str) -> tuple[LogColumn, np.ndarray]:
     """The numbers of all vectors as one column, and which cells have a vector."""
     lists = column.cells if is_list(column.cells.type) else _split(column.text(), separator)
     lengths = _lengths(lists)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from pmt.ctr.batch import MAX_IDS, Batch, rebatch
+from pmt.ctr.batch import MAX_IDS, LogBatch, rebatch
 
 _GROUP_ROWS = 4096  # checkpoints hold the checksum, so this cannot change
 
@@ -20,7 +20,7 @@ class Survey(NamedTuple):
     checksum: int  # of the values read, so it does not depend on how they were saved
 
 
-def survey(blocks: Iterable[Batch], advance: Callable[[int], None]) -> Survey:
+def survey(blocks: Iterable[LogBatch], advance: Callable[[int], None]) -> Survey:
     """The checksum is the CRC-32 of the four arrays of each batch of `_GROUP_ROWS` rows.
 
     Such a batch may have too many ids to hold, so the CRC is combined from those of its parts.

@@ -10,32 +10,32 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pmt.ctr.reader.source import Column, all_bytes
-from pmt_kernels.hashing import hash_texts
+import pmt
+from pmt.ctr.reader.source import LogColumn, all_bytes
 
 HASH = "fnv1a-64-folded-to-40"
 ID_BITS = 40
 MAX_VALUES = 100_000  # in one cell
 
 
-def read_bags(column: Column, separator: str) -> tuple[np.ndarray, np.ndarray]:
+def read_bags(column: LogColumn, separator: str) -> tuple[np.ndarray, np.ndarray]:
     """Give the ids of all cells, and how many each cell has. An empty value has no id."""
     values = column.text(separator)
     content = all_bytes(values)
     if separator == " " and not content.isascii():
         values = pc.replace_substring_regex(values, r"\pZ", " ")
     elif separator.encode() not in content:
-        return _hash_all(_respell(values, content))
+        return _hash_non_empty(_normalise(values, content))
     counts = pc.count_substring(values, separator).to_numpy() + 1
     if counts.max() > MAX_VALUES:
         raise column.error(counts.argmax(), f"has more than the limit of {MAX_VALUES:,} values")
     values = pc.utf8_trim_whitespace(pc.split_pattern(values, separator).flatten())
-    ids, present = _hash_all(_respell(values, content))
+    ids, present = _hash_non_empty(_normalise(values, content))
     return ids, np.add.reduceat(present, np.cumsum(counts) - counts)
 
 
-def _respell(values: pa.Array, content: bytes) -> pa.Array:
-    """Undo what programs do to a value as they save it, skipping steps that `content` rules out."""
+def _normalise(values: pa.Array, content: bytes) -> pa.Array:
+    """Undo what programs change as they save, such as 3 to 3.0. `content` is the values' bytes."""
     if not content.isascii():
         values = pc.replace_substring_regex(pc.utf8_normalize(values, "NFC"), r"\pZ", " ")
     if b"." in content or b"," in content:
@@ -46,6 +46,7 @@ def _respell(values: pa.Array, content: bytes) -> pa.Array:
     return values
 
 
-def _hash_all(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    offsets = np.frombuffer(values.buffers()[1], np.int32, len(values) + 1, 4 * values.offset)
-    return hash_texts(np.frombuffer(all_bytes(values), np.uint8), offsets, ID_BITS)
+def _hash_non_empty(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """The ids of the values that are not empty, and a mask of those values."""
+    present = pc.binary_length(values).to_numpy() > 0
+    return pmt.hash_ids(values, 2**ID_BITS).numpy().compress(present), present

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from pmt.ctr.reader.numbers import TRUTHS, NumberReader, is_missing, is_numeric
-from pmt.ctr.reader.source import Column
+from pmt.ctr.reader.source import LogColumn
 
 
 class LabelReader:
@@ -16,12 +16,12 @@ class LabelReader:
         self._threshold, self._numbers = threshold, numbers
         self._negative: tuple[float, int] | None = None  # the first 0 or -1, and its row
 
-    def read(self, column: Column) -> np.ndarray:
+    def read(self, column: LogColumn) -> np.ndarray:
         if self._threshold is None:
             return (self._classes(column) == 1).astype(np.float32)
         return (self._ratings(column) >= self._threshold).astype(np.float32)
 
-    def _classes(self, column: Column) -> np.ndarray:
+    def _classes(self, column: LogColumn) -> np.ndarray:
         encoded = column.text().dictionary_encode()
         values = np.array([_value(word) for word in encoded.dictionary.to_pylist()])
         labels = values[encoded.indices.to_numpy()]
@@ -34,7 +34,7 @@ class LabelReader:
         if (negative := labels != 1).any():
             first = negative.argmax()
             value, row = self._negative = self._negative or (labels[first], column.rows[first])
-            # Beside 0 and 1, a -1 may stand for "unknown" or for a third class.
+            # In a file with 0 and 1, a -1 may stand for "unknown" or for a third class.
             if (bad := negative & (labels != value)).any():
                 raise column.error(
                     bad.argmax(),
@@ -43,7 +43,7 @@ class LabelReader:
                 )
         return labels
 
-    def _ratings(self, column: Column) -> np.ndarray:
+    def _ratings(self, column: LogColumn) -> np.ndarray:
         text = column.text()
         if (bad := is_missing(text)).any():
             raise column.error(bad.argmax(), "is not a number to compare with --threshold")

@@ -52,7 +52,7 @@ class Grammar:
         """Drop the spaces before opening quotes, which would hide them from pyarrow."""
         return self._padded.sub(rb"\1", text) if b'"' in text and b' "' in text else text
 
-    def split(self, text: bytes) -> Iterator[Row]:
+    def split(self, text: bytes) -> Iterator[TextRow]:
         """The rows at the start of `text`. One with too many cells is cut short and is the last."""
         cells: list[str] = []
         start = position = 0
@@ -61,13 +61,13 @@ class Grammar:
             cell = match[1].decode(errors="replace").strip()
             cells.append(plain_name(cell[1:-1].replace('""', '"') if cell[:1] == '"' else cell))
             if match[2] or len(cells) > MAX_COLUMNS:
-                yield Row(cells, start, position)
+                yield TextRow(cells, start, position)
                 if not match[2]:
                     return
                 cells, start = [], position
 
 
-class Row(NamedTuple):
+class TextRow(NamedTuple):
     cells: list[str]
     start: int
     end: int
@@ -77,7 +77,7 @@ class Row(NamedTuple):
         return sum(map(bool, self.cells))
 
 
-class Layout(NamedTuple):
+class FileLayout(NamedTuple):
     grammar: Grammar
     names: list[str]
     titles: int  # rows of text above the table
@@ -88,7 +88,7 @@ class Layout(NamedTuple):
 class _Header(NamedTuple):
     """A row that may be the header."""
 
-    layout: Layout
+    layout: FileLayout
     start: int
     table: set[int]  # where the rows with as many cells start; empty if it has only one cell
 
@@ -98,18 +98,18 @@ class _Header(NamedTuple):
         return len(self.table), words
 
     def is_data_under(self, other: _Header) -> bool:
-        """Whether this is a row of a longer table, split at a mark that is inside its cells."""
+        """Whether this is really a data row of `other`'s table, split at a wrong separator."""
         return self.start in other.table and len(self.table) < len(other.table)
 
 
-def find_layout(head: bytes, expected: Collection[str]) -> Layout | None:
+def find_layout(head: bytes, expected: Collection[str]) -> FileLayout | None:
     """Read the layout from the start of a file, whose header should have some `expected` names.
 
     If it has none of them and is not Criteo's, this gives the likeliest header, for the caller to
     say what is missing. If there is no row with any text, it gives None.
     """
     headers: list[_Header] = []
-    criteo: list[Layout] = []
+    criteo: list[FileLayout] = []
     for grammar in map(Grammar, SEPARATORS):
         rows = list(itertools.islice(grammar.split(head), HEAD_ROWS))
         headers += _possible_headers(grammar, rows)
@@ -127,7 +127,7 @@ def find_layout(head: bytes, expected: Collection[str]) -> Layout | None:
     return criteo[0] if criteo and not matches(best) else best.layout
 
 
-def _possible_headers(grammar: Grammar, rows: list[Row]) -> Iterator[_Header]:
+def _possible_headers(grammar: Grammar, rows: list[TextRow]) -> Iterator[_Header]:
     """Each row that has more text cells than any above it, as a header has under a title."""
     most = titles = 0
     for index, row in enumerate(rows):
@@ -135,12 +135,12 @@ def _possible_headers(grammar: Grammar, rows: list[Row]) -> Iterator[_Header]:
             most = row.filled
             names = _fit_trailing_separator(row.cells, rows[index + 1 :])
             table = {row.start, *(r.start for r in rows if len(r.cells) == len(names))}
-            layout = Layout(grammar, names, titles, row.end, index + 2)
+            layout = FileLayout(grammar, names, titles, row.end, index + 2)
             yield _Header(layout, row.start, table if len(names) > 1 else set())
         titles += bool(row.filled)
 
 
-def _headerless_criteo(grammar: Grammar, rows: list[Row]) -> Iterator[Layout]:
+def _headerless_criteo(grammar: Grammar, rows: list[TextRow]) -> Iterator[FileLayout]:
     """Criteo's layout with or without its label, if the rows below any title fit it."""
     above = list(itertools.takewhile(_is_title, rows))
     data = [row for row in rows[len(above) :] if row.filled]
@@ -150,10 +150,10 @@ def _headerless_criteo(grammar: Grammar, rows: list[Row]) -> Iterator[Layout]:
     for names in [*CRITEO_FEATURES], ["label", *CRITEO_FEATURES], ["label", *CRITEO_FEATURES, ""]:
         if len(names) == width and (names[-1] or not any(row.cells[-1] for row in data)):
             titles = sum(bool(row.filled) for row in above)
-            yield Layout(grammar, names, titles, rows[len(above)].start, len(above) + 1)
+            yield FileLayout(grammar, names, titles, rows[len(above)].start, len(above) + 1)
 
 
-def _is_title(row: Row) -> bool:
+def _is_title(row: TextRow) -> bool:
     """Whether a row cannot be data, not even a broken row of it."""
     first = next(filter(None, row.cells), None)
     return first is None or (
@@ -161,7 +161,7 @@ def _is_title(row: Row) -> bool:
     )
 
 
-def _fit_trailing_separator(names: list[str], below: list[Row]) -> list[str]:
+def _fit_trailing_separator(names: list[str], below: list[TextRow]) -> list[str]:
     """Some programs end the header, or every row but the header, with one more separator."""
     data = [row.cells for row in below if row.filled]
     widths = {len(cells) for cells in data}

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pmt.ctr.reader.source import MAX_COLUMNS, Column
+from pmt.ctr.reader.source import MAX_COLUMNS, LogColumn
 from pmt.ctr.reader.text import HEAD_ROWS, TextFile, whole_lines
 from pmt.ctr.schema import LogError, quoted
 
@@ -44,7 +44,7 @@ class LibFM:
         if len(self.names) <= MAX_COLUMNS:  # the caller refuses more
             next(self.blocks([]))  # refuses other libSVM files before their columns are blamed
 
-    def blocks(self, names: Sequence[str]) -> Iterator[list[Column]]:
+    def blocks(self, names: Sequence[str]) -> Iterator[list[LogColumn]]:
         row, empty = 1, 0
 
         def next_row() -> int:
@@ -57,7 +57,7 @@ class LibFM:
             row, empty = row + len(lines), empty + len(lines) - len(rows)
             if len(rows):
                 cells = self._cells(pc.ascii_split_whitespace(lines.take(filled)), rows)
-                yield [Column(self.file, name, cells[name], rows) for name in names]
+                yield [LogColumn(self.file, name, cells[name], rows) for name in names]
         self._text.report({"empty or comment row(s)": empty})
 
     def _cells(self, words: pa.Array, rows: np.ndarray) -> dict[str, pa.Array]:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pmt.ctr.reader.source import Column, all_bytes
+from pmt.ctr.reader.source import LogColumn, all_bytes
 
 TRUTHS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 _MISSING = pa.array(["", "na", "n/a", "nan", "null", "none", r"\n"])
@@ -27,7 +27,7 @@ class NumberReader:
     def __init__(self) -> None:
         self._mark: str | None = None
 
-    def read(self, columns: Sequence[Column]) -> list[np.ndarray]:
+    def read(self, columns: Sequence[LogColumn]) -> list[np.ndarray]:
         """Give each column's values as float64, with 0 or NaN for a missing one."""
         texts = {column.name: column.text() for column in columns if not is_numeric(column)}
         if self._mark is None:
@@ -44,7 +44,7 @@ class NumberReader:
             numbers.append(values)
         return numbers
 
-    def _parse(self, column: Column, text: pa.Array) -> pa.Array:
+    def _parse(self, column: LogColumn, text: pa.Array) -> pa.Array:
         mark = self._mark or "."
         if mark == "." or b"." not in all_bytes(text):
             with contextlib.suppress(pa.ArrowInvalid):  # nearly every file stops here
@@ -76,7 +76,7 @@ def _plain(text: pa.Array) -> pa.Array:
     return pc.replace_substring(pc.utf8_lower(text), "\N{MINUS SIGN}", "-")
 
 
-def is_numeric(column: Column) -> bool:
+def is_numeric(column: LogColumn) -> bool:
     kind = column.cells.type
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
 
@@ -86,14 +86,14 @@ def _has_marks(text: pa.Array | None) -> bool:
     return b"." in content or b"," in content
 
 
-def _decimal_mark(columns: Sequence[tuple[Column, pa.Array]]) -> str:
+def _decimal_mark(columns: Sequence[tuple[LogColumn, pa.Array]]) -> str:
     """The decimal mark of the first cell that can be read with only one of the two marks."""
     for _, text in columns:
         point, comma = (_matches(pc.utf8_lower(text), _NUMBER[mark]) for mark in ".,")
         if (evident := point != comma).any():
             return "." if point[evident.argmax()] else ","
-    # No cell settles it, so 1,234 is ambiguous. 1.234 counts as ambiguous only beside numbers
-    # like 987, which suggest that the column holds whole numbers.
+    # No cell settles it, so 1,234 is ambiguous. 1.234 counts as ambiguous only if there are
+    # numbers like 987, which suggest that the column holds whole numbers.
     for column, text in columns:
         marks = ".," if _matches(text, r"^[-+]?\d\d\d$").any() else ","
         if (bad := _matches(text, rf"^[-+]?[1-9]\d?\d?[{marks}]\d\d\d$")).any():

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from pmt.ctr.reader import stream
-from pmt.ctr.reader.source import Column
+from pmt.ctr.reader.source import LogColumn
 from pmt.ctr.schema import LogError, plain_name
 
 MAGIC = b"PAR1"
@@ -30,7 +30,7 @@ class Parquet:
         # pandas stores its row numbers under such a name, where in a CSV file it writes none.
         self.names = ["" if f.startswith("__index_level_") else plain_name(f) for f in self._fields]
 
-    def blocks(self, names: Sequence[str]) -> Iterator[list[Column]]:
+    def blocks(self, names: Sequence[str]) -> Iterator[list[LogColumn]]:
         fields = {name: self._fields[self.names.index(name)] for name in names}
         row = 1
         with self._open() as parquet:
@@ -43,15 +43,17 @@ class Parquet:
                         row += len(block)
                         if len(block):
                             yield [
-                                Column(self.file, n, _plain(block[f]), rows)
+                                LogColumn(self.file, n, _plain(block[f]), rows)
                                 for n, f in fields.items()
                             ]
             except pa.ArrowInvalid:
-                self._blame(parquet, fields, row)
+                self._name_bad_column(parquet, fields, row)
                 raise
 
-    def _blame(self, parquet: pq.ParquetFile, fields: Mapping[str, str], row: int) -> None:
-        """Name the column that cannot be read in the group of `row`, which pyarrow does not."""
+    def _name_bad_column(
+        self, parquet: pq.ParquetFile, fields: Mapping[str, str], row: int
+    ) -> None:
+        """Raise an error that names the unreadable column in `row`'s group; pyarrow's does not."""
         sizes = [parquet.metadata.row_group(n).num_rows for n in range(parquet.num_row_groups)]
         ends = np.cumsum(sizes)
         group = int(ends.searchsorted(row))

@@ -14,7 +14,7 @@ from pmt.ctr.schema import LIST_SEPARATOR, LogError, quoted
 MAX_COLUMNS = 10_000
 
 
-class Column(NamedTuple):
+class LogColumn(NamedTuple):
     """One column of a block, which knows where each of its cells came from."""
 
     file: str
@@ -35,22 +35,22 @@ class Column(NamedTuple):
         )
 
     def text(self, separator: str = LIST_SEPARATOR) -> pa.Array:
-        """The cells as a CSV file would spell them, without nulls or spaces around them."""
+        """The cells as a CSV file would have them, without nulls or spaces around them."""
         if self.cells.type == pa.binary() and not self.cells.null_count:
             # Read as signed, the bytes of spaces and of all that is not ASCII are 32 or less.
-            content = np.frombuffer(all_bytes(self.cells), np.int8)
+            content = np.frombuffer(self.cells.buffers()[2] or b"", np.int8)
             if content.min(initial=127) > ord(" "):
                 return self.cells.view(pa.string())
         try:
-            spelled = _spell(self.cells, separator).view(pa.binary())
+            strings = _as_strings(self.cells, separator).view(pa.binary())
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
             raise self.error(0, f"has type {self.cells.type}, which cannot be read") from None
         try:
-            return pc.utf8_trim_whitespace(spelled.cast(pa.string()))  # the cast validates
+            return pc.utf8_trim_whitespace(strings.cast(pa.string()))  # the cast validates
         except pa.ArrowInvalid:
-            valid = [cell.decode(errors="ignore").encode() == cell for cell in spelled.to_pylist()]
+            valid = [cell.decode(errors="ignore").encode() == cell for cell in strings.to_pylist()]
             problem = "is not UTF-8, or is damaged; save the whole file as UTF-8"
-            raise self._replace(cells=spelled).error(valid.index(False), problem) from None
+            raise self._replace(cells=strings).error(valid.index(False), problem) from None
 
 
 class Source(Protocol):
@@ -59,12 +59,12 @@ class Source(Protocol):
     file: str
     names: list[str]  # as `plain_name` gives them; empty for a column without a name
 
-    def blocks(self, names: Sequence[str]) -> Iterator[list[Column]]:
+    def blocks(self, names: Sequence[str]) -> Iterator[list[LogColumn]]:
         """Read these columns from the start, in blocks of bounded size and at least one row."""
 
 
 def all_bytes(text: pa.Array) -> bytes:
-    """The cells end to end. Searching this is far quicker than any pass over the cells."""
+    """All cells' bytes, concatenated. Searching them is far quicker than testing each cell."""
     data = text.buffers()[2]
     return b"" if data is None else data.to_pybytes()
 
@@ -75,13 +75,13 @@ def is_list(kind: pa.DataType) -> bool:
     )
 
 
-def _spell(cells: pa.Array, separator: str) -> pa.Array:
+def _as_strings(cells: pa.Array, separator: str) -> pa.Array:
     """The cells as strings, which may not be valid UTF-8."""
     kind = cells.type
     if is_list(kind):
         lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
         offsets = np.concatenate([[0], np.cumsum(lengths)])
-        values = _spell(cells.flatten(), separator)
+        values = _as_strings(cells.flatten(), separator)
         return pc.binary_join(pa.ListArray.from_arrays(offsets, values), separator)
     if pa.types.is_floating(kind):
         # pandas keeps whole numbers as floats once one is missing, and Arrow would write 1e+15.

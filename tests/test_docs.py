@@ -9,7 +9,10 @@ import pmt
 from tests.helpers import run_python
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {
+    path.name: path
+    for path in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+}
 
 
 def program(page):
@@ -44,12 +47,13 @@ def test_no_example_escapes_by_its_fence(page):
 def test_links_lead_to_files_and_headings(page):
     for file, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", PAGES[page].read_text()):
         target = PAGES[page].parent / (file or page)
-        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+        headings = [] if target.is_dir() else re.findall(r"^#+ (.*)", target.read_text(), re.M)
         anchors = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
         assert not anchor or anchor in anchors, (file, anchor)
 
 
 def test_the_api_page_has_every_public_name():
-    names = [*pmt.__all__, *pmt.optim.__all__, *pmt.interop.__all__]
+    modules = pmt, pmt.checkpoint, pmt.files, pmt.interop, pmt.optim, pmt.serving
+    names = [name for module in modules for name in module.__all__]
     text = PAGES["api.md"].read_text()
     assert not [name for name in names if not re.search(rf"[`.]{name}\b", text)]

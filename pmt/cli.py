@@ -95,9 +95,7 @@ def _parser() -> argparse.ArgumentParser:
         "train, export and serve a model on a synthetic click log",
         "It starts two Ray shards on this machine and uses no network.",
     )
-    command.add_argument(
-        "--out", type=_folder_on_disk, metavar="DIR", help="keep the files in this folder"
-    )
+    command.add_argument("--out", type=_local, metavar="DIR", help="keep the files in this folder")
 
     command = add(
         "train",
@@ -132,9 +130,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _add_train_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("files", nargs="+", metavar="FILE", help="click logs, read in this order")
-    parser.add_argument(
-        "--out", type=_folder_on_disk, required=True, metavar="DIR", help="the run's folder"
-    )
+    parser.add_argument("--out", type=_local, required=True, metavar="DIR", help="the run's folder")
 
     def option(flag: str, kind: Callable[[str], object], metavar: str, about: str) -> None:
         default = getattr(Options, flag[2:].replace("-", "_"))
@@ -167,9 +163,7 @@ def _add_train_arguments(parser: argparse.ArgumentParser) -> None:
     option("--seed", natural, "N", "fixes the initial weights")
 
     group = parser.add_argument_group("retraining")
-    option(
-        "--init-from", _not_empty, "RUN", "start from this run's latest checkpoint; may be a URL"
-    )
+    option("--init-from", _named, "RUN", "start from this run's latest checkpoint; may be a URL")
     steps = _ranged(int, 1, MAX_ADMIT_AFTER + 1, f"from 1 to {MAX_ADMIT_AFTER}")
     option("--admit-after", steps, "K", "give a value a row in the K-th step that has it")
     rows = _ranged(int, 1, 2**63, "a whole number, 1 or more")
@@ -179,12 +173,7 @@ def _add_train_arguments(parser: argparse.ArgumentParser) -> None:
     option("--shards", natural, "N", "Ray actors that hold the tables; 0 keeps them in the process")
     option("--trainers", count, "N", "processes that share each batch; needs --shards")
     option("--address", str, "RAY", "the Ray cluster to join (default: start one on this machine)")
-    option(
-        "--disk",
-        _folder_on_disk,
-        "PATH",
-        "hold the tables in working files here instead of in memory",
-    )
+    option("--disk", _local, "PATH", "hold the tables in working files here instead of in memory")
 
     group = parser.add_argument_group("checkpoints and export")
     option("--checkpoint-every", count, "STEPS", "also saved at the end and on Ctrl-C")
@@ -192,7 +181,7 @@ def _add_train_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--quantize", choices=["int8", "int4"], help="shrink the export's tables")
 
 
-def _folder_on_disk(text: str) -> Path:
+def _local(text: str) -> Path:
     try:
         absolute = str(location_of(text))
     except pmt.Error as error:
@@ -202,7 +191,7 @@ def _folder_on_disk(text: str) -> Path:
     return Path(absolute if text.lower().startswith("file:/") else text)
 
 
-def _not_empty(text: str) -> str:
+def _named(text: str) -> str:
     if not text:  # an unset shell variable must not silently start training from scratch
         raise argparse.ArgumentTypeError("must be a folder or a URL, not ''")
     return text

@@ -9,7 +9,6 @@ import math
 import os
 import sys
 from collections.abc import Callable, Sequence
-from importlib.metadata import version
 from pathlib import Path
 
 import pmt
@@ -17,12 +16,11 @@ from pmt import checkpoint, serving
 from pmt.ctr import terminal
 from pmt.ctr.demo import demo
 from pmt.ctr.folder import checkpoint_at
-from pmt.ctr.options import DEFAULT_DIM, Options
+from pmt.ctr.options import DEFAULT_DIM, MAX_ADMIT_AFTER, Options
 from pmt.ctr.predict import predict
 from pmt.ctr.schema import LIST_SEPARATOR, plain_name
 from pmt.ctr.train import train
-from pmt.files import Directory, is_url, location_of
-from pmt.optim.usage import MAX_ADMIT_AFTER
+from pmt.files import location_of
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -57,13 +55,13 @@ def _predict(export: str, files: list[str]) -> None:
 
 
 def _inspect(path: str) -> None:
-    place = location_of(path)
-    if serving.is_export(place):
-        found = serving.describe(place)
+    location = location_of(path)
+    if serving.is_export(location):
+        found = serving.describe(location)
     else:
-        found = checkpoint.describe(place := checkpoint_at(place))
+        found = checkpoint.describe(location := checkpoint_at(location))
     facts = {
-        found.kind: f"{place} (format {found.version}, every checksum verified)",
+        found.kind: f"{location} (format {found.version}, every checksum verified)",
         "size": terminal.size(found.bytes),
         **found.details,
     }
@@ -82,7 +80,7 @@ def _inspect(path: str) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("pmt", description="Train and serve click-through models.")
-    parser.add_argument("--version", action="version", version=f"pmt {version('torch-pmt')}")
+    parser.add_argument("--version", action="version", version=f"pmt {pmt.__version__}")
     commands = parser.add_subparsers(required=True, title="commands")
 
     def add(name: str, run: Callable[..., None], brief: str, more: str) -> argparse.ArgumentParser:
@@ -185,12 +183,12 @@ def _add_train_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _local(text: str) -> Path:
     try:
-        place = location_of(text)
+        absolute = str(location_of(text))
     except pmt.Error as error:
         raise argparse.ArgumentTypeError(str(error)) from None
-    if not isinstance(place, Directory):
-        raise argparse.ArgumentTypeError(f"must be a folder on disk, not the URL {place}")
-    return place.path if is_url(text) else Path(text)
+    if not os.path.isabs(absolute):
+        raise argparse.ArgumentTypeError(f"must be a folder on disk, not the URL {absolute}")
+    return Path(absolute if text.lower().startswith("file:/") else text)
 
 
 def _named(text: str) -> str:

@@ -27,7 +27,7 @@ from pmt_kernels.threads import begin, draw, finish
 
 # A table is updated from `part_count` parts, from `first_part` on. `table`, `state` and `state2`
 # point to TABLE records, of which the lazy ones have one index. `step` counts from 1. `seed` is 0
-# for rounding to nearest. `last` and `waiting` may point to those of a lazy table's ledger.
+# for rounding to nearest. `last` and `waiting` may point to those of a lazy table's usage.
 UPDATE = record("table state state2 first_part part_count step seed last waiting")
 pack_update = packer(UPDATE)
 

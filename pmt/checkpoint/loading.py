@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import warnings
 from functools import partial
 from typing import Any
@@ -85,4 +86,5 @@ def _load(folder: Location, model: nn.Module, optimizers: list[Optimizer], stric
             each.load_state_dict(its_state)
 
     atomic.commit("pmt.load", changed, rewrite)
+    logging.getLogger("pmt.checkpoint").info("loaded the checkpoint in %s", folder)
     return checkpoint.extra

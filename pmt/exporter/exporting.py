@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from pmt.snapshot import unwrap
+from pmt.errors import Error
 from pmt.exporter.banks import Bank, find_banks
-from pmt.errors import CheckpointError, Error
 from pmt.exporter.checking.check import as_requests, check_draft, try_out
 from pmt.exporter.checking.preview import Preview
 from pmt.exporter.deltas import BaseExport
+from pmt.exporter.quantize import QUANTIZERS
 from pmt.exporter.report import Report, Request
 from pmt.exporter.targets import TARGETS, archived
 from pmt.exporter.tracing.trace import Traced, to_torch_ops, trace
@@ -26,9 +26,8 @@ from pmt.files.commit import drafting, replaceable
 from pmt.serving.compiled import obstacle
 from pmt.serving.files import PROGRAM, WEIGHTS
 from pmt.serving.folder import FORMAT
-from pmt.exporter.quantize import QUANTIZERS
 from pmt.serving.runtimes import RUNTIMES
-from pmt.tensor import table_of
+from pmt.snapshot import unwrap
 
 
 def export(

@@ -23,9 +23,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pmt.snapshot import identity
 from pmt.errors import Error
 from pmt.internals import bypass_wrappers
+from pmt.snapshot import identity
 
 _CONTAINERS = dict, list, deque, set
 _ATOMS = {str, int, float, bool, type(None)}

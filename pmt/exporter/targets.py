@@ -15,8 +15,8 @@ from torch.export import ExportedProgram
 
 from pmt.errors import Error
 from pmt.internals import aoti
-from pmt.serving.stored import Array
 from pmt.serving.runtimes import executorch_runtime, from_extra
+from pmt.serving.stored import Array
 
 
 class Target(NamedTuple):

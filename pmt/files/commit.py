@@ -8,8 +8,10 @@ Some file systems have no locks, or keep them to one machine, so no data depends
 
 from __future__ import annotations
 
+import logging
 import os
 import secrets
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -33,7 +35,7 @@ class Draft(NamedTuple):
 @contextmanager
 def drafting(folder: Location, form: Format) -> Iterator[Draft]:
     """Yield a draft of a folder's new contents. Unless it is committed, it is removed again."""
-    name = f"data-{secrets.token_hex(8)}"
+    name, start = f"data-{secrets.token_hex(8)}", time.monotonic()
     try:
         replaceable(folder, form)
         if isinstance(folder, Bucket):
@@ -46,6 +48,8 @@ def drafting(folder: Location, form: Format) -> Iterator[Draft]:
             yield draft
     except OSError as error:
         raise CheckpointError(f"cannot {form.writer} to {folder}: {error}") from error
+    log = logging.getLogger(f"pmt.{form.kind}")
+    log.info("wrote the %s in %s, in %.1f s", form.kind, folder, time.monotonic() - start)
 
 
 def replaceable(folder: Location, form: Format) -> set[str]:

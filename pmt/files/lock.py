@@ -26,6 +26,9 @@ def locked(folder: Path, writer: str, lock: Path | None = None) -> Iterator[None
 
     The lock is on a temporary file and not on the folder, because NFS passes a lock to its server
     only for a regular file that is open for writing. A killed writer's file is unlocked and reused.
+
+    Raises:
+        pmt.CheckpointError: Another writer has the lock. `writer` is its name in the message.
     """
     lock = lock or folder / LOCK
     with lock.open("ab") as file:

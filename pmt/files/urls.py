@@ -32,6 +32,15 @@ def is_url(path: str) -> bool:
 
 
 def location_of(path: PathLike) -> Location:
+    """The `Location` of a folder or a URL, which need not exist.
+
+    Raises:
+        pmt.CheckpointError: The URL is malformed, or has a scheme that pmt does not know.
+
+    Example:
+        >>> (pmt.files.location_of("run") / "100").names()
+        set()
+    """
     if isinstance(path, Location):
         return path
     text = os.fsdecode(path)

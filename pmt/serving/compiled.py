@@ -14,8 +14,7 @@ from torch import Tensor
 
 from pmt.files import schema, tree
 from pmt.serving.lookups import BAD_OFFSETS, Finished, bad_id, is_stacked
-from pmt.serving.stored import PACKINGS
-from pmt.serving.stored import MAX_KEYS, StoredBank
+from pmt.serving.stored import MAX_KEYS, PACKINGS, StoredBank
 from pmt.store.base import Spec, wide_dtype
 from pmt.store.init import ZEROS
 from pmt.store.local.backward import MODES

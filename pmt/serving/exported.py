@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,18 +10,21 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from pmt.errors import CheckpointError
 from pmt.files import Location, PathLike, location_of, tree
 from pmt.files.manifest import again_if_replaced, reading
 from pmt.serving.compiled import CompiledTables, obstacle
 from pmt.serving.files import PROGRAM, Files, apply_delta, full_banks
-from pmt.serving.folder import FORMAT, files_of, read_manifest
+from pmt.serving.folder import FORMAT
 from pmt.serving.inputs import Inputs
 from pmt.serving.lookups import BAD_ID, BAD_OFFSETS
 from pmt.serving.program import Program
 from pmt.serving.signature import check_output, result_of
 from pmt.serving.stored import StoredBank
+
+_log = logging.getLogger("pmt.serving")
 
 _WARM_UP_CALLS = 10  # Python specialises a function's code after eight calls
 
@@ -107,6 +111,7 @@ class Exported:
             version.compile()
             version.warm_up()
         self._current = version
+        _log.info("serving the export in %s", version.folder)
         self.extra = version.extra
 
 
@@ -150,7 +155,7 @@ class _Version:
             self._inputs = Inputs(manifest["signature"])
             self._signature = manifest["signature"]
             check_output(self._signature["output"])
-            if run := files.run_stock:
+            if run := files.run_target:
                 self._run = self._run_leniently = torch.no_grad()(lambda *inputs: run(inputs))
                 return
             fields, weights = files.program(), files.weights()
@@ -184,10 +189,10 @@ class _Version:
 
 
 def _load(folder: Location, verify: bool) -> _Version:
-    manifest = read_manifest(folder)
+    manifest = FORMAT.read_committed(folder)
     with FORMAT.following(folder, manifest):
         first, *deltas = FORMAT.chain(folder, manifest)
-        files = Files(*first, stock=not deltas and _needs_runtime(*first))
+        files = Files(*first, in_runtime=not deltas and _needs_runtime(*first))
     banks = full_banks(files.verified(rows=verify))
     for link in deltas:
         with FORMAT.following(folder, manifest):
@@ -197,17 +202,16 @@ def _load(folder: Location, verify: bool) -> _Version:
 
 
 def _next(folder: Location, served: _Version) -> _Version:
-    manifest = read_manifest(folder)
+    manifest = FORMAT.read_committed(folder)
     if manifest["checksum"] == served.checksum:
         links = [(folder, manifest)]
         with suppress(CheckpointError):  # a running server does not need its bases' folders
             links = FORMAT.chain(folder, manifest)
-        with FORMAT.following(folder, manifest), reading(folder, FORMAT.manifest):
-            for location, each in links:
-                files_of(location, each).verify(each["files"])
+        with FORMAT.following(folder, manifest):
+            FORMAT.verify(links)
         return served
     if not (base := FORMAT.base_of(folder, manifest)):
-        files = Files(folder, manifest, stock=_needs_runtime(folder, manifest)).verified()
+        files = Files(folder, manifest, in_runtime=_needs_runtime(folder, manifest)).verified()
         return _Version(files, full_banks(files), served.program)
     if base.checksum != served.checksum:
         raise CheckpointError(

@@ -15,10 +15,9 @@ from torch import Tensor
 
 from pmt.files import Location, tree
 from pmt.files.manifest import reading
-from pmt.serving.stored import Array
 from pmt.serving.folder import FORMAT
 from pmt.serving.runtimes import RUNTIMES, Run
-from pmt.serving.stored import StoredBank
+from pmt.serving.stored import Array, StoredBank
 
 PROGRAM, WEIGHTS = "program.json", "weights.pt"
 
@@ -49,13 +48,13 @@ class Files:
         manifest: dict[str, Any],
         *,
         bank: str | None = None,
-        stock: bool = False,
+        in_runtime: bool = False,
     ) -> None:
         """Map all files, or those of the `bank` with that file of rows.
 
-        With `stock`, also open the target's program in its own runtime, which needs the paths.
+        With `in_runtime`, also open the target's program in its own runtime, which needs the paths.
         """
-        self.folder, self.manifest, self.run_stock = folder, manifest, None
+        self.folder, self.manifest, self.run_target = folder, manifest, None
         with FORMAT.following(folder, manifest), reading(folder, FORMAT.manifest):
             self._data, digests = FORMAT.files_of(folder, manifest), manifest["files"]
             banks = {entry["files"][0]: entry["files"] for entry in manifest["tables"].values()}
@@ -72,12 +71,12 @@ class Files:
                 self.mapped = {
                     name: map_array(local / name, arrays[name]) for name in self._digests
                 }
-                if stock:
-                    self.run_stock = self._open_stock(local)
+                if in_runtime:
+                    self.run_target = self._open_target(local)
         if self._data == folder:  # a data folder's random name would tie the files to the manifest
             FORMAT.check_current(folder, manifest)
 
-    def _open_stock(self, local: Path) -> Run:
+    def _open_target(self, local: Path) -> Run:
         target = RUNTIMES[self.manifest["target"]]
         self._verify([target.file])
         arrays = [self.mapped[each["file"]] for each in self.manifest["arrays"]]

@@ -41,7 +41,6 @@ _FIELDS = {
 }
 
 FORMAT = Format("export", version=2, writer="export", fields=_FIELDS, fixed_names=True)
-read_manifest, files_of = FORMAT.read_committed, FORMAT.files_of
 
 
 def is_export(path: PathLike) -> bool:

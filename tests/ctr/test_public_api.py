@@ -46,7 +46,7 @@ def test_only_public_names_are_used():
         "from pmt.files import Directory",
         "from pmt.store.sharded import connect",
         "import pmt_kernels.rows",
-        "pmt.serving.folder.read_manifest(path)",
+        "pmt.serving.folder.FORMAT.read_committed(path)",
         "served._current",
     ],
 )

@@ -7,7 +7,7 @@ from torch import nn
 import pmt
 from pmt.files import location_of
 from pmt.serving.files import Files
-from pmt.serving.folder import read_manifest
+from pmt.serving.folder import FORMAT
 from tests.helpers import random_bags
 
 ROWS = 40
@@ -56,8 +56,8 @@ def assert_refuses_bad_input(served, rows=ROWS):
 
 def without_pmt(path):
     """The standalone program in its own runtime, with none of `load_exported`'s checks."""
-    manifest = read_manifest(location_of(path))
-    run = Files(location_of(path), manifest, stock=True).run_stock
+    manifest = FORMAT.read_committed(location_of(path))
+    run = Files(location_of(path), manifest, in_runtime=True).run_target
 
     def serve(*inputs):
         outputs = run(inputs)

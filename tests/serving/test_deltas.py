@@ -215,7 +215,7 @@ def test_loading_outlasts_a_writer_that_never_rests(chain, tmp_path, monkeypatch
 
     def write():
         for number, source in enumerate(itertools.cycle(sources)):
-            manifest = folder.read_manifest(location_of(source))
+            manifest = folder.FORMAT.read_committed(location_of(source))
             with drafting(location_of(path), folder.FORMAT) as draft:
                 for name in manifest["files"]:
                     shutil.copy(source / name, draft.data.path)

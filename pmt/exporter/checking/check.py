@@ -12,21 +12,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pmt.snapshot import unwrap
-from pmt.exporter.banks import Bank, Member, find_banks
 from pmt.errors import CheckpointError, Error, ShardError
 from pmt.exporter.arguments import cloned, replace_leaves
+from pmt.exporter.banks import Bank, Member, find_banks
 from pmt.exporter.checking.comparison import Result, Tally, flatten, past_limit, past_rounding
 from pmt.exporter.checking.derived import derive
 from pmt.exporter.checking.live import Live, same_random_numbers
 from pmt.exporter.checking.preview import Preview
+from pmt.exporter.quantize import QUANTIZERS
 from pmt.exporter.report import Report, Request
 from pmt.exporter.targets import TARGETS
 from pmt.files import PathLike, location_of
 from pmt.serving import signature
 from pmt.serving.exported import load_exported
-from pmt.serving.folder import FORMAT, read_manifest
-from pmt.exporter.quantize import QUANTIZERS
+from pmt.serving.folder import FORMAT
+from pmt.snapshot import unwrap
 
 
 def check_export(
@@ -60,7 +60,7 @@ def check_export(
     if atol is not None and not atol >= 0:
         raise ValueError(f"atol must not be negative, but is {atol}")
     folder, model, tally = location_of(path), unwrap(model), Tally()
-    served, manifest = load_exported(folder), read_manifest(folder)
+    served, manifest = load_exported(folder), FORMAT.read_committed(folder)
     # Quantising may cost any amount, but it does not turn a number into NaN.
     limit = sys.float_info.max if atol is None and manifest["quantize"] else atol
     live, approximates = Live(model, find_banks(model, None)), not TARGETS[manifest["target"]].eager

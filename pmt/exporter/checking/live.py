@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from pmt.snapshot import identity
 from pmt.exporter.arguments import replace_leaves
+from pmt.exporter.banks import Bank, Member
 from pmt.exporter.checking.comparison import Result, flatten, is_inexact
 from pmt.exporter.checking.overlay import Change, Overlay
 from pmt.exporter.replica import Replica
 from pmt.exporter.report import Request
-from pmt.exporter.banks import Bank, Member
+from pmt.snapshot import identity
 from pmt.tensor import wrap
 
 _NOISY_RUNS = 3

@@ -18,7 +18,6 @@ import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from pmt.serving.stored import LAST_KEY, Array
 from pmt.exporter.targets import TARGETS
 from pmt.exporter.tracing.trace import Traced
 from pmt.files import Directory, Location, tree
@@ -28,7 +27,7 @@ from pmt.serving.files import map_array
 from pmt.serving.inputs import Inputs
 from pmt.serving.lookups import Finished
 from pmt.serving.runtimes import RUNTIMES, Run
-from pmt.serving.stored import Keys, StoredBank
+from pmt.serving.stored import LAST_KEY, Array, Keys, StoredBank
 from pmt.store.lookup import Lookup
 
 _PAGE = 64 << 10  # bytes, the least that is worth a request to a bucket

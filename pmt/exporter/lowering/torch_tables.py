@@ -10,11 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pmt.exporter.banks import Bank
+from pmt.exporter.banks import Bank, Member
 from pmt.exporter.lowering.bags import Pooling, as_dtype, bounds_of, checked, segments
 from pmt.exporter.targets import Target
 from pmt.exporter.tracing.program import grouped
-from pmt.exporter.banks import Bank, Member
 from pmt.serving.lookups import BAD_ID, Finished, bad_id, is_stacked
 from pmt.store.base import wide_dtype
 from pmt.store.init import Init, initial_rows

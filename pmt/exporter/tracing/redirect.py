@@ -10,17 +10,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from pmt.snapshot import identity
 from pmt.errors import Error
+from pmt.exporter.banks import Bank, Member
 from pmt.exporter.lowering.bags import Pooling, bounds_of
 from pmt.exporter.targets import Target
 from pmt.exporter.tracing.program import Read, look_up
 from pmt.exporter.tracing.renorms import Norm, Renorms
 from pmt.internals import assert_size, pytree, root_of, version_of
 from pmt.nn.collection import pool_features
-from pmt.exporter.banks import Bank, Member
 from pmt.serving.lookups import NO_IDS
 from pmt.serving.signature import NO_PACKING
+from pmt.snapshot import identity
 from pmt.store.lookup import Lookup, Mode
 from pmt.tensor import ManagedTensor
 

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
-from pmt.snapshot import identity
 from pmt.errors import Error
 from pmt.exporter.arguments import flatten_output, parameters_of, replace_leaves
+from pmt.exporter.banks import Bank
 from pmt.exporter.lowering.assertions import Assertions
 from pmt.exporter.lowering.torch_tables import TorchTables
 from pmt.exporter.replica import Replica
@@ -36,12 +36,12 @@ from pmt.internals import (
     sizes_may_be_zero_or_one,
 )
 from pmt.serving import signature
-from pmt.exporter.banks import Bank
 from pmt.serving.conditions import UnmetCondition
 from pmt.serving.files import map_array
 from pmt.serving.inputs import check_shapes
 from pmt.serving.program import Program, graphs_of
 from pmt.serving.signature import name_of
+from pmt.snapshot import identity
 
 aten = torch.ops.aten
 

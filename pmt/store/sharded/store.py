@@ -20,10 +20,10 @@ from pmt.store.local.store import LocalStore
 from pmt.store.sharded import placement
 from pmt.store.sharded.batch import Batch
 from pmt.store.sharded.cluster import connect
-from pmt.store.sharded.routes import Routed
 from pmt.store.sharded.coordinator import Coordinator
 from pmt.store.sharded.group import watchdog
 from pmt.store.sharded.group.barrier import TIMEOUT
+from pmt.store.sharded.routes import Routed
 from pmt.store.sharded.session import Handle, Links, Session
 from pmt.store.sharded.table import Change, ShardedTable, sharded
 from pmt.store.sharded.wire import Task

@@ -2,7 +2,7 @@
 
 A change first reserves all that it needs, which may fail but changes no value. It then runs in
 `commit`, which defers Ctrl-C. If it still stops halfway, the objects that it was changing are
-*torn*: any use of them raises an error until `pmt.load` rewrites them.
+inconsistent: any use of them raises an error until `pmt.load` rewrites them.
 """
 
 from __future__ import annotations
@@ -18,20 +18,20 @@ from pmt.errors import Error
 
 T = TypeVar("T")
 
-_torn: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()  # with the cause
+_inconsistent = weakref.WeakKeyDictionary[object, str]()  # each with its cause
 _running: dict[int, tuple[str, Sequence[object]]] = {}  # by thread
 
 
-def commit(what: str, things: Sequence[object], change: Callable[[], T]) -> T:
-    """Run a change of some tables and optimizers, which are torn if it does not finish."""
+def commit(what: str, objects: Sequence[object], change: Callable[[], T]) -> T:
+    """Run a change of some tables and optimizers, which are inconsistent if it stops early."""
     thread = threading.get_ident()
 
     def guarded() -> T:
         try:
-            _running[thread] = what, things
+            _running[thread] = what, objects
             return change()
         except BaseException as error:
-            _tear(things, f"{what} was stopped halfway by {error!r}")
+            _mark_inconsistent(objects, f"{what} was stopped halfway by {error!r}")
             raise
         finally:
             _running.pop(thread, None)
@@ -39,31 +39,31 @@ def commit(what: str, things: Sequence[object], change: Callable[[], T]) -> T:
     return uninterrupted(guarded)
 
 
-def check_consistent(things: Iterable[object]) -> None:
-    if _torn.data:  # type: ignore[attr-defined]  # its own `__len__` is slow
-        for thing in things:
-            if cause := _torn.get(thing):
+def check_consistent(objects: Iterable[object]) -> None:
+    if _inconsistent.data:  # type: ignore[attr-defined]  # its own `__len__` is slow
+        for each in objects:
+            if cause := _inconsistent.get(each):
                 raise Error(
                     f"{cause}, so the model is partly old and partly new; "
                     "restore it and its optimizer from a checkpoint with pmt.load"
                 )
 
 
-def mark_consistent(things: Iterable[object]) -> None:
-    """Clear the torn mark of some tables and optimizers, which the caller is about to rewrite."""
-    for thing in things:
-        _torn.pop(thing, None)
+def mark_consistent(objects: Iterable[object]) -> None:
+    """Allow the use of some tables and optimizers again, since the caller will rewrite them."""
+    for each in objects:
+        _inconsistent.pop(each, None)
 
 
-def _tear(things: Iterable[object], cause: str) -> None:
-    _torn.update(dict.fromkeys(things, cause))
+def _mark_inconsistent(objects: Iterable[object], cause: str) -> None:
+    _inconsistent.update(dict.fromkeys(objects, cause))
 
 
 def _after_fork() -> None:
-    """Mark other threads' running changes as torn, since those threads do not survive a fork."""
+    """Other threads do not survive a fork, so the changes that they were making never finish."""
     for thread in _running.keys() - {threading.get_ident()}:
-        what, things = _running.pop(thread)
-        _tear(things, f"this process was forked during {what}")
+        what, objects = _running.pop(thread)
+        _mark_inconsistent(objects, f"this process was forked during {what}")
 
 
 os.register_at_fork(after_in_child=_after_fork)

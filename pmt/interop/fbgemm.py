@@ -19,10 +19,22 @@ from pmt.tensor.tables import like
 def copy_from_fbgemm(
     tbe: Any, weights: Iterable[Tensor], optimizer: RowWiseAdagrad | None = None
 ) -> None:
-    """Copy a TBE's tables into managed `weights`, one for each, and its state into `optimizer`.
+    """Copy the tables of an FBGEMM TBE into managed weights, and its state into an optimizer.
 
-    `tbe` is a `SplitTableBatchedEmbeddingBagsCodegen`, and `weights` are in the order of its
-    tables. The learning rate and other options are not copied.
+    Args:
+        tbe: A `SplitTableBatchedEmbeddingBagsCodegen`.
+        weights: One managed weight for each of its tables, in its order.
+        optimizer: If given, it gets the sums of the TBE's `EXACT_ROWWISE_ADAGRAD`. The learning
+            rate and other options are not copied.
+
+    Raises:
+        ValueError: If the tables or the optimizers do not match. Nothing has been copied.
+
+    Example:
+        >>> from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
+        >>> on_cpu = fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU
+        >>> tbe = fbgemm.SplitTableBatchedEmbeddingBagsCodegen([(100, 8, *on_cpu)])
+        >>> pmt.interop.copy_from_fbgemm(tbe, [pmt.table(100, 8)])
     """
     for weight, rows, sums in _match(tbe, list(weights), optimizer):
         weight.copy_(rows)
@@ -36,7 +48,20 @@ def copy_from_fbgemm(
 def copy_to_fbgemm(
     tbe: Any, weights: Iterable[Tensor], optimizer: RowWiseAdagrad | None = None
 ) -> None:
-    """The reverse of `copy_from_fbgemm`: copy `weights`, and their state, into a TBE's tables."""
+    """Copy managed weights into the tables of an FBGEMM TBE, and an optimizer's state into its own.
+
+    Args:
+        tbe, weights, optimizer: As for `copy_from_fbgemm`.
+
+    Raises:
+        ValueError: If the tables or the optimizers do not match. Nothing has been copied.
+
+    Example:
+        >>> from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
+        >>> on_cpu = fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU
+        >>> tbe = fbgemm.SplitTableBatchedEmbeddingBagsCodegen([(100, 8, *on_cpu)])
+        >>> pmt.interop.copy_to_fbgemm(tbe, [pmt.table(100, 8)])
+    """
     for weight, rows, sums in _match(tbe, list(weights), optimizer):
         rows.copy_(weight)
         if optimizer is not None:
@@ -47,7 +72,7 @@ def copy_to_fbgemm(
 def _match(
     tbe: Any, weights: list[Tensor], optimizer: RowWiseAdagrad | None
 ) -> list[tuple[Tensor, Tensor, Any]]:
-    """Give each weight the TBE's rows and its column of sums, having checked all of them."""
+    """Check that all shapes fit, and pair each weight with the TBE's rows and sums."""
     import_fbgemm()  # which refuses one that was built for another torch
     tbe.flush()  # rows cached on a GPU go back to the tables
     tables = tbe.split_embedding_weights()

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from pmt.errors import Error
-from pmt.internals import PARAMETER_MARK, load_hooks_of, parameters_of, reattach_hooks
+from pmt.internals import PARAMETER_MARK, is_hook, load_hooks_of, parameters_of, reattach_hooks
+from pmt.nn.holders import unwatch, watch
 from pmt.nn.initial import count_writes, initialise
-from pmt.nn.ties import Ties, is_tied_in_load
+from pmt.nn.ties import Ties, is_repeated
 from pmt.store.base import Store
 from pmt.tensor import ManagedTensor, from_tensor, is_table, table, table_of
 from pmt.tensor.plain import in_ram, is_streamed
@@ -20,23 +21,36 @@ from pmt.tensor.tables import blank
 from pmt.tensor.tensor import attributes, note_padding, respec
 
 Model = TypeVar("Model", bound=nn.Module)
-
-
 Chooser = Callable[[str, nn.Module], Store | None]
 
 
 def manage(model: Model, storage: Store | Chooser | None = None) -> Model:
-    """Move the weight of each `nn.Embedding` and `nn.EmbeddingBag` to `storage`, in place.
+    """Move the weight of each `nn.Embedding` and `nn.EmbeddingBag` to a storage, in place.
 
-    `storage` is `pmt.Host()` by default. It may be a function of a module's name and the module,
-    which gives its storage, or `None` to leave it as it is. Weights that are managed already move
-    only if a storage is given. Call this before the model runs or is compiled. It returns `model`.
+    Call this before the model runs or is compiled. Each parameter stays the same Python object,
+    so tied weights and existing optimizers keep working.
 
-    Each parameter stays the same Python object, so ties and existing optimizers still hold.
+    A weight on the meta device is initialised in the storage, by its module's `reset_parameters`,
+    and in a TorchRec collection by its config's `init_fn`. Run any other initialisation after this
+    call. There is a warning if the model has already run one, unless that wrote through `.data`.
 
-    A weight on the meta device is initialised in the store, by its module's `reset_parameters`, and
-    in a TorchRec collection by its config's `init_fn`. Any other initialisation must come after
-    this call. If the model has already done one, and not through `.data`, there is a warning.
+    Args:
+        model: The module to search.
+        storage: Where the rows go; `pmt.Host()` by default. Or a function `(name, module)` that
+            returns a storage, or `None` to leave that module as it is. Weights that are already
+            managed move only if a storage is given.
+
+    Returns:
+        `model`.
+
+    Raises:
+        pmt.Error: If a weight is parametrized, is still used by a view or an autograd graph, or
+            shares memory in a way that cannot be kept. No weight has changed.
+
+    Example:
+        >>> model = pmt.manage(torch.nn.Embedding(100, 8))
+        >>> isinstance(model.weight, pmt.ManagedTensor)
+        True
     """
     modules = _choose(model, storage)
     moves: dict[int, tuple[Tensor, Tensor]] = {}
@@ -66,17 +80,23 @@ def manage(model: Model, storage: Store | Chooser | None = None) -> Model:
         respec(weight, tied=True)
     for module, _ in modules.values():
         keep_managed(module)
+    if modules:
+        _check_loads(model)  # only a hook on the whole model sees all of its ties
+    watch(model)
     if unset:
         initialise(model, unset)
     return model
+
+
+def _embeddings(model: nn.Module) -> dict[str, nn.Embedding | nn.EmbeddingBag]:
+    return {n: m for n, m in model.named_modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
 
 
 def _choose(
     model: nn.Module, storage: Store | Chooser | None
 ) -> dict[str, tuple[nn.Embedding | nn.EmbeddingBag, Store | None]]:
     """The modules to manage, by name, each with its storage."""
-    kinds = nn.Embedding | nn.EmbeddingBag
-    found: dict[str, Any] = {n: m for n, m in model.named_modules() if isinstance(m, kinds)}
+    found = _embeddings(model)
     if not found:
         message = f"this {type(model).__name__} has no nn.Embedding or nn.EmbeddingBag to manage"
         warnings.warn(message, stacklevel=3)
@@ -95,19 +115,30 @@ def _choose(
 
 
 def unmanage(model: Model) -> Model:
-    """Turn each managed parameter back into a plain one, in place, and return `model`.
+    """Turn each managed parameter back into a plain one, in place.
 
     The rows go to the device where plain torch would have them, such as the GPU after
-    `model.cuda()`, so they must fit there. Each parameter stays the same Python object, and keeps
-    its gradient.
+    `model.cuda()`. Each parameter stays the same Python object, and keeps its gradient.
+
+    Args:
+        model: The module to search. It is also the return value.
+
+    Raises:
+        pmt.Error: If a lazy table is too large to copy, or a weight is still used by a view or an
+            autograd graph.
+
+    Example:
+        >>> type(pmt.unmanage(pmt.Embedding(100, 8)).weight)
+        <class 'torch.nn.parameter.Parameter'>
     """
     managed = [p for p in model.parameters() if isinstance(p, ManagedTensor)]
     plain = {table_of(weight): weight for weight in managed}
     copies = {rows: w.full_tensor(w._spec.model_device).detach() for rows, w in plain.items()}
     _swap([(weight, copies[table_of(weight)]) for weight in managed])
     for module in model.modules():
+        unwatch(module)
         hooks = load_hooks_of(module)
-        for key in [key for key, hook in hooks.items() if _is_ours(hook)]:
+        for key in [key for key, hook in hooks.items() if is_hook(hook, _adopt)]:
             del hooks[key]
     return model
 
@@ -150,32 +181,37 @@ def _gradient_for(weight: Tensor, gradient: Tensor) -> Tensor:
 
 
 def keep_managed(module: nn.Embedding | nn.EmbeddingBag) -> None:
-    """Tell a module's weight of its padding row, and stop `load_state_dict(assign=True)` from
-    putting a plain tensor in that weight's place."""
+    """Note a module's padding row, and keep its weight managed when a state is assigned to it."""
     note_padding(module.weight, module.padding_idx)
-    if not any(map(_is_ours, load_hooks_of(module).values())):
+    _check_loads(module)
+
+
+def _check_loads(module: nn.Module) -> None:
+    if not any(is_hook(hook, _adopt) for hook in load_hooks_of(module).values()):
         module.register_load_state_dict_pre_hook(_adopt)
-
-
-def _is_ours(hook: Any) -> bool:
-    return getattr(hook, "hook", None) is _adopt
 
 
 def _adopt(
     module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
 ) -> None:
-    """Pickled models name this function, so it may not move."""
-    weight, value = module.weight, state.get(prefix + "weight")
-    if not metadata.get("assign_to_params_buffers") or not isinstance(value, Tensor):
+    """Before `load_state_dict(assign=True)`, refuse to cut a tie within this module, and copy the
+    new value of its own table into that table's store.
+
+    Pickled models name this function, so it may not move.
+    """
+    if not metadata.get("assign_to_params_buffers"):
         return
-    store = table_of(weight).store if is_table(weight) else None
-    if store and value.shape == weight.shape:
-        in_place = is_table(value) and table_of(value).store is store
-        if (
-            not in_place
-            and is_table(weight)
-            and (weight._spec.tied or is_tied_in_load(weight, value))
-        ):
-            raise Error(f"assign=True would untie '{prefix}weight'; load without it")
-        state[prefix + "weight"] = value = value if in_place else from_tensor(value, store)
-        note_padding(value, *cast(ManagedTensor, weight)._spec.padding)
+    parameters = [each for _, each in module.named_parameters(remove_duplicate=False)]
+    for name, each in _embeddings(module).items():
+        key = prefix + f"{name}.weight".removeprefix(".")
+        weight, value = parameters_of(each).get("weight"), state.get(key)
+        if not is_table(weight) or not isinstance(value, Tensor) or value.shape != weight.shape:
+            continue
+        if not (is_table(value) and value._table.store is weight._table.store):
+            tied = weight._spec.tied or is_repeated(weight, parameters)
+            if tied or is_repeated(value, state.values()):
+                raise Error(f"assign=True would untie {key!r}; load without it")
+            if each is module:
+                state[key] = value = from_tensor(value, weight._table.store)
+        if is_table(value):
+            note_padding(respec(value, registered=False), *weight._spec.padding)

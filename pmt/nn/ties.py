@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from pmt.tensor.strided import reach
 
 
 class Ties:
+    """A model's parameters and buffers, grouped by the memory that they use."""
+
     def __init__(self, model: nn.Module) -> None:
         self._by_memory: dict[object, list[tuple[str, Tensor]]] = defaultdict(list)
         for named in (model.named_parameters, model.named_buffers):
@@ -22,7 +24,7 @@ class Ties:
                 self._by_memory[_memory(tensor)].append((name, tensor))
 
     def sharers(self, weight: Tensor, owner: str) -> list[Tensor]:
-        """The parameter under each name that is this weight, or another object over its values."""
+        """The parameters that have exactly this weight's memory, once for each of their names."""
         sharers: list[Tensor] = []
         for name, other in self._by_memory[_memory(weight)]:
             ours, theirs = _span(weight), _span(other)
@@ -36,26 +38,11 @@ class Ties:
         return sharers
 
 
-def is_tied_in_load(weight: ManagedTensor, value: Tensor) -> bool:
-    """Whether the running `load_state_dict` has this weight, or its new value, under two names.
-
-    Torch shows a hook only its own module and keys, so the rest is read from the caller's frame.
-    The state counts too, because the load may have replaced the weight's other holder by now.
-    """
-    frame = inspect.currentframe()
-    while frame and frame.f_code is not nn.Module.load_state_dict.__code__:
-        frame = frame.f_back
-    if frame is None:
-        return False
-    model, state = frame.f_locals["self"], frame.f_locals["state_dict"]
-    holders = [each for _, each in model.named_parameters(remove_duplicate=False)]
-    values = [each for each in state.values() if isinstance(each, Tensor)]
-    return _occurrences(weight, holders) > 1 or _occurrences(value, values) > 1
-
-
-def _occurrences(tensor: Tensor, tensors: list[Tensor]) -> int:
+def is_repeated(tensor: Tensor, among: Iterable[object]) -> bool:
+    """Whether more than one of some values has exactly a tensor's memory."""
     memory = _memory(tensor)
-    return sum(_memory(each) == memory and _geometry(each) == _geometry(tensor) for each in tensors)
+    sharers = [each for each in among if isinstance(each, Tensor) and _memory(each) == memory]
+    return sum(_geometry(each) == _geometry(tensor) for each in sharers) > 1
 
 
 def _memory(tensor: Tensor) -> object:

@@ -1,4 +1,4 @@
-"""What the four optimizers share: the step over tables, and state that lives beside the rows."""
+"""What pmt's optimizers share: the step, and state that is colocated with each table's rows."""
 
 from __future__ import annotations
 
@@ -41,13 +41,14 @@ class FusedOptimizer(torch.optim.Optimizer):
     """Takes managed and plain parameters together.
 
     A parameter's state is its `step` and a tensor for each name in `_STATE`. A 16-bit table also
-    has the `seed` of its stochastic rounding, and float32 state. A lazy one has a `usage`.
+    has the `seed` of its stochastic rounding, and float32 state. A lazy one has the entries that
+    `usage.py` describes.
     A plain float16 parameter has float32 state too, since `eps` and small squares underflow in it.
     """
 
     _STATE: ClassVar[tuple[str, ...]] = ()
-    _LACKS: ClassVar[frozenset[str]]  # options of torch's optimizer with the same rule
-    _ROW_WISE = False
+    _UNSUPPORTED: ClassVar[frozenset[str]]  # options of torch's counterpart, which are refused
+    _ROW_WISE = False  # whether a table's state has one value for each row
 
     def __init__(self, params: ParamsT, **defaults: Any) -> None:
         for name in ("lr", "eps", "weight_decay"):
@@ -58,20 +59,21 @@ class FusedOptimizer(torch.optim.Optimizer):
         remember(self)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if isinstance(param_group, dict):  # torch names any other type
+        if isinstance(param_group, dict):  # torch raises for any other type
             self._checked_rule(self.defaults | param_group)
         super().add_param_group(param_group)
 
     def _checked_rule(self, group: dict[str, Any]) -> Rule:
-        """Every step asks for this, since a program may edit a group at any time."""
-        if not self._LACKS.isdisjoint(group):
-            options.refuse_any(group, self._LACKS, type(self).__name__)
+        """Every step calls this, since a program may edit a group at any time."""
+        if not self._UNSUPPORTED.isdisjoint(group):
+            options.refuse_any(group, self._UNSUPPORTED, type(self).__name__)
         rule = self._rule(group)
         if (needed := group.get("admit_after", 1)) != 1 or type(needed) is not int:
             rule = rule._replace(admit_after=usage.check_admit_after(needed))
         return rule
 
     def _rule(self, group: dict[str, Any]) -> Rule:
+        """A group's options, in the form that the stores' kernels take."""
         raise NotImplementedError
 
     def _step_plain(self, rule: Rule, parameter: Tensor, gradient: Tensor, state: State) -> None:
@@ -88,16 +90,16 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @eager
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update all parameters, or none: what can fail for want of room comes first."""
+        """Update all parameters, or none: all memory is reserved before any value changes."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         with without_overrides():
             step = self._plan()
-            atomic.check_consistent(step.things)
+            atomic.check_consistent(step.changed)
             launches = [store.prepare(rule, updates) for store, rule, updates in step.fused]
-        atomic.commit("an optimizer step", step.things, lambda: self._apply(step, launches))
+        atomic.commit("an optimizer step", step.changed, lambda: self._apply(step, launches))
         return loss
 
     def _apply(self, step: _Step, launches: list[Callable[[], None]]) -> None:
@@ -150,7 +152,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                     state = with_counters(parameter._table, state)
                     update = None
                 else:
-                    update = self._usual_update(parameter._table, gradient, state)
+                    update = self._update_if_ready(parameter._table, gradient, state)
                 if update:
                     step.states.append(state)
                 else:
@@ -171,7 +173,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             state |= {name: state[name].to(parameter.device, torch.float32) for name in self._STATE}
         return state
 
-    def _usual_update(self, table: Table, gradient: Any, state: State) -> Update | None:
+    def _update_if_ready(self, table: Table, gradient: Any, state: State) -> Update | None:
         """A table's update, if its gradient and state can be used as they are."""
         _, dim, dtype, _, _ = table.spec
         own, step, seed = usable_table(table, gradient, dim, dtype), state.get("step"), 0
@@ -198,22 +200,22 @@ class FusedOptimizer(torch.optim.Optimizer):
             if each is None or not each.lazy:
                 return None
             records += (each,)
-        if records[0].init.seed != table.init.seed + 1:  # as in `ledger.stamp_of`
+        if records[0].init.seed != table.init.seed + 1:  # as in `usage.stamp_of`
             return None
         return Update(table, own, tables, step + 1, seed, records)
 
     def _fitted_update(
         self, table: Table, gradient: Tensor, state: State, number: int
     ) -> tuple[Update, State]:
-        """A table's update in any other case, and its state as it will be after the step."""
+        """Convert a table's gradient and state as needed. Returns the update and the new state."""
         gradient = fitted_to("gradient", gradient, table, table.spec.dim, table.spec.dtype)
         state = with_seed(table, with_ages(table, self._fitted_state(table, state)), number)
-        update = self._usual_update(table, gradient, state)
+        update = self._update_if_ready(table, gradient, state)
         assert update is not None
         return update, state | {"step": update.step}
 
     def _fitted_state(self, table: Table, state: State) -> State:
-        """A copy that has the rule's state, and suits a weight that may have moved."""
+        """A copy of the state with every entry that the rule needs, in the table's store."""
         dim, dtype = 1 if self._ROW_WISE else table.spec.dim, wide_dtype(table.spec.dtype)
         state = without_blanks(state, (table.spec.rows, dim))
         fitted: State = {
@@ -233,7 +235,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return *self._STATE, *usage.NAMES
 
     def fit_state(self, parameter: Tensor) -> State:
-        """The whole state of a table, beside its rows, as its next step would make it."""
+        """Create or move a table's state now, as its next step would, and return it."""
         table, state = table_of(parameter), self.state[parameter]
         fitted = with_ages(table, self._fitted_state(table, state))
         groups = (g for g in self.param_groups if any(p is parameter for p in g["params"]))
@@ -263,7 +265,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As torch's, but a table's state goes beside its rows and keeps its precision.
+        """As torch's, but a table's state goes to the table's store and keeps its precision.
 
         It also takes the state of torch's optimizer with the same rule. If that uses an option
         which this one lacks, such as `momentum`, it raises `pmt.Error` and changes nothing.
@@ -277,7 +279,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def checked_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
-        """A state_dict in this optimizer's terms, or an error if it cannot go on from there."""
+        """Convert a state_dict for this optimizer, or raise if it cannot resume from it."""
         kind, saved, groups = type(self).__name__, state_dict["state"], []
         if len(state_dict["param_groups"]) != len(self.param_groups):
             raise ValueError("loaded state dict has a different number of parameter groups")
@@ -289,7 +291,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             for number in filter(saved.get, group["params"]):
                 state = {name: value for name, value in saved[number].items() if value is not None}
                 if state and set(state) - {"seed", *usage.NAMES} != {"step", *self._STATE}:
-                    options.refuse_any(group, self._LACKS, kind)  # the cause, if it has one
+                    options.refuse_any(group, self._UNSUPPORTED, kind)  # the cause, if it has one
                     raise Error(
                         f"the state of parameter {number} holds {sorted(state)}, "
                         f"which is not the state of {kind}"
@@ -329,13 +331,13 @@ class _Step:
         self.fused: list[tuple[Store, Rule, list[Update]]] = []
         self.plain: list[tuple[Rule, Tensor, Tensor]] = []
         self.weights: list[Tensor] = []
-        self.things: list[object] = [optimizer]  # and the tables that it changes
+        self.changed: list[object] = [optimizer]  # and the tables that it changes
         self.states: list[State] = []  # in which only the count of steps changes
         self.new_state: dict[Tensor, State] = {}
 
     def add(self, rule: Rule, updates: list[Update]) -> None:
         for update in updates:
-            self.things += update.changed
+            self.changed += update.changed
         for store, own in by_store(updates):
             self.fused.append((store, rule, own))
 
@@ -355,7 +357,7 @@ def _check_admission(table: Table) -> None:
 
 
 def by_store(updates: list[Update]) -> list[tuple[Store, list[Update]]]:
-    """The calls that apply some updates. Parameters that share rows update them in turn."""
+    """Group updates into one call for each store. Those that share rows get separate calls."""
     calls: dict[Store, dict[object, Update]] = defaultdict(dict)
     later = []
     for update in updates:

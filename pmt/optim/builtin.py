@@ -4,11 +4,14 @@ Torch calls a step's closure after the user's hooks and just before it updates a
 tables are updated at the end of a closure that wraps the user's. Torch's `step` then runs on a
 stand-in for the optimizer, which shares its state and lists only the parameters that remain.
 Nothing of the optimizer itself is changed, so there is nothing to undo after an error.
+
+A subclass's own `step` may do anything before and after it calls torch's, and no hook runs at that
+call. So the subclass is given one more base, `_FusedStep`, which `super().step()` reaches first.
 """
 
 from __future__ import annotations
 
-import inspect
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -17,36 +20,86 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pmt.errors import Error
-from pmt.internals import eager, run_last_before_step, without_overrides
-from pmt.optim.builtin_rules import KINDS, Kind, Pass
+from pmt.internals import (
+    eager,
+    run_last_before_step,
+    with_step_hooks,
+    without_overrides,
+    without_step_hooks,
+)
+from pmt.optim.builtin_rules import KINDS, GroupStep, Kind
 from pmt.optim.registry import remember
 from pmt.store.blocks import MAX_LAZY_WALK
 from pmt.tensor import ManagedTensor, is_table
 from pmt.tensor.blockwise import background
 
 
-def _kind_of(optimizer: type[Optimizer]) -> Kind | None:
-    """A subclass counts only if it leaves the step, and all that the step calls, as it is."""
-    for number, each in enumerate(optimizer.__mro__):
-        if each in KINDS:
-            added = {name for subclass in optimizer.__mro__[:number] for name in vars(subclass)}
-            helpers = [name for name in added if name[0] == "_" != name[1] and hasattr(each, name)]
-            same = inspect.unwrap(optimizer.step) is inspect.unwrap(each.step)
-            return KINDS[each] if same and not helpers else None
+def _builtin_base(cls: type[Optimizer]) -> type[Optimizer] | None:
+    """The optimizer in `KINDS` that a class derives from, unless it overrides what that one's
+    `step` calls or reads."""
+    for number, base in enumerate(cls.__mro__):
+        if base in KINDS:
+            added = {name for subclass in cls.__mro__[:number] for name in vars(subclass)}
+            helpers = [name for name in added if name[0] == "_" != name[1] and hasattr(base, name)]
+            return None if helpers or added & {"state", "param_groups", "defaults"} else base
     return None
 
 
-def _notice(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    """Runs before every step of every optimizer, and before its own hooks."""
+def _is_step_of(base: type[Optimizer], step: object) -> bool:
+    return without_step_hooks(step) is without_step_hooks(base.step)
+
+
+def _has_tables(optimizer: Optimizer) -> bool:
+    return any(isinstance(p, ManagedTensor) for g in optimizer.param_groups for p in g["params"])
+
+
+class _FusedStep(Optimizer):
+    """Stands between a subclass's `step` and torch's, in the method resolution order."""
+
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        step = super().step
+        if torch.compiler.is_compiling() or not _has_tables(self):
+            return step(*args, **kwargs)
+        base, function = _builtin_base(type(self)), getattr(step, "__func__", None)
+        if base is None or not _is_step_of(base, function):
+            return step(*args, **kwargs)
+        bare = without_step_hooks(function)
+
+        def fused(*args: Any, **kwargs: Any) -> Any:
+            positional, keywords = _divert(self, base, args, kwargs) or (args, kwargs)
+            return bare(*positional, **keywords)
+
+        # Torch runs the hooks again at this call if the parent class has ever had an instance.
+        return (fused if bare is function else with_step_hooks(fused))(self, *args, **kwargs)
+
+
+def _insert_fused_step(cls: type[Optimizer], base: type[Optimizer]) -> None:
+    """Put `_FusedStep` before each parent through which a class inherits torch's own `step`."""
+    for child in reversed(cls.__mro__):
+        if not issubclass(child, base) or _is_step_of(base, child.step):
+            continue
+        for at, parent in enumerate(child.__bases__):
+            is_last = issubclass(parent, base) and _is_step_of(base, parent.step)
+            if is_last and not issubclass(child, _FusedStep):
+                with contextlib.suppress(TypeError):  # Python finds no order, so it stays unfused
+                    child.__bases__ = (*child.__bases__[:at], _FusedStep, *child.__bases__[at:])
+
+
+def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    """A global hook, which runs before the optimizer's own hooks."""
     if torch.compiler.is_compiling():
         return
     remember(optimizer)
-    if not _is_torchs(type(optimizer)):
+    cls = type(optimizer)
+    if not _is_torchs(cls) or not _has_tables(optimizer):
         return
-    if any(isinstance(p, ManagedTensor) for g in optimizer.param_groups for p in g["params"]):
-        _refuse_endless_decay(optimizer, has_closure=any((*args[1:], kwargs.get("closure"))))
-        if _kind_of(type(optimizer)) is not None:
-            run_last_before_step(optimizer, _divert)
+    _refuse_endless_decay(optimizer, has_closure=any((*args[1:], kwargs.get("closure"))))
+    if (base := _builtin_base(cls)) is None:
+        return
+    if _is_step_of(base, cls.step):
+        run_last_before_step(optimizer, _before_torchs_step)
+    elif not issubclass(cls, _FusedStep):
+        _insert_fused_step(cls, base)
 
 
 def _is_torchs(optimizer: type[Optimizer]) -> bool:
@@ -55,7 +108,7 @@ def _is_torchs(optimizer: type[Optimizer]) -> bool:
 
 
 def _refuse_endless_decay(optimizer: Optimizer, has_closure: bool) -> None:
-    """Torch would fail at the table too, but in terms of some op, and halfway through the step."""
+    """The step would fail anyway, but halfway, and with an error that names only some op."""
     for group in optimizer.param_groups:
         for weight in filter(is_table, group["params"] if group.get("weight_decay") else ()):
             table = weight._table
@@ -70,21 +123,30 @@ def _refuse_endless_decay(optimizer: Optimizer, has_closure: bool) -> None:
                 )
 
 
-def _divert(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+def _before_torchs_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    """This hook stays registered, so it checks that the class has not been given another step."""
+    base = None if torch.compiler.is_compiling() else _builtin_base(type(optimizer))
+    if base is None or not _is_step_of(base, type(optimizer).step):
+        return None
+    return _divert(optimizer, base, args, kwargs)
+
+
+def _divert(optimizer: Optimizer, base: type[Optimizer], args: Any, kwargs: Any) -> Any:
+    """The arguments with which torch's `step` runs fused, or None if it cannot."""
     # With fused=True, GradScaler leaves the unscaling and the skipping to the optimizer.
-    if torch.compiler.is_compiling() or getattr(optimizer, "found_inf", None) is not None:
+    if getattr(optimizer, "found_inf", None) is not None:
         return None
     if len(args) + len(kwargs) > 2 or set(kwargs) - {"closure"} or args[0] is not optimizer:
         return None
     closure: Callable[[], Any] | None = args[1] if args[1:] else kwargs.get("closure")
-    stand_in = object.__new__(type(optimizer))
+    stand_in = object.__new__(base)
     vars(stand_in).update(vars(optimizer))
 
     def with_tables() -> Any:
         diverted[:] = args  # for the hooks that follow the step
         options.update(kwargs)
         loss = None if closure is None else closure()
-        vars(stand_in).update(vars(optimizer), param_groups=_step_tables(optimizer))
+        vars(stand_in).update(vars(optimizer), param_groups=_step_tables(optimizer, KINDS[base]))
         return loss
 
     diverted, options = [stand_in, with_tables], dict[str, Any]()
@@ -92,13 +154,12 @@ def _divert(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
 
 
 @eager
-def _step_tables(optimizer: Optimizer) -> list[dict[str, Any]]:
-    """Update the tables that can be fused, and give groups of the other parameters."""
-    kind, remaining = _kind_of(type(optimizer)), []
-    assert kind is not None
+def _step_tables(optimizer: Optimizer, kind: Kind) -> list[dict[str, Any]]:
+    """Update the tables that can be fused, and return groups of the other parameters."""
+    remaining = []
     with without_overrides(), torch.no_grad():
         for group in optimizer.param_groups:
-            work, rest = Pass(kind, group), []
+            work, rest = GroupStep(kind, group), []
             if len(set(map(id, group["params"]))) < len(group["params"]):  # which torch allows
                 remaining.append(group)
                 continue
@@ -113,4 +174,4 @@ def _step_tables(optimizer: Optimizer) -> list[dict[str, Any]]:
     return remaining
 
 
-register_optimizer_step_pre_hook(_notice)
+register_optimizer_step_pre_hook(_before_any_step)

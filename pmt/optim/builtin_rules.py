@@ -1,4 +1,4 @@
-"""Torch's update rules, in terms of the two fused passes over a table.
+"""Torch's update rules, in the two forms that can run fused on a table.
 
 A rule that leaves most rows alone becomes a `Rule` for the table's store. One that moves every row
 runs torch's own fused kernel on the buffer. Whatever fits neither is left to torch's ops, and so is
@@ -132,7 +132,7 @@ KINDS: dict[type[optim.Optimizer], Kind] = {
 }
 
 
-class Pass:
+class GroupStep:
     """The fused updates of one parameter group in one step."""
 
     def __init__(self, kind: Kind, group: Group) -> None:
@@ -145,7 +145,7 @@ class Pass:
         self._bytes = 0
 
     def take(self, weight: ManagedTensor, gradient: Tensor, state: State) -> bool:
-        """Update a table, now or in `finish`, or say that torch has to."""
+        """Update a table, now or in `finish`, or return False to leave it to torch."""
         group, table = self._group, weight._table
         if group.get("differentiable") or group.get("capturable"):
             return False

@@ -28,10 +28,10 @@ from pmt_kernels.constants import COUNT_BITS
 COUNTERS_PER_ROW = 4  # `keep=n` leaves at most so many times n ids waiting for admission
 
 Ages = Callable[..., tuple[Tensor, Tensor]]
-"""Takes the pieces of a job's tables, and gives some of their rising ids, each with a step."""
+"""Takes the local shards of an eviction's tables, and returns sorted ids and their last steps."""
 
 
-class _Cut(NamedTuple):
+class _Cutoff(NamedTuple):
     """Ids stay if their step is after `step`, or is that step and they are at most `id`."""
 
     step: int
@@ -46,18 +46,39 @@ def evict(
     idle: int | None = None,
     keep: int | None = None,
 ) -> int:
-    """Remove ids from a lazy table, or from each one of a module, and give the rows removed.
-
-    `ids` removes those ids. `idle=n` removes the rows that the table's last n steps have not
-    updated. `keep=n` removes all but the n most recently updated rows, and all but the 4n most
-    recent counters of admission; in a tie the lower id stays. A row that has never been updated
-    counts from the step after which it was written.
-
-    `idle` and `keep` need the `pmt.optim` optimizer that trains the table. They spare padding rows,
-    which do not count towards n, and a module's frozen tables.
+    """Remove ids from a lazy table, or from each lazy table of a module.
 
     An evicted id is as if it had never been seen: it has its initial value, no optimizer state
-    and no count towards admission. With several trainers, every rank calls this.
+    and no count towards admission. With several trainers, every rank must call this.
+
+    `idle` and `keep` spare padding rows, which do not count towards `keep`, and a module's frozen
+    tables. A row that has never been updated counts from the step after which it was written.
+
+    Args:
+        target: A lazy table, or a module.
+        optimizer: The optimizer, or several, whose state for those ids is removed too. `idle` and
+            `keep` need the `pmt.optim` one that trains the table. For `ids` alone, the default is
+            every optimizer in the process.
+        ids: Remove these ids.
+        idle: Remove the rows that the table's last `idle` steps have not updated.
+        keep: Remove all but this many most recently updated rows, and all but four times as many
+            admission counters. In a tie the lower id stays.
+
+    Returns:
+        The number of rows removed.
+
+    Raises:
+        TypeError: If none of `ids`, `idle` and `keep` is given.
+        IndexError: If an id is out of range.
+        pmt.Error: If there is no lazy table, or `idle` or `keep` lacks its optimizer.
+
+    Example:
+        >>> users = pmt.Embedding(2**40, 8, storage=pmt.Host(lazy=True))
+        >>> optimizer = pmt.optim.SGD(users.parameters(), lr=0.1)
+        >>> users(torch.tensor([7, 8, 9])).sum().backward()
+        >>> optimizer.step()
+        >>> pmt.evict(users, optimizer, keep=2)
+        1
     """
     if ids is None and idle is None and keep is None:
         raise TypeError("evict needs ids=, idle= or keep=")
@@ -71,12 +92,12 @@ def evict(
     else:
         optimizers = [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer)
     with without_overrides():
-        jobs = []
+        evictions = []
         for weights in _lazy_weights(target):
             frozen = isinstance(target, nn.Module) and not any(w.requires_grad for w in weights)
             if ids is not None or not frozen:
-                jobs.append(_Job(weights, optimizers, ids, by_age and not frozen))
-        return uninterrupted(lambda: sum(job.run(idle, keep) for job in jobs))
+                evictions.append(_Eviction(weights, optimizers, ids, by_age and not frozen))
+        return uninterrupted(lambda: sum(each.run(idle, keep) for each in evictions))
 
 
 def _count(name: str, value: int | None) -> int | None:
@@ -107,8 +128,8 @@ def _lazy_weights(target: Tensor | nn.Module) -> list[list[ManagedTensor]]:
     return [[target]]
 
 
-class _Job:
-    """One table's eviction. Making it checks all that could be refused, and changes no value."""
+class _Eviction:
+    """One table's eviction. The constructor does all the checks, and changes no value."""
 
     def __init__(
         self,
@@ -145,7 +166,7 @@ class _Job:
             self.step = int(state["step"])
             self.records = [table_of(state[name]) for name in usage.NAMES if name in state]
             usage.date(self.records[0], table, self.step)
-        others = [each for owner in owners for each in _by_row(*owner)]
+        others = [each for owner in owners for each in _state_tables(*owner)]
         self.tables = list(dict.fromkeys([table, *self.records, *others]))
 
     def run(self, idle: int | None, keep: int | None) -> int:
@@ -155,15 +176,15 @@ class _Job:
         if self.ids is not None:
             removed += self._change(_remove_ids, self.ids.unique(), self.padding)
         if idle is not None and self.records:
-            cut = _Cut(max(0, self.step - idle + 1))
-            self._drop_counters(cut)
-            removed += self._change(_remove_rows, rows, cut)
+            cutoff = _Cutoff(max(0, self.step - idle + 1))
+            self._drop_counters(cutoff)
+            removed += self._change(_remove_rows, rows, cutoff)
         if keep is not None and self.records:
-            if row_cut := self._cut_that_keeps(keep, rows):
-                self._drop_counters(_Cut(row_cut.step))
-                removed += self._change(_remove_rows, rows, row_cut)
+            if row_cutoff := self._cutoff_that_keeps(keep, rows):
+                self._drop_counters(_Cutoff(row_cutoff.step))
+                removed += self._change(_remove_rows, rows, row_cutoff)
             if self.records[1:]:
-                self._drop_counters(self._cut_that_keeps(COUNTERS_PER_ROW * keep, _counter_ages))
+                self._drop_counters(self._cutoff_that_keeps(COUNTERS_PER_ROW * keep, _counter_ages))
         if self.records:
             self._change(_remove_state_without_rows, 1 + len(self.records))
         return removed
@@ -172,14 +193,14 @@ class _Job:
         bound = functools.partial(task, *arguments)
         return sum(self.table.store.visit(bound, self.tables, writes=self.tables))
 
-    def _drop_counters(self, cut: _Cut | None) -> None:
-        if cut is not None and self.records[1:]:
-            self._change(_remove_counters, cut)
+    def _drop_counters(self, cutoff: _Cutoff | None) -> None:
+        if cutoff is not None and self.records[1:]:
+            self._change(_remove_counters, cutoff)
 
-    def _cut_that_keeps(self, keep: int, ages: Ages) -> _Cut | None:
+    def _cutoff_that_keeps(self, keep: int, ages: Ages) -> _Cutoff | None:
         """Shards tell how many ids each step has, and then list only the ids of a tie."""
         if not keep:
-            return _Cut(self.step + 1)
+            return _Cutoff(self.step + 1)
         visit = functools.partial(self.table.store.visit, tables=[self.table, *self.records])
         by_shard = visit(functools.partial(_count_by_step, ages))
         steps, counts = map(torch.cat, zip(*by_shard, strict=True))
@@ -188,13 +209,13 @@ class _Job:
         steps, order = steps.sort(descending=True)
         counts = counts[order]
         step = int(steps[torch.searchsorted(counts.cumsum(0), keep)])
-        room = keep - int(counts[steps > step].sum())
-        tied = torch.cat(visit(functools.partial(_lowest_ids, ages, step, room)))
-        return _Cut(step, int(tied.kthvalue(room).values))
+        wanted = keep - int(counts[steps > step].sum())
+        tied = torch.cat(visit(functools.partial(_lowest_ids, ages, step, wanted)))
+        return _Cutoff(step, int(tied.kthvalue(wanted).values))
 
 
-def _by_row(optimizer: Optimizer, parameter: ManagedTensor) -> list[Table]:
-    """The tables in an optimizer's state for a weight, which follow it if it has moved."""
+def _state_tables(optimizer: Optimizer, parameter: ManagedTensor) -> list[Table]:
+    """The tables in an optimizer's state for a weight, moved to its store if need be."""
     weight, state, found = parameter._table, optimizer.state.get(parameter, {}), []
     # Also if there is none yet, since another trainer's `state_dict` may have made it.
     if isinstance(optimizer, FusedOptimizer) and (state or parameter.requires_grad):
@@ -212,15 +233,15 @@ def _by_row(optimizer: Optimizer, parameter: ManagedTensor) -> list[Table]:
     return found
 
 
-# The rest runs where the rows are, on pieces of the tables. Ids there are the piece's own.
+# The rest runs where the rows are, on the tables' local shards. Ids there are local too.
 
 
-def _outer(piece: Table, ids: Tensor) -> Tensor:
-    return ids * piece.spec.step + piece.spec.first
+def _global_ids(shard: Table, ids: Tensor) -> Tensor:
+    return ids * shard.spec.step + shard.spec.first
 
 
-def _is_among(piece: Table, ids: Tensor, outer: list[int]) -> Tensor:
-    return torch.isin(_outer(piece, ids), ids.new_tensor(outer))
+def _is_among(shard: Table, ids: Tensor, global_ids: list[int]) -> Tensor:
+    return torch.isin(_global_ids(shard, ids), ids.new_tensor(global_ids))
 
 
 def _row_ages(padding: list[int], weight: Table, ages: Table, *_: Table) -> tuple[Tensor, Tensor]:
@@ -234,41 +255,43 @@ def _counter_ages(weight: Table, ages: Table, counters: Table, *_: Table) -> tup
     return ids, counters.read(ids)[:, 0].cpu() >> COUNT_BITS
 
 
-def _count_by_step(ages: Ages, *pieces: Table) -> tuple[Tensor, Tensor]:
-    steps, counts = ages(*pieces)[1].unique(return_counts=True)
+def _count_by_step(ages: Ages, *shards: Table) -> tuple[Tensor, Tensor]:
+    steps, counts = ages(*shards)[1].unique(return_counts=True)
     return steps, counts
 
 
-def _lowest_ids(ages: Ages, step: int, count: int, *pieces: Table) -> Tensor:
-    ids, steps = ages(*pieces)
-    return _outer(pieces[0], ids[steps == step][:count])
+def _lowest_ids(ages: Ages, step: int, count: int, *shards: Table) -> Tensor:
+    ids, steps = ages(*shards)
+    return _global_ids(shards[0], ids[steps == step][:count])
 
 
-def _cut_off(ages: Ages, cut: _Cut, *pieces: Table) -> Tensor:
-    ids, steps = ages(*pieces)
-    return ids[(steps < cut.step) | ((steps == cut.step) & (_outer(pieces[0], ids) > cut.id))]
+def _past_cutoff(ages: Ages, cutoff: _Cutoff, *shards: Table) -> Tensor:
+    ids, steps = ages(*shards)
+    return ids[
+        (steps < cutoff.step) | ((steps == cutoff.step) & (_global_ids(shards[0], ids) > cutoff.id))
+    ]
 
 
-def _remove_counters(cut: _Cut, *pieces: Table) -> int:
-    return pieces[2].remove(_cut_off(_counter_ages, cut, *pieces))
+def _remove_counters(cutoff: _Cutoff, *shards: Table) -> int:
+    return shards[2].remove(_past_cutoff(_counter_ages, cutoff, *shards))
 
 
-def _remove_rows(ages: Ages, cut: _Cut, *pieces: Table) -> int:
-    return _remove(_cut_off(ages, cut, *pieces), *pieces)
+def _remove_rows(ages: Ages, cutoff: _Cutoff, *shards: Table) -> int:
+    return _remove(_past_cutoff(ages, cutoff, *shards), *shards)
 
 
-def _remove_state_without_rows(first: int, *pieces: Any) -> int:
-    """State outlasts a reset of its table. It has then joined no index, and has no age."""
-    weight, apart = pieces[0], [x for x in pieces[first:] if x.shared() is not pieces[0].shared()]
+def _remove_state_without_rows(first: int, *shards: Any) -> int:
+    """Resetting a table leaves state for rows that it no longer holds, and that have no age."""
+    weight, apart = shards[0], [x for x in shards[first:] if x.shared() is not shards[0].shared()]
     for state in apart:
         ids = state.written()
         state.remove(ids[~torch.isin(ids, weight.written())])
     return 0
 
 
-def _remove_ids(outer: Tensor, padding: list[int], weight: Table, *state: Table) -> int:
+def _remove_ids(global_ids: Tensor, padding: list[int], weight: Table, *state: Table) -> int:
     """A padding row starts as zeros, which is not what the table's initialiser would give it."""
-    offsets, step = outer - weight.spec.first, weight.spec.step
+    offsets, step = global_ids - weight.spec.first, weight.spec.step
     ids = offsets[offsets % step == 0] // step
     pads = _is_among(weight, ids, padding)
     for row in ids[pads].split(1) if pads.any() else ():

@@ -14,8 +14,8 @@ OF_ADAGRAD = _COMMON | {"lr_decay", "initial_accumulator_value"}
 OF_ADAM = _COMMON | {"amsgrad", "capturable"}
 
 
-def refuse_any(group: Mapping[str, Any], lacking: frozenset[str], optimizer: str) -> None:
-    for name in sorted(lacking.intersection(group)):
+def refuse_any(group: Mapping[str, Any], unsupported: frozenset[str], optimizer: str) -> None:
+    for name in sorted(unsupported.intersection(group)):
         if group[name]:
             cycled = name == "momentum" and "max_momentum" in group  # by OneCycleLR or CyclicLR
             advice = "pass cycle_momentum=False to the scheduler" if cycled else "remove it"
@@ -35,7 +35,7 @@ def refuse_l2_decay(group: Mapping[str, Any]) -> None:
 
 
 def from_saved(group: Mapping[str, Any], admit_after: int, has_state: bool) -> dict[str, Any]:
-    """A saved group, which may be from one of torch's optimizers, with all that pmt's read."""
+    """A saved group, which may be from one of torch's optimizers, with every option pmt's need."""
     own = {"weight_decay": 0, "admit_after": admit_after, **group}  # SparseAdam has no decay
     if "amsgrad" in own:  # before torch 2.6, a state did not tell Adam's decay from AdamW's
         own.setdefault("decoupled_weight_decay", False)

@@ -18,7 +18,7 @@ def remember(optimizer: Optimizer) -> None:
 def known_optimizers() -> list[Optimizer]:
     """Every optimizer in this process. Those that have taken a step come oldest first.
 
-    Torch has no hook for one that has only been made or loaded, so the collector has to find it.
+    Torch has no hook for one that has only been made or loaded, so this searches all objects.
     """
     for each in gc.get_objects():
         if Optimizer in type(each).__mro__ and "param_groups" in vars(each):

@@ -1,4 +1,15 @@
-"""The four optimizers. On a table each touches only the rows in the gradient, weight decay too."""
+"""pmt's optimizers. On a table each touches only the rows in the gradient, weight decay too.
+
+To add one:
+
+1. Subclass `FusedOptimizer` here, and export it from `pmt.optim`. `_STATE` names its state, `_rule`
+   turns a parameter group into a `Rule`, and `_step_plain` updates a plain parameter. Admission,
+   eviction, sharding and checkpoints then work for it.
+2. Add the rule's name, and any new option, to `Rule` in `pmt/store/base.py`.
+3. Write its arithmetic for each backend: in `pmt/store/local/reference.py`, which the tests compare
+   the others with; in `pmt_kernels/rules.py`, called from `update.py` there and listed in
+   `pmt/store/local/compiled.py`; and in `pmt_triton/update.py`.
+"""
 
 from __future__ import annotations
 
@@ -26,15 +37,26 @@ def _decayed(rule: Rule, parameter: Tensor, gradient: Tensor) -> Tensor:
 class SGD(FusedOptimizer):
     """`torch.optim.SGD` without momentum, for managed tables and plain parameters together.
 
-    On a table, a step moves only the rows in the gradient, and `weight_decay` reaches only those.
-    With `admit_after=k`, a row of a lazy table is first updated in the kth step whose gradient
-    holds its id. Until then it reads as its initial value, and only a counter takes memory.
+    Args:
+        params: Parameters or parameter groups, as in torch.
+        lr: The learning rate.
+        weight_decay: An L2 penalty. On a table it reaches only the rows in the gradient.
+        admit_after: With k, a row of a lazy table is first updated in the kth step whose gradient
+            holds its id. Until then it reads as its initial value, and only a counter takes memory.
+        momentum: Must be 0.
 
-    A group with `momentum`, `dampening`, `nesterov`, `maximize` or `differentiable` raises
-    `pmt.Error`. For those, use `torch.optim.SGD`, which takes managed tables too.
+    Raises:
+        pmt.Error: If a group has `momentum`, `dampening`, `nesterov`, `maximize` or
+            `differentiable`. For those, use `torch.optim.SGD`, which takes managed tables too.
+
+    Example:
+        >>> table = pmt.Embedding(100, 8)
+        >>> optimizer = pmt.optim.SGD(table.parameters(), lr=0.1)
+        >>> table(torch.tensor([1, 2])).sum().backward()
+        >>> optimizer.step()
     """
 
-    _LACKS = options.OF_SGD
+    _UNSUPPORTED = options.OF_SGD
 
     def __init__(
         self,
@@ -60,15 +82,24 @@ class Adagrad(FusedOptimizer):
     """`torch.optim.Adagrad`, for managed tables and plain parameters together.
 
     It keeps a sum of squared gradients for each value, which is as large as the table again.
-    On a table, a step moves only the rows in the gradient, and `weight_decay` reaches only those.
-    `admit_after` is as for `pmt.optim.SGD`.
 
-    A group with `lr_decay`, `initial_accumulator_value`, `maximize` or `differentiable` raises
-    `pmt.Error`. For those, use `torch.optim.Adagrad`, which takes managed tables too.
+    Args:
+        params, lr, weight_decay, admit_after: As for `pmt.optim.SGD`.
+        eps: Added to the square root of the sum.
+
+    Raises:
+        pmt.Error: If a group has `lr_decay`, `initial_accumulator_value`, `maximize` or
+            `differentiable`. For those, use `torch.optim.Adagrad`, which takes managed tables too.
+
+    Example:
+        >>> table = pmt.Embedding(100, 8)
+        >>> optimizer = pmt.optim.Adagrad(table.parameters(), lr=0.1)
+        >>> table(torch.tensor([1, 2])).sum().backward()
+        >>> optimizer.step()
     """
 
     _STATE = ("sum",)
-    _LACKS = options.OF_ADAGRAD
+    _UNSUPPORTED = options.OF_ADAGRAD
 
     def __init__(
         self,
@@ -96,7 +127,20 @@ class RowWiseAdagrad(Adagrad):
     """FBGEMM's exact row-wise Adagrad: one sum for each row, of its mean squared gradient.
 
     A table's state is therefore one column wide. Plain parameters get ordinary Adagrad.
-    The arguments, and the options that are refused, are those of `pmt.optim.Adagrad`.
+
+    Args:
+        params, lr, eps, weight_decay, admit_after: As for `pmt.optim.Adagrad`.
+
+    Raises:
+        pmt.Error: For the options that `pmt.optim.Adagrad` refuses.
+
+    Example:
+        >>> table = pmt.Embedding(100, 8)
+        >>> optimizer = pmt.optim.RowWiseAdagrad(table.parameters(), lr=0.1)
+        >>> table(torch.tensor([1, 2])).sum().backward()
+        >>> optimizer.step()
+        >>> optimizer.state[table.weight]["sum"].shape
+        torch.Size([100, 1])
     """
 
     _ROW_WISE = True
@@ -117,14 +161,24 @@ class LazyAdam(FusedOptimizer):
     """`torch.optim.SparseAdam` on tables and Adam on plain parameters, with AdamW's decay.
 
     On a table, only the rows in the gradient move, decay and have their moments updated.
-    `admit_after` is as for `pmt.optim.SGD`.
 
-    A group with `amsgrad`, `maximize`, `capturable`, `differentiable`, or Adam's L2 form of weight
-    decay, raises `pmt.Error`. For those, use `torch.optim.Adam`, which takes managed tables too.
+    Args:
+        params, lr, admit_after: As for `pmt.optim.SGD`.
+        betas, eps, weight_decay: As for `torch.optim.AdamW`.
+
+    Raises:
+        pmt.Error: If a group has `amsgrad`, `maximize`, `capturable`, `differentiable`, or Adam's
+            L2 weight decay. For those, use `torch.optim.Adam`, which takes managed tables too.
+
+    Example:
+        >>> table = pmt.Embedding(100, 8)
+        >>> optimizer = pmt.optim.LazyAdam(table.parameters())
+        >>> table(torch.tensor([1, 2])).sum().backward()
+        >>> optimizer.step()
     """
 
     _STATE = ("exp_avg", "exp_avg_sq")
-    _LACKS = options.OF_ADAM
+    _UNSUPPORTED = options.OF_ADAM
 
     def __init__(
         self,

@@ -47,7 +47,7 @@ def without_blanks(state: State, shape: Sequence[int], like: Tensor | None = Non
 
 
 def own_record(table: Table, name: str, values: Tensor) -> Tensor:
-    """A record of the ledger, beside `table`. One that another table is using is copied."""
+    """Ages or counters, colocated with `table`. They are copied if another table uses them."""
     record = fitted_to(name, values, table, 1, torch.int64, True)
     if (owner := table_of(record).owner) and owner() not in (None, table):
         record = record.clone()
@@ -98,7 +98,7 @@ def usable_table(table: Table, values: object, dim: int, dtype: torch.dtype) -> 
 def fitted_to(
     what: str, values: Tensor, table: Table, dim: int, dtype: torch.dtype, lazy: bool | None = None
 ) -> Tensor:
-    """A gradient or some state, copied beside `table` if it is not there."""
+    """A gradient or some state, copied unless it is colocated with `table` already."""
     shape = table.spec.rows, dim
     if values.shape != shape:
         raise Error(

@@ -1,7 +1,7 @@
-"""What pmt's optimizers remember of a lazy table's ids, beside their arithmetic.
+"""What pmt's optimizers record of a lazy table's ids, for admission and eviction.
 
 Both records are lazy int64 tables of one column in the optimizer's state, so they are saved,
-loaded and sharded like the rest of it. Their clock is the table's own count of steps.
+loaded and sharded like the rest of it. They measure time in the table's own steps.
 """
 
 from __future__ import annotations

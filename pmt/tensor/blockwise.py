@@ -31,9 +31,9 @@ def constant(value: float) -> Init:
     return Init("constant", value if inexact else float(value))
 
 
-class Swept(NamedTuple):
+class BlockResults(NamedTuple):
     results: list[Tensor]  # one for each block, unless they were written to a target
-    rows: int
+    rows: int  # how many were visited
 
 
 def map_blocks(
@@ -43,7 +43,7 @@ def map_blocks(
     *,
     target: Table | None = None,
     only: Sequence[Table] | None = None,
-) -> Swept:
+) -> BlockResults:
     """Call `function` with a block of rows from each input, and write to `target` or collect.
 
     The tables have the same shape. With `only`, just the rows written in those tables are visited.
@@ -62,8 +62,9 @@ def map_blocks(
     )
     if not all(table.colocated(first) for table in tables):
         return task(*tables)
-    pieces = first.store.visit(task, tables, writes=[target] if target else [])
-    return Swept([r for piece in pieces for r in piece.results], sum(p.rows for p in pieces))
+    shards = first.store.visit(task, tables, writes=[target] if target else [])
+    results = [result for shard in shards for result in shard.results]
+    return BlockResults(results, sum(shard.rows for shard in shards))
 
 
 def _map_local_blocks(
@@ -72,7 +73,7 @@ def _map_local_blocks(
     target: int | None,
     only: list[int] | None,
     *tables: Table,
-) -> Swept:
+) -> BlockResults:
     rows, dim = tables[0].spec[:2]
     ids: Ids = range(rows)
     if only is not None:
@@ -87,4 +88,4 @@ def _map_local_blocks(
             tables[target].write(
                 block, result.to(tables[target].spec.dtype).expand(len(block), dim)
             )
-    return Swept(results, len(ids))
+    return BlockResults(results, len(ids))

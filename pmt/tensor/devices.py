@@ -6,20 +6,15 @@ autograd, which then takes each gradient back to the device of its tensor.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pmt.internals import (
-    fused_steps,
-    is_converting_module,
-    pytree,
-    unscale_gradients,
-    wait_for_accelerators,
-)
+from pmt.internals import fused_steps, pytree, unscale_gradients, wait_for_accelerators
 from pmt.tensor import autocast
 from pmt.tensor.tensor import (
     ManagedTensor,
@@ -64,7 +59,7 @@ def call_on_one_device(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if len(tensors) < 2 or any(x.is_meta for x in tensors):
         return NotImplemented
     large = list(filter(is_large, tensors))
-    # A plain tensor on the CPU is a scalar, an index, or a mistake that torch will name.
+    # A plain tensor on the CPU is a scalar, an index, or a mistake for which torch will raise.
     small = [x for x in tensors if not is_large(x) and (type(x) is ManagedTensor or not x.is_cpu)]
     device = next((x.device for x in (*small, *large) if not x.is_cpu), None)
     if device is None:
@@ -76,17 +71,17 @@ def call_on_one_device(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with torch.autocast(device.type, enabled=False):
             return _call_with(cast, function, args, kwargs)
     if isinstance(target, ManagedTensor):
-        place, moving = target.device, small
+        where, moving = target.device, small
     elif target is not None:
-        place, moving = target.device, [x for x in tensors if isinstance(x, ManagedTensor)]
+        where, moving = target.device, [x for x in tensors if isinstance(x, ManagedTensor)]
     elif function in _PRODUCTS and _streams(tensors):
-        place, moving = device, small
+        where, moving = device, small
     elif _count(large) <= _count(small):
-        place, moving = device, [*small, *large]
-    else:  # tables on two devices can meet in blocks, but autograd cannot follow that
+        where, moving = device, [*small, *large]
+    else:  # tables on two devices can be combined in blocks, but autograd cannot follow that
         tracked = torch.is_grad_enabled() and any(x.requires_grad for x in large)
-        place, moving = large[0].device, [*small, *large] if tracked else small
-    moved = {id(x): _moved(x, place) for x in moving if x.device != place}
+        where, moving = large[0].device, [*small, *large] if tracked else small
+    moved = {id(x): _moved(x, where) for x in moving if x.device != where}
     if not moved:
         return NotImplemented
     if torch.is_autocast_enabled("cpu"):  # which does not reach a call on the device
@@ -136,10 +131,21 @@ def _moved(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.full_tensor(device) if isinstance(tensor, ManagedTensor) else tensor.to(device)
 
 
+_keeps_rows = ContextVar("keeps_rows", default=False)
+
+
+def keeping_rows(conversion: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """Apply a conversion such as `Module.to`'s, in which a table only notes its new device."""
+    token = _keeps_rows.set(True)
+    try:
+        return conversion(tensor)
+    finally:
+        _keeps_rows.reset(token)
+
+
 @overrides(Tensor.to, Tensor.cpu, Tensor.cuda, Tensor.xpu)
 def convert(function: Any, tensor: ManagedTensor, *args: Any, **kwargs: Any) -> Any:
-    """`model.to(device)` leaves the rows where they are, and only notes the device."""
-    in_module = is_converting_module()
+    in_module = _keeps_rows.get()
     if not in_module and (tensor.is_cpu or not (tensor.requires_grad and torch.is_grad_enabled())):
         return NotImplemented
     device = (in_module and tensor._spec.model_device) or tensor.device

@@ -1,7 +1,7 @@
-"""Between managed tensors and plain ones, without copying where the rows are in one buffer.
+"""Running torch's own ops on a managed tensor, without a copy if its rows are in one buffer.
 
 A dense table on `Host` or `Disk` has such a buffer, which is its tensors' real storage. Any op can
-run straight on it. The gradient and the lazy state beside it have none, but can be made dense.
+run straight on it. Its gradient and lazy optimizer state have none, but can be made dense.
 """
 
 from __future__ import annotations
@@ -71,7 +71,7 @@ def can_borrow(values: Tensor, dtype: torch.dtype) -> bool:
 
 
 def prefers_plain(operands: Iterable[object]) -> bool:
-    """Whether an op is on rows in memory, and on nothing that should not be copied to join them."""
+    """Whether some operand has a buffer in memory, and dense copies of the others would fit."""
     found, size = False, 0
     for operand in operands:
         if isinstance(operand, ManagedTensor):
@@ -106,7 +106,7 @@ def values_of(tensor: ManagedTensor, *, writes: bool = False) -> Tensor:
 
 
 def adopt(values: Tensor, table: Table, spec: TensorSpec) -> Tensor:
-    """Manage a fresh result that is shaped like a view of a table in memory, if it can be one."""
+    """Wrap an op's new result as a table without copying it, if it has the shape in `spec`."""
     if type(values) is not Tensor or values.layout != torch.strided or values.is_complex():
         return values
     if values.shape != spec.size or not values.is_cpu or values.is_neg():
@@ -190,7 +190,7 @@ def run_plainly(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
         if not (has_buffer(tensor) if in_place else copies):
             raise refuse(op.overloadpacket.__name__, tensor)
     written = {id(tensor) for tensor in written_arguments(op, args, kwargs)}
-    _check_room(op, args, kwargs, managed.values())
+    _check_capacity(op, args, kwargs, managed.values())
     plain = {
         key: values_of(tensor, writes=in_place or key in written) for key, tensor in managed.items()
     }
@@ -201,7 +201,7 @@ def run_plainly(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     result = op(*args, **kwargs)
     originals = {id(plain[key]): managed[key] for key in written & managed.keys()}
     for key in written & managed.keys():
-        _follow(op, managed[key], plain[key])
+        _write_back(op, managed[key], plain[key])
     if isinstance(result, tuple):
         return tuple(originals.get(id(each), each) for each in result)
     return originals.get(id(result), result)
@@ -218,8 +218,8 @@ def _replace(value: Any, function: Callable[[ManagedTensor], Any]) -> Any:
     return value
 
 
-def _follow(op: OpOverload, tensor: ManagedTensor, values: Tensor) -> None:
-    """Let a tensor take over what an op did to its plain stand-in."""
+def _write_back(op: OpOverload, tensor: ManagedTensor, values: Tensor) -> None:
+    """Apply to a managed tensor what an op did to its plain alias or copy."""
     spec, table = tensor._spec, tensor._table
     if table.buffer is None:
         if values.shape != spec.size:
@@ -240,7 +240,9 @@ def _bytes(tensor: ManagedTensor) -> int:
     return math.prod(tensor._spec.size) * tensor._table.spec.dtype.itemsize
 
 
-def _check_room(op: OpOverload, args: Any, kwargs: Any, managed: Iterable[ManagedTensor]) -> None:
+def _check_capacity(
+    op: OpOverload, args: Any, kwargs: Any, managed: Iterable[ManagedTensor]
+) -> None:
     """Refuse an op whose copies and results would not fit, before the system kills the process."""
     large = [tensor for tensor in managed if not is_slice(tensor)]
     if (size := sum(map(_bytes, large))) < host.ALWAYS_FITS or op.is_view:

@@ -23,7 +23,7 @@ from pmt.tensor.tensor import fetch, table_of
 
 _QUERIES_AT_ONCE = 512
 _SCORES_AT_ONCE = 1 << 22
-_SPARE = 16  # places on the shortlist beyond k
+_SPARE = 16  # entries in the shortlist beyond k
 _GROUP = 16  # scores that are ruled out together, by their maximum
 
 
@@ -39,11 +39,26 @@ class TopK(NamedTuple):
 
 @torch.no_grad()
 def topk(w: Tensor, queries: Tensor, k: int) -> TopK:
-    """For each query, the `k` largest dot products with the rows that `w` holds, and their ids.
+    """For each query, find the `k` rows that have the largest dot products with it.
 
-    In a tie the lower id comes first, and NaN ranks above any number, as in `torch.topk`. Scores
-    are float32, or float64 if the table or the queries are. They are on the device of the queries,
-    and have no gradient.
+    In a tie the lower id comes first, and NaN ranks above any number, as in `torch.topk`.
+
+    Args:
+        w: A table. If it is lazy, only the rows that it holds are searched.
+        queries: Floats of shape [n, dim], on any device.
+        k: The number of rows to find for each query.
+
+    Returns:
+        `(scores, ids)`, each [n, k], best first, on the device of the queries. Scores are float32,
+        or float64 if the table or the queries are, and have no gradient.
+
+    Raises:
+        ValueError: If `queries` has another shape, or `k` is negative.
+        pmt.Error: If the table holds fewer than `k` rows, or the queries are not dense floats.
+
+    Example:
+        >>> pmt.topk(pmt.from_tensor(torch.eye(3)), torch.tensor([[0.1, 0.0, 0.9]]), 2).ids
+        tensor([[2, 0]])
     """
     table, k = table_of(w), operator.index(k)
     _check(table, queries, k)
@@ -53,8 +68,8 @@ def topk(w: Tensor, queries: Tensor, k: int) -> TopK:
         part = slice(start, start + _QUERIES_AT_ONCE)
         # A copy, since a pickled view would take all of its base to the shards.
         batch = fetch(queries[part]).detach().to(CPU, dtype, copy=True)
-        pieces = table.store.visit(functools.partial(_search, batch, k), [table])
-        found = _ranked(_joined(pieces), k) if len(pieces) > 1 else pieces[0]
+        by_shard = table.store.visit(functools.partial(_search, batch, k), [table])
+        found = _ranked(_joined(by_shard), k) if len(by_shard) > 1 else by_shard[0]
         best.scores[part], best.ids[part] = found
     return best
 
@@ -92,28 +107,28 @@ def _ranked(found: TopK, k: int) -> TopK:
     return found.at(found.scores.argsort(stable=True, descending=True)[:, :k])
 
 
-# The rest runs where the rows are, on a piece of the table. Ids there are the piece's own.
+# The rest runs where the rows are, on a local shard of the table. Ids there are local too.
 
 
-def _search(queries: Tensor, k: int, piece: Table) -> TopK:
-    queries, held = queries.to(piece.store.device), piece.written()
+def _search(queries: Tensor, k: int, shard: Table) -> TopK:
+    queries, held = queries.to(shard.store.device), shard.written()
     if len(held) <= k + _SPARE:
-        best = _scan(piece, held, queries, k, exact=True)
+        best = _scan(shard, held, queries, k, exact=True)
     else:
-        shortlist = _scan(piece, held, queries, k + _SPARE, exact=False)
-        scores, error = _rescore(piece, queries, shortlist.ids)
+        shortlist = _scan(shard, held, queries, k + _SPARE, exact=False)
+        scores, error = _rescore(shard, queries, shortlist.ids)
         best = _ranked(TopK(scores, shortlist.ids), k)
         doubtful = ~(best.scores[:, -1] > shortlist.scores[:, -1] + error)
         if doubtful.any():
-            again = _scan(piece, held, queries[doubtful], k, exact=True)
+            again = _scan(shard, held, queries[doubtful], k, exact=True)
             best.scores[doubtful], best.ids[doubtful] = again
-    return TopK(best.scores.cpu(), best.ids.cpu() * piece.spec.step + piece.spec.first)
+    return TopK(best.scores.cpu(), best.ids.cpu() * shard.spec.step + shard.spec.first)
 
 
-def _scan(piece: Table, held: Ids, queries: Tensor, k: int, *, exact: bool) -> TopK:
+def _scan(shard: Table, held: Ids, queries: Tensor, k: int, *, exact: bool) -> TopK:
     """Up to `k` rows for each query. Unless `exact`, rounding and chance decide close calls."""
     best = _empty(len(queries), 0, queries.dtype, queries.device)
-    for ids, scores in _scored_blocks(piece, held, queries, exact):
+    for ids, scores in _scored_blocks(shard, held, queries, exact):
         floor = best.scores[:, -1:] if best.scores.shape[1] == k else None
         columns = _contenders(scores, floor, len(ids) if exact else k)
         own = columns + ids.start if isinstance(ids, range) else ids.to(columns.device)[columns]
@@ -126,19 +141,19 @@ def _scan(piece: Table, held: Ids, queries: Tensor, k: int, *, exact: bool) -> T
 
 
 def _scored_blocks(
-    piece: Table, held: Ids, queries: Tensor, exact: bool
+    shard: Table, held: Ids, queries: Tensor, exact: bool
 ) -> Iterator[tuple[Ids, Tensor]]:
     """Blocks of rising ids, each with [queries, ids] scores that the next block overwrites."""
     size = _SCORES_AT_ONCE // len(queries)
-    if exact or not piece.in_ram or piece.spec.dtype != queries.dtype:  # the rows are copied
-        size = min(size, blocks.BLOCK_ELEMENTS // piece.spec.dim)
+    if exact or not shard.in_ram or shard.spec.dtype != queries.dtype:  # the rows are copied
+        size = min(size, blocks.BLOCK_ELEMENTS // shard.spec.dim)
     size = max(1, size // _GROUP) * _GROUP
-    room = queries.new_empty(len(queries) * min(size, len(held)))
+    scratch = queries.new_empty(len(queries) * min(size, len(held)))
     for start in range(0, len(held), size):
         ids = held[start : start + size]
         # Rows on disk go through `read`, which fetches a block's pages together.
-        rows = piece.expose()[start : start + size] if piece.in_ram else piece.read(ids)
-        scores = room[: len(queries) * len(ids)].view(len(queries), len(ids))
+        rows = shard.expose()[start : start + size] if shard.in_ram else shard.read(ids)
+        scores = scratch[: len(queries) * len(ids)].view(len(queries), len(ids))
         if not exact:
             torch.mm(queries, rows.to(queries.dtype).T, out=scores)
         elif queries.dtype != torch.float64:  # rounding from float64 hides the order of the sum
@@ -164,15 +179,15 @@ def _contenders(scores: Tensor, floor: Tensor | None, most: int) -> Tensor:
     return (chosen[:, :, None] + members).flatten(1)
 
 
-def _rescore(piece: Table, queries: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+def _rescore(shard: Table, queries: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
     """Exact scores for each query's `ids`, and how far a quick score of such rows can be off."""
     flat, wide = ids.flatten().cpu(), queries.double()
     scores, sizes = queries.new_empty(2, len(flat))
-    for run in blocks.split(range(len(flat)), 8 * piece.spec.dim):  # small, to stay in the cache
+    for run in blocks.split(range(len(flat)), 8 * shard.spec.dim):  # small, to stay in the cache
         part = slice(run[0], run[-1] + 1)
         owners = (blocks.as_tensor(run) // ids.shape[1]).to(wide.device)
-        terms = wide.index_select(0, owners).mul_(piece.read(flat[part]))
+        terms = wide.index_select(0, owners).mul_(shard.read(flat[part]))
         scores[part] = terms.sum(1)
         sizes[part] = terms.abs_().sum(1)
     largest = sizes.view_as(ids).nan_to_num(0, 0).amax(1)
-    return scores.view_as(ids), largest * piece.spec.dim * torch.finfo(queries.dtype).eps
+    return scores.view_as(ids), largest * shard.spec.dim * torch.finfo(queries.dtype).eps

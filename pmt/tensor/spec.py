@@ -1,4 +1,4 @@
-"""All that a managed tensor is besides its table."""
+"""The shape, strides and flags of a managed tensor."""
 
 from __future__ import annotations
 
@@ -19,11 +19,12 @@ class TensorSpec(NamedTuple):
     stride: tuple[int, ...]
     offset: int
     ids: Tensor | None
-    whole: bool  # the table as it stands, and not some other view of it
+    whole: bool  # the whole table in its own layout, and not some other view of it
     sliced: bool = False  # made by picking rows or columns, and not by rearranging all of them
     coo: bool = False  # a gradient that plain torch would hold as a sparse tensor
     saves_plain: bool = False  # came from a parameter by `detach`, as in a `state_dict`
-    tied: bool = False  # a weight that several modules of a model hold
+    registered: bool = False  # a module has held it as a parameter
+    tied: bool = False  # more than one has
     model_device: torch.device | None = None  # where plain torch would keep it, if that is known
     padding: tuple[int, ...] = ()  # rows that a module or a lookup has named as its `padding_idx`
 

@@ -37,7 +37,7 @@ class StridedView(NamedTuple):
 
     @property
     def whole(self) -> bool:
-        """Whether the view is the table as it stands."""
+        """Whether the view is the whole table, in its own layout."""
         rows, dim = self.table.spec[:2]
         if self.ids is not None or self.offset or self.size != (rows, dim):
             return False
@@ -136,7 +136,7 @@ class StridedView(NamedTuple):
 
     def _write_scattered(self, values: Tensor) -> None:
         if any(size > 1 and not step for size, step in zip(self.size, self.stride, strict=True)):
-            raise Error("cannot write to an expanded view, whose values share their places")
+            raise Error("cannot write to an expanded view, whose values share their memory")
         ids, positions = self._scattered()
         rows = self.table.read(ids).contiguous()
         rows.view(-1)[positions] = values.to(rows)
@@ -175,11 +175,11 @@ class StridedView(NamedTuple):
 
     def _scattered(self) -> tuple[Tensor, Tensor]:
         """Exactly the rows that the view touches, and each value's position in a copy of them."""
-        places = torch.tensor(self.offset, device="cpu")
+        offsets = torch.tensor(self.offset, device="cpu")
         for size, stride in zip(self.size, self.stride, strict=True):
-            places = places[..., None] + torch.arange(size, device="cpu") * stride
-        rows, inverse = (places // self._dim).unique(return_inverse=True)
-        positions = inverse * self._dim + places % self._dim
+            offsets = offsets[..., None] + torch.arange(size, device="cpu") * stride
+        rows, inverse = (offsets // self._dim).unique(return_inverse=True)
+        positions = inverse * self._dim + offsets % self._dim
         return rows if self.ids is None else self.ids[rows], positions
 
 

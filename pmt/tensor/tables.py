@@ -22,10 +22,22 @@ MAX_ROWS = 1 << 48
 def table(
     rows: int, dim: int, dtype: torch.dtype = torch.float32, storage: Store | None = None
 ) -> ManagedTensor:
-    """Make a [rows, dim] table of zeros in `storage`, which is `pmt.Host()` by default.
+    """Make a table of zeros. To train it, initialise it with `nn.init` and make it a parameter.
 
-    It may have up to 2**48 rows if the storage is lazy. `dtype` is float32, float64, float16 or
-    bfloat16. To train it, initialise it with `nn.init` and wrap it in `nn.Parameter`.
+    Args:
+        rows: The number of rows, up to 2**48 if the storage is lazy.
+        dim: The number of columns.
+        dtype: float32, float64, float16 or bfloat16.
+        storage: Where the rows live; `pmt.Host()` by default.
+
+    Raises:
+        ValueError: If the shape is out of range.
+        TypeError: For any other dtype, or if `storage` is not a storage.
+        pmt.Error: If a dense table does not fit in the storage.
+
+    Example:
+        >>> pmt.table(2**40, 2, storage=pmt.Host(lazy=True))[2**39].tolist()
+        [0.0, 0.0]
     """
     rows, dim = operator.index(rows), operator.index(dim)
     if not 0 <= rows <= MAX_ROWS or dim < 1 or rows * dim >= 1 << 60:
@@ -41,10 +53,21 @@ def table(
 
 
 def from_tensor(t: Any, storage: Store | None = None) -> ManagedTensor:
-    """Copy a matrix to a new table in `storage`, which is `pmt.Host()` by default, in blocks.
+    """Copy a matrix to a new table, in blocks.
 
-    `t` is a tensor, or has a tensor's `shape`, `dtype` and `narrow`, as FBGEMM's
-    PartiallyMaterializedTensor does.
+    Args:
+        t: A 2-D tensor, or an object with a tensor's `shape`, `dtype` and `narrow`, such as
+            FBGEMM's `PartiallyMaterializedTensor`.
+        storage: Where the rows go; `pmt.Host()` by default.
+
+    Raises:
+        ValueError: If `t` is not 2-D.
+        TypeError: If it is not a tensor of floats.
+        pmt.Error: If it is on the meta device, or does not fit in the storage.
+
+    Example:
+        >>> pmt.from_tensor(torch.eye(2))[1].tolist()
+        [0.0, 1.0]
     """
     is_tensor = issubclass(type(t), Tensor)  # FBGEMM's wrapper claims to be one by its __class__
     if not hasattr(t, "narrow"):
@@ -65,7 +88,20 @@ def from_tensor(t: Any, storage: Store | None = None) -> ManagedTensor:
 
 
 def held_ids(w: Tensor) -> Tensor:
-    """The rows that a table holds, as rising int64 on the CPU. A dense table holds them all."""
+    """The ids of the rows that a table holds, as sorted int64 on the CPU.
+
+    Args:
+        w: A table. A dense one holds all its rows, and a lazy one those that have been written.
+
+    Raises:
+        pmt.Error: If `w` is a plain tensor, or a view of a table.
+
+    Example:
+        >>> w = pmt.table(2**40, 8, storage=pmt.Host(lazy=True))
+        >>> w[7] = 1.0
+        >>> pmt.held_ids(w)
+        tensor([7])
+    """
     return blocks.as_tensor(table_of(w).written())
 
 
@@ -74,11 +110,23 @@ def stats(w: Tensor) -> list[Stats]: ...
 @overload
 def stats(w: nn.Module | Optimizer) -> dict[str, list[Stats]]: ...
 def stats(w: Tensor | nn.Module | Optimizer) -> list[Stats] | dict[str, list[Stats]]:
-    """Describe what each shard holds of a table and of its `.grad`; one record if it is local.
+    """Report how many rows and bytes a table takes, and where.
 
-    For a module, give those records for each parameter that is a table, by its name. For an
-    optimizer, give them for each table in its state, under a key such as "0.sum". That starts with
-    the parameter's name if the optimizer was given names, and else with its number.
+    Args:
+        w: A table, a module or an optimizer.
+
+    Returns:
+        For a table, a list with one record for each shard, or just one if the table is local. A
+        record has the `rows` held, their `bytes`, the `grad_rows` of `.grad`, a `node` and a `pid`.
+        For a module, a dict of such lists by parameter name. For an optimizer, one for the tables
+        in its state, with keys such as "0.sum": the parameter's name or number, and the entry.
+
+    Raises:
+        pmt.Error: If `w` is a plain tensor, or a view of a table.
+
+    Example:
+        >>> pmt.stats(pmt.Embedding(100, 8))["weight"][0].rows
+        100
     """
     if isinstance(w, nn.Module):
         return {name: stats(each) for name, each in w.named_parameters() if is_table(each)}
@@ -97,10 +145,10 @@ def stats(w: Tensor | nn.Module | Optimizer) -> list[Stats] | dict[str, list[Sta
 
 
 def like(source: Table, *, lazy: bool | None = None, **changes: Any) -> Table:
-    """A table of zeros beside `source`, with its spec but for `changes`."""
+    """A table of zeros colocated with `source`, and with its spec except for `changes`."""
     spec = source.spec._replace(**changes)
     if spec.dtype.is_complex:
-        raise Error(f"a managed table cannot hold {spec.dtype}")
+        raise Error(f"a managed table cannot hold {spec.dtype}; call .full_tensor() first")
     colocate_with = source if spec.rows == source.spec.rows else None
     return source.store.create(
         spec, lazy=source.lazy if lazy is None else lazy, colocate_with=colocate_with
@@ -110,7 +158,7 @@ def like(source: Table, *, lazy: bool | None = None, **changes: Any) -> Table:
 def blank(
     model: ManagedTensor, dtype: torch.dtype | None, lazy: bool | None = None, layout: Any = None
 ) -> Tensor:
-    """Zeros of a large tensor's shape: managed, unless that shape is no matrix of rows.
+    """Zeros of a large tensor's shape: managed, unless that shape is not a matrix of rows.
 
     They have its strides too, unless `layout` is `torch.contiguous_format`.
     """
@@ -127,7 +175,7 @@ def blank(
 def colocated_table(
     neighbour: Table, values: Tensor, dtype: torch.dtype | None = None, lazy: bool | None = None
 ) -> Table:
-    """The table behind `values` if it is beside `neighbour`, and otherwise a copy that is."""
+    """The table behind `values` if it is colocated with `neighbour`, or else a copy that is."""
     dtype = dtype or values.dtype
     if is_table(values):
         own = table_of(values)

@@ -15,9 +15,9 @@ from pmt.errors import Error
 from pmt.internals import (
     OpOverload,
     OpOverloadPacket,
+    current_streams,
     eager,
     forbid_data_ptr,
-    is_being_unscaled,
     is_composite,
     make_wrapper,
     redispatch,
@@ -51,6 +51,12 @@ class ManagedTensor(Checkpointable, Tensor):
     Make one with `pmt.table`, `pmt.from_tensor` or `pmt.manage`. An operation on it gives what it
     would on a plain tensor, or raises `pmt.Error`. A lookup's gradient holds only the rows that
     were used. `full_tensor()` gives a plain copy, for the operations that need all rows at once.
+
+    Example:
+        >>> w = pmt.table(1000, 8).requires_grad_()
+        >>> w[torch.tensor([3, 5, 5])].sum().backward()
+        >>> pmt.held_ids(w.grad)
+        tensor([3, 5])
     """
 
     _table: Table
@@ -77,7 +83,7 @@ class ManagedTensor(Checkpointable, Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        """Catch the calls whose stock backward would make a dense gradient of the whole table."""
+        """Catch the calls for which torch's backward would make a gradient of the whole table."""
         in_python = isinstance(func, FunctionType)
         if not in_python and (_off_cpu(args) or (kwargs and _off_cpu(kwargs.values()))):
             result = _MIXED[0](func, args, kwargs or {})
@@ -104,15 +110,23 @@ class ManagedTensor(Checkpointable, Tensor):
             return _REST[0](func, *args, **kwargs) if result is NotImplemented else result
 
     def full_tensor(self, device: torch.device | str | None = None) -> Tensor:
-        """Copy all the values to a plain tensor on `device`, which is the table's by default.
+        """Copy all the values to a plain tensor. Gradients flow back through the copy.
 
-        Gradients flow back through the copy.
+        Args:
+            device: The copy's device; the table's by default.
+
+        Raises:
+            pmt.Error: If the table is lazy and has more than 2**32 values.
+
+        Example:
+            >>> pmt.table(1, 2).full_tensor()
+            tensor([[0., 0.]])
         """
         blocks.check_walk("full_tensor()", self.numel(), self._table)
         return torch.empty(self.shape, dtype=self.dtype, device=device or self.device).copy_(self)
 
     def __copy__(self) -> Tensor:
-        """A shallow copy shares the rows, which the default, a round of pickling, would not."""
+        """A shallow copy shares the rows. The default one would pickle them, and so copy them."""
         alias = self.detach().requires_grad_(self.requires_grad)
         vars(alias).update(vars(self))
         return alias
@@ -125,10 +139,13 @@ class ManagedTensor(Checkpointable, Tensor):
             gradient: Tensor | None = _GRAD.__get__(self)
         if gradient is not None:
             self._table.trained = True
-            if type(gradient) is Tensor and self._spec.whole and is_being_unscaled():
-                # Only a managed gradient can wait for the scale to arrive from a GPU.
-                managed: Any = torch.zeros_like(self).copy_(gradient)
-                self.grad = gradient = respec(managed, coo=gradient.is_sparse, saves_plain=False)
+            if (
+                type(gradient) is Tensor
+                and gradient.is_cpu
+                and self._spec.whole
+                and current_streams()
+            ):
+                self.grad = gradient = _as_table(gradient, self._table)
         return gradient
 
     @grad.setter
@@ -143,8 +160,23 @@ class ManagedTensor(Checkpointable, Tensor):
 
     @property
     def is_sparse(self) -> bool:  # type: ignore[override]
-        """Mirrors a module's `sparse=True`, by which stock optimizers choose their path."""
+        """Mirrors a module's `sparse=True`, by which torch's optimizers choose their path."""
         return self._spec.coo and self._table.sparse
+
+
+def _as_table(gradient: Tensor, weight: Table) -> Tensor:
+    """A plain gradient as a table, over the same memory if it can be.
+
+    Once a GPU is in use, GradScaler may send its scale from there without waiting for it to
+    arrive. Only an op on a managed tensor gives pmt the chance to wait.
+    """
+    spec, sparse = weight.spec._replace(dtype=gradient.dtype), gradient.is_sparse
+    managed = wrap(weight.store.create(spec, lazy=sparse or weight.lazy, colocate_with=weight))
+    if sparse or gradient.requires_grad:
+        managed.copy_(gradient)
+    else:
+        managed.set_(gradient)  # type: ignore[call-overload]
+    return respec(managed, coo=sparse)
 
 
 def _off_cpu(values: Iterable[Any]) -> bool:
@@ -184,7 +216,7 @@ get_grad, set_grad = _GRAD.__get__, _GRAD.__set__
 
 
 def attributes(tensor: Tensor) -> dict[str, Any]:
-    """What users and torch have set on a tensor."""
+    """The Python attributes that users and torch have set on a tensor."""
     return {name: value for name, value in vars(tensor).items() if name not in ("_table", "_spec")}
 
 
@@ -204,7 +236,7 @@ def become(tensor: ManagedTensor, table: Table, spec: TensorSpec) -> None:
     """Give a tensor another table or another spec, as assigning to `.data` does."""
     with without_overrides():
         Tensor.data.__set__(tensor, ManagedTensor(table, spec))  # type: ignore[attr-defined]
-    kept = "coo", "saves_plain", "tied", "model_device", "padding"
+    kept = "coo", "saves_plain", "registered", "tied", "model_device", "padding"
     tensor._table = table
     tensor._spec = spec._replace(**{name: getattr(tensor._spec, name) for name in kept})
 
@@ -229,7 +261,7 @@ def is_large(tensor: object) -> TypeGuard[ManagedTensor]:
 
 
 def fetch(tensor: Tensor) -> Tensor:
-    """The values of a managed tensor as a plain one, outside autograd; any other as it is."""
+    """Copy a managed tensor to a plain one, outside autograd. Return any other as it is."""
     if not isinstance(tensor, ManagedTensor):
         return tensor
     strided = tensor._strided
@@ -239,6 +271,7 @@ def fetch(tensor: Tensor) -> Tensor:
 
 
 def store_back(tensor: ManagedTensor, values: Tensor) -> None:
+    """The reverse of `fetch`."""
     strided = tensor._strided
     if strided.numel <= 1:
         return strided.write(values)
@@ -310,13 +343,13 @@ def named_arguments(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> dict[s
 
 
 @functools.cache
-def _written_places(op: OpOverload) -> list[tuple[int, str]]:
+def _written_positions(op: OpOverload) -> list[tuple[int, str]]:
     return [(at, each.name) for at, each in enumerate(schema(op).arguments) if each.is_write]
 
 
 def written_arguments(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     written: list[Any] = []
-    for at, name in _written_places(op):
+    for at, name in _written_positions(op):
         value = args[at] if at < len(args) else kwargs.get(name)
         written += value if isinstance(value, list | tuple) else [value]
     return [tensor for tensor in written if isinstance(tensor, Tensor)]

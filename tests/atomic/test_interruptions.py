@@ -61,7 +61,7 @@ class Run:
             self.model[0](*self.bags)
         except pmt.Error as error:
             assert "pmt.load" in str(error)
-            for use in (self.state, lambda: pmt.save(self.folder / "torn", self.model)):
+            for use in (self.state, lambda: pmt.save(self.folder / "refused", self.model)):
                 with pytest.raises(pmt.Error, match=r"pmt\.load"):
                     use()
             return "refused"
@@ -154,7 +154,7 @@ def test_a_handler_of_sigterm_sees_a_whole_step(tmp_path):
     assert seen == ["new"]
 
 
-def test_a_torn_optimizer_stays_refused_when_only_the_model_is_loaded(tmp_path):
+def test_an_inconsistent_optimizer_stays_refused_when_only_the_model_is_loaded(tmp_path):
     run = Run(pmt.Host(), tmp_path)
     run.backward()
     run.optimizer._step_plain = lambda *_: 1 / 0

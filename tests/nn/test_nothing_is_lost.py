@@ -1,6 +1,7 @@
 """What a model has set up on its weights is kept, or its loss is reported."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -34,6 +35,37 @@ def test_a_tied_model_refuses_to_assign_separate_copies():
     with pytest.raises(pmt.Error, match="would untie"):
         model.load_state_dict({f"{n}.weight": torch.ones(9, 4) for n in range(2)}, assign=True)
     assert model[0].weight is model[1].weight
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_tie_made_in_a_copy_is_not_cut(duplicate):
+    model = duplicate(nn.ModuleList([nn.Linear(4, 9), pmt.Embedding(9, 4)])).half().float()
+    model[0].weight = model[1].weight
+    state = {name: dense(value) for name, value in model.state_dict().items()}
+    with pytest.raises(pmt.Error, match="would untie"):
+        duplicate(model).load_state_dict(state, assign=True)
+
+
+def test_a_managed_model_refuses_a_tied_state_before_it_changes():
+    model = pmt.manage(nn.ModuleList([nn.Linear(4, 9, bias=False), nn.Embedding(9, 4)]))
+    first, rows = model[0].weight, torch.ones(9, 4)
+    with pytest.raises(pmt.Error, match=r"would untie '1\.weight'"):
+        model.load_state_dict({"0.weight": rows, "1.weight": rows.detach()}, assign=True)
+    assert model[0].weight is first
+
+
+def test_an_untied_table_can_be_assigned_again_and_again(storage):
+    model = pmt.manage(nn.Sequential(nn.Embedding(9, 4)), storage)
+    model[0].weight = model[0].weight
+    for state in model.state_dict(), {"0.weight": torch.ones(9, 4)}, {"0.weight": torch.eye(9, 4)}:
+        model.load_state_dict(state, assign=True)
+    assert torch.equal(model[0].weight, torch.eye(9, 4))
+
+
+def test_unmanage_leaves_nothing_of_pmt_in_a_model():
+    model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9))
+    model[1].weight = model[0].weight
+    assert b"pmt" not in pickle.dumps(pmt.unmanage(pmt.manage(model)))
 
 
 def test_separate_tables_are_assigned_from_one_block_of_memory(storage):

@@ -81,7 +81,7 @@ def test_freed_slots_are_used_again_and_a_counter_is_small():
     ],
 )
 @pytest.mark.parametrize("shards", [0, 2])
-def test_an_id_evicted_under_a_stock_optimizer_starts_afresh(shards, make, names_optimizer):
+def test_an_id_evicted_under_a_builtin_optimizer_starts_afresh(shards, make, names_optimizer):
     models = [build(in_process(shards, pmt.Host(lazy=True)) if shards else None) for _ in range(2)]
     optimizers = [make(model.parameters()) for model in models]
     learn(models[0], optimizers[0], [1, 2], [1, 2])
@@ -134,13 +134,13 @@ def test_a_module_stands_for_its_lazy_tables_and_a_bad_id_changes_none():
 
 def test_what_cannot_be_done_is_refused():
     lazy, dense = build(), build(pmt.Host(), 5)
-    stock = torch.optim.SGD(lazy.parameters(), 0.1)
+    builtin = torch.optim.SGD(lazy.parameters(), 0.1)
     for error, reason, call in [
         (pmt.Error, "is dense", lambda: pmt.evict(dense.weight, ids=[1])),
         (pmt.Error, "no lazy table", lambda: pmt.evict(dense, ids=[1])),
         (pmt.Error, "a view", lambda: pmt.evict(lazy.weight[:5], ids=[1])),
         (pmt.Error, "pmt.optim optimizer", lambda: pmt.evict(lazy, idle=1)),
-        (pmt.Error, "pmt.optim optimizer", lambda: pmt.evict(lazy, stock, keep=1)),
+        (pmt.Error, "pmt.optim optimizer", lambda: pmt.evict(lazy, builtin, keep=1)),
         (pmt.Error, "int32 or int64", lambda: pmt.evict(lazy, ids=[1.5])),
         (TypeError, "ids=, idle= or keep=", lambda: pmt.evict(lazy)),
         (ValueError, "0 or more", lambda: pmt.evict(lazy, keep=-1)),

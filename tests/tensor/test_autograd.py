@@ -68,10 +68,10 @@ def test_a_table_made_for_inference_can_be_read_later(storage):
     assert_same(loss_of(w.detach()), loss_of(plain))
 
 
-@pytest.mark.parametrize("owner", ["module", "stock", "ours"])
+@pytest.mark.parametrize("owner", ["module", "builtin", "ours"])
 def test_zero_grad_frees_or_empties_the_gradient(storage, owner):
     bag = pmt.EmbeddingBag(20, 4, storage=storage)
-    kinds = {"stock": torch.optim.SGD, "ours": pmt.optim.SGD}
+    kinds = {"builtin": torch.optim.SGD, "ours": pmt.optim.SGD}
     clear = (bag if owner == "module" else kinds[owner](bag.parameters(), lr=0.1)).zero_grad
     bag(IDS).sum().backward()
     gradient = bag.weight.grad

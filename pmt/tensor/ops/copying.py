@@ -1,4 +1,4 @@
-"""Copies and conversions. A copy of a lazy table is lazy, and that of a gradient is as cheap."""
+"""Copies and conversions. A copy of a lazy table is lazy, and a copy of a gradient is sparse."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def copy(op: OpOverload, target: Tensor, source: Tensor, non_blocking: bool = Fa
 
 
 def _copy_table(target: Table, source: Table) -> bool:
-    """Copy a table, unless converting its dtype would part unwritten rows from their `init`."""
+    """Copy a table, unless converting its dtype would change what unwritten rows read as."""
     if accumulates(target, source):
         target.fill(ZEROS)
         target.accumulate(source)

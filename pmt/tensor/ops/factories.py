@@ -49,7 +49,7 @@ def filled_like(op: OpOverload, model: ManagedTensor, /, *value: Any, **options:
             return blank(model, dtype, layout=layout).uniform_()
         case aten.randn_like:
             return blank(model, dtype, layout=layout).normal_()
-    # Where memory is short, a stock optimizer's state holds only the rows that were trained.
+    # Where memory is short, the state of torch's optimizers holds only the rows that were trained.
     dense = in_ram(model) and host.has_ample_memory(model.numel() * dtype.itemsize)
     out = blank(model, dtype, not dense, layout)
     if dense and PARAMETER_MARK in vars(model) and isinstance(out, ManagedTensor):
@@ -67,7 +67,7 @@ def filled_like(op: OpOverload, model: ManagedTensor, /, *value: Any, **options:
     aten.new_full.default,
 )
 def new(op: OpOverload, model: ManagedTensor, /, *args: Any, **options: Any) -> Tensor:
-    """A size that the caller spells out is plain, but for autograd's copy of a gradient."""
+    """The result is plain, except when autograd allocates its copy of a gradient."""
     if op is aten.new_empty_strided.default and is_large(model) and model.shape == tuple(args[0]):
         out = blank(model, options.get("dtype"))
         return respec(out, coo=model._spec.coo) if isinstance(out, ManagedTensor) else out

@@ -50,11 +50,5 @@ def square(function: Any, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     with without_overrides():
         weight = args[0]
-        if (
-            is_table(weight)
-            and in_ram(weight)
-            and weight.requires_grad
-            and weight.nbytes < ALWAYS_FITS
-        ):
-            return _apply(weight)
-    return NotImplemented
+        small = is_table(weight) and in_ram(weight) and weight.nbytes < ALWAYS_FITS
+        return _apply(weight) if small and weight.requires_grad else NotImplemented

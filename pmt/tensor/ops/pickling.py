@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pmt.errors import Error
+from pmt.internals import PARAMETER_MARK
 from pmt.store import blocks, host
 from pmt.store.base import CPU, Spec, Table
 from pmt.store.init import Init
@@ -39,7 +40,7 @@ def deepcopy(function: Any, tensor: ManagedTensor, memo: dict[Any, Any]) -> Tens
     return result
 
 
-class _Rows:
+class _PickledTable:
     """Stands for a table in a pickle, which stores an object once however often it meets it."""
 
     def __init__(self, table: Table) -> None:
@@ -61,7 +62,7 @@ def _on_cpu(strided: StridedView) -> Tensor:
     return values
 
 
-_being_pickled: weakref.WeakValueDictionary[int, _Rows] = weakref.WeakValueDictionary()
+_being_pickled: weakref.WeakValueDictionary[int, _PickledTable] = weakref.WeakValueDictionary()
 
 
 @overrides(Tensor.__reduce_ex__)
@@ -77,7 +78,7 @@ def reduce(function: Any, tensor: ManagedTensor, protocol: int) -> Any:
         shared = tensor._spec.whole and has_buffer(tensor)
         plain = alias(tensor) if shared else tensor.full_tensor(CPU)
         return plain.detach().requires_grad_(tensor.requires_grad).__reduce_ex__(protocol)
-    rows = _being_pickled.setdefault(id(table), _Rows(table))
+    rows = _being_pickled.setdefault(id(table), _PickledTable(table))
     own = {name: getattr(tensor._spec, field) for name, field in _PICKLED.items()}
     return _unpickle, (
         rows,
@@ -87,7 +88,7 @@ def reduce(function: Any, tensor: ManagedTensor, protocol: int) -> Any:
 
 
 def _send(tensor: ManagedTensor) -> Any:
-    """Torch shares a tensor that it sends to a worker, which must not train a copy in vain."""
+    """Torch shares a tensor that it sends to another process. Updates to a copy would be lost."""
     table = tensor._table
     if not table.in_ram:
         raise Error(
@@ -135,7 +136,7 @@ def _unpickle(rows: Tensor, requires_grad: bool, attributes: dict[str, Any]) -> 
     own = {field: others.pop(name) for name, field in _PICKLED.items() if name in others}
     label = others.pop("_label", None)
     if isinstance(tensor, ManagedTensor):
-        respec(tensor, **own)._table.rename(label)
+        respec(tensor, **own, registered=PARAMETER_MARK in others)._table.rename(label)
     vars(tensor).update(others)
     return tensor
 

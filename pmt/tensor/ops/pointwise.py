@@ -54,8 +54,9 @@ def _is_pointwise(op: OpOverload) -> bool:
     return name in _UNTAGGED or any(torch.Tag.pointwise in other.tags for other in (op, *siblings))
 
 
-class Call:
-    """A call of an op with holes for its large operands, which pickles for the shards."""
+class OpCall:
+    """An op with its arguments, which pickles for the shards. Its large operands are left as holes,
+    which each block fills."""
 
     def __init__(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self._op = names_of(op)
@@ -63,9 +64,9 @@ class Call:
         self._values: dict[Any, Any] = dict(enumerate(args)) | kwargs
         self._holes = [key for key, value in self._values.items() if isinstance(value, Tensor)]
 
-    def bound(self, operands: Sequence[Tensor | None]) -> Call:
+    def bound(self, operands: Sequence[Tensor | None]) -> OpCall:
         """A copy with these values in the holes. Each `None` stays a hole."""
-        call = object.__new__(Call)
+        call = object.__new__(OpCall)
         filled = dict(zip(self._holes, operands, strict=True))
         holes = [key for key, value in filled.items() if value is None]
         call.__dict__.update(self.__dict__, _values=self._values | filled, _holes=holes)
@@ -97,7 +98,7 @@ def pointwise(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
         return (
             adopt(result, alike[0]._table, alike[0]._spec) if alike and target is None else result
         )
-    call = Call(op, args, kwargs)
+    call = OpCall(op, args, kwargs)
     shape = torch.broadcast_shapes(*(operand.shape for operand in operands))
     if target is not None and target.shape != shape:
         raise Error(f"{op} cannot write a result of shape {tuple(shape)} to {tuple(target.shape)}")
@@ -160,7 +161,7 @@ def single_value(operand: Tensor) -> Tensor | None:
 
 
 def _over_tables(
-    op: OpOverload, call: Call, inputs: list[Table], target: Tensor | None, dtype: torch.dtype
+    op: OpOverload, call: OpCall, inputs: list[Table], target: Tensor | None, dtype: torch.dtype
 ) -> ManagedTensor:
     """Apply an op to whole tables, on their shards, and to as few rows as gives the same result."""
     backgrounds = [background(table) for table in inputs]
@@ -185,7 +186,7 @@ def _over_tables(
     return target
 
 
-def _keeps_values(call: Call, target: Table, others: list[Tensor | None]) -> bool:
+def _keeps_values(call: OpCall, target: Table, others: list[Tensor | None]) -> bool:
     """Whether an affine op leaves a row as it is where its other operands are unwritten."""
     known = [value for value in others if value is not None]
     # In fewer bits, a factor that moves other values may leave 1 as it is.
@@ -194,7 +195,7 @@ def _keeps_values(call: Call, target: Table, others: list[Tensor | None]) -> boo
 
 
 def _over_blocks(
-    op: OpOverload, call: Call, operands: list[Tensor], target: Tensor, model: ManagedTensor
+    op: OpOverload, call: OpCall, operands: list[Tensor], target: Tensor, model: ManagedTensor
 ) -> None:
     """Apply an op to views of any geometry and to plain tensors, passing blocks through here."""
     shape = target.shape
@@ -208,7 +209,7 @@ def _over_blocks(
     blocks.check_walk(op, shape.numel(), *tables)
     axis = guide.lead
     for run in guide.runs(axis):
-        read = functools.partial(_read, axis=axis, run=run)
+        read = functools.partial(read_block, axis=axis, run=run)
         if op is aten.copy_.default:  # which need not read what it overwrites
             result = read(sources[1]).to(target.dtype).expand(guide.narrow(axis, run).size)
         else:
@@ -226,7 +227,8 @@ def _expanded(operand: Tensor, shape: torch.Size) -> StridedView | Tensor:
     return operand.expand(shape) if operand.dim() else operand
 
 
-def _read(source: StridedView | Tensor, axis: int, run: range) -> Tensor:
+def read_block(source: StridedView | Tensor, axis: int, run: range) -> Tensor:
+    source = source._strided if isinstance(source, ManagedTensor) else source
     if isinstance(source, StridedView):
         return source.narrow(axis, run).read()
     return source.narrow(axis, run.start, len(run)) if source.dim() else source

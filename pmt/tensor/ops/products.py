@@ -17,14 +17,14 @@ from pmt.tensor.tensor import ManagedTensor, implements, is_large, overrides
 aten = torch.ops.aten
 
 
-def _is_sent(operand: Tensor, *operands: Tensor) -> bool:
-    """Whether an operand is read in blocks: it is not in memory, or the others are on a GPU."""
+def _is_read_in_blocks(operand: Tensor, *operands: Tensor) -> bool:
+    """It is if it has no buffer in memory, or if the other operands are on a GPU."""
     apart = in_ram(operand) and is_large(operand) and not all(x.is_cpu for x in operands)
     return apart or is_streamed(operand)
 
 
 def _in_blocks(*operands: Tensor) -> bool:
-    return any(_is_sent(x, *operands) for x in operands) and all(
+    return any(_is_read_in_blocks(x, *operands) for x in operands) and all(
         x.layout == torch.strided for x in operands
     )
 
@@ -34,7 +34,7 @@ def mm(op: OpOverload, left: Tensor, right: Tensor) -> Any:
     if not _in_blocks(left, right):
         return NotImplemented
     op(*(torch.empty(x.shape, dtype=x.dtype, device="meta") for x in (left, right)))
-    if _is_sent(right, left):
+    if _is_read_in_blocks(right, left):
         return _by_blocks(left, right)
     return _by_blocks(right.t(), left.t()).t().contiguous()
 

@@ -19,6 +19,7 @@ from pmt.internals import OpOverload, eager, is_mutable, pytree, without_overrid
 from pmt.store import blocks
 from pmt.store.base import wide_dtype
 from pmt.tensor.blockwise import background, map_blocks
+from pmt.tensor.ops.pointwise import read_block
 from pmt.tensor.plain import call_plainly, in_ram, is_streamed, prefers_plain
 from pmt.tensor.tensor import (
     ManagedTensor,
@@ -55,7 +56,7 @@ def reduce(op: OpOverload, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
             op(strided.narrow(lead, run).read(), *args, **kwargs) for run in strided.runs(lead)
         ]
         axis = lead if keepdim else lead - sum(dim < lead for dim in dims)
-        return pytree.tree_map(lambda *pieces: torch.cat(pieces, axis), *parts)
+        return pytree.tree_map(lambda *each: torch.cat(each, axis), *parts)
 
     if not isinstance(trial, Tensor):
         return NotImplemented
@@ -153,15 +154,9 @@ def compare(op: OpOverload, left: Tensor, right: Tensor, /, *args: Any) -> Any:
     strided = left._strided if is_large(left) else right._strided  # type: ignore[attr-defined]
     blocks.check_walk(op, strided.numel, strided.table)
     return all(
-        same(*(_block(tensor, strided.lead, run) for tensor in (left, right)))
+        same(*(read_block(tensor, strided.lead, run) for tensor in (left, right)))
         for run in strided.runs(strided.lead)
     )
-
-
-def _block(tensor: Tensor, axis: int, run: range) -> Tensor:
-    if isinstance(tensor, ManagedTensor):
-        return tensor._strided.narrow(axis, run).read()
-    return tensor.narrow(axis, run.start, len(run))
 
 
 def _all_equal(left: Tensor, right: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from pmt.store.base import Rule, Table, Update
 from pmt.store.host import ALWAYS_FITS, Host
 from pmt.store.local.gradient import Gradient
 from pmt.tensor.blockwise import map_blocks
-from pmt.tensor.ops.pointwise import Call, pointwise
+from pmt.tensor.ops.pointwise import OpCall, pointwise
 from pmt.tensor.ops.reductions import reduce
 from pmt.tensor.plain import has_buffer
 from pmt.tensor.spec import TensorSpec
@@ -148,7 +148,7 @@ def multiply(op: OpOverload, left: Any, right: Any, /, **options: Any) -> Any:
     if by_rows:
         _multiply_rows(out, table, factor)
     else:
-        call = Call(op, (left, factor), options)
+        call = OpCall(op, (left, factor), options)
         call = call.bound([None, factor] if isinstance(factor, Tensor) else [None])
         map_blocks(op, call, [table], target=out, only=[table])
     return left if out is table else wrap(out, coo=True)

@@ -36,7 +36,7 @@ _EDGE = 3  # rows or columns that a repr shows at each end
 
 @overrides(Tensor.data.__set__)  # type: ignore[attr-defined]
 def assign_data(function: Any, tensor: ManagedTensor, value: Tensor) -> None:
-    """Share another table's rows, or in memory a plain tensor's. Others move into the store."""
+    """Share a table's rows, or on a dense `Host` a plain tensor's. Copy any other values."""
     if not isinstance(value, Tensor):
         raise TypeError(f".data must be a tensor, not {type(value).__name__}")
     if value is tensor:
@@ -82,7 +82,7 @@ def _refuse_sharing() -> NoReturn:
 def _guard_plain_data(tensor: Tensor, source: Tensor) -> bool:
     """`plain.data = table` would leave `plain` with a null pointer, and crash at its next use.
 
-    It reaches no hook of the subclass, only this question to the dispatcher.
+    That assignment calls no hook of the subclass, only this op.
     """
     if isinstance(source, ManagedTensor) and not isinstance(tensor, ManagedTensor):
         if not has_buffer(source):
@@ -150,14 +150,10 @@ def needs_memory(function: Any, *args: Any, **kwargs: Any) -> Any:
             raise Error(f"share_memory_() would move {tensor._table.title} from Disk to memory")
         return alias(tensor, writes=True).requires_grad_(tensor.requires_grad)
 
-    if (
-        function is Tensor.share_memory_
-        and args[0]._table.sparse
-        and args[0]._table.store.addressable
-    ):
-        return args[
-            0
-        ]  # a gradient, which `Module.share_memory` passes along, stays each process's own
+    if function is Tensor.share_memory_:
+        table = args[0]._table
+        if table.sparse and table.store.addressable:
+            return args[0]  # `Module.share_memory` passes gradients too, which stay private
     result = function(first := plain(args[0]), *map(plain, args[1:]), **kwargs)
     return args[0] if result is first else result
 

@@ -147,6 +147,19 @@ def test_moving_a_model_moves_no_rows(storage, move):
     assert {table.store for table in tables()} == {storage}
 
 
+@pytest.mark.parametrize("duplicate", [lambda model: model, copy.deepcopy])
+def test_no_module_that_holds_a_table_moves_its_rows(duplicate):
+    model = nn.Sequential(nn.Embedding(20, 4), nn.Linear(4, 20, bias=False))
+    model[1].weight = model[0].weight
+    pmt.manage(model, storage := OnDevice())
+    model.append(nn.ParameterList([nn.Parameter(pmt.table(20, 4, storage=storage))]))
+    model = duplicate(model)
+    with traffic() as crossed:
+        model.cpu()
+    assert crossed.to_host == 0
+    assert {pmt.tensor.table_of(weight).store for weight in model.parameters()} == {storage}
+
+
 def test_a_parameter_that_a_conversion_only_reads_is_copied_to_the_cpu():
     model, seen = pmt.Embedding(20, 4, storage=OnDevice()), []
     model._apply(lambda weight: seen.append(weight.cpu()) or weight)

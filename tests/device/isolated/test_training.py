@@ -80,6 +80,17 @@ def test_grad_scaler_unscales_a_plain_gradient_of_a_table():
     check_scaled_training(twins(pmt.Host(), Concatenating()), [sgd, sgd])
 
 
+def test_a_plain_gradient_becomes_a_table_with_the_same_memory_or_sparsity():
+    w, flat = pmt.table(30, 4).requires_grad_(), torch.zeros(2, 30, 4)
+    w.grad = flat[1]
+    assert isinstance(w.grad, pmt.ManagedTensor)
+    flat += 1
+    assert_same(w.grad, torch.ones(30, 4))
+    w.grad = torch.eye(30, 4).to_sparse(1)
+    assert isinstance(w.grad, pmt.ManagedTensor) and w.grad.is_sparse
+    assert pmt.held_ids(w.grad).tolist() == [0, 1, 2, 3]
+
+
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
 def test_grad_scaler_reaches_a_fused_optimizer(kind):
     def make(parameters):
@@ -99,7 +110,7 @@ def test_grad_scaler_reaches_a_fused_optimizer(kind):
         ("RMSprop", False, {}),
     ],
 )
-def test_stock_optimizers_match(storage, kind, sparse, options):
+def test_builtin_optimizers_match(storage, kind, sparse, options):
     models = twins(storage, Model(sparse))
     for model in models:
         optimizer = getattr(torch.optim, kind)(model.parameters(), lr=0.01, **options)

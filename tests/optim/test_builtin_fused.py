@@ -8,7 +8,7 @@ import torch
 from torch import nn, optim
 
 import pmt
-from pmt.optim.builtin_rules import Pass
+from pmt.optim.builtin_rules import GroupStep
 from tests.helpers import assert_same, assert_same_models, dense, twins
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant checks")
@@ -34,8 +34,8 @@ WHOLE = [
 @pytest.fixture
 def fused(monkeypatch):
     """Whether each table's update was fused, step by step."""
-    taken, take = [], Pass.take
-    monkeypatch.setattr(Pass, "take", lambda *args: taken.append(take(*args)) or taken[-1])
+    taken, take = [], GroupStep.take
+    monkeypatch.setattr(GroupStep, "take", lambda *args: taken.append(take(*args)) or taken[-1])
     return taken
 
 
@@ -139,14 +139,14 @@ class Renamed(optim.SGD):
     pass
 
 
-@pytest.mark.parametrize(("kind", "expected"), [(Halved, []), (Renamed, [True] * 5)])
-def test_a_subclass_is_fused_only_if_it_has_no_step_of_its_own(fused, kind, expected):
+@pytest.mark.parametrize("kind", [Halved, Renamed])
+def test_a_subclass_is_fused(fused, kind):
     optim.SGD(nn.Linear(1, 1).parameters())  # from now on, the parent's step runs hooks too
     managed, plain = twins(nn.Embedding(30, 4))
     for model in (managed, plain):
         train(model, kind(model.parameters(), lr=0.1))
     assert_same_models(managed, plain)
-    assert fused == expected
+    assert fused == [True] * 5
 
 
 def test_grad_scaler_with_a_fused_optimizer_unscales_and_skips():

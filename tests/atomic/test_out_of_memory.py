@@ -90,7 +90,7 @@ def test_a_full_disk_in_an_export_is_an_error_and_not_an_abort(tmp_path):
 
 
 @pytest.mark.parametrize("read_first", [False, True])
-def test_room_follows_the_distinct_ids(tmp_path, read_first):
+def test_reserved_capacity_follows_the_distinct_ids(tmp_path, read_first):
     bag = pmt.EmbeddingBag(2**40, 64, mode="sum", storage=pmt.Disk(tmp_path, lazy=True))
     before = bag(torch.tensor([[7]]))
     bag(torch.full((4000, 100), 7)).sum().backward()

@@ -1,0 +1,34 @@
+"""The dispatcher's ops and their schemas."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    """An op's arguments and which of them it writes, by which one handler serves many ops."""
+    return op._schema
+
+
+@functools.cache
+def is_mutable(op: OpOverload) -> bool:
+    return op._schema.is_mutable
+
+
+def names_of(op: OpOverload) -> tuple[str, str]:
+    """The names under which another process finds an op, which does not pickle."""
+    return op.overloadpacket.__name__, op._overloadname
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether `op.decompose` works."""
+    return op._can_decompose()
+
+
+def run_fallback(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Run the kernel that torch has for devices without one of their own."""
+    return op._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)

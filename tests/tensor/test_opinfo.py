@@ -1,19 +1,24 @@
-"""Every op in torch's own database gives plain torch's values and gradients on a dense table."""
+"""Every op in torch's own database gives plain torch's values and gradients on a dense table.
 
+On a lazy or sharded table it does too, or is refused. working_ops.txt lists those that must work.
+"""
+
+import re
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
 from torch.utils import _pytree as pytree
 
 import pmt
-
-pytestmark = pytest.mark.slow
+from tests.ray_fixtures import in_process
 
 SAMPLES_PER_OP = 6
 # Their values are unspecified, or come from a table's own random numbers (see docs/migrating.md).
 VALUES_DIFFER = {"empty_like", "new_empty", "new_empty_strided"}
 VALUES_DIFFER |= {"normal.in_place", "uniform", "rand_like", "randn_like"}
+REFUSAL = re.compile(r"(\S+ is not supported on|a managed table cannot hold) .* \.full_tensor\(\)")
 
 
 def is_matrix(value):
@@ -49,7 +54,7 @@ def plain(value):
     return value.detach().to_dense() if isinstance(value, torch.Tensor) else value
 
 
-def cases(info):
+def cases(info, make_plain):
     """Calls that take a matrix and that plain torch can run, with what it gives."""
     found = 0
     torch.manual_seed(0)
@@ -58,7 +63,7 @@ def cases(info):
             continue
         for function in filter(None, (info.op, info.inplace_variant)):
             try:
-                expected = run(info, function, sample, torch.clone)
+                expected = run(info, function, sample, make_plain)
             except Exception:
                 continue
             yield function, sample, expected
@@ -66,25 +71,56 @@ def cases(info):
             return
 
 
-def test_ops_match_plain_torch():
+def compare(make, make_plain=torch.clone):
+    """Check every op that is not refused, and give the names of all ops and of the refused ones."""
     from torch.testing._internal.common_methods_invocations import op_db
 
-    tried, raised, differed = set(), {}, {}
+    tried, refused, failed = set(), set(), {}
     for info in op_db:
         if torch.float32 not in info.supported_dtypes("cpu"):
             continue
         with warnings.catch_warnings(action="ignore"):
-            for function, sample, expected in cases(info):
+            for function, sample, expected in cases(info, make_plain):
                 tried.add(name := info.full_name)
                 try:
-                    actual = run(info, function, sample, pmt.from_tensor)
+                    actual = run(info, function, sample, make)
+                    if name not in VALUES_DIFFER:
+                        torch.testing.assert_close(actual, expected, equal_nan=True)
                 except Exception as error:
-                    raised[name] = repr(error)[:300]
-                    continue
-                try:
-                    torch.testing.assert_close(actual, expected, equal_nan=True)
-                except (AssertionError, TypeError) as error:
-                    differed[name] = str(error)[:300]
+                    if isinstance(error, pmt.Error) and REFUSAL.match(str(error)):
+                        refused.add(name)
+                    else:
+                        failed[name] = repr(error)[:300]
     assert len(tried) > 400
-    assert {name: why for name, why in differed.items() if name not in VALUES_DIFFER} == {}
-    assert raised == {}
+    assert failed == {}
+    return tried, refused
+
+
+def must_work():
+    return set(Path(__file__).with_name("working_ops.txt").read_text().split())
+
+
+@pytest.mark.slow
+def test_every_op_matches_plain_torch_on_a_dense_table():
+    _, refused = compare(pmt.from_tensor)
+    assert refused == set()
+
+
+def test_ops_match_plain_torch_or_are_refused_on_a_lazy_table():
+    def with_an_unwritten_row(values):
+        table = pmt.table(*values.shape, storage=pmt.Host(lazy=True)).fill_(0.5)
+        table[:-1] = values[:-1]
+        return table
+
+    def plain_twin(values):
+        return torch.cat([values[:-1], torch.full_like(values[-1:], 0.5)])
+
+    tried, refused = compare(with_an_unwritten_row, plain_twin)
+    assert len(tried - refused) > 200 and refused & must_work() == set()
+
+
+@pytest.mark.slow
+def test_ops_match_plain_torch_or_are_refused_on_a_sharded_table():
+    storage = in_process(2)
+    tried, refused = compare(lambda values: pmt.from_tensor(values, storage))
+    assert tried - refused == must_work()

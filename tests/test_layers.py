@@ -1,84 +1,89 @@
-"""Imports point downward and never in a circle, and the heavy ones wait until they are needed."""
+"""The source keeps its structure, and each check of that notices a planted fault."""
 
-import ast
-import graphlib
 from pathlib import Path
 
+import pytest
+
+from tests import source_tree as checks
 from tests.helpers import run_python
 
-ROOT = Path(__file__).parents[1]
-LAYERS = [
-    ["pmt_kernels"],
-    ["pmt_triton"],
-    ["pmt.errors"],
-    ["pmt.atomic", "pmt.internals"],
-    ["pmt.store"],
-    ["pmt.tensor", "pmt.trainers"],
-    ["pmt.nn", "pmt.optim"],
-    ["pmt.files"],
-    ["pmt.checkpoint", "pmt.serving", "pmt.interop"],
-    ["pmt.exporter"],
-    ["pmt", "pmt.__init__"],
-    ["pmt.ctr", "pmt.cli", "pmt.__main__"],
+# A tree that passes every check, with some things that only look like faults.
+CLEAN = {
+    "docs/api.md": "The names are in `pmt` and `pmt.optim`.\n## More\n`pmt.store`",
+    "kernels/pmt_kernels/__init__.py": "",
+    "pmt/__init__.py": "from pmt import optim\n__all__ = ['Host', 'optim']",
+    "pmt/cli.py": "import pmt\nfrom pmt.optim import SGD\npmt.Host.lazy, pmt.optim.SGD",
+    "pmt/internals/__init__.py": "from torch import _C\ndef own(m): return m._parameters",
+    "pmt/optim/__init__.py": "from .rules import SGD\n__all__ = ['SGD']",
+    "pmt/optim/rules.py": "from ..store import base\nclass SGD: pass",
+    "pmt/store/__init__.py": "__all__ = ['base']",
+    "pmt/store/base.py": "import torch\ntorch.__version__",
+    "pmt/store/host.py": "from pmt.store.base import Table",
+    "pmt/store/sharded/__init__.py": "import pmt.store.sharded as s\nisinstance(0, s.Sharded)",
+}
+BASE = "pmt/store/base.py"
+FAULTS = [
+    (checks.upward_imports, BASE, "import pmt.optim"),
+    (checks.upward_imports, BASE, "from pmt import optim"),
+    (checks.upward_imports, BASE, "from pmt import Host"),
+    (checks.upward_imports, BASE, "from ..optim.rules import SGD"),
+    (checks.upward_imports, BASE, "def late():\n    from pmt.optim import rules"),
+    (checks.upward_imports, "pmt/store/__init__.py", "from .. import optim"),
+    (checks.upward_imports, "kernels/pmt_kernels/__init__.py", "import pmt.store"),
+    (checks.unlisted_packages, "pmt/extra/__init__.py", ""),
+    (checks.unlisted_packages, "pmt/extra.py", ""),
+    (checks.import_circle, BASE, "from pmt.store import host"),
+    (checks.import_circle, BASE, "def late():\n    from .host import Host"),
+    (checks.import_circle, "pmt/optim/rules.py", "from . import SGD"),
+    (checks.private_torch_names, BASE, "torch._C"),
+    (checks.private_torch_names, BASE, "from torch import _C"),
+    (checks.private_torch_names, BASE, "import torch.utils._pytree as trees"),
+    (checks.private_torch_names, BASE, "from torch._ops import OpOverload"),
+    (checks.private_torch_names, BASE, "getattr(torch, '_x')"),
+    (checks.private_torch_names, BASE, "from torch import nn as layers\nlayers.Module._apply"),
+    (checks.private_torch_names, BASE, "def own(module): return module._parameters"),
+    (checks.torch_in_cpu_kernels, "kernels/pmt_kernels/__init__.py", "from torch import Tensor"),
+    (checks.mocks, BASE, "from unittest import mock"),
+    (checks.mocks, BASE, "from unittest.mock import patch"),
+    (checks.frame_reading, BASE, "import sys\nsys._getframe(1)"),
+    (checks.frame_reading, BASE, "from inspect import stack"),
+    (checks.frame_reading, BASE, "import traceback\ntraceback.extract_stack()"),
+    (checks.frame_reading, BASE, "def caller(error): return error.__traceback__.tb_frame"),
+    (checks.classes_of_one_name, BASE, "class SGD: pass"),
+    (checks.checks_for_sharded, BASE, "from .sharded import Sharded as S\nisinstance(0, S)"),
+    (checks.checks_for_sharded, BASE, "isinstance(0, int | sharded.ShardedTable)"),
+    (checks.private_api_in_commands, "pmt/cli.py", "from pmt.store import base"),
+    (checks.private_api_in_commands, "pmt/cli.py", "pmt.optim.rules.SGD"),
+    (checks.private_api_in_commands, "pmt/ctr/model.py", "from ..optim.rules import SGD"),
+    (checks.private_api_in_commands, "pmt/ctr/model.py", "import pmt_kernels"),
 ]
-HEIGHTS = {name: height for height, names in enumerate(LAYERS) for name in names}
+CHECKS = list(dict.fromkeys(check for check, _, _ in FAULTS))
 
 
-def height(module):
-    parts = module.split(".")
-    return HEIGHTS.get(".".join(parts[:2]), HEIGHTS.get(parts[0], -1))
+@pytest.fixture(scope="module")
+def source():
+    tree = checks.Tree(Path(__file__).parents[1])
+    assert "pmt.tensor" in tree.imported_by(tree.modules["pmt.optim.base"])
+    assert "pmt_kernels.update" in tree.modules
+    return tree
 
 
-def imports(folder, package):
-    """Yield (importer, imported) for every import in a package, also within functions."""
-    for path in (folder / package).rglob("*.py"):
-        importer = ".".join(path.relative_to(folder).with_suffix("").parts)
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                yield from ((importer, alias.name) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield from ((importer, f"{node.module}.{alias.name}") for alias in node.names)
+@pytest.mark.parametrize("check", CHECKS)
+def test_the_source_passes(source, check):
+    assert not check(source)
 
 
-def test_imports_point_downward():
-    found = [*imports(ROOT, "pmt"), *imports(ROOT / "kernels", "pmt_kernels")]
-    assert ("pmt.optim.base", "pmt.tensor.wrap") in found
-    assert not [pair for pair in found if height(pair[1]) > height(pair[0])]
+def plant(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return checks.Tree(root)
 
 
-def test_no_files_import_each_other_in_a_circle():
-    found = [*imports(ROOT, "pmt"), *imports(ROOT / "kernels", "pmt_kernels")]
-    graph = {importer: set() for importer, _ in found}
-    for importer, name in found:
-        owner = name.rpartition(".")[0]
-        files = (name, f"{name}.__init__", owner, f"{owner}.__init__")
-        graph[importer].update([file for file in files if file in graph][:1])
-    assert "pmt.store.local.table" in graph["pmt.store.local.store"]
-    graphlib.TopologicalSorter(graph).prepare()  # raises CycleError, which names the files
-
-
-def private_names(path):
-    """The underscored attributes that a file reads, but for its classes' own and ATen's ops."""
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Attribute) and node.attr[0] == "_" and node.attr[1] != "_":
-            owner = ast.unparse(node.value)
-            if owner not in ("self", "aten"):
-                yield owner.split(".")[0], node.attr
-
-
-def test_torchs_private_interfaces_are_in_one_module():
-    internals = ROOT / "pmt/internals.py"
-    known = {name for _, name in private_names(internals)}
-    assert {"_C", "_schema", "_parameters"} <= known
-    for path in set((ROOT / "pmt").rglob("*.py")) - {internals}:
-        used = [(o, n) for o, n in private_names(path) if n in known or o in ("torch", "Tensor")]
-        assert not used, path
-    private = {a for a, b in imports(ROOT, "pmt") if b.startswith("torch") and "._" in b}
-    assert private == {"pmt.internals"}
-
-
-def test_kernels_know_nothing_of_torch():
-    assert not [b for _, b in imports(ROOT / "kernels", "pmt_kernels") if b.startswith("torch")]
+@pytest.mark.parametrize(("check", "path", "fault"), FAULTS)
+def test_a_planted_fault_is_found(tmp_path, check, path, fault):
+    assert not check(plant(tmp_path, CLEAN))
+    assert check(plant(tmp_path, {path: f"{CLEAN.get(path, '')}\n{fault}"}))
 
 
 def test_importing_pmt_loads_no_library_that_only_some_programs_need():

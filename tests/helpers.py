@@ -21,7 +21,7 @@ class UvmOnCpu(pmt.Uvm):
     """All of `Uvm` but its allocation, which here gives ordinary memory full of junk.
 
     Its kernels run in Triton's interpreter. On a machine with a GPU, where Triton compiles instead,
-    it has the reference engine.
+    it has the reference backend.
     """
 
     def _open(self, device):
@@ -30,7 +30,7 @@ class UvmOnCpu(pmt.Uvm):
     def _bytes(self, size):
         return torch.full((size,), 0xA5, dtype=torch.uint8, device=self.device)
 
-    def _engine(self, format):
+    def _backend(self, format):
         return reference if torch.cuda.is_available() else Interpreted
 
     def prepare(self, rule, updates):

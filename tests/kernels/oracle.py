@@ -1,7 +1,7 @@
 """A store that runs none of pmt's kernels, to check them against.
 
 Its index is a dict, and its initial values are computed here, from constants of its own. Its
-lookups and updates are the reference engine's, which reach rows only through `read` and `write`.
+lookups and updates are the reference backend's, which reach rows only through `read` and `write`.
 """
 
 from array import array

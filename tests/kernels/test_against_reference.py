@@ -26,7 +26,7 @@ WIDTHS = {
 
 
 class Reference(pmt.Host):
-    def _engine(self, format):
+    def _backend(self, format):
         return reference
 
 

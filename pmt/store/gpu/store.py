@@ -44,7 +44,7 @@ class DeviceStore(LocalStore):
         index = torch.cuda.current_device() if device.index is None else device.index
         if index >= (count := torch.cuda.device_count()):
             raise Error(f"{name} cannot use '{device}': this process sees {count} GPUs")
-        self._engine(None)
+        self._backend(None)
         from pmt.store.gpu import toolchain
 
         toolchain.check(name)
@@ -63,11 +63,11 @@ class DeviceStore(LocalStore):
 
         def prepare() -> Any:
             reserve(rule, [update for update in updates if update.grows])
-            return self._engine(None).prepare(rule, updates)
+            return self._backend(None).prepare(rule, updates)
 
         return functools.partial(locked, tables, locked(tables, prepare))
 
-    def _engine(self, format: Format | None) -> ModuleType:
+    def _backend(self, format: Format | None) -> ModuleType:
         try:
             return importlib.import_module("pmt.store.gpu.backend")
         except (ImportError, AttributeError) as error:  # an older Triton lacks some names

@@ -55,7 +55,7 @@ class LocalStore(Store):
             return Ram(size)
         return Heap(functools.partial(torch.empty, dtype=torch.uint8, device=self.device), size)
 
-    def _engine(self, format: Format | None) -> ModuleType:
+    def _backend(self, format: Format | None) -> ModuleType:
         """The module that does the lookups and updates for rows of a format."""
         return compiled if format else reference
 
@@ -124,7 +124,7 @@ class LocalStore(Store):
                 if type(table) is not int:
                     table.column.read_ahead(bags.ids[start:stop])
                     read.append(table.column)
-        winners = self._engine(plan.launches[0][0]).pool(features, plan, bags, out)
+        winners = self._backend(plan.launches[0][0]).pool(features, plan, bags, out)
         for column in read:
             column.after_read()
         return plan, winners
@@ -137,39 +137,39 @@ class LocalStore(Store):
         if needy:
             locked(tables, reserve, rule, needy)
         formats = {weight.column.layout.format for weight in weights}
-        engines = {format: self._engine(format) for format in formats}
-        compiled.prepare([format for format in formats if engines[format] is compiled])
+        backends = {format: self._backend(format) for format in formats}
+        compiled.prepare([format for format in formats if backends[format] is compiled])
 
         def update() -> None:
             reserve(rule, needy)  # finds nothing to do, unless another thread has taken the room
-            self._update(rule, updates, engines)
+            self._update(rule, updates, backends)
             advance_clocks(needy)
 
         return functools.partial(locked, tables, update)
 
-    def _update(self, rule: Rule, updates: Sequence[Any], engines: dict[Any, ModuleType]) -> None:
+    def _update(self, rule: Rule, updates: Sequence[Any], backends: dict[Any, ModuleType]) -> None:
         fused: dict[ModuleType, list[Any]] = defaultdict(list)
         for update in updates:
             table, gradient = update.table, update.gradient
-            engine = engines[table.column.layout.format]
+            backend = backends[table.column.layout.format]
             if parts := None if rule.moves_held else getattr(gradient, "parts", None):
-                fused[engine].append((update, parts))
+                fused[backend].append((update, parts))
             elif parts is None:
                 moving = rows_of(gradient)
                 if rule.moves_held:
                     moving = torch.cat([as_tensor(moving), update.state[0].written()]).unique()
                 for ids in split(moving, table.spec.dim):
                     rows = Backward.of_rows(as_tensor(ids).contiguous(), gradient.read(ids))
-                    self._apply(engine, rule, [(update, [(rows, 0)])])
-        for engine, work in fused.items():
-            self._apply(engine, rule, work)
+                    self._apply(backend, rule, [(update, [(rows, 0)])])
+        for backend, work in fused.items():
+            self._apply(backend, rule, work)
 
-    def _apply(self, engine: ModuleType, rule: Rule, work: Sequence[Any]) -> None:
+    def _apply(self, backend: ModuleType, rule: Rule, work: Sequence[Any]) -> None:
         for update, parts in work if self.on_disk else ():
             ids = ids_of(parts)
             for table in update.changed:
                 table.column.read_ahead(ids)
-        engine.update(rule, work)
+        backend.update(rule, work)
 
     def visit(
         self, task: Callable[..., T], tables: Sequence[Table], *, writes: Sequence[Table] = ()

@@ -1,4 +1,4 @@
-"""What crosses between the host and the device in a step, and the Triton engine on the device."""
+"""What crosses between the host and the device in a step, and the Triton backend on the device."""
 
 import dataclasses
 

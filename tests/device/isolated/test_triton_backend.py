@@ -1,4 +1,4 @@
-"""`Gpu`'s own engine, in Triton's interpreter, with its rows on another device than the CPU."""
+"""`Gpu`'s own backend, in Triton's interpreter, with its rows on another device than the CPU."""
 
 import copy
 import itertools

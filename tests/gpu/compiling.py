@@ -1,4 +1,4 @@
-"""Compiles for an H100 all that the backend would launch. Run it where Triton does not interpret."""
+"""Compiles for an H100 all that the backend would launch. Triton must not be interpreting."""
 
 import collections
 import itertools

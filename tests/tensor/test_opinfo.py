@@ -19,6 +19,8 @@ SAMPLES_PER_OP = 6
 VALUES_DIFFER = {"empty_like", "new_empty", "new_empty_strided"}
 VALUES_DIFFER |= {"normal.in_place", "uniform", "rand_like", "randn_like"}
 REFUSAL = re.compile(r"(\S+ is not supported on|a managed table cannot hold) .* \.full_tensor\(\)")
+# `torch.manual_seed` and `sample_inputs` record the stack at each call, which is slow under pytest.
+seed = torch.default_generator.manual_seed
 
 
 def is_matrix(value):
@@ -37,7 +39,7 @@ def run(info, function, sample, make):
         return made[-1]
 
     first, args, kwargs = pytree.tree_map(convert, (sample.input, sample.args, sample.kwargs))
-    torch.manual_seed(0)
+    seed(0)
     if function is info.inplace_variant:
         first = first.clone()
     outputs = pytree.tree_leaves(function(first, *args, **kwargs))
@@ -57,8 +59,8 @@ def plain(value):
 def cases(info, make_plain):
     """Calls that take a matrix and that plain torch can run, with what it gives."""
     found = 0
-    torch.manual_seed(0)
-    for sample in info.sample_inputs("cpu", torch.float32, requires_grad=info.supports_autograd):
+    seed(0)
+    for sample in info.sample_inputs_func(info, "cpu", torch.float32, info.supports_autograd):
         if not any(map(is_matrix, pytree.tree_leaves(sample.input))):
             continue
         for function in filter(None, (info.op, info.inplace_variant)):

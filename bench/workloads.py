@@ -62,9 +62,11 @@ def _upstream(work: Workload, dtype: torch.dtype = torch.float32) -> Tensor:
     )
 
 
-def _finisher(optimizer: torch.optim.Optimizer, upstream: Any) -> Callable[[Any], None]:
+def _finisher(optimizer: torch.optim.Optimizer, upstream: Any, clip: bool = False) -> Callable[[Any], None]:
     def finish(out: Any) -> None:
         torch.autograd.backward(out, upstream)
+        if clip:
+            nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0)
         optimizer.step()
         optimizer.zero_grad()
 
@@ -72,13 +74,13 @@ def _finisher(optimizer: torch.optim.Optimizer, upstream: Any) -> Callable[[Any]
 
 
 def collection(
-    work: Workload, sgd: bool = False, dtype: torch.dtype = torch.float32, storage: Any = None
+    work: Workload, sgd: bool = False, dtype: torch.dtype = torch.float32, storage: Any = None, clip: bool = False
 ) -> Contender:
     """pmt, through its public API and with every check on."""
     tables = {f"t{number}": (work.rows, work.dim) for number in range(work.tables)}
     model = pmt.EmbeddingBagCollection(tables, dtype=dtype, storage=storage)
     optimizer = (pmt.optim.SGD if sgd else pmt.optim.RowWiseAdagrad)(model.parameters(), LR)
-    offsets, finish = work.offsets(), _finisher(optimizer, _upstream(work, dtype))
+    offsets, finish = work.offsets(), _finisher(optimizer, _upstream(work, dtype), clip)
     return Contender(lambda ids: model(ids.view(-1), offsets), finish, list(model.parameters()))
 
 

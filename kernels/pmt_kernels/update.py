@@ -19,7 +19,7 @@ from pmt_kernels.grouping import group
 from pmt_kernels.index import INDEX, find, insert_missing
 from pmt_kernels.journal import note
 from pmt_kernels.random import initialise
-from pmt_kernels.records import TABLE, keep_alive, packer, pointer, record, record_at
+from pmt_kernels.records import TABLE, advance, keep_alive, packer, pointer, record, record_at
 from pmt_kernels.rows import item_bytes, prefetch, widened
 from pmt_kernels.rules import ADAGRAD, ADAM, ROWWISE_ADAGRAD, SETTINGS, at
 from pmt_kernels.terms import PART, count_ids, gather, sum_packed, sum_terms
@@ -28,7 +28,9 @@ from pmt_kernels.threads import begin, draw, finish
 # A table is updated from `part_count` parts, from `first_part` on. `table`, `state` and `state2`
 # point to TABLE records, of which the lazy ones have one index. `step` counts from 1. `seed` is 0
 # for rounding to nearest. `last` and `waiting` may point to those of a lazy table's usage.
-UPDATE = record("table state state2 first_part part_count step seed last waiting")
+# With `listing`, the table is an uninitialised matrix that gets one row for each distinct id. It
+# points to int64s: the number of those rows, which starts at 0, and then each row's id.
+UPDATE = record("table state state2 first_part part_count step seed last waiting listing")
 pack_update = packer(UPDATE)
 
 # `updates` points to `count` UPDATE records, `parts` to PART records and `settings` to SETTINGS.
@@ -116,6 +118,21 @@ def _claim(format: Any, table_address: int, ids: Any, is_weight: bool) -> Any:
     return slots
 
 
+@helper
+def _append(table_address: int, listing: int, ids: Any) -> Any:
+    """Like `_claim`, but give the ids the next rows of a matrix, which start as zeros."""
+    table, first = record_at(table_address, TABLE), advance(listing, len(ids))
+    slots, listed = np.empty(len(ids) + _PADDING, np.int64), pointer(listing, np.int64)
+    for i in range(len(slots)):
+        slots[i] = first + i
+    for i in range(len(ids)):
+        listed[1 + first + i] = ids[i]
+    data = pointer(table.address + first * table.stride, np.uint8)
+    for i in range(len(ids) * table.stride):
+        data[i] = 0
+    return slots
+
+
 @inline
 def _column(table_address: int) -> Any:
     table = record_at(table_address, TABLE)
@@ -138,7 +155,10 @@ def _update_rows(
     if rule == ADAM:
         rate = settings.lr * math.sqrt(1 - settings.beta2**steps) / (1 - settings.beta1**steps)
         kept = 1 - settings.lr * decay
-    claimed = for_state = _claim(format, task.table, ids, np.bool_(True))
+    if task.listing:
+        claimed = for_state = _append(task.table, task.listing, ids)
+    else:
+        claimed = for_state = _claim(format, task.table, ids, np.bool_(True))
     if task.state and record_at(task.state, TABLE).index != table.index:
         for_state = _claim(format, task.state, ids, np.bool_(False))
     if task.last:

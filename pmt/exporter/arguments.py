@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch import Tensor
 from pmt.exporter.lowering.bags import bounds_of
 from pmt.files import tree
 from pmt.nn.jagged import is_torchrec
-from pmt.serving.signature import CONSTANT, KeyPath, children_of
+from pmt.serving.signature import KeyPath, children_of
 
 
 def _put_together(jagged: Any, parts: dict[str, Any]) -> Any:
@@ -44,15 +43,6 @@ def replace_leaves(value: Any, replace: Callable[[KeyPath, Any], Any], path: Key
 def cloned(values: Any) -> Any:
     """A program may write to its inputs, and a loader may fill the same tensors again."""
     return replace_leaves(values, lambda _, x: x.clone() if torch.is_tensor(x) else x)
-
-
-def parameters_of(forward: Callable[..., Any]) -> dict[str, Any]:
-    """The names of a function's positional parameters, and its constant defaults."""
-    parameters = inspect.signature(forward).parameters.values()
-    return {
-        "positional": [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD],
-        "defaults": {p.name: p.default for p in parameters if isinstance(p.default, CONSTANT)},
-    }
 
 
 def flatten_output(output: Any) -> tuple[Any, list[Tensor]]:

@@ -67,7 +67,7 @@ class Member:
     def __init__(self, name: str, weight: Tensor, quantizer: Quantizer | None) -> None:
         self.name, self.weight, self.encoder = name, weight, Encoder(name, quantizer)
         table: Table = table_of(weight) if isinstance(weight, ManagedTensor) else PlainTable(weight)
-        self._table, self.spec, self._held_rows = table, table.spec, table.spec.rows
+        self.table, self.spec, self._held_rows = table, table.spec, table.spec.rows
         self.init = table.init if table.lazy else None
         if self.init:
             self._held_rows = sum(shard.rows for shard in table.store.stats(table, None))
@@ -76,7 +76,7 @@ class Member:
                 raise Error(f"the unwritten rows of table '{name}' are not finite")
 
     def take_snapshot(self, export: str, base: Base | None = None) -> None:
-        self.snapshot = Snapshot(self._table, mark_of(export, self.name), base, self.encoder)
+        self.snapshot = Snapshot(self.table, mark_of(export, self.name), base, self.encoder)
 
     @property
     def stored_rows(self) -> int:
@@ -88,10 +88,6 @@ class Member:
             raise Error(f"table '{self.name}' changed while it was being exported")
         return ids
 
-    def read(self, ids: Ids) -> Tensor:
-        """The live rows, with which the export is checked."""
-        return self._table.read(ids).cpu()
-
 
 @dataclass(eq=False)
 class Bank:
@@ -101,11 +97,6 @@ class Bank:
     distribution: str | None  # None if its tables are dense
     quantizer: Quantizer | None
     members: list[Member] = field(default_factory=list)
-
-    def add(self, member: Member) -> None:
-        if self.members:
-            member.first_key = self.members[-1].first_key + self.members[-1].spec.rows
-        self.members.append(member)
 
     def arrays(self) -> list[Array]:
         """The rows; their keys, for a lazy bank or a delta; and a delta's removed keys."""
@@ -176,5 +167,7 @@ def find_banks(model: nn.Module, quantizer: Quantizer | None) -> list[Bank]:
                 seen.add(identity(weight))
                 member = Member(plain_name(f"{prefix}.{name}".lstrip(".")), weight, quantizer)
                 kind = member.spec.dim, member.spec.dtype, member.init and member.init.distribution
-                banks.setdefault(kind, Bank(len(banks), *kind, quantizer)).add(member)
+                members = banks.setdefault(kind, Bank(len(banks), *kind, quantizer)).members
+                member.first_key = members[-1].first_key + members[-1].spec.rows if members else 0
+                members.append(member)
     return list(banks.values())

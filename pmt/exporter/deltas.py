@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial, reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,8 +12,7 @@ import torch
 from pmt.errors import CheckpointError
 from pmt.exporter.banks import Bank, Changes
 from pmt.files.manifest import Link
-from pmt.serving.files import Files, apply_delta, full_banks
-from pmt.serving.folder import FORMAT
+from pmt.serving.files import Files
 from pmt.serving.stored import StoredBank
 from pmt.snapshot import Blocks, Scan, mark_of
 from pmt.store.base import Ids, Spec
@@ -22,11 +21,7 @@ from pmt.store.blocks import as_tensor, split
 
 class BaseExport:
     def __init__(self, links: list[Link]) -> None:
-        self._links, (self._folder, self._manifest) = links, links[-1]
-
-    def files(self) -> list[Link]:
-        """Where the files of each export in the chain are, with its manifest."""
-        return [(FORMAT.files_of(*link), link[1]) for link in self._links]
+        self.links, (self._folder, self._manifest) = links, links[-1]
 
     def check_fits(self, banks: Sequence[Bank], quantize: str | None) -> None:
         """A delta replaces rows by their keys, so every table must be where it was."""
@@ -42,7 +37,8 @@ class BaseExport:
                 for field in ("rows", "dim", "dtype", "lazy")
                 if ours[name][field] != theirs[name][field]
             ]
-        if not problems and any(_position(ours[name]) != _position(theirs[name]) for name in ours):
+        new, old = ({n: (x[n]["files"][0], x[n]["first_key"]) for n in x} for x in (ours, theirs))
+        if not problems and new != old:
             problems.append("the tables' order, or their kind of initialiser, has changed")
         if problems:
             raise CheckpointError(
@@ -60,15 +56,10 @@ class BaseExport:
             member.encoder.max_error = self._manifest["tables"][member.name]["max_error"]
 
     def _open(self, rows: str) -> StoredBank:
-        first, *deltas = self._links
-        banks = full_banks(Files(*first, bank=rows).verified())
-        for link in deltas:
-            banks = apply_delta(banks, Files(*link, bank=rows).verified())
+        banks: dict[str, StoredBank] = {}
+        for link in self.links:
+            banks = Files(link, bank=rows).verified().banks(banks)
         return banks[rows]
-
-
-def _position(entry: Mapping[str, Any]) -> tuple[str, int]:
-    return entry["files"][0], entry["first_key"]
 
 
 class _ExportedTable(NamedTuple):

@@ -14,13 +14,14 @@ from torch import nn
 
 from pmt.errors import Error
 from pmt.exporter.banks import Bank, find_banks
-from pmt.exporter.checking.check import as_requests, check_draft, try_out
+from pmt.exporter.checking.check import DraftCheck, as_requests, try_out
+from pmt.exporter.checking.comparison import Tally
 from pmt.exporter.checking.preview import Preview
 from pmt.exporter.deltas import BaseExport
 from pmt.exporter.quantize import QUANTIZERS
 from pmt.exporter.report import Report, Request
 from pmt.exporter.targets import TARGETS, archived
-from pmt.exporter.tracing.trace import Traced, to_torch_ops, trace
+from pmt.exporter.tracing.trace import to_torch_ops, trace
 from pmt.files import PathLike, location_of, tree
 from pmt.files.commit import drafting, replaceable
 from pmt.serving.compiled import obstacle
@@ -83,7 +84,7 @@ def export(
     if base is not None and target != "torch":
         raise ValueError(f"a delta is served by pmt's kernels, so it cannot have target={target!r}")
     example = Request("the example", tuple(args), dict(kwargs or {}))
-    requests = [] if isinstance(check, bool) else list(as_requests(check))
+    requests = [] if isinstance(check, bool) else [each.cloned() for each in as_requests(check)]
     folder, runtime, extra = location_of(path), TARGETS[target], tree.encode(extra, "extra")
     replaceable(folder, FORMAT)
 
@@ -102,9 +103,18 @@ def export(
         previous.check_fits(banks, quantize)
         if problem := obstacle(_describe(banks, quantize)):
             raise Error(f"this model cannot have a delta: {problem}")
-    traced = trace(model, args, kwargs or {}, dynamic_shapes, banks, runtime)
-    programs = _for_kernels(traced) if runtime.eager else {}
-    mark = _take_snapshots(banks, previous)
+    traced = trace(model, example, dynamic_shapes, banks, runtime)
+    programs = {}
+    if runtime.eager:  # `load_exported` serves these, with pmt's kernels
+        programs[PROGRAM] = json.dumps(traced.program.fields, separators=(",", ":")).encode()
+        programs[WEIGHTS] = archived(partial(torch.save, list(traced.weights.values())))
+    mark = secrets.token_hex(8)
+    for bank in banks:
+        if previous:
+            previous.find_changes(bank, mark)
+        else:
+            for member in bank.members:
+                member.take_snapshot(mark)
     with drafting(folder, FORMAT) as draft:
         standalone = None if previous else to_torch_ops(traced, banks, runtime)
         if standalone:
@@ -125,34 +135,14 @@ def export(
             "extra": extra,
         }
         with contextlib.ExitStack() as stack:
-            chain = [*(previous.files() if previous else ()), (draft.data, fields)]
-            preview = partial(Preview, chain, traced, standalone, stack)
-            found = {}
+            bases = previous.links if previous else []
+            chain = [*((FORMAT.files_of(*link), link[1]) for link in bases), (draft.data, fields)]
+            preview, tally = partial(Preview, chain, traced, standalone, stack), Tally()
             if check is not False:
-                found = check_draft(model, banks, preview(), example, requests)
+                tally = DraftCheck(model, banks, preview()).run(example, requests)
             elif runtime.portable:
                 try_out(preview(), example)
-        size = draft.commit(fields) + sum(digest["bytes"] for digest in digests.values())
-        return Report(size, fields["max_error"], **found)
-
-
-def _take_snapshots(banks: Sequence[Bank], base: BaseExport | None) -> str:
-    """Gives the random name that the tables are marked with."""
-    mark = secrets.token_hex(8)
-    for bank in banks:
-        if base:
-            base.find_changes(bank, mark)
-        else:
-            for member in bank.members:
-                member.take_snapshot(mark)
-    return mark
-
-
-def _for_kernels(traced: Traced) -> dict[str, bytes]:
-    return {
-        PROGRAM: json.dumps(traced.program.fields, separators=(",", ":")).encode(),
-        WEIGHTS: archived(partial(torch.save, list(traced.weights.values()))),
-    }
+        return tally.report(draft.commit(fields), fields)
 
 
 def _describe(banks: Sequence[Bank], quantize: str | None) -> dict[str, Any]:

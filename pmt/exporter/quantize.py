@@ -18,9 +18,8 @@ class Quantizer(NamedTuple):
 
     def pack(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The packed rows, and what they read as."""
-        even = rows
-        if rows.shape[1] % self.packing.per_byte:  # repeating a column keeps the row's range
-            even = torch.cat([rows, rows[:, -1:]], 1)
+        # Repeating a column keeps the row's range.
+        even = torch.cat([rows, rows[:, -1:]], 1) if rows.shape[1] % self.packing.per_byte else rows
         packed = getattr(torch.ops.quantized, f"{self.op}_prepack")(even.float().contiguous())
         served = getattr(torch.ops.quantized, f"{self.op}_unpack")(packed)
         return packed, served[:, : rows.shape[1]].to(rows.dtype)
@@ -31,12 +30,8 @@ class Quantizer(NamedTuple):
         """Sum bags of packed rows in float32, by torch's own op."""
         _register_4_bit_meta_kernel()
         op = getattr(torch.ops.quantized, f"{self.op}_rowwise_offsets")
-        sums = op(
-            packed,
-            rows.contiguous(),
-            offsets.contiguous(),
-            per_sample_weights=weights if weights is None else weights.contiguous(),
-        )
+        weights = weights if weights is None else weights.contiguous()
+        sums = op(packed, rows.contiguous(), offsets.contiguous(), per_sample_weights=weights)
         return sums[:, :dim].contiguous() if dim % self.packing.per_byte else sums
 
     def unpack(self, packed: Tensor, dim: int, portable: bool = False) -> Tensor:

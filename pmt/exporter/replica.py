@@ -22,10 +22,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from pmt.errors import Error
-from pmt.internals import bypass_wrappers
+from pmt.internals import bypass_wrappers, root_of
 from pmt.snapshot import identity
+from pmt.tensor import is_table
+
+Copy = Callable[[Tensor], Tensor]
 
 _CONTAINERS = dict, list, deque, set
 _ATOMS = {str, int, float, bool, type(None)}
@@ -38,20 +42,25 @@ _MAX_DEPTH, _MAX_WIDTH = 12, 1000
 class Replica:
     """`model` is the copy, in eval mode. Keep this object, which weak references in it rely on."""
 
-    def __init__(self, model: nn.Module, replace: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, model: nn.Module, replace: Copy) -> None:
         """`replace` gives what the copy has for each tensor. Tied tensors stay tied."""
         self._copies: dict[int, Any] = {}  # by the id of the original
         self._originals: list[Any] = []  # kept alive, so that no id is used again
         self._slots: list[tuple[Any, str, Any]] = []  # still to be set, once all copies exist
         modules, tensors, others = list(model.modules()), dict[int, Tensor](), []
-        _refuse_fsdp(modules)
+        # FSDP's hooks gather and free memory that a copy would share with the live model.
+        fsdp = sys.modules.get("torch.distributed.fsdp")
+        kinds = (fsdp.FSDPModule, fsdp.FullyShardedDataParallel) if fsdp else ()
+        if any(isinstance(module, kinds) for module in modules):
+            raise Error("FSDP has sharded the model's layers; export a model that has them whole")
         containers = [self._new_object(module) for module in modules if not _is_scripted(module)]
         for attributes in containers:
             bypass_wrappers(attributes)
         for module in filter(_is_scripted, modules):  # its attributes are in C++
             self._note(module, copy.deepcopy(module))
         for container in containers:  # it grows as it is read
-            for value in _contents(container):
+            values = container.values() if isinstance(container, dict) else ()
+            for value in [*container, *values]:
                 if type(value) in _ATOMS or id(value) in self._copies:
                     continue
                 if isinstance(value, _CONTAINERS):
@@ -66,16 +75,24 @@ class Replica:
 
         classes = list({type(module) for module in modules})
         referrers = self._search([*others, *classes, *(value for _, _, value in self._slots)])
-        self._stale = _leading_to(self._copies, referrers)
+        # The model's own `train` method may switch modules that it has not registered.
+        loose = [each for x in others if isinstance(x, nn.Module) for each in x.modules()]
+        switched = [id(each) for each in loose if each.training and not _is_scripted(each)]
+        self._stale = _leading_to([*self._copies, *switched], referrers)
         self._in_training = _leading_to([id(each) for each in modules if each.training], referrers)
         for each in classes:
             self._share(each)
+            # Its methods keep their globals, so a hook that writes to one must not get a copy.
+            for value in (x for method in _methods_of(each) for x in _globals_of(method).values()):
+                if not (isinstance(value, nn.Module | Tensor) and id(value) in self._copies):
+                    self._note(value, value)
         for container in containers:
             self._refill(container)
         for holder, name, value in self._slots:  # it grows as it is read
             object.__setattr__(holder, name, self._of(value))
         self.model: nn.Module = self._copies[id(model)]
-        self.model.eval()
+        with _ReadOnly([each for each in self._originals if self._copies.get(id(each)) is each]):
+            self.model.eval()
 
     def _note(self, original: Any, new: Any) -> Any:
         self._originals.append(original)
@@ -164,6 +181,8 @@ class Replica:
 
     def _function(self, function: types.FunctionType) -> types.FunctionType:
         names = _globals_of(function)
+        for value in _class_attributes_of(function):
+            self._share(value)
         stale = {name: value for name, value in names.items() if id(value) in self._stale}
         scope = function.__globals__.copy() if stale else function.__globals__
         closure = tuple(map(self._of, function.__closure__ or ()))
@@ -188,20 +207,38 @@ class Replica:
         return value
 
 
-def _refuse_fsdp(modules: Iterable[nn.Module]) -> None:
-    """Its hooks gather and free memory that a copy would share with the live model."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    kinds = (fsdp.FSDPModule, fsdp.FullyShardedDataParallel) if fsdp else ()
-    if any(isinstance(module, kinds) for module in modules):
-        raise Error("FSDP has sharded the model's layers; export a model that has them whole")
+class _ReadOnly(TorchFunctionMode):
+    """Keeps a module's own `train` method from changing the tensors that the live model has too."""
+
+    def __init__(self, shared: list[Any]) -> None:
+        super().__init__()
+        self._shared = [each for each in shared if isinstance(each, Tensor)]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name = f"{func.__self__.__name__}_" if name == "__set__" else name
+        writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        target = [*args, *kwargs.values()][0] if writes else kwargs.get("out")
+        if not isinstance(target, Tensor) or _memory(target) not in map(_memory, self._shared):
+            return func(*args, **kwargs)
+        if name in ("requires_grad_", "grad_"):  # the copy never trains
+            return target
+        raise Error(
+            "the model writes to a table as it goes into eval mode, as when LoRA merges its "
+            "weights, and an export must not change the model. Call model.eval() first"
+        )
+
+
+def _memory(tensor: Tensor) -> int:
+    """What a tensor has in common with its views and its `.data`."""
+    root = root_of(tensor)
+    if type(root) in (Tensor, nn.Parameter) and root.layout == torch.strided:
+        return root.untyped_storage().data_ptr() or id(root)
+    return identity(root) if is_table(root) else id(root)
 
 
 def _is_scripted(module: nn.Module) -> bool:
     return isinstance(module, torch.jit.ScriptModule)
-
-
-def _contents(container: Any) -> Iterable[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else container
 
 
 def _leading_to(targets: Iterable[int], referrers: Mapping[int, list[int]]) -> set[int]:
@@ -228,7 +265,7 @@ def _references(value: Any) -> list[Any]:
         return [each for each in [*vars(value).values()] if issubclass(type(each), nn.Module)]
     if isinstance(value, types.FunctionType):
         own = value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)
-        return [*own, *_globals_of(value).values()]
+        return [*own, *_globals_of(value).values(), *_class_attributes_of(value)]
     if isinstance(value, weakref.ref):
         return [value()]
     return gc.get_referents(value)
@@ -240,19 +277,33 @@ def _methods_of(kind: type) -> list[Any]:
     bases = [vars(base) for base in kind.__mro__ if not _is_library(base)]
     for name in names:  # it grows as it is read
         for method in (base[name] for base in bases if name in base):
+            if isinstance(method, property):
+                method = method.fget
+            elif hasattr(type(method), "cache_info"):  # its keys refer to the instances
+                method = method.__wrapped__
             found.append(method)
-            function = method.fget if isinstance(method, property) else method
-            if isinstance(function, types.FunctionType):
-                code = getattr(inspect.unwrap(function), "__code__", function.__code__)
-                names += {name for each in _codes(code) for name in each.co_names} - {*names}
+            if isinstance(method, types.FunctionType):
+                found.append(inner := inspect.unwrap(method))
+                names += _names_in(getattr(inner, "__code__", method.__code__)) - {*names}
     return found
 
 
-def _globals_of(function: types.FunctionType) -> dict[str, Any]:
+def _globals_of(function: Any) -> dict[str, Any]:
     """The global variables that a user's function reads."""
-    codes, scope = () if _is_library(function) else _codes(function.__code__), function.__globals__
-    ops = (op for code in codes for op in dis.get_instructions(code))
-    return {op.argval: scope.get(op.argval) for op in ops if op.opname == "LOAD_GLOBAL"}
+    if not isinstance(function, types.FunctionType) or _is_library(function):
+        return {}
+    ops = (op for code in _codes(function.__code__) for op in dis.get_instructions(code))
+    return {x.argval: function.__globals__.get(x.argval) for x in ops if x.opname == "LOAD_GLOBAL"}
+
+
+def _class_attributes_of(function: types.FunctionType) -> list[Any]:
+    """The values that a user's function may read from global classes, as in `Registry.model`."""
+    classes = [vars(each) for each in _globals_of(function).values() if isinstance(each, type)]
+    return [own[name] for own in classes for name in _names_in(function.__code__) if name in own]
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    return {name for each in _codes(code) for name in each.co_names}
 
 
 def _codes(code: types.CodeType) -> list[types.CodeType]:

@@ -27,12 +27,12 @@ class Target(NamedTuple):
     bounded: bool = False  # it plans its memory ahead, so every size needs an upper limit
 
 
-def _to_torch(program: ExportedProgram, inputs: Sequence[str], arrays: Sequence[Array]) -> bytes:
+def _to_torch(program: ExportedProgram, *unused: object) -> bytes:
     program.example_inputs = None  # they would be saved, with arrays as large as the tables
     return archived(lambda archive: torch.export.save(program, archive))
 
 
-def _to_aoti(program: ExportedProgram, inputs: Sequence[str], arrays: Sequence[Array]) -> bytes:
+def _to_aoti(program: ExportedProgram, *unused: object) -> bytes:
     return archived(lambda to: aoti().aoti_compile_and_package(program, package_path=to))
 
 
@@ -54,9 +54,7 @@ def _to_onnx(program: ExportedProgram, inputs: Sequence[str], arrays: Sequence[A
     return ir.to_proto(converted.model).SerializeToString()
 
 
-def _to_executorch(
-    program: ExportedProgram, inputs: Sequence[str], arrays: Sequence[Array]
-) -> bytes:
+def _to_executorch(program: ExportedProgram, *unused: object) -> bytes:
     exir = from_extra("executorch", "executorch.exir")
     # Its own check rejects arithmetic on sizes that it does support. Ours follows below.
     edge = exir.to_edge(program, compile_config=exir.EdgeCompileConfig(_check_ir_validity=False))

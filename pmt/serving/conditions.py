@@ -60,13 +60,12 @@ def evaluate(
     return reduce(_OPERATORS[term[0]], [evaluate(part, shapes, lift) for part in term[1:]])
 
 
-def sizes_in(term: Term) -> Iterator[tuple[int, int]]:
-    """The input's number and the dim of each size that a term reads."""
-    if isinstance(term, list) and term[0] == "size":
-        yield term[1], term[2]
-    elif isinstance(term, list):
+def subterms(term: Term) -> Iterator[list[Term]]:
+    """The sizes and operations in a term, the innermost first."""
+    if isinstance(term, list):
         for part in term[1:]:
-            yield from sizes_in(part)
+            yield from subterms(part)
+        yield term
 
 
 def failure_message(condition: Term, entries: Sequence[Mapping[str, Any]]) -> str:

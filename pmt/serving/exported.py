@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import json
 import logging
 import threading
 from collections.abc import Sequence
@@ -16,9 +18,9 @@ from pmt.errors import CheckpointError
 from pmt.files import Location, PathLike, location_of, tree
 from pmt.files.manifest import again_if_replaced, reading
 from pmt.serving.compiled import CompiledTables, obstacle
-from pmt.serving.files import PROGRAM, Files, apply_delta, full_banks
+from pmt.serving.files import PROGRAM, WEIGHTS, Files
 from pmt.serving.folder import FORMAT
-from pmt.serving.inputs import Inputs
+from pmt.serving.inputs import ID_DTYPES, Inputs
 from pmt.serving.lookups import BAD_ID, BAD_OFFSETS
 from pmt.serving.program import Program
 from pmt.serving.signature import check_output, result_of
@@ -98,7 +100,7 @@ class Exported:
         version = self._current
         if (entry := version.entries.get(table)) is None:
             raise KeyError(f"the export has no table {table!r}, only {[*version.entries]}")
-        if ids.dtype not in (torch.int32, torch.int64):
+        if ids.dtype not in ID_DTYPES:
             raise TypeError(f"ids must be int32 or int64, not {ids.dtype}")
         flat, rows = ids.cpu().long().numpy().ravel(), entry["rows"]
         if len(bad := flat[(flat < 0) | (flat >= rows)]):
@@ -144,21 +146,19 @@ def load_exported(path: PathLike, *, warm: bool = False, verify: bool = True) ->
 class _Version:
     """One export, ready to serve. A request uses one version from start to end."""
 
-    def __init__(
-        self, files: Files, banks: dict[str, StoredBank], earlier: Program | None = None
-    ) -> None:
+    def __init__(self, files: Files, banks: dict[str, StoredBank], earlier: Program | None) -> None:
         self.folder, self.banks, manifest = files.folder, banks, files.manifest
         self.program: Program | None = None
         self.entries = manifest["tables"]
         with reading(files.folder, FORMAT.manifest):
             self.checksum, self.extra = manifest["checksum"], tree.decode(manifest["extra"])
-            self._inputs = Inputs(manifest["signature"])
-            self._signature = manifest["signature"]
+            self._signature, self._inputs = manifest["signature"], Inputs(manifest["signature"])
             check_output(self._signature["output"])
             if run := files.run_target:
                 self._run = self._run_leniently = torch.no_grad()(lambda *inputs: run(inputs))
                 return
-            fields, weights = files.program(), files.weights()
+            fields = json.loads(files.mapped[PROGRAM].numpy().tobytes())
+            weights = torch.load(io.BytesIO(files.mapped[WEIGHTS].numpy().data), weights_only=True)
             program = earlier if earlier and earlier.fields == fields else Program(fields)
             self.program = program
             self._tables = CompiledTables(manifest, banks, program.groups, program.whole_tables)
@@ -189,37 +189,35 @@ class _Version:
 
 
 def _load(folder: Location, verify: bool) -> _Version:
-    manifest = FORMAT.read_committed(folder)
-    with FORMAT.following(folder, manifest):
-        first, *deltas = FORMAT.chain(folder, manifest)
-        files = Files(*first, in_runtime=not deltas and _needs_runtime(*first))
-    banks = full_banks(files.verified(rows=verify))
+    with FORMAT.opened(folder) as (first, *deltas):
+        files = Files(first, in_runtime=not deltas and _needs_runtime(*first))
+    banks = files.verified(rows=verify).banks({})
     for link in deltas:
-        with FORMAT.following(folder, manifest):
-            files = Files(*link).verified()
-        banks = apply_delta(banks, files)
-    return _Version(_servable(files) if deltas else files, banks)
+        with FORMAT.following(*deltas[-1]):
+            files = Files(link).verified()
+        banks = files.banks(banks)
+    return _Version(_servable(files) if deltas else files, banks, None)
 
 
 def _next(folder: Location, served: _Version) -> _Version:
-    manifest = FORMAT.read_committed(folder)
+    link = folder, (manifest := FORMAT.read_committed(folder))
     if manifest["checksum"] == served.checksum:
-        links = [(folder, manifest)]
+        links = [link]
         with suppress(CheckpointError):  # a running server does not need its bases' folders
             links = FORMAT.chain(folder, manifest)
         with FORMAT.following(folder, manifest):
             FORMAT.verify(links)
         return served
     if not (base := FORMAT.base_of(folder, manifest)):
-        files = Files(folder, manifest, in_runtime=_needs_runtime(folder, manifest)).verified()
-        return _Version(files, full_banks(files), served.program)
+        files = Files(link, in_runtime=_needs_runtime(*link)).verified()
+        return _Version(files, files.banks({}), served.program)
     if base.checksum != served.checksum:
         raise CheckpointError(
             f"{folder} holds only what changed since its base {base.folder}, which is not the "
             f"export that is being served, from {served.folder}; update to that base first"
         )
-    files = _servable(Files(folder, manifest).verified())
-    return _Version(files, apply_delta(served.banks, files), served.program)
+    files = _servable(Files(link).verified())
+    return _Version(files, files.banks(served.banks), served.program)
 
 
 def _needs_runtime(folder: Location, manifest: dict[str, Any]) -> bool:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import io
-import json
 import mmap
 import sys
 from collections.abc import Iterable, Mapping
@@ -13,8 +11,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from pmt.files import Location, tree
-from pmt.files.manifest import reading
+from pmt.files import tree
+from pmt.files.manifest import Link, reading
 from pmt.serving.folder import FORMAT
 from pmt.serving.runtimes import RUNTIMES, Run
 from pmt.serving.stored import Array, StoredBank
@@ -23,6 +21,11 @@ PROGRAM, WEIGHTS = "program.json", "weights.pt"
 
 # Without this, Linux refuses a private mapping that is larger than memory. Python 3.13 names it.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+
+
+def arrays_of(manifest: Mapping[str, Any]) -> dict[str, Array]:
+    found = (Array(x["file"], tree.dtype_named(x["dtype"]), x["shape"]) for x in manifest["arrays"])
+    return {array.file: array for array in found}
 
 
 def map_array(path: Path | None, array: Array) -> Tensor:
@@ -42,35 +45,22 @@ def map_array(path: Path | None, array: Array) -> Tensor:
 class Files:
     """Raises `Replaced` if the folder no longer has this manifest. On a disk it reads no file."""
 
-    def __init__(
-        self,
-        folder: Location,
-        manifest: dict[str, Any],
-        *,
-        bank: str | None = None,
-        in_runtime: bool = False,
-    ) -> None:
+    def __init__(self, link: Link, *, bank: str | None = None, in_runtime: bool = False) -> None:
         """Map all files, or those of the `bank` with that file of rows.
 
         With `in_runtime`, also open the target's program in its own runtime, which needs the paths.
         """
-        self.folder, self.manifest, self.run_target = folder, manifest, None
+        folder, manifest = self.folder, self.manifest = link
+        self.run_target = None
         with FORMAT.following(folder, manifest), reading(folder, FORMAT.manifest):
             self._data, digests = FORMAT.files_of(folder, manifest), manifest["files"]
             banks = {entry["files"][0]: entry["files"] for entry in manifest["tables"].values()}
-            self.banks = {bank: banks[bank]} if bank else banks
+            self._banks = {bank: banks[bank]} if bank else banks
             self._digests = {name: digests[name] for name in (banks[bank] if bank else digests)}
-            arrays = {
-                name: Array(name, torch.uint8, (digest["bytes"],))
-                for name, digest in digests.items()
-            } | {
-                each["file"]: Array(each["file"], tree.dtype_named(each["dtype"]), each["shape"])
-                for each in manifest["arrays"]
-            }
+            arrays = {name: Array(name, torch.uint8, (x["bytes"],)) for name, x in digests.items()}
+            arrays |= arrays_of(manifest)
             with self._data.on_disk(self._digests) as local:
-                self.mapped = {
-                    name: map_array(local / name, arrays[name]) for name in self._digests
-                }
+                self.mapped = {x: map_array(local / x, arrays[x]) for x in self._digests}
                 if in_runtime:
                     self.run_target = self._open_target(local)
         if self._data == folder:  # a data folder's random name would tie the files to the manifest
@@ -84,31 +74,16 @@ class Files:
 
     def verified(self, *, rows: bool = True) -> Self:
         """Read every byte, or all but the `rows`."""
-        self._verify(name for name in self.mapped if rows or name not in self.banks)
+        self._verify(name for name in self.mapped if rows or name not in self._banks)
         return self
 
     def _verify(self, names: Iterable[str]) -> None:
         for name in names:
             self._data.check_content(name, self._digests[name], self.mapped[name])
 
-    def program(self) -> dict[str, Any]:
-        fields: dict[str, Any] = json.loads(self.mapped[PROGRAM].numpy().tobytes())
-        return fields
-
-    def weights(self) -> list[Tensor]:
-        return list(torch.load(io.BytesIO(self.mapped[WEIGHTS].numpy().data), weights_only=True))
-
-
-def full_banks(files: Files) -> dict[str, StoredBank]:
-    """The banks of a full export, by the name of their file of rows."""
-    return {
-        rows: StoredBank.of(*(files.mapped[name] for name in own))
-        for rows, own in files.banks.items()
-    }
-
-
-def apply_delta(banks: Mapping[str, StoredBank], delta: Files) -> dict[str, StoredBank]:
-    return {
-        rows: banks[rows].changed(*(delta.mapped[name] for name in own))
-        for rows, own in delta.banks.items()
-    }
+    def banks(self, base: Mapping[str, StoredBank]) -> dict[str, StoredBank]:
+        """The banks, by the name of their file of rows. A delta's change those of its `base`."""
+        return {
+            rows: (base[rows].changed if base else StoredBank.of)(*(self.mapped[x] for x in own))
+            for rows, own in self._banks.items()
+        }

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pmt.files import schema, tree
 from pmt.serving import signature
-from pmt.serving.conditions import UnmetCondition, evaluate, failure_message, sizes_in
+from pmt.serving.conditions import UnmetCondition, evaluate, failure_message, subterms
 
 ID_DTYPES = {torch.int32, torch.int64}
 _CONSTANTS = {str: (schema.NULL, str, bool, *schema.NUMBER)}
@@ -60,22 +60,20 @@ def check_shapes(fields: Mapping[str, Any], *shapes: Sequence[int]) -> None:
     entries = fields["inputs"]
     symbols: dict[str, tuple[int, str]] = {}
     for shape, entry in zip(shapes, entries, strict=True):
-        if len(shape) != len(entry["shape"]):
-            raise _misshapen(entry, shape, f"must have {len(entry['shape'])} dimensions")
+        if len(shape) != (rank := len(entry["shape"])):
+            raise ValueError(f"{_described(entry, shape)}, but must have {rank} dimensions")
         for dim, (size, rule) in enumerate(zip(shape, entry["shape"], strict=True)):
             if wanted := _unmet(size, rule, symbols, entry["name"]):
-                raise _misshapen(entry, shape, f"its size {dim} must be {wanted}")
+                raise ValueError(f"{_described(entry, shape)}, but its size {dim} must be {wanted}")
     for condition in fields.get("conditions", ()):
         if not evaluate(condition, shapes):
-            numbers = sorted({number for number, _ in sizes_in(condition)})
-            given = [f"'{entries[n]['name']}' has shape {list(shapes[n])}" for n in numbers]
-            raise UnmetCondition(
-                f"{failure_message(condition, entries)}, but {' and '.join(given)}"
-            )
+            numbers = sorted({each[1] for each in subterms(condition) if each[0] == "size"})
+            given = " and ".join(_described(entries[n], shapes[n]) for n in numbers)
+            raise UnmetCondition(f"{failure_message(condition, entries)}, but {given}")
 
 
-def _misshapen(entry: Mapping[str, Any], shape: Sequence[int], wanted: str) -> ValueError:
-    return ValueError(f"'{entry['name']}' has shape {list(shape)}, but {wanted}")
+def _described(entry: Mapping[str, Any], shape: Sequence[int]) -> str:
+    return f"'{entry['name']}' has shape {list(shape)}"
 
 
 def _unmet(size: int, rule: Any, symbols: dict[str, tuple[int, str]], name: str) -> str | None:

@@ -16,8 +16,6 @@ from pmt.internals import aoti
 
 Run = Callable[[Sequence[Tensor]], Tensor | Sequence[Tensor]]
 
-_BAD_INDEX = "an id or an offset is out of range"
-
 
 class Runtime(NamedTuple):
     file: str  # the program's name in an export
@@ -31,19 +29,10 @@ def _open_torch(path: Path, arrays: Sequence[Tensor]) -> Run:
 
 def _open_aoti(path: Path, arrays: Sequence[Tensor]) -> Run:
     model = aoti().aoti_load_package(str(path))
-
-    def run(inputs: Sequence[Tensor]) -> Any:
-        try:
-            return model(*inputs, *arrays)
-        except RuntimeError as error:
-            if "API call failed" in str(error):  # torch 2.11 does not pass the cause on
-                raise IndexError(
-                    f"{_BAD_INDEX}, or the request fails another of the program's checks; "
-                    "torch has printed which to standard error"
-                ) from error
-            raise
-
-    return run
+    # Torch 2.11 does not pass the cause on.
+    hint = ", or the request fails another of the program's checks; "
+    hint += "torch has printed which to standard error"
+    return _raising_index_errors(lambda inputs: model(*inputs, *arrays), "API call failed", hint)
 
 
 def _open_onnx(path: Path, arrays: Sequence[Tensor]) -> Run:
@@ -54,31 +43,34 @@ def _open_onnx(path: Path, arrays: Sequence[Tensor]) -> Run:
 
     def run(inputs: Sequence[Tensor]) -> list[Tensor]:
         feed = {name: tensor.numpy() for name, tensor in zip(names, inputs, strict=True)}
-        try:
-            return [torch.from_numpy(output) for output in session.run(None, feed, options)]
-        except Exception as error:  # its errors have no common class
-            if "out of data bounds" in str(error):
-                raise IndexError(_BAD_INDEX) from error
-            raise
+        return [torch.from_numpy(output) for output in session.run(None, feed, options)]
 
-    return run
+    return _raising_index_errors(run, "out of data bounds")
 
 
 def _open_executorch(path: Path, arrays: Sequence[Tensor]) -> Run:
     method = executorch_runtime().load_program(path).load_method("forward")
-    # Every call uses the same buffers.
     lock = threading.Lock()
 
     def run(inputs: Sequence[Tensor]) -> list[Tensor]:
+        with lock:  # every call uses the same buffers
+            return list(method.execute([*inputs, *arrays]))
+
+    return _raising_index_errors(run, "0x12")  # InvalidArgument, whose details go only to its log
+
+
+def _raising_index_errors(run: Run, sign: str, hint: str = "") -> Run:
+    """`sign` is the text by which a runtime's error for a bad index is known."""
+
+    def translated(inputs: Sequence[Tensor]) -> Any:
         try:
-            with lock:
-                return list(method.execute([*inputs, *arrays]))
-        except RuntimeError as error:
-            if "0x12" in str(error):  # InvalidArgument, whose details go only to its log
-                raise IndexError(_BAD_INDEX) from error
+            return run(inputs)
+        except Exception as error:  # ONNX Runtime's errors have no common class
+            if sign in str(error):
+                raise IndexError(f"an id or an offset is out of range{hint}") from error
             raise
 
-    return run
+    return translated
 
 
 def executorch_runtime() -> Any:

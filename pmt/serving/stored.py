@@ -105,10 +105,8 @@ class StoredBank:
         if len(keys) == 1 and not len(removed):
             return self
         buffers = [rows.view(torch.uint8).numpy().copy()]
-        layers = [
-            (keys.numpy(), _addresses_in(buffers[0])),
-            (removed.numpy(), np.zeros_like(removed.numpy())),
-        ]
+        gone = removed.numpy()
+        layers = [(keys.numpy(), _addresses_in(buffers[0])), (gone, np.zeros_like(gone))]
         if self.overlay:
             buffers += self.overlay.buffers
             layers.append((self.overlay.keys.values, self.overlay.addresses))

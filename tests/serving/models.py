@@ -57,7 +57,7 @@ def assert_refuses_bad_input(served, rows=ROWS):
 def without_pmt(path):
     """The standalone program in its own runtime, with none of `load_exported`'s checks."""
     manifest = FORMAT.read_committed(location_of(path))
-    run = Files(location_of(path), manifest, in_runtime=True).run_target
+    run = Files((location_of(path), manifest), in_runtime=True).run_target
 
     def serve(*inputs):
         outputs = run(inputs)

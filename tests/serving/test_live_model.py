@@ -19,7 +19,7 @@ import pmt
 from tests.serving.models import assert_serves
 
 IDS = torch.tensor([[1, 2, 3], [4, 5, 6]])
-MODEL = None  # as a script has it
+MODEL = TAP = None  # as a script has them
 
 
 class Model(nn.Module):
@@ -223,6 +223,85 @@ def test_weights_that_eval_merges_are_merged_only_in_the_copy(tmp_path):
     pmt.export(model, (IDS,), tmp_path)
     assert torch.equal(model.top.weight, before)
     assert_serves(pmt.load_exported(tmp_path), model, IDS)
+
+
+def test_an_eval_method_and_unregistered_modules_change_only_the_copy(tmp_path):
+    class Switching(Model):
+        def eval(self):
+            self.top.weight.data += self.training
+            self.table.requires_grad_(False)
+            self.table.weight.requires_grad = False
+            self.loose[0].eval()
+            return super().eval()
+
+    model = Switching()
+    model.loose = [nn.Sequential(nn.Dropout())]
+    before = model.use(lambda rows: model.loose[0](rows)).top.weight.detach().clone()
+    assert not pmt.export(model, (IDS,), tmp_path).random
+    assert torch.equal(model.top.weight, before) and model.table.weight.requires_grad
+    assert model.loose[0][0].training
+    assert_serves(pmt.load_exported(tmp_path), model, IDS)
+
+
+@pytest.mark.parametrize("kind", [nn.Embedding, pmt.Embedding])
+@pytest.mark.parametrize("part", [lambda w: w.data, lambda w: w.detach()[2:4]])
+def test_rows_that_eval_merges_are_never_written(kind, part, tmp_path):
+    class Merging(kind):
+        def train(self, mode=True):
+            if mode != self.training:
+                part(self.weight).add_(-1 if mode else 1)
+            return super().train(mode)
+
+    model = Merging(9, 4)
+    before = model(IDS).detach()
+    with pytest.raises(pmt.Error, match=r"writes to a table.*model\.eval\(\)"):
+        pmt.export(model, (IDS,), tmp_path, check=False)
+    assert torch.equal(model(IDS), before)
+    pmt.export(model.eval(), (IDS,), tmp_path, check=False)
+    assert_serves(pmt.load_exported(tmp_path), model, IDS)
+
+
+def test_a_cached_method_is_no_reference_to_the_model(tmp_path):
+    class Cached(Model):
+        @functools.cache  # noqa: B019
+        def scale(self):
+            return 2
+
+        def forward(self, ids):
+            return self.drop(self.table(ids)) * self.scale()
+
+    (model := Cached())(IDS)
+    assert not pmt.export(model, (IDS,), tmp_path).random
+    assert_serves(pmt.load_exported(tmp_path), model, IDS)
+
+
+class Registry:
+    model = None
+
+
+def test_a_model_that_is_found_through_a_class_must_be_in_eval_mode(tmp_path, monkeypatch):
+    model = Model().use(lambda rows: rows * (1 + Registry.model.training))
+    monkeypatch.setattr(Registry, "model", model)
+    with pytest.raises(pmt.Error, match="refers to the model itself"):
+        pmt.export(model, (IDS,), tmp_path)
+
+
+def test_a_hook_and_a_method_use_the_same_global(tmp_path, monkeypatch):
+    class Tap:
+        def keep(self, module, args, rows):
+            self.rows = rows
+
+    class Tapped(Model):
+        def forward(self, ids):
+            return super().forward(ids) + TAP.rows.sum()
+
+    model, tap = Tapped().eval(), Tap()
+    monkeypatch.setitem(globals(), "TAP", tap)
+    tap.layer = model.top
+    model.top.register_forward_hook(tap.keep)
+    model(IDS)
+    pmt.export(model, (IDS,), tmp_path)
+    assert_serves(pmt.load_exported(tmp_path), model, IDS + 1)
 
 
 def test_a_generator_may_be_an_attribute_but_not_an_argument(tmp_path):

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from pmt.errors import CheckpointError, Error, ShardError
 from pmt.exporter.arguments import cloned, replace_leaves
 from pmt.exporter.banks import Bank, Member, find_banks
-from pmt.exporter.checking.comparison import Result, Tally, flatten, past_limit, past_rounding
+from pmt.exporter.checking.comparison import Result, Tally, flatten, mismatch, past_rounding
 from pmt.exporter.checking.derived import derive
 from pmt.exporter.checking.live import Live, same_random_numbers
 from pmt.exporter.checking.preview import Preview
@@ -23,9 +23,9 @@ from pmt.exporter.quantize import QUANTIZERS
 from pmt.exporter.report import Report, Request
 from pmt.exporter.targets import TARGETS
 from pmt.files import PathLike, location_of
-from pmt.serving import signature
 from pmt.serving.exported import load_exported
 from pmt.serving.folder import FORMAT
+from pmt.serving.signature import by_name, name_of, result_of
 from pmt.snapshot import unwrap
 
 
@@ -64,11 +64,11 @@ def check_export(
     # Quantising may cost any amount, but it does not turn a number into NaN.
     limit = sys.float_info.max if atol is None and manifest["quantize"] else atol
     live, approximates = Live(model, find_banks(model, None)), not TARGETS[manifest["target"]].eager
-    for request in _numbered(requests):
+    for request in as_requests(requests):
         with torch.inference_mode(False), torch.no_grad():
             _, args, kwargs = request.cloned()
             if not tally.requests:
-                exact = live.variant()
+                exact = live.variant(None)
             with _answering("the model", request):
                 expected = live.run(request, exact)
             with _answering("the export", request), same_random_numbers():
@@ -77,7 +77,7 @@ def check_export(
                 noisy = live.noisy_runs(request, exact)
                 problem = past_rounding(expected, actual, noisy, approximates)
             else:
-                problem = past_limit(expected, actual, limit)
+                problem = mismatch(expected, actual, dict.fromkeys(expected.tensors, limit))
         if problem:
             by = "" if atol is None else f" by more than atol={atol:g}"
             problem += "\nThe model draws random numbers in eval mode." * expected.is_random
@@ -85,15 +85,10 @@ def check_export(
         tally.add(request, expected, [actual])
     if not tally.requests:
         raise ValueError("check_export needs at least one request")
-    size = folder.size(FORMAT.manifest) + sum(each["bytes"] for each in manifest["files"].values())
-    return Report(size, manifest["max_error"], **tally.fields())
+    return tally.report(folder.size(FORMAT.manifest), manifest)
 
 
 def as_requests(requests: Iterable[Any]) -> Iterator[Request]:
-    return map(Request.cloned, _numbered(requests))
-
-
-def _numbered(requests: Iterable[Any]) -> Iterator[Request]:
     if not isinstance(requests, Iterable):
         raise TypeError(f"requests are a list of tuples of arguments, not {requests!r}")
     for number, each in enumerate(requests):
@@ -119,41 +114,30 @@ class _Trial:
     is_random: bool = False
 
 
-def check_draft(
-    model: nn.Module,
-    banks: Sequence[Bank],
-    preview: Preview,
-    example: Request,
-    requests: Sequence[Request],
-) -> dict[str, Any]:
-    """Raise if an export differs from the model. Otherwise give the fields of its `Report`."""
-    with torch.inference_mode(False), torch.no_grad():
-        return _DraftCheck(Live(model, banks), preview).run(example, requests)
-
-
 def try_out(preview: Preview, example: Request) -> None:
     """Run the example with no comparison, since a converter takes more than its runtime can run."""
-    with _answering(_name_of_target(preview), example), same_random_numbers():
+    with _answering(preview.target_name, example), same_random_numbers():
         inputs = preview.inputs.bind(example.args, example.kwargs)
         if preview.has_kernels:
             preview.run_program(cloned(inputs))
         preview.open_target()(cloned(inputs))
 
 
-def _name_of_target(preview: Preview) -> str:
-    return f"the {preview.runtime.file} of target={preview.manifest['target']!r}"
+class DraftCheck:
+    """Raises if an export that is not yet committed differs from the model.
 
+    A request goes first to the program with pmt's kernels, which checks every id and offset. The
+    model and a compiled program may trust theirs, and so get only what that has answered.
+    """
 
-class _DraftCheck:
-    """A request goes first to the program with pmt's kernels, which checks every id and offset. The
-    model and a compiled program may trust theirs, and so get only what that has answered."""
-
-    def __init__(self, live: Live, preview: Preview) -> None:
-        self._live, self._preview, self._tally = live, preview, Tally()
+    def __init__(self, model: nn.Module, banks: Sequence[Bank], preview: Preview) -> None:
+        self._live, self._preview = Live(model, banks), preview
         self._fields, self._trials = preview.manifest["signature"], list[_Trial]()
 
-    def run(self, example: Request, requests: Sequence[Request]) -> dict[str, Any]:
-        live, preview = self._live, self._preview
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def run(self, example: Request, requests: Sequence[Request]) -> Tally:
+        live, preview, tally = self._live, self._preview, Tally()
         # Without the kernels, overlays do that checking.
         self._exact = live.variant(None if preview.has_kernels else lambda _, ids, rows: rows)
         quantized = preview.manifest["quantize"] is not None
@@ -164,7 +148,7 @@ class _DraftCheck:
             try:
                 self._begin(self._like(example, label, inputs), is_derived=True)
             except UnansweredRequest:
-                self._tally.refused += 1
+                tally.refused += 1
         for request in requests:
             self._begin(request, is_derived=False)
         if not preview.manifest["base"]:  # last, since all the rows have been fetched by now
@@ -172,19 +156,19 @@ class _DraftCheck:
 
         for trial in self._trials:
             if trial.is_random:
-                self._tally.random += 1
+                tally.random += 1
             elif trial.answers:
-                self._tally.add(trial.request, trial.expected, trial.answers)
+                tally.add(trial.request, trial.expected, trial.answers)
             else:
-                self._tally.refused += 1
-        return self._tally.fields()
+                tally.refused += 1
+        return tally
 
     def _begin(self, request: Request, is_derived: bool) -> None:
         live, preview, actual = self._live, self._preview, None
         with _answering("the export", request), same_random_numbers():
             inputs = cloned(preview.inputs.bind(request.args, request.kwargs))
             if preview.has_kernels:
-                actual = self._result(preview.run_program(cloned(inputs)))
+                actual = flatten(result_of(self._fields, preview.run_program(cloned(inputs))))
         with _answering("the model", request):
             expected = reference = live.run(request, self._exact)
             if self._stored is not self._exact:
@@ -194,17 +178,14 @@ class _DraftCheck:
             self._compare(trial, "the export", actual)
 
     def _run_target(self, example: Request) -> None:
-        name = _name_of_target(self._preview)
+        name = self._preview.target_name
         with _answering(name, example):
             run = self._preview.open_target()
         for trial in self._trials:
             with contextlib.suppress(*[UnansweredRequest] * trial.is_derived):
                 with _answering(name, trial.request), same_random_numbers():
-                    actual = self._result(run(cloned(trial.inputs)))
+                    actual = flatten(result_of(self._fields, run(cloned(trial.inputs))))
                 self._compare(trial, name, actual)
-
-    def _result(self, outputs: Any) -> Result:
-        return flatten(signature.result_of(self._fields, outputs))
 
     def _compare(self, trial: _Trial, name: str, actual: Result) -> None:
         noisy = self._live.noisy_runs(trial.request, self._stored)
@@ -226,10 +207,8 @@ class _DraftCheck:
     def _like(self, example: Request, label: str, inputs: Sequence[Tensor]) -> Request:
         names = [entry["name"] for entry in self._fields["inputs"]]
         new = dict(zip(names, inputs, strict=True))
-        positional = signature.by_name(self._fields["positional"], example.args)
-        named = replace_leaves(
-            positional | example.kwargs, lambda path, leaf: new.get(signature.name_of(path), leaf)
-        )
+        positional = by_name(self._fields["positional"], example.args)
+        named = replace_leaves(positional | example.kwargs, lambda at, x: new.get(name_of(at), x))
         return Request(f"the example with {label}", tuple(map(named.pop, positional)), named)
 
 
@@ -244,9 +223,8 @@ def _answering(who: str, request: Request) -> Iterator[None]:
     except (ShardError, CheckpointError, OSError, MemoryError):  # not the request's fault
         raise
     except Exception as error:
-        raise UnansweredRequest(
-            f"{who} cannot run {request.label}: {type(error).__name__}: {error}"
-        ) from error
+        cause = f"{type(error).__name__}: {error}"
+        raise UnansweredRequest(f"{who} cannot run {request.label}: {cause}") from error
 
 
 def _differs(headline: str, request: Request, problem: str) -> Error:

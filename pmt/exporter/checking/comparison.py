@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pmt.exporter.report import Difference, Request, show
+from pmt.exporter.report import Difference, Report, Request, show
 from pmt.files import tree
 from pmt.nn.jagged import is_torchrec
 from pmt.tensor.tensor import fetch
@@ -56,11 +56,6 @@ def distances(expected: Tensor, actual: Tensor) -> Tensor:
     return gaps.masked_fill_((expected == actual) | (expected.isnan() & actual.isnan()), 0)
 
 
-def past_limit(expected: Result, actual: Result, limit: float) -> str | None:
-    """Describe the first output that differs by more than `limit`, if there is one."""
-    return _mismatch(expected, actual, dict.fromkeys(expected.tensors, limit))
-
-
 def past_rounding(
     expected: Result, actual: Result, noisy: Iterator[Result], approximates: bool
 ) -> str | None:
@@ -72,10 +67,10 @@ def past_rounding(
     the last bits of 1.
     """
     limits = {name: _last_bits(each, approximates) for name, each in expected.tensors.items()}
-    if _mismatch(expected, actual, limits) is None:
+    if mismatch(expected, actual, limits) is None:
         return None
     again = next(noisy, None)
-    repeats = again is not None and _mismatch(expected, again, limits) is None
+    repeats = again is not None and mismatch(expected, again, limits) is None
     excused: dict[str, Tensor] = {}
     for result in noisy if repeats else ():
         for name in limits.keys() & result.tensors.keys():
@@ -87,7 +82,7 @@ def past_rounding(
         most = _NOISE_FACTOR * moved if is_inexact(ours) else moved + _NOISE_FACTOR * moved.sqrt()
         if (_extent(ours, actual.tensors[name], limits[name]) <= most).all():
             limits[name] = limits[name] + math.inf
-    return _mismatch(expected, actual, limits)
+    return mismatch(expected, actual, limits)
 
 
 def _extent(expected: Tensor, actual: Tensor, limit: Tensor | float) -> Tensor:
@@ -117,7 +112,8 @@ def _last_bits(values: Tensor, approximates: bool) -> Tensor:
     return (sizes + typical) * eps * (2 if values.itemsize <= 2 else 64) + 2 * eps * approximates
 
 
-def _mismatch(expected: Result, actual: Result, limits: dict[str, Any]) -> str | None:
+def mismatch(expected: Result, actual: Result, limits: dict[str, Any]) -> str | None:
+    """Describe the first output that differs by more than its limit, if there is one."""
     if expected.structure != actual.structure:
         return _both("the result", expected.structure, actual.structure)
     for name, ours in expected.tensors.items():
@@ -165,11 +161,11 @@ class Tally:
                 if largest > self._worst[0]:
                     self._worst = largest, request.cloned()
 
-    def fields(self) -> dict[str, Any]:
-        """Keyword arguments for a `Report`."""
+    def report(self, manifest_bytes: int, manifest: dict[str, Any]) -> Report:
+        size = manifest_bytes + sum(each["bytes"] for each in manifest["files"].values())
         outputs = {
             name: Difference(largest, self._sums[name] / self._counts[name])
             for name, largest in self._largest.items()
         }
-        counts = {"requests": self.requests, "refused": self.refused, "random": self.random}
-        return counts | {"outputs": outputs, "worst": self._worst[1]}
+        counts = self.requests, self.refused, self.random
+        return Report(size, manifest["max_error"], *counts, outputs, self._worst[1])

@@ -19,6 +19,7 @@ from torch import Tensor
 from pmt.exporter.checking.preview import Preview, ids_by_feature
 from pmt.exporter.lowering.bags import bounds_of
 from pmt.files import tree
+from pmt.serving.inputs import ID_DTYPES
 
 _SMALL_BATCH = 4
 _MAX_GROUPS = 4  # of sizes that are changed one at a time
@@ -29,8 +30,7 @@ _BATCH = -1  # the key of the group of sizes that count the rows of a request
 
 def derive(example: list[Tensor], preview: Preview) -> Iterator[tuple[str, list[Tensor]]]:
     """Yield a description and the inputs of each. The preview has just run the example."""
-    sizes = _Sizes(example, preview.manifest["signature"], _find_jagged(example, preview))
-    ids = _Ids(preview)
+    sizes, ids = _Sizes(example, preview), _Ids(preview)
     small = min(sizes.batch, _SMALL_BATCH) or 1
     for rows in {1, sizes.batch + 1 if sizes.batch < _SMALL_BATCH else 3} - {sizes.batch}:
         yield "one row" if rows == 1 else f"{rows} rows", sizes.resized({_BATCH: rows})
@@ -59,17 +59,15 @@ class _Jagged(NamedTuple):
 
 
 class _Sizes:
-    def __init__(
-        self, example: list[Tensor], fields: Mapping[str, Any], jagged: list[_Jagged]
-    ) -> None:
-        self._example, entries = example, fields["inputs"]
+    def __init__(self, example: list[Tensor], preview: Preview) -> None:
+        self._example, entries = example, preview.manifest["signature"]["inputs"]
         # FBGEMM trusts the parts of a KeyedJaggedTensor to agree, and crashes if they do not. So
         # one that stores repeated bags once keeps its structure, and only its ids change.
         names = [entry["name"] for entry in entries]
         owners = tuple(name.partition(_INVERSE)[0] + "." for name in names if _INVERSE in name)
         parts = {number for number, name in enumerate(names) if name.startswith(owners)}
         self.kept = {number for number in parts if not names[number].endswith(".values")}
-        self.jagged = [each for each in jagged if each.bounds not in parts]
+        self.jagged = [each for each in _find_jagged(example, preview) if each.bounds not in parts]
         taken = parts | {n for each in self.jagged for n in (each.bounds, *each.values)}
         plain = [number for number, x in enumerate(example) if x.dim() and number not in taken]
         firsts = [each.lengths.shape[1] for each in self.jagged] + [len(example[n]) for n in plain]
@@ -86,9 +84,7 @@ class _Sizes:
                     has_batch |= is_batch
         self.others = [size for size in self._axes if size != _BATCH]
 
-    def resized(
-        self, sizes: Mapping[int, int], lengths: Sequence[int] | None = None
-    ) -> list[Tensor]:
+    def resized(self, sizes: Mapping[int, int], lengths: Sequence[int] = ()) -> list[Tensor]:
         """The example with new sizes for some groups. Its values repeat, as do the `lengths`."""
         inputs = list(self._example)
         for group, size in sizes.items():
@@ -98,7 +94,7 @@ class _Sizes:
             new = each.lengths
             if new.shape[1] == self.batch and each.bounds not in self._fixed:
                 new = _repeated(new, 1, sizes[_BATCH])
-            if lengths is not None:
+            if lengths:
                 new = _repeated(new.new_tensor(lengths), 0, new.numel()).view(new.shape)
             self._rebag(inputs, each, new)
         return inputs
@@ -121,10 +117,6 @@ def _repeated(values: Tensor, dim: int, size: int) -> Tensor:
     if not values.shape[dim]:
         return values.new_zeros(*values.shape[:dim], size, *values.shape[dim + 1 :])
     return values.index_select(dim, torch.arange(size, device="cpu") % values.shape[dim])
-
-
-def _is_integer(values: Tensor) -> bool:
-    return values.dtype in (torch.int32, torch.int64)
 
 
 def _find_jagged(example: list[Tensor], preview: Preview) -> list[_Jagged]:
@@ -195,17 +187,17 @@ class _Ids:
         def stored(ids: np.ndarray, tables: np.ndarray) -> np.ndarray:
             return self._stored[tables, random(_STORED_IDS, size=len(ids))]
 
-        yield "ids of 0", lambda x: torch.zeros_like(x) if _is_integer(x) else x
+        yield "ids of 0", lambda x: torch.zeros_like(x) if x.dtype in ID_DTYPES else x
         yield "other ids", lambda x: self._changed(_other_numbers(x), stored)
         yield "random ids", lambda x: self._changed(x, lambda _, t: random(self._rows[t]))
-        integers = [x for n, x in enumerate(inputs) if _is_integer(x) and n not in bounds]
+        integers = [x for n, x in enumerate(inputs) if x.dtype in ID_DTYPES and n not in bounds]
         if not all(np.isin(each.numpy(), self._values).all() for each in integers):
             # The model computes its ids from these, so nothing tells which values it takes.
             yield "the next integers", lambda x: self._changed(x, stored, lambda n: n + 1)
             yield "other integers", lambda x: self._changed(x, stored, lambda n: 7 * n + 1009)
 
     def _changed(self, values: Tensor, of_ids: Any, of_others: Any = np.copy) -> Tensor:
-        if not _is_integer(values):
+        if values.dtype not in ID_DTYPES:
             return values
         old = values.flatten().long().numpy()
         new, is_id = of_others(old), np.isin(old, self._values)

@@ -15,7 +15,7 @@ from pmt.exporter.arguments import replace_leaves
 from pmt.exporter.banks import Bank, Member
 from pmt.exporter.checking.comparison import Result, flatten, is_inexact
 from pmt.exporter.checking.overlay import Change, Overlay
-from pmt.exporter.replica import Replica
+from pmt.exporter.replica import Copy, Replica
 from pmt.exporter.report import Request
 from pmt.snapshot import identity
 from pmt.tensor import wrap
@@ -28,6 +28,7 @@ class Variant(NamedTuple):
 
     replica: Replica
     change: Change | None  # of the rows that it reads
+    dense: Copy  # makes its dense weights and its inputs
 
 
 @contextlib.contextmanager
@@ -56,26 +57,20 @@ class Live:
         self._model = model
         self._members = {identity(each.weight): each for bank in banks for each in bank.members}
 
-    def variant(
-        self, change: Change | None = None, dense: Callable[[Tensor], Tensor] = Tensor.clone
-    ) -> Variant:
+    def variant(self, change: Change | None, dense: Copy = Tensor.clone) -> Variant:
         def own(tensor: Tensor) -> Tensor:
             if (member := self._members.get(identity(tensor))) is None:
                 return tensor if tensor.is_meta else dense(tensor.detach().cpu())
             if not tensor.is_floating_point():
                 return tensor.cpu()
-            if change or not tensor.is_cpu:
-                return wrap(Overlay(member, change))
-            return tensor
+            return wrap(Overlay(member, change)) if change or not tensor.is_cpu else tensor
 
-        return Variant(Replica(self._model, own), change)
+        return Variant(Replica(self._model, own), change, dense)
 
-    def run(
-        self, request: Request, variant: Variant, dense: Callable[[Tensor], Tensor] = Tensor.clone
-    ) -> Result:
+    def run(self, request: Request, variant: Variant) -> Result:
         args, kwargs = replace_leaves(
             (request.args, request.kwargs),
-            lambda _, leaf: dense(leaf.detach().cpu()) if isinstance(leaf, Tensor) else leaf,
+            lambda _, x: variant.dense(x.detach().cpu()) if isinstance(x, Tensor) else x,
         )
         with same_random_numbers() as has_drawn:
             with _KeepRows(self._members):
@@ -110,10 +105,10 @@ class Live:
         with contextlib.suppress(Exception):  # the model may refuse such values
             yield self.run(request, self.variant(variant.change))
             for _ in range(_NOISY_RUNS):
-                yield self.run(request, self.variant(noisy_rows, noisy), noisy)
+                yield self.run(request, self.variant(noisy_rows, noisy))
             # Rows of zeros give exact ties, which each runtime ranks in its own way. But a model
             # may also mask by them, so noise in them says nothing about its floats.
-            tied = self.run(request, self.variant(partial(noisy_rows, least=1), noisy), noisy)
+            tied = self.run(request, self.variant(partial(noisy_rows, least=1), noisy))
             ranks = {name: x for name, x in tied.tensors.items() if not is_inexact(x)}
             yield tied._replace(tensors=ranks)
 
@@ -129,9 +124,7 @@ class _KeepRows(TorchFunctionMode):
         super().__init__()
         self._members = members
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if kwargs.get("max_norm") is not None:
             members = (self._members.get(identity(each)) for each in args)

@@ -67,7 +67,7 @@ class Overlay(Table):
 
     def read(self, ids: Ids) -> Tensor:
         ids = as_tensor(ids)
-        rows = self._member.read(ids)
+        rows = self._member.table.read(ids).cpu()
         if self._change and len(ids):
             rows = self._change(self._member, ids, rows)
         if self._own:

@@ -20,14 +20,14 @@ from torch.export import ExportedProgram
 
 from pmt.exporter.targets import TARGETS
 from pmt.exporter.tracing.trace import Traced
-from pmt.files import Directory, Location, tree
+from pmt.files import Directory, Location
 from pmt.files.parallel import in_parallel
 from pmt.serving.compiled import CompiledTables, obstacle
-from pmt.serving.files import map_array
+from pmt.serving.files import arrays_of, map_array
 from pmt.serving.inputs import Inputs
 from pmt.serving.lookups import Finished
 from pmt.serving.runtimes import RUNTIMES, Run
-from pmt.serving.stored import LAST_KEY, Array, Keys, StoredBank
+from pmt.serving.stored import LAST_KEY, Keys, StoredBank
 from pmt.store.lookup import Lookup
 
 _PAGE = 64 << 10  # bytes, the least that is worth a request to a bucket
@@ -43,11 +43,7 @@ class _Arrays:
         self.folder = data.path if isinstance(data, Directory) else scratch
         self._fetched: dict[str, set[int]] = {}  # the pages of each file
         self._files = {each["files"][0]: each["files"] for each in manifest["tables"].values()}
-        self.arrays = {
-            each["file"]: Array(each["file"], tree.dtype_named(each["dtype"]), each["shape"])
-            for each in manifest["arrays"]
-        }
-        self.mapped = functools.cache(self._map)
+        self.arrays, self.mapped = arrays_of(manifest), functools.cache(self._map)
 
     def _map(self, file: str) -> Tensor:
         self.fetch(file, np.empty(0, np.int64) if file in self._files else None)
@@ -82,11 +78,6 @@ class _Arrays:
         """The keys of a bank's rows, unless it has a row for every key."""
         return self.mapped(self._files[bank][1]).numpy() if self._files[bank][1:] else None
 
-    def find(self, bank: str, keys: np.ndarray) -> np.ndarray:
-        """The position of each key's row, or -1."""
-        own = self.keys(bank)
-        return keys if own is None else Keys(own, sparseness=0).find(keys)
-
     def removes(self, bank: str, keys: np.ndarray) -> np.ndarray:
         removed = self.mapped(self._files[bank][2]).numpy() if self._files[bank][2:] else keys[:0]
         return np.searchsorted(removed, keys) != np.searchsorted(removed, keys, "right")
@@ -118,8 +109,9 @@ class Preview:
         self._weights = [each.clone() for each in traced.weights.values()]  # a program may write
         self.inputs = Inputs(self.manifest["signature"])
         self.counts = traced.counts
-        self.target = TARGETS[self.manifest["target"]]
-        self.runtime = RUNTIMES[self.manifest["target"]]
+        name = self.manifest["target"]
+        self.target, self._runtime = TARGETS[name], RUNTIMES[name]
+        self.target_name = f"the {self._runtime.file} of target={name!r}"
         self.has_kernels = obstacle(self.manifest) is None
         self.given: Sequence[Tensor] = []  # the inputs of the latest request
         self.seen: list[Lookup[str]] = []  # its lookups
@@ -144,8 +136,8 @@ class Preview:
             for name, weight in list(module.named_buffers()):  # which are the model's own
                 setattr(module, name, weight.clone())
             return lambda inputs: module(*inputs, *arrays)
-        layer.fetch(self.runtime.file)
-        return self.runtime.open(layer.folder / self.runtime.file, arrays)
+        layer.fetch(self._runtime.file)
+        return self._runtime.open(layer.folder / self._runtime.file, arrays)
 
     def start(self, group: int, lookups: Sequence[Lookup[str]]) -> Finished:
         self.seen += lookups
@@ -202,7 +194,8 @@ class Preview:
         """The layer that has each key's latest row, or -1, and the row's position there."""
         owners, positions = np.full((2, len(keys)), -1)
         for number, layer in enumerate(self._layers):
-            found = layer.find(bank, keys)
+            own = layer.keys(bank)
+            found = keys if own is None else Keys(own, sparseness=0).find(keys)
             owners[layer.removes(bank, keys)] = -1
             owners[found >= 0], positions[found >= 0] = number, found[found >= 0]
         return owners, positions

@@ -37,7 +37,12 @@ class Assertions:
         """
         inputs = list(self._inputs)
         for tensor in inputs:
-            self._assert_dtype(tensor)
+            if self._target.eager:
+                assert_metadata(tensor, dtype=tensor.dtype)
+            elif not self._target.portable:  # those runtimes check a dtype by themselves
+                # Compiled code trusts a dtype, but leaves this op to torch, which compares the two.
+                one, nowhere = torch.ones(1, dtype=tensor.dtype), torch.zeros(1, dtype=torch.bool)
+                assert_value(one.masked_scatter(nowhere, tensor), "an input has another dtype")
         ours = [each for each in conditions if not (self._target.eager and _torch_checks(each))]
         self.add(ours)
         if self._good:  # at once, since a kernel may abort the process for a size that it lacks
@@ -49,14 +54,6 @@ class Assertions:
             else:
                 assert_size(evaluate(condition, self._shapes))
         return inputs
-
-    def _assert_dtype(self, tensor: Tensor) -> None:
-        if self._target.eager:
-            assert_metadata(tensor, dtype=tensor.dtype)
-        elif not self._target.portable:  # those runtimes check by themselves
-            # Compiled code trusts a dtype, but leaves this op to torch, which compares the two.
-            one, nowhere = torch.ones(1, dtype=tensor.dtype), torch.zeros(1, dtype=torch.bool)
-            assert_value(one.masked_scatter(nowhere, tensor), "an input has another dtype")
 
     def add(self, conditions: Sequence[Term]) -> None:
         for condition in conditions:

@@ -36,9 +36,15 @@ class Pooling(NamedTuple):
             bounds = torch.arange(ids.shape[0] + 1) * ids.shape[1]
         else:
             bounds = as_dtype(offsets, torch.int64)
+            count = torch.full((1,), flat.shape[0], dtype=torch.int64)
             if not lookup.include_last_offset:
-                bounds = torch.cat([bounds, _count_of(flat)])
-            bounds = _checked_bounds(bounds, flat, not lookup.allow_trailing_ids, target)
+                bounds = torch.cat([bounds, count])
+            last = bounds.shape[0] - 1
+            ends = torch.cat([bounds.narrow(0, 1, last), count])
+            good = [bounds.narrow(0, 0, 1) == 0, bounds <= ends]
+            if not lookup.allow_trailing_ids:
+                good.append(bounds.narrow(0, last, 1) == count)
+            bounds = checked(bounds, torch.cat(good), BAD_OFFSETS, target)
         padding = None if lookup.padding_idx is None else flat == lookup.padding_idx
         return cls(bounds, None if weights is None else weights.flatten(), lookup.mode, padding)
 
@@ -86,15 +92,6 @@ def segments(bounds: Tensor, ids: Tensor) -> Tensor:
     return ends.cumsum(0).narrow(0, 0, ids.shape[0]) - 1
 
 
-def _checked_bounds(bounds: Tensor, ids: Tensor, closed: bool, target: Target) -> Tensor:
-    """With `closed`, the bags must take up all the ids."""
-    last, count = bounds.shape[0] - 1, _count_of(ids)
-    good = [bounds.narrow(0, 0, 1) == 0, bounds <= torch.cat([bounds.narrow(0, 1, last), count])]
-    if closed:
-        good.append(bounds.narrow(0, last, 1) == count)
-    return checked(bounds, torch.cat(good), BAD_OFFSETS, target)
-
-
 def bounds_of(lengths: Tensor) -> Tensor:
     # Not F.pad, which AOTInductor compiles into a read past an empty tensor.
     return torch.cat([lengths.new_zeros(1), lengths.cumsum(0, dtype=lengths.dtype)])
@@ -103,10 +100,6 @@ def bounds_of(lengths: Tensor) -> Tensor:
 def as_dtype(values: Tensor, dtype: torch.dtype) -> Tensor:
     """`values.to(dtype)`, without the two nodes that it adds to a graph when it does nothing."""
     return values if values.dtype == dtype else values.to(dtype)
-
-
-def _count_of(ids: Tensor) -> Tensor:
-    return torch.full((1,), ids.shape[0], dtype=torch.int64)
 
 
 def checked(values: Tensor, good: Tensor, message: str, target: Target) -> Tensor:

@@ -32,11 +32,8 @@ class _Read(NamedTuple):
     bags: Pooling | None = None
 
 
-class _Steps(NamedTuple):
-    """What a lookup reads, and how the rows become its result."""
-
-    reads: list[_Read]
-    finish: Callable[..., Tensor]
+_Steps = tuple[list[_Read], Callable[..., Tensor]]
+"""What a lookup reads, and how the rows become its result."""
 
 
 class TorchTables:
@@ -55,8 +52,8 @@ class TorchTables:
 
     def start(self, group: int, lookups: Sequence[Lookup[str]]) -> Finished:
         plans = list(map(self._plan, lookups))
-        found = iter(self._read([read for plan in plans for read in plan.reads]))
-        results = [plan.finish(*(next(found) for _ in plan.reads)) for plan in plans]
+        found = iter(self._read([read for reads, _ in plans for read in reads]))
+        results = [finish(*(next(found) for _ in reads)) for reads, finish in plans]
         pairs = zip(lookups, results, strict=True)
         parts = [out.unbind() if is_stacked(lookup) else [out] for lookup, out in pairs]
         return Finished([part for each in parts for part in each])
@@ -67,13 +64,12 @@ class TorchTables:
             bags = Pooling.of(lookup, self._target)
             return self._plan_bags(lookup.tables, ids.flatten(), bags)
         keys = self._keys(lookup.tables, ids, lambda x: x.view(-1, *[1] * (ids.dim() - 1)))
-        return _Steps([_Read(self._banks[lookup.tables[0]], keys)], lambda rows: rows)
+        return [_Read(self._banks[lookup.tables[0]], keys)], lambda rows: rows
 
     def _plan_bags(self, tables: Sequence[str], ids: Tensor, bags: Pooling) -> _Steps:
         """One read for each bank, so that the graph does not grow with the features."""
         if len(tables) == 1:
-            read = _Read(self._banks[tables[0]], self._keys(tables, ids), bags)
-            return _Steps([read], lambda pooled: pooled)
+            return [_Read(self._banks[tables[0]], self._keys(tables, ids), bags)], lambda rows: rows
         batch = bags.number // len(tables)
         starts = bags.bounds.index_select(0, torch.arange(len(tables) + 1) * batch)
         if self._target.eager:
@@ -101,7 +97,7 @@ class TorchTables:
             positions = sorted(range(len(columns)), key=columns.__getitem__)
             return torch.cat(parts, 1).index_select(1, torch.tensor(positions))
 
-        return _Steps([read_bank(*each) for each in banks.items()], concatenate)
+        return [read_bank(*each) for each in banks.items()], concatenate
 
     def _keys(self, tables: Sequence[str], ids: Tensor, spread: Spread | None = None) -> Tensor:
         """Unchecked, a bad id would read another table's row."""

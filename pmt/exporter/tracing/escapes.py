@@ -41,9 +41,7 @@ class WatchEscapes(TorchFunctionMode):
         self.made_tensor = False  # from Python data, after a value was formatted
         self._text = f"<traced{'.' * variant} value {variant}>"
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from pmt.files import tree
 from pmt.internals import SizeFacts
-from pmt.serving.conditions import Term
+from pmt.serving.conditions import Term, subterms
 from pmt.serving.inputs import ID_DTYPES
 
 # Ops whose results may wrap around in int32, and ops that turn a value into a size.
@@ -121,7 +121,8 @@ class DynamicSizes:
             return [["==", self._terms[each], self._facts.in_example(each)] for each in fixed]
         if self._facts.bounds(fact).lower:  # it is true within the bounds of the sizes
             return []
-        return [*(["!=", divisor, 0] for divisor in _divisors_in(term)), term]
+        divisors = (each[2] for each in subterms(term) if each[0] in ("/", "//", "%"))
+        return [*(["!=", each, 0] for each in divisors if isinstance(each, list)), term]
 
     def _term(self, expression: Any) -> Term:
         kind = type(expression).__name__
@@ -135,15 +136,6 @@ class DynamicSizes:
         if kind == "Pow" and isinstance(parts[1], int) and parts[1] > 1:
             return ["*", *parts[:1] * parts[1]]
         return [getattr(expression, "rel_op", None) or _BY_SYMPY_CLASS[kind], *parts]
-
-
-def _divisors_in(term: Term) -> Iterator[Term]:
-    """The divisors that are not constants, the innermost first."""
-    if isinstance(term, list):
-        for part in term[1:]:
-            yield from _divisors_in(part)
-        if term[0] in ("/", "//", "%") and isinstance(term[2], list):
-            yield term[2]
 
 
 def deduplicated(conditions: Sequence[Term]) -> list[Term]:

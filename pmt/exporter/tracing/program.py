@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from operator import getitem
 from typing import Any, TypeVar
 
@@ -10,10 +10,11 @@ import torch
 from torch import fx
 
 from pmt.errors import Error
+from pmt.exporter.banks import Bank
 from pmt.files import tree
 from pmt.internals import HigherOrderOperator, OpOverload, is_mutable
 from pmt.serving.lookups import encode_lookup
-from pmt.serving.program import Program, graphs_of
+from pmt.serving.program import Groups, Program, graphs_of
 from pmt.store.lookup import Lookup
 
 aten = torch.ops.aten
@@ -40,16 +41,15 @@ def grouped(items: Iterable[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
     return groups
 
 
-def group_lookups(
-    root: fx.GraphModule, reads: Sequence[Read], banks: Mapping[str, Hashable]
-) -> list[list[Lookup[str]]]:
-    """Replace the `look_up` ops, and give the groups. `banks` has the bank of each table."""
+def group_lookups(root: fx.GraphModule, reads: Sequence[Read], banks: Sequence[Bank]) -> Groups:
+    """Replace the `look_up` ops, and give the groups."""
+    bank_of = {member.name: bank for bank in banks for member in bank.members}
     lookups = {number: each for number, each in enumerate(reads) if not isinstance(each, str)}
 
     def stack_of(node: Any) -> Hashable:
         """Lookups of rows in one bank, with ids of one shape, become one lookup."""
         lookup, shape = lookups[node.args[1]], node.args[2].meta["val"].shape
-        return (banks[lookup.tables[0]], str(shape)) if lookup.mode == "rows" else node
+        return (bank_of[lookup.tables[0]], str(shape)) if lookup.mode == "rows" else node
 
     def joined(stack: Sequence[Any]) -> Lookup[str]:
         own = [lookups[node.args[1]] for node in stack]
@@ -126,7 +126,7 @@ def _is_barrier(node: fx.Node) -> bool:
     return node.op == "output" or any(each.op == "get_attr" for each in node.all_input_nodes)
 
 
-def to_program(module: fx.GraphModule, groups: Sequence[Sequence[Lookup[str]]]) -> Program:
+def to_program(module: fx.GraphModule, groups: Groups) -> Program:
     lookups = [list(map(encode_lookup, group)) for group in groups]
     return Program({"groups": lookups, "steps": _encode(module)})
 

@@ -15,13 +15,14 @@ from pmt.exporter.banks import Bank, Member
 from pmt.exporter.lowering.bags import Pooling, bounds_of
 from pmt.exporter.targets import Target
 from pmt.exporter.tracing.program import Read, look_up
-from pmt.exporter.tracing.renorms import Norm, Renorms
+from pmt.exporter.tracing.renorms import Norm
 from pmt.internals import assert_size, pytree, root_of, version_of
 from pmt.nn.collection import pool_features
+from pmt.serving.inputs import ID_DTYPES
 from pmt.serving.lookups import NO_IDS
 from pmt.serving.signature import NO_PACKING
 from pmt.snapshot import identity
-from pmt.store.lookup import Lookup, Mode
+from pmt.store.lookup import Lookup
 from pmt.tensor import ManagedTensor
 
 # The most values of a lazy or quantised table that a program may compute at every call.
@@ -58,12 +59,11 @@ class Redirect(TorchFunctionMode):
         self.target, self.reads = target, list[Read]()
         self._tables, self._quantized = tables, any(bank.quantizer for bank in banks)
         self._members = {identity(each.weight): each for bank in banks for each in bank.members}
-        self.renorms = Renorms(list(self._members.values()))
+        self._named = {each.name: each for each in self._members.values()}
+        self.norms: dict[Member, set[Norm]] = {}  # of all reads of each table
         self._read_only: list[tuple[Tensor, int, Member]] = []  # each with its version counter
 
-    def __torch_function__(
-        self, func: Function, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, _name_of(func)
         if any(isinstance(each, torch.Generator) for each in (*args, *kwargs.values())):
             raise Error(
@@ -76,10 +76,8 @@ class Redirect(TorchFunctionMode):
         args, kwargs = pytree.tree_map_only(Tensor, lambda t: self.whole(t, name), (args, kwargs))
         result = func(*args, **kwargs)
         # The `_foreach` ops do not bump version counters while they are traced.
-        listed = (
-            args[0] if name.endswith("_") and args and isinstance(args[0], list | tuple) else ()
-        )
-        written = {id(root_of(each)) for each in listed if isinstance(each, Tensor)}
+        is_foreach = name.endswith("_") and args and isinstance(args[0], list | tuple)
+        written = {id(root_of(x)) for x in args[0] if isinstance(x, Tensor)} if is_foreach else ()
         for rows, version, member in self._read_only:
             if version_of(rows) != version or (written and id(root_of(rows)) in written):
                 raise _written(member, f"calls {name}")
@@ -104,9 +102,14 @@ class Redirect(TorchFunctionMode):
             tensors = read.ids, read.offsets, read.weights
             read = read._replace(ids=NO_IDS, offsets=None, weights=None)
         self.reads.append(read)
-        self.renorms.note([read] if isinstance(read, str) else read.tables, norm)
+        for name in [read] if isinstance(read, str) else read.tables:
+            self.norms.setdefault(self._named[name], set()).add(norm)
         rows = look_up(self._tables, len(self.reads) - 1, *tensors, shape, dtype)
-        return _renormed(rows, *norm) if norm else rows
+        if not norm:
+            return rows
+        max_norm, norm_type = norm
+        lengths = torch.linalg.vector_norm(rows, norm_type, dim=-1, keepdim=True)
+        return rows * torch.where(lengths > max_norm, max_norm / (lengths + 1e-7), 1)
 
     def rows(self, member: Member, ids: Tensor, norm: Norm = None) -> Tensor:
         _, dim, dtype, *_ = member.spec
@@ -192,38 +195,16 @@ def _offsets(redirect: Redirect, func: Function, lengths: Tensor) -> Tensor:
 
 
 @_handles(F.embedding)
-def _embedding(
-    redirect: Redirect,
-    func: Function,
-    ids: Tensor,
-    weight: Tensor,
-    *,
-    max_norm: float | None,
-    norm_type: float,
-    **for_backward: Any,
-) -> Any:
-    member, norm = redirect.find(weight), None if max_norm is None else (max_norm, norm_type)
-    return redirect.rows(member, ids, norm) if member else NotImplemented
+def _embedding(redirect: Redirect, func: Function, ids: Tensor, weight: Tensor, **rest: Any) -> Any:
+    member = redirect.find(weight)
+    return redirect.rows(member, ids, _norm_of(rest)) if member else NotImplemented
 
 
 @_handles(F.embedding_bag)
-def _embedding_bag(
-    redirect: Redirect,
-    func: Function,
-    ids: Tensor,
-    weight: Tensor,
-    *,
-    offsets: Tensor | None,
-    max_norm: float | None,
-    norm_type: float,
-    mode: Mode,
-    per_sample_weights: Tensor | None,
-    include_last_offset: bool,
-    padding_idx: int | None,
-    **for_backward: Any,
-) -> Any:
+def _bags(redirect: Redirect, func: Function, ids: Tensor, weight: Tensor, **rest: Any) -> Any:
     if not (member := redirect.find(weight)):
         return NotImplemented
+    offsets, mode, include_last_offset = rest["offsets"], rest["mode"], rest["include_last_offset"]
     if ids.dim() == 2 and offsets is None:
         bags = ids.shape[0]
     elif ids.dim() == 1 and offsets is not None and offsets.dim() == 1:
@@ -233,25 +214,19 @@ def _embedding_bag(
     if mode not in ("sum", "mean", "max"):
         raise ValueError(f"mode must be 'sum', 'mean' or 'max', not {mode!r}")
     rows, dim, dtype, *_ = member.spec
-    padding = None if padding_idx is None else range(rows)[padding_idx]
-    lookup = Lookup([member.name], ids, offsets, per_sample_weights, mode, padding_idx=padding)
+    weights, padding = rest["per_sample_weights"], rest["padding_idx"]
+    padding = None if padding is None else range(rows)[padding]
+    lookup = Lookup([member.name], ids, offsets, weights, mode, padding_idx=padding)
     lookup = lookup._replace(include_last_offset=include_last_offset, allow_trailing_ids=True)
-    if max_norm is None:
+    if not (norm := _norm_of(rest)):
         return redirect.record(lookup, (bags, dim), dtype)
-    gathered = redirect.rows(member, ids.flatten(), (max_norm, norm_type))
+    gathered = redirect.rows(member, ids.flatten(), norm)
     return Pooling.of(lookup, redirect.target).reduce(gathered, redirect.target)
 
 
 @_handles(pool_features)
-def _collection(
-    redirect: Redirect,
-    func: Function,
-    tables: Sequence[Tensor],
-    ids: Tensor,
-    offsets: Tensor,
-    weights: Tensor | None,
-    mode: Mode,
-) -> Tensor:
+def _collection(redirect: Redirect, func: Function, tables: Sequence[Tensor], *bags: Any) -> Tensor:
+    ids, offsets, weights, mode = bags
     if ids.dim() != 1 or offsets.dim() != 1:
         raise ValueError("a collection takes 1-D ids and offsets")
     members = list(map(redirect.find, tables))
@@ -288,9 +263,8 @@ def _index(redirect: Redirect, func: Function, table: Tensor, index: Any) -> Any
         return redirect.rows(member, torch.where(key < 0, key.long() + len(table), key))
     parts = (key.start, key.stop, key.step) if isinstance(key, slice) else ()
     if type(key) is int:
-        return redirect.forbid_writes(
-            redirect.rows(member, torch.full((), range(len(table))[key])), member
-        )
+        ids = torch.full((), range(len(table))[key])
+        return redirect.forbid_writes(redirect.rows(member, ids), member)
     if parts and all(part is None or type(part) is int for part in parts):
         rows = range(*key.indices(len(table)))
         if len(rows) <= _MAX_GATHERED and rows.step > 0:
@@ -315,9 +289,8 @@ def _written(member: Member, action: str) -> Error:
     )
 
 
-def _renormed(rows: Tensor, max_norm: float, norm_type: float) -> Tensor:
-    norms = torch.linalg.vector_norm(rows, norm_type, dim=-1, keepdim=True)
-    return rows * torch.where(norms > max_norm, max_norm / (norms + 1e-7), 1)
+def _norm_of(options: dict[str, Any]) -> Norm:
+    return None if options["max_norm"] is None else (options["max_norm"], options["norm_type"])
 
 
 def _name_of(func: Function) -> str:
@@ -326,4 +299,4 @@ def _name_of(func: Function) -> str:
 
 
 def _is_ids(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dtype in (torch.int32, torch.int64)
+    return isinstance(value, Tensor) and value.dtype in ID_DTYPES

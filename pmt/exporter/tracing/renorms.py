@@ -5,7 +5,7 @@ The two agree only while every read of those rows scales them in the same way.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -18,33 +18,19 @@ Norm = tuple[float, float] | None
 """A read's `max_norm` and `norm_type`."""
 
 
-class Renorms:
-    """Collects the `max_norm` of every read of each table, and refuses a mix."""
-
-    def __init__(self, members: Sequence[Member]) -> None:
-        self._weights = {member.name: member.weight for member in members}
-        self._reads: dict[str, set[Norm]] = {}
-
-    def note(self, tables: Sequence[str], norm: Norm) -> None:
-        for table in tables:
-            self._reads.setdefault(table, set()).add(norm)
-
-    def check(self, others: Sequence[Tensor]) -> None:
-        """`others` are the tensors that the program reads besides its tables."""
-        for table, norms in self._reads.items():
-            if norms == {None}:
-                continue
-            weight = self._weights[table]
-            tied = [
-                its for name, its in self._reads.items() if _overlap(weight, self._weights[name])
-            ]
-            if len(norms.union(*tied)) > 1 or any(_overlap(weight, each) for each in others):
-                raise Error(
-                    f"the model looks up table '{table}' with max_norm, which rewrites its rows, "
-                    "and also reads them without it, or with another max_norm or norm_type. The "
-                    "tables of an export never change, so renorm the whole table once and set "
-                    "max_norm=None, or use the same one for every read"
-                )
+def check_renorms(reads: Mapping[Member, set[Norm]], others: Sequence[Tensor]) -> None:
+    """Refuse a mix of norms in a table's reads. `others` are the program's other tensors."""
+    for table, norms in reads.items():
+        if norms == {None}:
+            continue
+        tied = [its for other, its in reads.items() if _overlap(table.weight, other.weight)]
+        if len(norms.union(*tied)) > 1 or any(_overlap(table.weight, each) for each in others):
+            raise Error(
+                f"the model looks up table '{table.name}' with max_norm, which rewrites its rows, "
+                "and also reads them without it, or with another max_norm or norm_type. The "
+                "tables of an export never change, so renorm the whole table once and set "
+                "max_norm=None, or use the same one for every read"
+            )
 
 
 def _overlap(first: Tensor, second: Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -49,27 +49,19 @@ class AllowSmallSizes(TorchFunctionMode):
         super().__init__()
         self._facts = facts
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # in `torch.cond`, whose graph comes here later
             return func(*args, **(kwargs or {}))
         # The maximum of no values is an error that only torch's own runtime raises.
         small = (1,) if getattr(func, "__name__", "") in _EXTREMES else (0, 1)
-        with self._facts.forgetting(lambda fact: _is_inequality(fact) and fact.rhs in small):
+        with self._facts.forgetting(lambda x: getattr(x, "rel_op", "") == "!=" and x.rhs in small):
             return func(*args, **(kwargs or {}))
-
-
-def _is_inequality(fact: Any) -> bool:
-    return getattr(fact, "rel_op", None) == "!="
 
 
 class EmptyMeans(TorchFunctionMode):
     """Makes the mean of no values NaN, as it is in torch. ONNX Runtime's is 0."""
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if getattr(func, "__name__", "").split(".")[0] not in _MEANS:
             return result
@@ -94,9 +86,7 @@ class WatchLoops(TorchFunctionMode):
             if dim and isinstance(size, torch.SymInt)
         }
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
         self.fixed |= self._newly_fixed()  # by Python, since the last op

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -14,11 +15,12 @@ from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
 
 from pmt.errors import Error
-from pmt.exporter.arguments import flatten_output, parameters_of, replace_leaves
+from pmt.exporter.arguments import flatten_output, replace_leaves
 from pmt.exporter.banks import Bank
 from pmt.exporter.lowering.assertions import Assertions
 from pmt.exporter.lowering.torch_tables import TorchTables
 from pmt.exporter.replica import Replica
+from pmt.exporter.report import Request
 from pmt.exporter.targets import Target
 from pmt.exporter.tracing import sizes
 from pmt.exporter.tracing.escapes import Escaped, WatchEscapes
@@ -26,6 +28,7 @@ from pmt.exporter.tracing.inputs import DynamicSizes, deduplicated, describe_inp
 from pmt.exporter.tracing.jagged import fuse_collections
 from pmt.exporter.tracing.program import group_lookups, to_program
 from pmt.exporter.tracing.redirect import Redirect
+from pmt.exporter.tracing.renorms import check_renorms
 from pmt.exporter.tracing.squeezes import GuardSqueezes
 from pmt.files import tree
 from pmt.internals import (
@@ -40,168 +43,142 @@ from pmt.serving.conditions import UnmetCondition
 from pmt.serving.files import map_array
 from pmt.serving.inputs import check_shapes
 from pmt.serving.program import Program, graphs_of
-from pmt.serving.signature import name_of
+from pmt.serving.signature import CONSTANT, name_of
 from pmt.snapshot import identity
 
 aten = torch.ops.aten
 
 Weights = dict[str, Tensor]
+Tensors = Sequence[Tensor]
 
 _TEXT_VARIANTS = 4  # more than two, since a hash into a few buckets may give two texts the same
 
 
 class Traced(NamedTuple):
     program: Program
-    weights: dict[str, Tensor]  # the dense ones, in the program's order
+    weights: Weights  # the dense ones, in the program's order
     signature: dict[str, Any]  # for the manifest
     example: list[Tensor]
     dims: list[Any]  # for each input, its `dynamic_shapes`
     counts: set[int]  # the inputs whose values become sizes
-
-
-def trace(
-    model: nn.Module,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    dynamic_shapes: Any,
-    banks: Sequence[Bank],
-    target: Target,
-    batch_of_one: bool = True,
-) -> Traced:
-    parameters = parameters_of(model.forward)
-    positional = signature.by_name(parameters["positional"], args)
-    given = dict(**positional, **kwargs)
-    leaves = signature.leaves({**parameters["defaults"], **given})
-    paths = [path for path, leaf in signature.leaves(given).items() if isinstance(leaf, Tensor)]
-    if isinstance(dynamic_shapes, list | tuple):
-        dynamic_shapes = dict(zip(given, dynamic_shapes, strict=False))
-    choice = dynamic_shapes, target.bounded, batch_of_one
-    dims = [sizes.dynamic_dims(leaves[path], path, *choice) for path in paths]
-    # Copies, since torch takes a tensor that is given twice to be the same at every call.
-    example = [leaves[path].detach().cpu().contiguous().clone() for path in paths]
-    names = list(map(name_of, paths))
-
-    def bind(copy: nn.Module, dense: Weights, inputs: Sequence[Tensor]) -> Callable[[], Any]:
-        named = replace_leaves(given, dict(zip(paths, inputs, strict=True)).get)
-        arguments = tuple(named.pop(name) for name in positional), named
-        return lambda: torch.func.functional_call(copy, dense, *arguments)
-
-    def record(variant: int) -> _Recording:
-        replica = Replica(model, _own_tensors(model, banks))
-        fuse_collections(replica.model)
-        return _record(replica.model, bind, names, example, dims, banks, target, variant)
-
-    try:
-        first = record(0)
-    except (AssertionError, ValueError):
-        # Tracing fails in several ways if a size of 1 is broadcast, as for one user and many items.
-        ones = any(each.shape[:1] == (1,) for each in example)
-        if dynamic_shapes is not None or not batch_of_one or not ones:
-            raise
-        return trace(model, args, kwargs, None, banks, target, batch_of_one=False)
-    if first.escapes.gave_text and (
-        (first.escapes.made_tensor and first.ignores_an_input)
-        or not all(_are_alike(first, record(variant)) for variant in range(1, _TEXT_VARIANTS))
-    ):
-        raise Escaped("computes something from the text of a tensor's values, as by hashing it")
-    if dynamic_shapes is None:
-        _warn_of_unrolled_sizes(first.fields["inputs"], first.unrolled)
-    if dynamic_shapes is None and batch_of_one:
-        _warn_of_fixed_sizes(first.fields["inputs"])
-    constants = {name_of(path): leaf for path, leaf in leaves.items() if path not in paths}
-    fields = {
-        "positional": parameters["positional"],
-        "defaults": tree.encode(parameters["defaults"], "defaults"),
-        "constants": tree.encode(constants, "constants"),
-        **first.fields,
-    }
-    return Traced(first.program, first.weights, fields, example, dims, first.counts)
-
-
-class _Recording(NamedTuple):
-    program: Program
-    weights: Weights
-    fields: dict[str, Any]  # the fields of the signature that come from the trace
-    unrolled: set[tuple[int, int]]
-    counts: set[int]
-    escapes: WatchEscapes
+    unrolled: set[tuple[int, int]]  # the sizes that a loop has fixed
     ignores_an_input: bool
 
 
-def _record(
-    model: nn.Module,
-    bind: Callable[[nn.Module, Weights, Sequence[Tensor]], Callable[[], Any]],
-    names: Sequence[str],
-    example: Sequence[Tensor],
-    dims: Sequence[Any],
-    banks: Sequence[Bank],
-    target: Target,
-    variant: int,
-) -> _Recording:
-    """Trace the call of the model that `bind` gives."""
-    escapes, found = WatchEscapes(variant), dict[str, Any]()
+def trace(
+    model: nn.Module, request: Request, dynamic_shapes: Any, banks: Sequence[Bank], target: Target
+) -> Traced:
+    parameters = inspect.signature(model.forward).parameters.values()
+    names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    defaults = {p.name: p.default for p in parameters if isinstance(p.default, CONSTANT)}
+    positional = signature.by_name(names, request.args)
+    given = dict(**positional, **request.kwargs)
+    leaves = signature.leaves(defaults | given)
+    paths = [path for path, leaf in signature.leaves(given).items() if isinstance(leaf, Tensor)]
+    constants = {name_of(path): leaf for path, leaf in leaves.items() if path not in paths}
+    if isinstance(dynamic_shapes, list | tuple):
+        dynamic_shapes = dict(zip(given, dynamic_shapes, strict=False))
+    # Copies, since torch takes a tensor that is given twice to be the same at every call.
+    example = [leaves[path].detach().cpu().contiguous().clone() for path in paths]
 
-    def run(
-        dense: Weights, inputs: Sequence[Tensor], others: Sequence[Tensor], own: DynamicSizes
-    ) -> Any:
-        call, redirect = bind(model, dense, inputs), Redirect(others[0], banks, target)
-        loops, squeezes = sizes.WatchLoops(inputs), GuardSqueezes(target.eager)
-        with loops, squeezes, redirect, escapes:
-            result = call()
-        found["unrolled"], found["sizes"], found["redirect"] = loops.fixed, own, redirect
-        found["output"], outputs = flatten_output(result)
-        found["squeezed"] = squeezes.describe(outputs)
-        return tuple(redirect.whole(output, "its caller") for output in outputs)
+    def record(escapes: WatchEscapes, batch_of_one: bool) -> Traced:
+        choice = dynamic_shapes, target.bounded, batch_of_one
+        dims = [sizes.dynamic_dims(leaves[path], path, *choice) for path in paths]
+        (replica, dense), found = _copy(model, banks), dict[str, Any]()
 
-    dense = _dense_tensors(model, banks)
-    exported = _export(run, dense, example, dims, [torch.empty(0, device="cpu")])
-    nodes = _inputs_of(exported)[: len(names)]
-    counts = {number for number, node in enumerate(nodes) if sets_a_size(node)}
-    fields = {
-        "inputs": list(map(describe_input, names, nodes, example)),
-        "conditions": found["sizes"].conditions(),
-        "output": found["output"],
-        "squeezed": found["squeezed"],
-    }
+        def run(dense: Weights, inputs: Tensors, others: Tensors, own: DynamicSizes) -> Any:
+            named = replace_leaves(given, dict(zip(paths, inputs, strict=True)).get)
+            args = tuple(map(named.pop, positional))
+            redirect = Redirect(others[0], banks, target)
+            loops, squeezes = sizes.WatchLoops(inputs), GuardSqueezes(target.eager)
+            with loops, squeezes, redirect, escapes:
+                result = torch.func.functional_call(replica.model, dense, args, named)
+            found["unrolled"], found["sizes"], found["redirect"] = loops.fixed, own, redirect
+            found["output"], outputs = flatten_output(result)
+            found["squeezed"] = squeezes.describe(outputs)
+            return tuple(redirect.whole(output, "its caller") for output in outputs)
+
+        exported = _export(run, dense, example, dims, [torch.empty(0, device="cpu")])
+        nodes = exported.graph.find_nodes(op="placeholder")[-len(paths) - 1 : -1]
+        counts = {number for number, node in enumerate(nodes) if sets_a_size(node)}
+        fields = {
+            "positional": names,
+            "defaults": tree.encode(defaults, "defaults"),
+            "constants": tree.encode(constants, "constants"),
+            "inputs": list(map(describe_input, map(name_of, paths), nodes, example)),
+            "conditions": found["sizes"].conditions(),
+            "output": found["output"],
+            "squeezed": found["squeezed"],
+        }
+        try:
+            check_shapes(fields, *(each.shape for each in example))
+        except ValueError as error:
+            message = f"the exported program would not take the example: {error}"
+            raise UnmetCondition(message) from None
+        ignores = escapes.gave_text and _ignores_an_input(exported, nodes)
+        _tidy(exported)
+        groups = group_lookups(exported.graph_module, found["redirect"].reads, banks)
+        weights = _take_weights(exported)
+        check_renorms(found["redirect"].norms, list(weights.values()))
+        program = to_program(exported.graph_module, groups)
+        return Traced(program, weights, fields, example, dims, counts, found["unrolled"], ignores)
+
     try:
-        check_shapes(fields, *(each.shape for each in example))
-    except ValueError as error:
-        raise UnmetCondition(f"the exported program would not take the example: {error}") from None
-    ignores = escapes.gave_text and _ignores_an_input(exported, len(names))
-    bank_of = {member.name: bank for bank in banks for member in bank.members}
-    _tidy(exported)
-    groups = group_lookups(exported.graph_module, found["redirect"].reads, bank_of)
-    weights = _take_weights(exported)
-    found["redirect"].renorms.check(list(weights.values()))
-    program = to_program(exported.graph_module, groups)
-    return _Recording(program, weights, fields, found["unrolled"], counts, escapes, ignores)
+        first = record(escapes := WatchEscapes(0), batch_of_one := True)
+    except (AssertionError, ValueError):
+        # Tracing fails in several ways if a size of 1 is broadcast, as for one user and many items.
+        if dynamic_shapes is not None or not any(each.shape[:1] == (1,) for each in example):
+            raise
+        first = record(escapes := WatchEscapes(0), batch_of_one := False)
+    variants = (record(WatchEscapes(n), batch_of_one) for n in range(1, _TEXT_VARIANTS))
+    if escapes.gave_text and (
+        (escapes.made_tensor and first.ignores_an_input)
+        or not all(_are_alike(first, other) for other in variants)
+    ):
+        raise Escaped("computes something from the text of a tensor's values, as by hashing it")
+    for warning in _fixed_sizes(first, batch_of_one) if dynamic_shapes is None else ():
+        warnings.warn(warning, stacklevel=3)
+    return first
 
 
-def _are_alike(first: _Recording, other: _Recording) -> bool:
+def _copy(model: nn.Module, banks: Sequence[Bank]) -> tuple[Replica, Weights]:
+    """A copy of the model to trace, and its dense weights.
+
+    Tracing writes to no real tensor, so the copy can share the model's. But a module's own `train`
+    or `eval` method may write to them, as when LoRA merges its weights, and then gets clones.
+    """
+    tables = {identity(member.weight) for bank in banks for member in bank.members}
+    methods = {(type(module).train, type(module).eval) for module in model.modules()}
+    shares = methods == {(nn.Module.train, nn.Module.eval)}
+    replica = Replica(model, lambda t: t if shares or identity(t) in tables else t.detach().clone())
+    fuse_collections(replica.model)
+    named = chain(replica.model.named_parameters(), replica.model.named_buffers())
+    return replica, {name: t.detach().cpu() for name, t in named if identity(t) not in tables}
+
+
+def _are_alike(one: Traced, other: Traced) -> bool:
     try:
-        torch.testing.assert_close(first.weights, other.weights, rtol=0, atol=0, equal_nan=True)
+        torch.testing.assert_close(one.weights, other.weights, rtol=0, atol=0, equal_nan=True)
     except AssertionError:
         return False
-    return str([first.program.fields, first.fields]) == str([other.program.fields, other.fields])
+    return str([one.program.fields, one.signature]) == str([other.program.fields, other.signature])
 
 
-def _ignores_an_input(exported: ExportedProgram, inputs: int) -> bool:
+def _ignores_an_input(exported: ExportedProgram, inputs: Sequence[fx.Node]) -> bool:
     """Whether no output is computed from the values of some input."""
     needed = set(exported.graph.find_nodes(op="output"))
     for node in reversed(exported.graph.nodes):
         writes = isinstance(node.target, OpOverload) and is_mutable(node.target)
         if (node in needed or writes) and node.target != aten.sym_size.int:
             needed.update(node.all_input_nodes)
-    return not {node.name for node in needed} >= set(exported.graph_signature.user_inputs[:inputs])
+    return not needed.issuperset(inputs)
 
 
 def to_torch_ops(traced: Traced, banks: Sequence[Bank], target: Target) -> ExportedProgram:
     """Trace the program into one that takes (inputs, arrays). This may add to its conditions."""
     entries, conditions = traced.signature["inputs"], traced.signature["conditions"]
 
-    def run(
-        dense: Weights, inputs: Sequence[Tensor], arrays: Sequence[Tensor], own: DynamicSizes
-    ) -> Any:
+    def run(dense: Weights, inputs: Tensors, arrays: Tensors, own: DynamicSizes) -> Any:
         assertions = Assertions(entries, inputs, target)
         inputs = assertions.checked_inputs(conditions)
         known = own.conditions()
@@ -224,22 +201,15 @@ def to_torch_ops(traced: Traced, banks: Sequence[Bank], target: Target) -> Expor
     return exported
 
 
-_Body = Callable[[Weights, Sequence[Tensor], Sequence[Tensor], DynamicSizes], Any]
-"""Takes the dense weights, the inputs, other tensors whose shapes are fixed, and the sizes."""
-
-
 def _export(
-    run: _Body,
-    dense: dict[str, Tensor],
-    inputs: Sequence[Tensor],
-    dims: Sequence[Any],
-    others: Sequence[Tensor],
+    run: Callable[..., Any], dense: Weights, inputs: Tensors, dims: Sequence[Any], others: Tensors
 ) -> ExportedProgram:
+    """Trace `run(dense, inputs, others, sizes)`. The shapes of the `others` are fixed."""
     from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
     traces: list[SizeFacts] = []
 
-    def follow(dense: Weights, tensors: Sequence[Tensor]) -> Any:
+    def follow(dense: Weights, tensors: Tensors) -> Any:
         traces.append(facts := SizeFacts(tensors))
         own, rest = tensors[: len(inputs)], tensors[len(inputs) :]
         varying = DynamicSizes(facts, own)
@@ -273,7 +243,7 @@ def _export(
 class _Module(nn.Module):
     """Owns only the dense weights. Torch never sees the model, so it never copies the tables."""
 
-    def __init__(self, run: Callable[[Weights, Sequence[Tensor]], Any], dense: Weights) -> None:
+    def __init__(self, run: Callable[[Weights, Tensors], Any], dense: Weights) -> None:
         super().__init__()
         self.run = run
         self.names = {name: f"{name.replace('.', '_')}_{i}" for i, name in enumerate(dense)}
@@ -285,55 +255,32 @@ class _Module(nn.Module):
         return self.run(dense, tensors)
 
 
-def _inputs_of(program: ExportedProgram) -> list[fx.Node]:
-    nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
-    return [nodes[str(name)] for name in program.graph_signature.user_inputs]
-
-
-def _warn_of_fixed_sizes(entries: Sequence[Mapping[str, Any]]) -> None:
-    for entry in entries:
-        if entry["shape"] and isinstance(size := entry["shape"][0], int):
-            warnings.warn(
-                f"the model fixes the first size of '{entry['name']}' at {size}. If it should "
-                "vary, write x.shape[0] for len(x), and give an example with at least 2; "
-                "if not, pass dynamic_shapes",
-                stacklevel=4,
-            )
-
-
-def _warn_of_unrolled_sizes(
-    entries: Sequence[Mapping[str, Any]], unrolled: set[tuple[int, int]]
-) -> None:
-    for number, dim in sorted(unrolled):
+def _fixed_sizes(traced: Traced, batch_may_vary: bool) -> Iterator[str]:
+    """Warnings of sizes that the program fixes, and that the caller may expect to vary."""
+    entries = traced.signature["inputs"]
+    for number, dim in sorted(traced.unrolled):
         name, size = entries[number]["name"], entries[number]["example"][dim]
-        warnings.warn(
+        yield (
             f"the export takes '{name}' only with {size} as its size {dim}, because a loop or a "
             "recurrent layer runs over that size. Pad requests to it, and pass dynamic_shapes "
-            "to say that it is meant to be fixed",
-            stacklevel=4,
+            "to say that it is meant to be fixed"
         )
-
-
-def _own_tensors(model: nn.Module, banks: Sequence[Bank]) -> Callable[[Tensor], Tensor]:
-    """Tracing writes to no real tensor, so a replica can share the model's. But a module's own
-    `train` method may write to them, as when LoRA merges its weights, and then gets clones."""
-    if all(type(module).train is nn.Module.train for module in model.modules()):
-        return lambda tensor: tensor
-    tables = {identity(member.weight) for bank in banks for member in bank.members}
-    return lambda tensor: tensor if identity(tensor) in tables else tensor.detach().clone()
-
-
-def _dense_tensors(model: nn.Module, banks: Sequence[Bank]) -> dict[str, Tensor]:
-    tables = {identity(member.weight) for bank in banks for member in bank.members}
-    named = chain(model.named_parameters(), model.named_buffers())
-    return {name: t.detach().cpu() for name, t in named if identity(t) not in tables}
+    for entry in entries:
+        if batch_may_vary and entry["shape"] and isinstance(size := entry["shape"][0], int):
+            yield (
+                f"the model fixes the first size of '{entry['name']}' at {size}. If it should "
+                "vary, write x.shape[0] for len(x), and give an example with at least 2; "
+                "if not, pass dynamic_shapes"
+            )
 
 
 def _tidy(exported: ExportedProgram) -> None:
     """Drop what serving does not need."""
     with keeping_signature(exported):
         for graph in graphs_of(exported.graph_module):
-            reshapes_in_place = any(map(_reshapes_in_place, graph.nodes))
+            # An op that reshapes in place changes an alias and not its source.
+            tags = (getattr(node.target, "tags", ()) for node in graph.nodes if not _is_alias(node))
+            reshapes_in_place = any(torch.Tag.inplace_view in each for each in tags)
             for node in reversed(graph.nodes):
                 node.meta.pop("stack_trace", None)  # the paths and lines of this machine's source
                 if _is_alias(node) and not reshapes_in_place:
@@ -350,11 +297,6 @@ def _is_alias(node: fx.Node) -> bool:
     if node.target == aten.slice.Tensor:  # as the colon of `ids[:, 0]` leaves
         return node.args[2:] == (0, sys.maxsize)
     return node.target in (aten.detach.default, aten.detach_.default)
-
-
-def _reshapes_in_place(node: fx.Node) -> bool:
-    """Such an op changes an alias and not its source."""
-    return torch.Tag.inplace_view in getattr(node.target, "tags", ()) and not _is_alias(node)
 
 
 def _take_weights(exported: ExportedProgram) -> dict[str, Tensor]:

@@ -67,15 +67,15 @@ def measure_training(tsv: Path) -> None:
     lines = []
     for size in Options.batch_size, 2048:
         started = time.perf_counter()
-        result = train(Options([str(tsv)], tsv.with_name(f"run-{size}"), batch_size=size))
-        seconds, outcome = time.perf_counter() - started, result.outcome
+        outcome = train(Options([str(tsv)], tsv.with_name(f"run-{size}"), batch_size=size))
+        seconds = time.perf_counter() - started
         lines.append(
             [
                 size,
                 f"{outcome.rows / outcome.seconds:,.0f}",
                 f"{outcome.waiting / outcome.seconds:.1%}",
-                f"{(outcome.waiting + result.checking) / seconds:.1%}",
-                f"{outcome.auc:.4f}",
+                f"{(outcome.waiting + outcome.checking) / seconds:.1%}",
+                f"{outcome.scores['auc']:.4f}",
             ]
         )
     headings = ["training, batch", "rows/s", "waiting", "with the first pass, of the run", "AUC"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import io
 import json
 import math
@@ -44,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _train(**options: object) -> None:
-    terminal.show(train(Options(**options)).summary())  # type: ignore[arg-type]
+    terminal.show(train(Options(**options)).summary)  # type: ignore[arg-type]
 
 
 def _predict(export: str, files: list[str]) -> None:
@@ -69,13 +70,11 @@ def _inspect(path: str) -> None:
         facts["extra"] = json.dumps(found.extra, ensure_ascii=False, default=repr)
     terminal.show(facts)
     print()
-    terminal.show_table(
-        ["table", "rows", "dim", "dtype", "stored rows", "size"],
-        (
-            [t.name, f"{t.rows:,}", t.dim, t.dtype, f"{t.stored_rows:,}", terminal.size(t.bytes)]
-            for t in found.tables
-        ),
+    rows = (
+        [t.name, f"{t.rows:,}", t.dim, t.dtype, f"{t.stored_rows:,}", terminal.size(t.bytes)]
+        for t in found.tables
     )
+    terminal.show_table(["table", "rows", "dim", "dtype", "stored rows", "size"], rows)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -89,42 +88,26 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(command=run)
         return command
 
-    command = add(
-        "demo",
-        demo,
-        "train, export and serve a model on a synthetic click log",
-        "It starts two Ray shards on this machine and uses no network.",
-    )
+    more = "It starts two Ray shards on this machine and uses no network."
+    command = add("demo", demo, "train, export and serve a model on a synthetic click log", more)
     command.add_argument("--out", type=_local, metavar="DIR", help="keep the files in this folder")
 
-    command = add(
-        "train",
-        _train,
-        "train a DLRM on click logs",
+    more = (
         "It reads CSV, TSV and Parquet with a header, Criteo's layout and libFM's one-hot rows, "
         "compressed or not. Columns are categorical unless --dense names them. "
-        "It writes DIR/checkpoints/, DIR/export/ and DIR/metrics.json.",
+        "It writes DIR/checkpoints/, DIR/export/ and DIR/metrics.json."
     )
-    _add_train_arguments(command)
+    _add_train_arguments(add("train", _train, "train a DLRM on click logs", more))
 
-    command = add(
-        "predict",
-        _predict,
-        "print one click probability for each row",
-        "The columns may come in any order, with or without the label.",
-    )
+    more = "The columns may come in any order, with or without the label."
+    command = add("predict", _predict, "print one click probability for each row", more)
     command.add_argument("export", metavar="EXPORT", help="DIR/export of pmt train, or its URL")
     command.add_argument("files", nargs="+", metavar="FILE", help="click logs, read in this order")
 
-    command = add(
-        "inspect",
-        _inspect,
-        "describe and verify a checkpoint or an export",
-        "It reads every byte, and fails if any is missing or altered.",
-    )
-    command.add_argument(
-        "path", metavar="PATH", help="a folder or URL of either, or DIR for its latest checkpoint"
-    )
+    more = "It reads every byte, and fails if any is missing or altered."
+    command = add("inspect", _inspect, "describe and verify a checkpoint or an export", more)
+    about = "a folder or URL of either, or DIR for its latest checkpoint"
+    command.add_argument("path", metavar="PATH", help=about)
     return parser
 
 
@@ -210,11 +193,9 @@ def _names(text: str) -> list[str]:
 
 def _ranged(kind: type, least: float, limit: float, wanted: str) -> Callable[[str], object]:
     def parse(text: str) -> object:
-        try:
+        with contextlib.suppress(ValueError):
             if least <= (value := kind(text)) < limit:
                 return value
-        except ValueError:
-            pass
         raise argparse.ArgumentTypeError(f"must be {wanted}, not {text!r}")
 
     return parse

@@ -191,17 +191,24 @@ def checks_for_sharded(tree):
 
 
 def private_api_in_commands(tree):
-    """Public names are those in the `__all__` of the modules that docs/api.md starts by naming."""
+    """The commands and the examples use only what any user's program may use.
+
+    Public names are those in the `__all__` of the modules that docs/api.md starts by naming. An
+    attribute with an underscore is private, unless the same file uses it on `self`.
+    """
     introduction = (tree.root / "docs/api.md").read_text().partition("\n## ")[0]
     modules = set(re.findall(r"`(pmt[.\w]*)`", introduction)) & tree.modules.keys()
     public = [f"{module}.{name}" for module in modules for name in tree.modules[module].exported()]
     public = [name for name in public if name not in modules]
     commands = "pmt.ctr", "pmt.cli", "pmt.__main__"
-    return {
-        (module.name, name)
-        for module in tree
-        if within(module.name, *commands)
-        for name in module.uses
-        if within(name, "pmt", *KERNELS) and name not in modules
-        if not within(name, *public, *commands, "pmt.__version__")
-    }
+    examples = [Module(path, tree.root) for path in tree.root.glob("examples/*.py")]
+    found = set()
+    for module in [*examples, *(each for each in tree if within(each.name, *commands))]:
+        allowed = [*public, "pmt.__version__", *(() if module in examples else commands)]
+        names = {name for name in module.uses - modules if within(name, "pmt", *KERNELS)}
+        names = {name for name in names if not within(name, *allowed)}
+        pairs = [name.rpartition(".")[::2] for name in module.attributes]
+        own = {"_replace", "__init__", "__version__", *(n for o, n in pairs if o == "?self")}
+        names |= {name for _, name in pairs if name.startswith("_")} - own
+        found |= {(module.name, name) for name in names}
+    return found

@@ -10,6 +10,7 @@ from tests.helpers import run_python
 # A tree that passes every check, with some things that only look like faults.
 CLEAN = {
     "docs/api.md": "The names are in `pmt` and `pmt.optim`.\n## More\n`pmt.store`",
+    "examples/model.py": "import pmt\nself._step, other._step, options._replace",
     "kernels/pmt_kernels/__init__.py": "",
     "pmt/__init__.py": "from pmt import optim\n__all__ = ['Host', 'optim']",
     "pmt/cli.py": "import pmt\nfrom pmt.optim import SGD\npmt.Host.lazy, pmt.optim.SGD",
@@ -56,6 +57,10 @@ FAULTS = [
     (checks.private_api_in_commands, "pmt/cli.py", "pmt.optim.rules.SGD"),
     (checks.private_api_in_commands, "pmt/ctr/model.py", "from ..optim.rules import SGD"),
     (checks.private_api_in_commands, "pmt/ctr/model.py", "import pmt_kernels"),
+    (checks.private_api_in_commands, "pmt/ctr/model.py", "served._current"),
+    (checks.private_api_in_commands, "examples/model.py", "from pmt.optim import rules"),
+    (checks.private_api_in_commands, "examples/model.py", "import pmt.ctr.model"),
+    (checks.private_api_in_commands, "examples/model.py", "pmt.Host()._rows"),
 ]
 CHECKS = list(dict.fromkeys(check for check, _, _ in FAULTS))
 

@@ -3,6 +3,6 @@
 from pmt.checkpoint.folder import describe, is_checkpoint
 from pmt.checkpoint.loading import load
 from pmt.checkpoint.saving import save
-from pmt.files.description import Description
+from pmt.files.manifest import Description
 
 __all__ = ["Description", "describe", "is_checkpoint", "load", "save"]

@@ -60,36 +60,6 @@ class Chunk(NamedTuple):
                 f"{self.folder}/{self.file} does not hold the rows that its manifest lists"
             )
 
-    def open(self) -> _OpenChunk:
-        tensors = tensor_file.index(self.folder, self.file)
-        ids = tensors["ids"].read(0, self.held) if "ids" in tensors else None
-        return _OpenChunk(self.span, tensors["rows"], ids)
-
-
-class _OpenChunk(NamedTuple):
-    span: range
-    rows: Stored
-    ids: Tensor | None
-
-    def select(self, shard: Spec, common: range) -> Blocks:
-        """The rows in `common`, a range that both the chunk and the shard cover, by local ids."""
-        span, rows, ids = self
-        if ids is None:
-            # A block is read together with the other shards' rows that lie between its own.
-            for block in split(common, shard.dim * (common.step // span.step)):
-                assert isinstance(block, range)
-                at = _positions(block, span.start, span.step)
-                own = _positions(block, shard.first, shard.step)
-                yield own, rows.read(at.start, at.stop)[:: at.step]
-            return
-        first, last = torch.searchsorted(ids, torch.tensor([common[0], common[-1] + 1])).tolist()
-        for block in split(range(first, last), shard.dim):
-            start, stop = int(block[0]), int(block[-1]) + 1
-            offsets = ids[start:stop] - shard.first
-            ours = offsets % shard.step == 0
-            if ours.any():
-                yield offsets[ours] // shard.step, rows.read(start, stop)[ours]
-
 
 def _intersect(a: range, b: range) -> range:
     step = math.lcm(a.step, b.step)
@@ -133,7 +103,7 @@ class _Scanner:
     def __init__(self, table: SavedTable, shard: Spec) -> None:
         self.chunks, self.shard = table.chunks, shard
         self.next = shard.first  # the first id that has not been read
-        self.open: dict[Chunk, _OpenChunk] = {}
+        self.open: dict[Chunk, tuple[Stored, Tensor | None]] = {}  # their rows and ids
         self.removed, self.removed_by = _last_removals(table.chunks, shard)
 
     def up_to(self, row: int) -> Blocks:
@@ -142,11 +112,32 @@ class _Scanner:
         wanted, self.next = range(self.next, stop, self.shard.step), stop
         for number, chunk in enumerate(self.chunks):
             if not chunk.removes and (common := _intersect(chunk.span, wanted)):
-                if chunk not in self.open:
-                    self.open[chunk] = chunk.open()
-                yield from self._surviving(number, self.open[chunk].select(self.shard, common))
+                yield from self._surviving(number, self._select(chunk, common))
             if self.open and chunk.stop <= stop:
                 self.open.pop(chunk, None)
+
+    def _select(self, chunk: Chunk, common: range) -> Blocks:
+        """The rows in `common`, a range that both the chunk and the shard cover, by local ids."""
+        if chunk not in self.open:
+            tensors = tensor_file.index(chunk.folder, chunk.file)
+            ids = tensors["ids"].read(0, chunk.held) if "ids" in tensors else None
+            self.open[chunk] = tensors["rows"], ids
+        (rows, ids), shard = self.open[chunk], self.shard
+        if ids is None:
+            # A block is read together with the other shards' rows that lie between its own.
+            for block in split(common, shard.dim * (common.step // chunk.step)):
+                assert isinstance(block, range)
+                at = _positions(block, chunk.start, chunk.step)
+                own = _positions(block, shard.first, shard.step)
+                yield own, rows.read(at.start, at.stop)[:: at.step]
+            return
+        first, last = torch.searchsorted(ids, torch.tensor([common[0], common[-1] + 1])).tolist()
+        for block in split(range(first, last), shard.dim):
+            start, stop = int(block[0]), int(block[-1]) + 1
+            offsets = ids[start:stop] - shard.first
+            ours = offsets % shard.step == 0
+            if ours.any():
+                yield offsets[ours] // shard.step, rows.read(start, stop)[ours]
 
     def _surviving(self, number: int, blocks: Blocks) -> Blocks:
         for ids, rows in blocks:

@@ -6,9 +6,8 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from pmt.checkpoint.chunks import Chunk, SavedTable
-from pmt.files import Location, PathLike, description, location_of, schema, tensor_file, tree
-from pmt.files.description import Description, TableDescription
-from pmt.files.manifest import Format, Link, reading
+from pmt.files import Location, PathLike, location_of, schema, tensor_file, tree
+from pmt.files.manifest import Description, FolderFormat, Link, Summary, TableDescription, reading
 from pmt.files.parallel import in_parallel
 from pmt.snapshot import mark_of
 from pmt.store.base import Spec
@@ -32,7 +31,7 @@ _FIELDS = {
 }
 _OPTIMIZER = {"type": str, "state": {str: dict}, "param_groups": [{"params": [str]}]}
 
-FORMAT = Format("checkpoint", version=2, writer="save", fields=_FIELDS)
+FORMAT = FolderFormat("checkpoint", version=2, writer="save", fields=_FIELDS)
 CHECKS_AT_ONCE = 4
 
 
@@ -60,10 +59,10 @@ def describe(path: PathLike) -> Description:
         >>> pmt.checkpoint.describe("checkpoint").tables[0].stored_rows
         100
     """
-    return description.describe(location_of(path), FORMAT, _summarize)
+    return FORMAT.describe(location_of(path), _summarize)
 
 
-def _summarize(links: list[Link]) -> description.Summary:
+def _summarize(links: list[Link]) -> Summary:
     manifest, _, optimizers, extra = _decode(links)
     tables = [
         TableDescription(
@@ -77,11 +76,9 @@ def _summarize(links: list[Link]) -> description.Summary:
         )
         for name, entry in manifest["tables"].items()
     ]
-    details = {
-        "optimizer": ", ".join(state["type"] for state in optimizers) or "none",
-        "base": str(links[-2][0]) if len(links) > 1 else "none",
-    }
-    return tables, details, extra
+    kinds = ", ".join(state["type"] for state in optimizers)
+    base = str(links[-2][0]) if len(links) > 1 else "none"
+    return tables, {"optimizer": kinds or "none", "base": base}, extra
 
 
 class Checkpoint(NamedTuple):
@@ -111,12 +108,10 @@ def _decode(links: list[Link]) -> Checkpoint:
         def decode(part: str) -> Any:
             return tree.decode(manifest[part], tensor=tensors.__getitem__, table=tables.__getitem__)
 
-        return Checkpoint(
-            manifest=manifest,
-            model=schema.checked(decode("model"), {str: object}, "model"),
-            optimizers=schema.checked(decode("optimizers"), [_OPTIMIZER], "optimizers"),
-            extra=tree.decode(manifest["extra"], tensor=lambda name: tensors[name].clone()),
-        )
+        model = schema.check(decode("model"), {str: object}, "model")
+        optimizers = schema.check(decode("optimizers"), [_OPTIMIZER], "optimizers")
+        extra = tree.decode(manifest["extra"], tensor=lambda name: tensors[name].clone())
+    return Checkpoint(manifest, model, optimizers, extra)
 
 
 class BaseCheckpoint:

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pmt.internals import pytree
-from pmt.optim.base import FusedOptimizer
 from pmt.snapshot import plain_name
 from pmt.store.base import Store
 from pmt.tensor import ManagedTensor, table_of
@@ -42,12 +41,6 @@ def parameter_names(model: nn.Module, optimizer: Optimizer) -> list[list[str]]:
             "pass a module that holds all of them, such as an nn.ModuleDict"
         )
     return [[names[id(p)] for p in group] for group in groups]
-
-
-def state_of(optimizer: Optimizer) -> dict[str, Any]:
-    """Its state_dict. pmt's optimizers would first create any missing state, which this skips."""
-    makes_state = type(optimizer).state_dict is FusedOptimizer.state_dict
-    return Optimizer.state_dict(optimizer) if makes_state else optimizer.state_dict()
 
 
 def stores_of(values: Iterable[Any]) -> list[Store]:

@@ -66,10 +66,8 @@ def _load(folder: Location, model: nn.Module, optimizers: list[Optimizer], stric
     plan = LoadPlan(folder, checkpoint.manifest, strict)
     plan.match_model(model, state, checkpoint.model)
     if optimizers and len(optimizers) != len(checkpoint.optimizers):
-        raise plan.mismatch(
-            f"it has the state of {len(checkpoint.optimizers)} optimizers, "
-            f"and {len(optimizers)} were given"
-        )
+        saved, given = len(checkpoint.optimizers), len(optimizers)
+        raise plan.mismatch(f"it has the state of {saved} optimizers, and {given} were given")
     states = list(map(partial(plan.match_optimizer, model), optimizers, checkpoint.optimizers))
     if plan.differences:  # first, in case warnings are errors
         text = f"the checkpoint {folder} differs from the model: {'; '.join(plan.differences)}"

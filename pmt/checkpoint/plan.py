@@ -47,8 +47,7 @@ class LoadPlan:
     def read_rows(self, stores: list[Store]) -> None:
         for store in stores:
             rows = [(table, saved) for table, saved in self.tables() if table.store is store]
-            read = partial(self._read_tables, rows)
-            store.restore([table for table, _ in rows], read)
+            store.restore([table for table, _ in rows], partial(self._read_tables, rows))
         for target, saved in self.rows:
             if isinstance(target, ManagedTensor):
                 torch.autograd.graph.increment_version(target)
@@ -132,7 +131,7 @@ class LoadPlan:
         state: dict[int, Any] = {}
         loaded: dict[str, Any] = {**saved, "state": state, "param_groups": []}
         del loaded["type"]
-        count = 0
+        count, fused = 0, isinstance(optimizer, FusedOptimizer)
         for names, group, old in zip(groups, optimizer.param_groups, old_groups, strict=True):
             numbers = list(range(count, count := count + len(names)))
             settings = group if old is None else _copied(old)
@@ -141,13 +140,13 @@ class LoadPlan:
             loaded["param_groups"].append({**settings, "params": numbers})
             for number, name, p in zip(numbers, names, group["params"], strict=True):
                 if name in saved["state"]:
-                    keeps_usage = is_table(p) and table_of(p).lazy
+                    lazy = is_table(p) and table_of(p).lazy
                     state[number] = {
                         key: self._state(optimizer, name, p, key, value)
                         for key, value in saved["state"][name].items()
-                        if keeps_usage or not _is_usage(optimizer, key)
+                        if lazy or not (fused and key in usage.NAMES)
                     }
-                    if keeps_usage and isinstance(optimizer, FusedOptimizer):
+                    if lazy and fused:
                         self._lay_out(table_of(p), state[number])
                 elif name not in known and p in optimizer.state:
                     state[number] = optimizer.state[p]
@@ -174,9 +173,8 @@ class LoadPlan:
         """One value of a parameter's state. State with a row for each id is colocated with it."""
         if live.is_dtensor(p):
             return live.distributed_like(p, _copied(self._whole(saved)))
-        if not isinstance(saved, Saved) or len(saved.shape) != 2:
-            return _copied(saved)
-        if saved.shape[0] != self.resized.get(id(p), p.shape[0]):
+        is_matrix = isinstance(saved, Saved) and len(saved.shape) == 2
+        if not is_matrix or saved.shape[0] != self.resized.get(id(p), p.shape[0]):
             return _copied(saved)
         spec, managed = Spec(p.shape[0], saved.shape[1], saved.dtype), is_table(p)
         if isinstance(optimizer, RowWiseAdagrad) and spec.dim != (1 if managed else p.shape[1]):
@@ -233,10 +231,6 @@ def _usual_fields(optimizer: Optimizer) -> dict[str, Any]:
         state["seed?"] = int, Tensor
         state |= {f"{name}?": (SavedTable, Tensor) for name in optimizer.tensor_names()}
     return {"state": {str: state}, "param_groups": [group]}
-
-
-def _is_usage(optimizer: Optimizer, key: str) -> bool:
-    return isinstance(optimizer, FusedOptimizer) and key in usage.NAMES
 
 
 def _overlaid(target: Tensor, source: Tensor) -> Tensor:

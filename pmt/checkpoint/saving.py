@@ -14,9 +14,11 @@ from pmt.atomic import check_consistent
 from pmt.checkpoint import live, transfer
 from pmt.checkpoint.folder import FORMAT, BaseCheckpoint
 from pmt.errors import CheckpointError
-from pmt.files import Digest, Directory, PathLike, location_of, tensor_file, tree
+from pmt.files import Directory, PathLike, location_of, tensor_file, tree
 from pmt.files.commit import Draft, drafting
+from pmt.files.parallel import in_parallel
 from pmt.files.tensor_file import Stream
+from pmt.optim.base import FusedOptimizer
 from pmt.snapshot import plain_name, unwrap
 from pmt.store.base import Table
 from pmt.tensor import ManagedTensor, table_of
@@ -90,7 +92,9 @@ def save(
 
 def _optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     """An optimizer's state_dict, with parameters by name instead of by number."""
-    state = live.state_of(optimizer)
+    # pmt's optimizers would first create any missing state, which this skips.
+    makes_state = type(optimizer).state_dict is FusedOptimizer.state_dict
+    state = Optimizer.state_dict(optimizer) if makes_state else optimizer.state_dict()
     groups = list(zip(state["param_groups"], live.parameter_names(model, optimizer), strict=True))
     names = {i: name for g, names in groups for i, name in zip(g["params"], names, strict=True)}
     return {
@@ -132,13 +136,11 @@ class _Contents:
 
     def write(self, draft: Draft, base: BaseCheckpoint | None) -> dict[str, Any]:
         """Fill the data folder, and return the manifest's fields for it."""
-        tables: dict[str, Any] = {}
-        files: dict[str, Digest] = {}
+        write = partial(transfer.write_table, draft, base)
         calls = [(f"table{number}", *item) for number, item in enumerate(self.tables.items())]
-        written = transfer.in_parallel(partial(transfer.write_table, draft, base), calls)
-        for name, (entry, digests) in zip(self.tables, written, strict=True):
-            tables[name] = entry
-            files |= digests
+        written = in_parallel(write, calls, transfer.TABLES_AT_ONCE)
+        tables = {name: entry for name, (entry, _) in zip(self.tables, written, strict=True)}
+        files = {path: digest for _, digests in written for path, digest in digests.items()}
         streams = {name: Stream.of(tensor) for name, tensor in self.tensors.items()}
         tensors = f"{draft.name}/{_TENSORS}"
         files[tensors] = tensor_file.write(draft.data, _TENSORS, streams)

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pmt.checkpoint.chunks import Chunk, SavedTable
 from pmt.checkpoint.folder import BaseCheckpoint
-from pmt.files import Digest, Location, parallel, tensor_file, tree
+from pmt.files import Digest, Location, tensor_file, tree
 from pmt.files.commit import Draft
+from pmt.files.parallel import in_parallel
 from pmt.files.tensor_file import Stream
 from pmt.snapshot import Blocks, Snapshot, mark_of, on_shards
 from pmt.store.base import Ids, Spec, Table
@@ -21,16 +22,9 @@ from pmt.store.blocks import as_tensor, split
 from pmt.store.host import Host
 from pmt.store.init import Init
 
-T = TypeVar("T")
-
-TABLES_AT_ONCE = 8
+TABLES_AT_ONCE = 8  # so that shards with different tables are all busy
 CHUNK_BYTES = 1 << 28
 CHUNK_ROWS = 1 << 20  # bounds the memory that a chunk's ids take
-
-
-def in_parallel(function: Callable[..., T], calls: Iterable[tuple[Any, ...]]) -> list[T]:
-    """Work on several tables at once, so that shards with different tables are all busy."""
-    return parallel.in_parallel(function, calls, TABLES_AT_ONCE)
 
 
 def write_table(
@@ -68,12 +62,12 @@ def read_tables(
 
     Those in `layouts` come last. Their function runs once they are empty and the others are read.
     """
-    in_parallel(_clear, pairs)
-    in_parallel(_read_table, [pair for pair in pairs if pair[0] not in layouts])
+    in_parallel(_clear, pairs, TABLES_AT_ONCE)
+    in_parallel(_read_table, [pair for pair in pairs if pair[0] not in layouts], TABLES_AT_ONCE)
     later = [pair for pair in pairs if pair[0] in layouts]
     for table, _ in later:
         layouts[table]()
-    in_parallel(_read_table, later)
+    in_parallel(_read_table, later, TABLES_AT_ONCE)
     for table, saved in pairs:  # after all of them, since some share one journal
         if isinstance(saved, SavedTable) and (saved.spec, saved.init) == (table.spec, table.init):
             table.mark(saved.mark)

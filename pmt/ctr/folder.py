@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from pmt.checkpoint import is_checkpoint
-from pmt.files import Location, location_of, locked
+from pmt.files import Location, location_of
 
 KEPT_CHECKPOINTS = 3
 _STEP = re.compile(r"step-\d{9}")
@@ -39,18 +38,6 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.export = path / "export"
         self.metrics = path / self.METRICS
-
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Make the folder, and keep other runs out of it. If it stays empty, remove it again."""
-        existed = self.path.is_dir()
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            with locked(self.path, writer="run"):
-                yield
-        finally:
-            if not existed and not any(self.path.iterdir()):
-                self.path.rmdir()
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:09d}"

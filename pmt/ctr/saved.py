@@ -44,10 +44,8 @@ class SavedRun(NamedTuple):
         """The latest checkpoint of the run that --init-from names."""
         location = location_of(run)
         if not is_checkpoint(checkpoint := checkpoint_at(location)):
-            raise pmt.Error(
-                f"--init-from: {location} has no checkpoint; "
-                "give the --out folder of an earlier run"
-            )
+            advice = "give the --out folder of an earlier run"
+            raise pmt.Error(f"--init-from: {location} has no checkpoint; {advice}")
         if checkpoint / "../.." == location and not location.has(RunFolder.METRICS):
             terminal.say(f"{location} seems not to have finished; starting from {checkpoint}")
         return cls.read(checkpoint)
@@ -99,12 +97,11 @@ class SavedRun(NamedTuple):
 
 def _differences(ours: Schema, theirs: Schema) -> dict[str, list[str]]:
     features = theirs.dense + theirs.categorical
+    new = [name for name in ours.dense + ours.categorical if name not in features]
+    dense = [name for name in theirs.dense if name not in ours.dense]
+    categorical = [name for name in theirs.categorical if name not in ours.categorical]
     return {
-        "the run has no {}, which --ignore would leave out": [
-            name for name in ours.dense + ours.categorical if name not in features
-        ],
-        "the run needs {} as dense": [name for name in theirs.dense if name not in ours.dense],
-        "the run needs {} as categorical": [
-            name for name in theirs.categorical if name not in ours.categorical
-        ],
+        "the run has no {}, which --ignore would leave out": new,
+        "the run needs {} as dense": dense,
+        "the run needs {} as categorical": categorical,
     }

@@ -21,6 +21,7 @@ def write_synthetic_log(path: Path, rows: int, seed: int = 0) -> None:
     sizes = np.geomspace(4, 100_000, len(CRITEO_FEATURES) - len(CRITEO_DENSE)).astype(int)
     weights = [random.normal(0, 0.4, [size]) for size in sizes]
     words = [pa.array(random.bytes(4 * size).hex(" ", 4).split()) for size in sizes]
+    layout = csv.WriteOptions(include_header=False, delimiter="\t", quoting_style="none")
 
     with open(path, "wb") as file:
         for start in range(0, rows, _BLOCK_ROWS):
@@ -36,8 +37,4 @@ def write_synthetic_log(path: Path, rows: int, seed: int = 0) -> None:
                 logits += weight[ranks] * ~empty
                 cells.append(word.take(pa.array(ranks, mask=empty)))
             labels = (random.logistic(size=count) < logits).astype(np.int8)
-            csv.write_csv(
-                pa.table([labels, *cells], ["label", *CRITEO_FEATURES]),
-                file,
-                csv.WriteOptions(include_header=False, delimiter="\t", quoting_style="none"),
-            )
+            csv.write_csv(pa.table([labels, *cells], ["label", *CRITEO_FEATURES]), file, layout)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from fractions import Fraction
 from pathlib import Path
-from typing import NamedTuple
 
 import pmt
 from pmt.ctr import terminal
@@ -19,9 +18,9 @@ from pmt.ctr.model import DLRM, Storage
 from pmt.ctr.options import Options
 from pmt.ctr.reader import ClickLog
 from pmt.ctr.saved import SavedRun
-from pmt.ctr.schema import LIST_SEPARATOR, LogError, listed
+from pmt.ctr.schema import LIST_SEPARATOR, LogError
 from pmt.ctr.trainer import Job, Outcome, Trainer
-from pmt.files import Location, location_of
+from pmt.files import location_of, locked
 
 MAX_RECOVERIES = 3
 
@@ -29,45 +28,16 @@ Finish = Callable[[DLRM], None]
 """A callback that gets the trained model before its storage is closed."""
 
 
-class RunResult(NamedTuple):
-    job: Job
-    outcome: Outcome
-    checking: float  # seconds for the first pass over the log
-
-    def summary(self) -> dict[str, str]:
-        job, outcome, schema = self.job, self.outcome, self.job.log.schema
-        speed = f" at {outcome.rows / outcome.seconds:,.0f} rows/s" if outcome.rows else ""
-        kind = "held-out" if job.rows_holdout else "training"
-        names = {"served_auc": "served AUC", "served_logloss": "served log loss"}
-        origin, rows = job.settings["--init-from"], outcome.table_rows
-        inherited = f"{rows.inherited:,} inherited, " if origin else ""
-        threshold = "" if schema.threshold is None else f" >= {schema.threshold:g}"
-        return {
-            **({"started from": str(origin)} if origin else {}),
-            "label": f"{schema.label!r}{threshold}",
-            "dense": listed(schema.dense, 6) or "none",
-            "categorical": listed(schema.categorical, 6),
-            "trained on": f"{job.rows_train:,} rows{speed}",
-            "held out": f"{job.rows_holdout:,} rows",
-            "table rows": f"{inherited}{rows.admitted:,} admitted, {rows.evicted:,} evicted, "
-            f"{rows.held:,} held",
-            "AUC": "needs both labels in the holdout"
-            if outcome.auc is None
-            else f"{outcome.auc:.4f}",
-            "log loss": "needs a holdout" if outcome.logloss is None else f"{outcome.logloss:.4f}",
-            "export": f"{RunFolder(job.options.out).export} "
-            f"({terminal.size(outcome.export_bytes)})",
-            "export check": f"differs from the live model by at most "
-            f"{outcome.export_difference:.1e}, on {outcome.checked_rows:,} {kind} rows",
-            **{names[key]: f"{x:.4f}" for key, x in outcome.served.items() if x is not None},
-        }
-
-
-def train(options: Options, finish: Finish | None = None) -> RunResult:
+def train(options: Options, finish: Finish | None = None) -> Outcome:
     folder = RunFolder(options.out)
     if options.init_from:
-        _check_separate_folders(location_of(options.init_from), folder)
-    with folder.locked():
+        run = location_of(options.init_from)
+        if run == location_of(folder.path) or location_of(folder.checkpoints) in (run, run / ".."):
+            raise pmt.Error(
+                f"--init-from and --out are both {folder.path}; give today's run a folder of its "
+                "own, or continue that one with --resume alone"
+            )
+    with locked(folder.path, writer="run"):
         latest = folder.latest()
         if latest and not options.resume:
             raise pmt.Error(
@@ -76,7 +46,10 @@ def train(options: Options, finish: Finish | None = None) -> RunResult:
             )
         if not latest and (folder.export.exists() or folder.metrics.exists()):
             raise pmt.Error(f"{folder.path} has results but no checkpoint; choose another --out")
-        resumed = _read_to_resume(latest) if latest else None
+        try:
+            resumed = SavedRun.read(location_of(latest)) if latest else None
+        except pmt.CheckpointError as error:
+            raise pmt.CheckpointError(f"{error}; delete {latest} to resume before it") from None
         started = time.perf_counter()
         job = _plan(options, resumed)
         checking = time.perf_counter() - started
@@ -87,24 +60,8 @@ def train(options: Options, finish: Finish | None = None) -> RunResult:
 
         outcome = _attempt_until_done(job, folder, finish)
         rows = {"rows_train": job.rows_train, "rows_holdout": job.rows_holdout}
-        scores = {"auc": outcome.auc, "logloss": outcome.logloss, **outcome.served}
-        folder.write_metrics(scores | rows)
-    return RunResult(job, outcome, checking)
-
-
-def _check_separate_folders(run: Location, folder: RunFolder) -> None:
-    if run == location_of(folder.path) or location_of(folder.checkpoints) in (run, run / ".."):
-        raise pmt.Error(
-            f"--init-from and --out are both {folder.path}; give today's run a folder of its own, "
-            "or continue that one with --resume alone"
-        )
-
-
-def _read_to_resume(latest: Path) -> SavedRun:
-    try:
-        return SavedRun.read(location_of(latest))
-    except pmt.CheckpointError as error:
-        raise pmt.CheckpointError(f"{error}; delete {latest} to resume before it") from None
+        folder.write_metrics(outcome.scores | rows)
+    return outcome._replace(checking=checking)
 
 
 def _plan(options: Options, resumed: SavedRun | None) -> Job:
@@ -118,14 +75,9 @@ def _plan(options: Options, resumed: SavedRun | None) -> Job:
         origin = earlier.checkpoint
         options, log = earlier.inherit(options)
     else:
-        log = ClickLog.discover(
-            options.files,
-            options.label,
-            options.dense,
-            options.ignore,
-            options.threshold,
-            options.list_separator or LIST_SEPARATOR,
-        )
+        roles = options.label, options.dense, options.ignore
+        separator = options.list_separator or LIST_SEPARATOR
+        log = ClickLog.discover(options.files, *roles, options.threshold, separator)
     with terminal.progress("Checking the log") as advance:
         rows, positives, checksum = log.survey(advance)
     rows_train = int(rows * (1 - Fraction(str(options.holdout))))
@@ -203,11 +155,6 @@ def _attempt(job: Job, checkpoint: Path | None, finish: Finish | None) -> Outcom
         return outcome
 
 
-@contextlib.contextmanager
-def _storage(options: Options) -> Iterator[Storage]:
+def _storage(options: Options) -> AbstractContextManager[Storage]:
     local = pmt.Disk(options.disk, lazy=True) if options.disk else pmt.Host(lazy=True)
-    if options.shards:
-        with pmt.Sharded(options.shards, on=local) as sharded:
-            yield sharded
-    else:
-        yield local
+    return pmt.Sharded(options.shards, on=local) if options.shards else nullcontext(local)

@@ -26,7 +26,7 @@ from pmt.ctr.model import DLRM, Probabilities, Storage
 from pmt.ctr.options import Options
 from pmt.ctr.predict import describe_inputs
 from pmt.ctr.reader import ClickLog
-from pmt.ctr.schema import LogError
+from pmt.ctr.schema import LogError, listed
 from pmt.files import Location
 
 MIN_EVICTION_INTERVAL = 100  # steps
@@ -72,41 +72,22 @@ class Job(NamedTuple):
         """The training rows from `start` on, and then the holdout, with no batch across both."""
         size, split = self.options.batch_size, self.rows_train
         end = split + self.rows_holdout
-
-        def cuts() -> Iterator[int]:
-            return itertools.chain(range(start, split, size), range(split, end, size), [end])
-
-        batches = self.log.between(cuts())
-        for first, last in itertools.pairwise(cuts()):
+        cuts = range(start, split, size), range(split, end, size), [end]
+        batches = self.log.between(itertools.chain(*cuts))
+        for first, last in itertools.pairwise(itertools.chain(*cuts)):
             batch = next(batches, None)
             if batch is None or len(batch) < last - first:
                 raise LogError("the log has lost rows since training began")
             yield batch
 
 
-class TableRows(NamedTuple):
-    """Numbers of rows, summed over all tables and the whole run, however often it was resumed."""
-
-    inherited: int
-    evicted: int
-    held: int
-
-    @property
-    def admitted(self) -> int:
-        return self.held + self.evicted - self.inherited
-
-
 class Outcome(NamedTuple):
-    auc: float | None
-    logloss: float | None
-    served: dict[str, float | None]  # the same metrics for a quantised export
-    export_bytes: int
-    export_difference: float  # the most that a served probability is off the live model's
-    checked_rows: int
+    scores: dict[str, float | None]  # on the holdout, by their names in metrics.json
+    summary: dict[str, str]  # what the command prints
     rows: int  # trained on since this trainer started or resumed
     seconds: float  # for those steps
     waiting: float  # the part of those seconds spent waiting for the reader
-    table_rows: TableRows
+    checking: float = 0.0  # seconds for the first pass over the log
 
 
 class Trainer:
@@ -120,7 +101,7 @@ class Trainer:
         self.model = DLRM(job.log.schema, self.options.width, storage)
         self.optimizer = self.model.optimizer(self.options.lr, self.options.admit_after)
         self.step, self.waiting = 0, 0.0
-        self.inherited = self.evicted = 0
+        self.inherited = self.evicted = 0  # rows of all tables, over the whole run and its resumes
         # Scoring continues the last epoch's pass, so the training rows are not parsed again.
         self._stream = job.batches(job.rows_train)
         if checkpoint:
@@ -144,14 +125,42 @@ class Trainer:
 
     def run(self) -> Outcome | None:
         """Only rank 0 scores, exports and has an outcome."""
-        first, started = self.step, time.perf_counter()
+        job, schema, first, started = self.job, self.job.log.schema, self.step, time.perf_counter()
         self._fit()
         if self.rank:
             return None
         seconds = time.perf_counter() - started
-        rows = self.job.rows_before(self.step) - self.job.rows_before(first)
+        rows = job.rows_before(self.step) - job.rows_before(first)
+        speed = f" at {rows / seconds:,.0f} rows/s" if rows else ""
+        origin, held = job.settings["--init-from"], self._held()
+        inherited = f"{self.inherited:,} inherited, " if origin else ""
+        admitted = held + self.evicted - self.inherited
+        threshold = "" if schema.threshold is None else f" >= {schema.threshold:g}"
         metrics, sample = self._score()
-        sample = sample or [next(self.job.batches(0))]
+        auc, logloss = metrics.auc, metrics.logloss
+        scores = {"auc": auc, "logloss": logloss}
+        summary = {
+            **({"started from": str(origin)} if origin else {}),
+            "label": f"{schema.label!r}{threshold}",
+            "dense": listed(schema.dense, 6) or "none",
+            "categorical": listed(schema.categorical, 6),
+            "trained on": f"{job.rows_train:,} rows{speed}",
+            "held out": f"{job.rows_holdout:,} rows",
+            "table rows": f"{inherited}{admitted:,} admitted, {self.evicted:,} evicted, "
+            f"{held:,} held",
+            "AUC": "needs both labels in the holdout" if auc is None else f"{auc:.4f}",
+            "log loss": "needs a holdout" if logloss is None else f"{logloss:.4f}",
+            **self._export(sample or [next(job.batches(0))]),
+        }
+        if self.options.quantize:
+            served = self._score_export()
+            scores |= {"served_auc": served.auc, "served_logloss": served.logloss}
+            shown = {"served AUC": served.auc, "served log loss": served.logloss}
+            summary |= {name: f"{x:.4f}" for name, x in shown.items() if x is not None}
+        return Outcome(scores, summary, rows, seconds, self.waiting)
+
+    def _export(self, sample: list[LogBatch]) -> dict[str, str]:
+        """Write the export, check it on `sample`, and give its lines of the summary."""
         row = next(self.job.log.batches(1))
         report = pmt.export(
             Probabilities(self.model),
@@ -161,19 +170,12 @@ class Trainer:
             extra=describe_inputs(self.job.log.schema),
             check=[batch.inputs() for batch in sample],
         )
-        assert report.max_difference is not None
-        return Outcome(
-            metrics.auc,
-            metrics.logloss,
-            self._score_export() if self.options.quantize else {},
-            report.bytes,
-            report.max_difference,
-            sum(map(len, sample)),
-            rows,
-            seconds,
-            self.waiting,
-            TableRows(self.inherited, self.evicted, self._held()),
-        )
+        rows = f"{sum(map(len, sample)):,} {'held-out' if self.job.rows_holdout else 'training'}"
+        return {
+            "export": f"{self.folder.export} ({terminal.size(report.bytes)})",
+            "export check": f"differs from the live model by at most {report.max_difference:.1e}, "
+            f"on {rows} rows",
+        }
 
     def _fit(self) -> None:
         job, last = self.job, self.options.epochs * self.job.steps_per_epoch
@@ -191,8 +193,7 @@ class Trainer:
                 if job.evicts_after(self.step):
                     keep = self.options.max_rows
                     self.evicted += pmt.evict(self.model, self.optimizer, keep=keep)
-                stop = interrupt.is_set()
-                if stop or job.saves_after(self.step):
+                if (stop := interrupt.is_set()) or job.saves_after(self.step):
                     self._save()
                 if stop:
                     break
@@ -248,7 +249,7 @@ class Trainer:
                 advance(len(batch))
         return metrics, sample
 
-    def _score_export(self) -> dict[str, float | None]:
+    def _score_export(self) -> Metrics:
         metrics, served = Metrics(), pmt.load_exported(self.folder.export)
         with terminal.progress("Scoring the export", self.job.rows_holdout) as advance:
             for batch in self.job.batches(self.job.rows_train):
@@ -256,7 +257,7 @@ class Trainer:
                 probabilities = served(*batch.inputs()).double().clamp(2.0**-150, 1 - 2.0**-25)
                 metrics.add(probabilities.logit().float().numpy(), batch.labels)
                 advance(len(batch))
-        return {"served_auc": metrics.auc, "served_logloss": metrics.logloss}
+        return metrics
 
     def _require_finite(self, value: float) -> None:
         if not math.isfinite(value):

@@ -5,6 +5,6 @@ from pmt.files.buckets.bucket import Bucket
 from pmt.files.directory import Directory
 from pmt.files.location import Digest, Location, Missing, Unreachable
 from pmt.files.lock import locked
-from pmt.files.urls import PathLike, is_url, location_of
+from pmt.files.urls import PathLike, location_of
 
 __all__ = ["Location", "location_of", "locked"]

@@ -19,9 +19,9 @@ from typing import Any, NamedTuple
 
 from pmt.errors import CheckpointError
 from pmt.files import Bucket, Directory, Location, Unreachable
-from pmt.files.buckets.bucket import PROBES
+from pmt.files.buckets.bucket import FIRST_PROBE, PROBES
 from pmt.files.lock import LOCK, is_lock, locked
-from pmt.files.manifest import DATA_FOLDER, Format
+from pmt.files.manifest import DATA_FOLDER, FolderFormat
 
 _PENDING = ".pending"  # ends the name of the file that will become a data folder's manifest
 
@@ -33,26 +33,26 @@ class Draft(NamedTuple):
 
 
 @contextmanager
-def drafting(folder: Location, form: Format) -> Iterator[Draft]:
+def drafting(folder: Location, form: FolderFormat) -> Iterator[Draft]:
     """Yield a draft of a folder's new contents. Unless it is committed, it is removed again."""
     name, start = f"data-{secrets.token_hex(8)}", time.monotonic()
     try:
         replaceable(folder, form)
+        assert isinstance(folder, Bucket | Directory)
         if isinstance(folder, Bucket):
-            protocol = _conditionally(folder, form, name)
+            yield from _conditionally(folder, form, name)
+        elif form.fixed_names:
+            yield from _by_swapping(folder, form)
         else:
-            assert isinstance(folder, Directory)
-            swaps = form.fixed_names
-            protocol = _by_swapping(folder, form) if swaps else _under_lock(folder, form, name)
-        with protocol as draft:
-            yield draft
+            with locked(folder.path, form.writer):
+                yield from _by_renaming(folder, form, name)
     except OSError as error:
         raise CheckpointError(f"cannot {form.writer} to {folder}: {error}") from error
     log = logging.getLogger(f"pmt.{form.kind}")
     log.info("wrote the %s in %s, in %.1f s", form.kind, folder, time.monotonic() - start)
 
 
-def replaceable(folder: Location, form: Format) -> set[str]:
+def replaceable(folder: Location, form: FolderFormat) -> set[str]:
     """The names in a folder that a commit makes useless. Raises if the folder is not ours to use.
 
     Other files may stay next to a checkpoint. An export replaces its folder, so it must be alone.
@@ -64,7 +64,7 @@ def replaceable(folder: Location, form: Format) -> set[str]:
             "export to a folder inside it"
         )
     names = {name for name in folder.names() if not is_lock(name) and not _is_pending(name)}
-    ours = _data_folders(names)
+    ours = set(filter(DATA_FOLDER.fullmatch, names))
     if form.manifest in names and form.fixed_names:
         try:
             ours |= {form.manifest, *form.read(folder)["files"]}
@@ -82,15 +82,11 @@ def replaceable(folder: Location, form: Format) -> set[str]:
     return names - {form.manifest}
 
 
-def _data_folders(names: set[str]) -> set[str]:
-    return set(filter(DATA_FOLDER.fullmatch, names))
-
-
 def _is_pending(name: str) -> bool:
     return name.endswith(_PENDING) and bool(DATA_FOLDER.fullmatch(name.removesuffix(_PENDING)))
 
 
-def _overtaken(folder: Location, form: Format) -> CheckpointError:
+def _overtaken(folder: Location, form: FolderFormat) -> CheckpointError:
     """The error of a writer whose files a later one has removed."""
     return CheckpointError(
         f"another {form.writer} is writing to {folder} and has stopped this one, "
@@ -98,21 +94,7 @@ def _overtaken(folder: Location, form: Format) -> CheckpointError:
     )
 
 
-@contextmanager
-def _under_lock(folder: Directory, form: Format, name: str) -> Iterator[Draft]:
-    existed = folder.path.exists()
-    folder.make()
-    try:
-        with locked(folder.path, form.writer), _by_renaming(folder, form, name) as draft:
-            yield draft
-    finally:
-        if not existed:
-            with suppress(OSError):  # refused unless it is empty
-                folder.path.rmdir()
-
-
-@contextmanager
-def _by_renaming(folder: Directory, form: Format, name: str) -> Iterator[Draft]:
+def _by_renaming(folder: Directory, form: FolderFormat, name: str) -> Iterator[Draft]:
     """A writer makes an empty pending file before its data folder, and commits by renaming it.
 
     Once that file has been removed, the folder can never be committed. So a folder is safe to
@@ -140,7 +122,7 @@ def _by_renaming(folder: Directory, form: Format, name: str) -> Iterator[Draft]:
             return folders - {form.read(folder).get("data") if folder.has(form.manifest) else None}
         return set()
 
-    found = _data_folders(folder.names())
+    found = set(filter(DATA_FOLDER.fullmatch, folder.names()))
     # Listed again, since a listing can show a new folder and miss the file made before it.
     stuck = folder.try_remove(filter(_is_pending, folder.names()))
     folder.warn_of_leftovers(stuck)
@@ -162,8 +144,7 @@ def _by_renaming(folder: Directory, form: Format, name: str) -> Iterator[Draft]:
             folder.remove([pending.name, *(unused({name}) if may_be_in_use else [name])])
 
 
-@contextmanager
-def _by_swapping(folder: Directory, form: Format) -> Iterator[Draft]:
+def _by_swapping(folder: Directory, form: FolderFormat) -> Iterator[Draft]:
     parent, hidden = folder / "..", f".{folder.path.name}"
     staged = parent / f"{hidden}.pmt-{secrets.token_hex(8)}"
     committed = False
@@ -215,8 +196,7 @@ def _remove_staged(folder: Directory) -> None:
     parent.warn_of_leftovers(stuck | parent.try_remove(unused))
 
 
-@contextmanager
-def _conditionally(folder: Bucket, form: Format, name: str) -> Iterator[Draft]:
+def _conditionally(folder: Bucket, form: FolderFormat, name: str) -> Iterator[Draft]:
     """A killed writer's data looks like a live one's, so only a writer that commits removes any.
 
     Every writer notes the manifest's version before it writes. So data that is listed before a
@@ -244,7 +224,7 @@ def _conditionally(folder: Bucket, form: Format, name: str) -> Iterator[Draft]:
         return len(manifest)
 
     try:
-        data.write_first_probe()
+        data.write(FIRST_PROBE, [])
         yield Draft(data, name, commit)
     except BaseException as error:
         if not may_be_in_use and not isinstance(error, Unreachable):

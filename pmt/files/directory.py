@@ -16,8 +16,7 @@ from typing import BinaryIO
 import torch
 
 from pmt.errors import CheckpointError
-from pmt.files.crc import crc32
-from pmt.files.location import Digest, Location, Missing
+from pmt.files.location import Digest, Location, Missing, fastest_crc32
 from pmt.files.parallel import in_parallel
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -69,7 +68,7 @@ class Directory(Location):
             crc = 0
             with self._open(name) as file:
                 while data := file.read(1 << 20):
-                    crc = crc32(data, crc)
+                    crc = fastest_crc32()(data, crc)
             self._check_crc(name, expected, crc)
 
         for name, expected in files.items():

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Self, TypedDict
+from typing import Any, Self, TypedDict
 
 import torch
 from torch import Tensor
 
 from pmt.errors import CheckpointError
-from pmt.files.crc import crc32
 
 Block = bytes | Tensor
 
@@ -99,7 +99,7 @@ class Location(ABC):
         def parts() -> Iterator[memoryview]:
             for data in map(_bytes_of, blocks):
                 digest["bytes"] += len(data)
-                digest["crc32"] = crc32(data, digest["crc32"])
+                digest["crc32"] = fastest_crc32()(data, digest["crc32"])
                 yield data
 
         self._store(name, parts(), size)
@@ -132,7 +132,7 @@ class Location(ABC):
 
     def check_content(self, name: str, expected: Digest, content: Block) -> None:
         """Verify a file that has been read or mapped."""
-        self._check_crc(name, expected, crc32(_bytes_of(content)))
+        self._check_crc(name, expected, fastest_crc32()(_bytes_of(content), 0))
 
     def _check_crc(self, name: str, expected: Digest, found: int) -> None:
         if found != expected["crc32"]:
@@ -140,6 +140,16 @@ class Location(ABC):
 
     def _leads_out(self, name: str) -> CheckpointError:
         return CheckpointError(f"'{name}' leads out of {self}; pmt reads only files inside it")
+
+
+@functools.cache
+def fastest_crc32() -> Callable[[Any, int], int]:
+    """zlib-ng gives zlib's checksum at ten times its speed. A plain checkout may lack it."""
+    try:
+        from zlib_ng.zlib_ng import crc32
+    except ImportError:
+        from zlib import crc32
+    return crc32
 
 
 def _bytes_of(block: Block) -> memoryview:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from pmt.errors import CheckpointError
+from pmt.files.directory import Directory
 
 LOCK = ".pmt-lock"
 
@@ -24,6 +25,8 @@ def is_lock(name: str) -> bool:
 def locked(folder: Path, writer: str, lock: Path | None = None) -> Iterator[None]:
     """Lock a folder, so that a second writer is refused before it starts.
 
+    A missing folder is made, and removed again if it stays empty.
+
     The lock is on a temporary file and not on the folder, because NFS passes a lock to its server
     only for a regular file that is open for writing. A killed writer's file is unlocked and reused.
 
@@ -31,14 +34,21 @@ def locked(folder: Path, writer: str, lock: Path | None = None) -> Iterator[None
         pmt.CheckpointError: Another writer has the lock. `writer` is its name in the message.
     """
     lock = lock or folder / LOCK
-    with lock.open("ab") as file:
-        if not _acquire(file, lock):
-            raise CheckpointError(f"another {writer} is writing to {folder}")
-        try:
-            yield
-        finally:
-            with suppress(OSError):
-                lock.unlink()
+    existed = lock.parent.is_dir()
+    Directory(lock.parent).make()
+    try:
+        with lock.open("ab") as file:
+            if not _acquire(file, lock):
+                raise CheckpointError(f"another {writer} is writing to {folder}")
+            try:
+                yield
+            finally:
+                with suppress(OSError):
+                    lock.unlink()
+    finally:
+        if not existed:
+            with suppress(OSError):  # refused unless it is empty
+                lock.parent.rmdir()
 
 
 def _acquire(file: BinaryIO, path: Path) -> bool:

@@ -30,6 +30,28 @@ class BaseReference(NamedTuple):
     checksum: str
 
 
+class TableDescription(NamedTuple):
+    name: str
+    rows: int
+    dim: int
+    dtype: str
+    lazy: bool
+    stored_rows: int  # in this folder: a lazy table's written rows, or a delta's changed rows
+    bytes: int
+
+
+class Description(NamedTuple):
+    kind: str  # "checkpoint" or "export"
+    version: int
+    bytes: int  # of this folder, without its bases
+    tables: list[TableDescription]
+    details: dict[str, str]  # for people to read
+    extra: Any
+
+
+Summary = tuple[list[TableDescription], dict[str, str], Any]  # the last fields of a `Description`
+
+
 class Replaced(CheckpointError):
     """A writer has committed, and removed the files that a reader was using."""
 
@@ -53,7 +75,7 @@ def reading(folder: Location, name: str) -> Iterator[None]:
         raise CheckpointError(f"{path} is damaged: {type(error).__name__}: {error}") from error
 
 
-class Format(NamedTuple):
+class FolderFormat(NamedTuple):
     """A kind of folder, known by its manifest: JSON with a version and a checksum of itself."""
 
     kind: str
@@ -168,6 +190,19 @@ class Format(NamedTuple):
         for folder, manifest in links:
             with reading(folder, self.manifest):
                 self.files_of(folder, manifest).verify(manifest["files"])
+
+    def describe(self, folder: Location, summarize: Callable[[list[Link]], Summary]) -> Description:
+        """Verify a folder and its bases. `summarize` adds what only the format knows."""
+
+        def attempt() -> Description:
+            with self.opened(folder) as links, reading(folder, self.manifest):
+                self.verify(links)
+                _, manifest = links[-1]
+                size = sum(digest["bytes"] for digest in manifest["files"].values())
+                size += folder.size(self.manifest)
+                return Description(self.kind, manifest["version"], size, *summarize(links))
+
+        return again_if_replaced(attempt)
 
     def open_base(
         self, base: Location, folder: Location, read: Callable[[list[Link]], T]

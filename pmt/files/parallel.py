@@ -7,7 +7,6 @@ program. Only plain locks are used here.
 from __future__ import annotations
 
 import _thread
-import contextlib
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -32,13 +31,12 @@ def in_parallel(
     results: dict[int, T] = {}
     errors: list[BaseException] = []
 
-    def take() -> tuple[int, tuple[Any, ...]] | None:
-        with contextlib.suppress(IndexError):
-            return None if errors else pending.popleft()
-        return None
-
     def work() -> None:
-        for number, arguments in iter(take, None):
+        while not errors:
+            try:
+                number, arguments = pending.popleft()
+            except IndexError:
+                return
             results[number] = function(*arguments)
 
     def assist(busy: _thread.LockType) -> None:

@@ -29,11 +29,12 @@ _INIT = {
 }
 
 
-def check(value: Any, schema: Any, where: str = "") -> None:
-    """Raise a `TypeError` that names the first field which does not fit."""
+def check(value: Any, schema: Any, where: str = "") -> Any:
+    """Give the value, or raise a `TypeError` that names the first field which does not fit."""
     for option in schema if isinstance(schema, tuple) else (schema,):
         if _is_of_kind(value, option):
-            return _check_parts(value, option, where)
+            _check_parts(value, option, where)
+            return value
     raise TypeError(f"the field '{where}' cannot be {reprlib.repr(value)}")
 
 
@@ -61,10 +62,5 @@ def _check_parts(value: Any, schema: Any, where: str) -> None:
                 raise TypeError(f"the field '{prefix}{name}' is missing")
 
 
-def checked(value: Any, schema: Any, where: str) -> Any:
-    check(value, schema, where)
-    return value
-
-
 def decode_init(node: Any) -> Init:
-    return Init(**checked(tree.decode(node), _INIT, "init"))
+    return Init(**check(tree.decode(node), _INIT, "init"))

@@ -27,10 +27,6 @@ _HOSTS = {
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+):(//?)(.*)", re.DOTALL)
 
 
-def is_url(path: str) -> bool:
-    return bool(_URL.match(path))
-
-
 def location_of(path: PathLike) -> Location:
     """The `Location` of a folder or a URL, which need not exist.
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from pmt.files import PathLike, description, location_of, schema, tree
-from pmt.files.description import Description, TableDescription
-from pmt.files.manifest import Format, Link
+from pmt.files import PathLike, location_of, schema, tree
+from pmt.files.manifest import Description, FolderFormat, Link, Summary, TableDescription
 
 _SIZE = int, {"symbol": str, "times": int, "plus": int, "min": int, "max": (int, schema.NULL)}
 _SIGNATURE = {
@@ -40,7 +39,7 @@ _FIELDS = {
     "files": schema.FILES,
 }
 
-FORMAT = Format("export", version=2, writer="export", fields=_FIELDS, fixed_names=True)
+FORMAT = FolderFormat("export", version=2, writer="export", fields=_FIELDS, fixed_names=True)
 
 
 def is_export(path: PathLike) -> bool:
@@ -67,10 +66,10 @@ def describe(path: PathLike) -> Description:
         >>> pmt.serving.describe("export").tables[0].stored_rows
         100
     """
-    return description.describe(location_of(path), FORMAT, _summarize)
+    return FORMAT.describe(location_of(path), _summarize)
 
 
-def _summarize(links: list[Link]) -> description.Summary:
+def _summarize(links: list[Link]) -> Summary:
     _, manifest = links[-1]
     tables = [
         TableDescription(name, *(entry[field] for field in TableDescription._fields[1:]))

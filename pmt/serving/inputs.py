@@ -23,8 +23,8 @@ class Inputs:
     def __init__(self, fields: Mapping[str, Any]) -> None:
         """`fields` are a manifest's `signature`."""
         self._positional, self._entries = fields["positional"], fields["inputs"]
-        self._defaults = schema.checked(tree.decode(fields["defaults"]), _CONSTANTS, "defaults")
-        self._constants = schema.checked(tree.decode(fields["constants"]), _CONSTANTS, "constants")
+        self._defaults = schema.check(tree.decode(fields["defaults"]), _CONSTANTS, "defaults")
+        self._constants = schema.check(tree.decode(fields["constants"]), _CONSTANTS, "constants")
         self._dtypes = {each["name"]: tree.dtype_named(each["dtype"]) for each in self._entries}
         self._multiplied = {each["name"] for each in self._entries if each.get("multiplied")}
         for condition in fields.get("conditions", ()):

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 from pmt.ctr.batch import LogBatch, join, rebatch
-from pmt.ctr.reader import first_pass, parquet
-from pmt.ctr.reader.ahead import ahead
+from pmt.ctr.reader import ahead, first_pass, parquet
 from tests.ctr.logs import write_parquet
 
 

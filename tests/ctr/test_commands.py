@@ -169,7 +169,7 @@ def test_resume_refuses_other_rows(run, tmp_path, capsys):
 
 
 def test_two_runs_cannot_share_a_folder(log, tmp_path, capsys):
-    with RunFolder(tmp_path).locked():
+    with pmt.files.locked(tmp_path, "run"):
         assert "another run" in failure(capsys, train(log, tmp_path))
 
 

@@ -16,6 +16,7 @@ import pmt
 from pmt.checkpoint import describe
 from pmt.cli import main
 from pmt.ctr.folder import RunFolder
+from pmt.ctr.options import MAX_ADMIT_AFTER
 from pmt.ctr.trainer import Trainer
 from tests.ctr.logs import HEADER, as_text, shop_rows, write
 from tests.ctr.runs import before_step, metrics_of, train
@@ -212,3 +213,10 @@ def test_a_run_that_knows_none_of_the_new_options(reference, log, retrain, tmp_p
     assert retrain("new", *LIMITS, origin=tmp_path / "old") == 0
     assert train(log, tmp_path / "old", "--resume") == 0
     assert metrics_of(tmp_path / "old") == metrics_of(reference)
+
+
+def test_the_limit_on_admission_is_that_of_the_optimizers():
+    parameters = [torch.zeros(1, requires_grad=True)]
+    pmt.optim.SGD(parameters, lr=1, admit_after=MAX_ADMIT_AFTER)
+    with pytest.raises(ValueError, match="admit_after"):
+        pmt.optim.SGD(parameters, lr=1, admit_after=MAX_ADMIT_AFTER + 1)

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import socket
 
 import pytest
 
@@ -10,6 +11,7 @@ import pmt
 from pmt.cli import main
 from pmt.ctr.folder import RunFolder
 from tests.ctr.runs import before_step, metrics_of, train
+from tests.helpers import run_python
 
 pytestmark = pytest.mark.slow
 
@@ -58,3 +60,17 @@ def test_the_demo_serves_what_it_trained(tmp_path, monkeypatch, capsys):
 
     assert main(["demo", "--out", str(tmp_path)]) == 1
     assert "not empty" in capsys.readouterr().err
+
+
+def test_a_cluster_that_cannot_be_reached_is_not_tried_again(log, tmp_path):
+    with socket.socket() as refusing:  # it is bound, but does not listen
+        refusing.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{refusing.getsockname()[1]}"
+        command = ["train", log, "--out", str(tmp_path), "--shards", "1", "--address", address]
+        output = run_python(f"""
+            import sys, pmt.cli
+            sys.stderr = sys.stdout
+            assert pmt.cli.main({command}) == 1
+        """)
+    assert f"pmt: error: cannot reach a Ray cluster at '{address}'" in output
+    assert "recovery" not in output and "gave up" not in output

@@ -14,7 +14,6 @@ import torch
 import pmt
 from pmt.checkpoint import folder as checkpoints
 from pmt.checkpoint import transfer
-from pmt.ctr.folder import RunFolder
 from pmt.files import Directory, location_of
 from pmt.files.commit import drafting
 from pmt.files.lock import LOCK, locked
@@ -25,7 +24,7 @@ from tests.urls.writers import both, export, extra_at, save
 WRITERS = {
     "save": lambda path: drafting(location_of(path), checkpoints.FORMAT),
     "export": lambda path: drafting(location_of(path), exports.FORMAT),
-    "run": lambda path: RunFolder(path).locked(),
+    "run": lambda path: locked(path, "run"),
 }
 
 
@@ -166,3 +165,9 @@ def test_a_load_that_a_save_overtakes_gives_the_new_checkpoint(tmp_path, monkeyp
     monkeypatch.setattr(transfer, "read_tables", overtaken)
     assert pmt.load(tmp_path, loaded) == "new"
     assert_same(snapshot(loaded), snapshot(new))
+
+
+def test_a_lock_makes_its_folder_and_keeps_it_only_if_it_was_filled(tmp_path):
+    with locked(tmp_path / "empty", "run"), locked(tmp_path / "filled", "run"):
+        (tmp_path / "filled" / "file").touch()
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["file", "filled"]

@@ -6,21 +6,22 @@ import contextlib
 import itertools
 import os
 import stat
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import numpy as np
 
 from pmt.ctr.batch import LogBatch, rebatch
 from pmt.ctr.reader import parquet, stream
 from pmt.ctr.reader.advice import advise
-from pmt.ctr.reader.ahead import ahead
 from pmt.ctr.reader.delimited import Delimited
 from pmt.ctr.reader.dense import find_vectors, read_dense
 from pmt.ctr.reader.first_pass import Survey, survey
 from pmt.ctr.reader.ids import read_bags
-from pmt.ctr.reader.labels import LabelReader
 from pmt.ctr.reader.libfm import LibFM, first_libsvm_line
-from pmt.ctr.reader.numbers import NumberReader
+from pmt.ctr.reader.numbers import LabelReader, NumberReader
 from pmt.ctr.reader.source import MAX_COLUMNS, Source
 from pmt.ctr.reader.text import TextFile
 from pmt.ctr.schema import (
@@ -31,6 +32,8 @@ from pmt.ctr.schema import (
     choose_schema,
     require_columns,
 )
+
+T = TypeVar("T")
 
 
 class ClickLog:
@@ -111,14 +114,27 @@ def _open(file: str, expected: Collection[str]) -> Source:
     start = b""
     with contextlib.suppress(stream.Damaged):  # the text reader will say where
         start = next(stream.decompressed(file), b"")
-    source = parquet.Parquet(file) if start.startswith(parquet.MAGIC) else _text(file, expected)
+    if start.startswith(parquet.MAGIC):
+        source: Source = parquet.Parquet(file)
+    else:
+        text = TextFile(file)
+        words = first_libsvm_line(head := text.head())
+        source = LibFM(text, words) if words else Delimited(text, head, expected)
     if len(source.names) > MAX_COLUMNS:
         raise LogError(f"{file}: it has more than the limit of {MAX_COLUMNS:,} columns")
     return source
 
 
-def _text(file: str, expected: Collection[str]) -> Source:
-    text = TextFile(file)
-    head = text.head()
-    words = first_libsvm_line(head)
-    return LibFM(text, words) if words else Delimited(text, head, expected)
+def ahead(items: Iterator[T], depth: int = 2) -> Iterator[T]:
+    """Yield `items`, none of them None, while a thread works on the next `depth`.
+
+    An error is raised after all the items before it, and the thread ends with the generator.
+    """
+    pool = ThreadPoolExecutor(1, "pmt-reader")
+    try:
+        pending = deque(pool.submit(next, items, None) for _ in range(depth))
+        while (item := pending.popleft().result()) is not None:
+            pending.append(pool.submit(next, items, None))
+            yield item
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

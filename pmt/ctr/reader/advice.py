@@ -25,10 +25,8 @@ _PROSE_MARKS = ",; ~#"
 def advise(column: LogColumn, separator: str) -> str | None:
     """What to tell the user about a categorical column, judging by one block of it."""
     text = column.text(separator)
-    as_dense = (
-        f"which are read as categories; to read them as numbers, "
-        f"add --dense {shlex.quote(column.name)}"
-    )
+    option = f"--dense {shlex.quote(column.name)}"
+    as_dense = f"which are read as categories; to read them as numbers, add {option}"
     if is_list(kind := column.cells.type):
         return f"holds vectors, {as_dense}" if pa.types.is_floating(kind.value_type) else None
     sample = text.filter(pc.not_equal(text, ""))[:_SAMPLE]

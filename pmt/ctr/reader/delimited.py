@@ -44,10 +44,8 @@ class Delimited:
         self._text.report({"title row(s)": self._layout.titles, "empty row(s)": empty})
 
     def _open_quote(self, row: int, open_names: Sequence[str] = ()) -> LogError:
-        column = f", column {open_names[0]!r}" if open_names else ""
-        return LogError(
-            f"{self.file}, row {row}{column}: the cell opens a quote and does not close it"
-        )
+        where = f"row {row}, column {open_names[0]!r}" if open_names else f"row {row}"
+        return LogError(f"{self.file}, {where}: the cell opens a quote and does not close it")
 
     def _parse(self, text: bytes, first_row: int) -> tuple[pa.Table, np.ndarray, int]:
         """Give the rows that are not empty, their numbers, and how many rows there were in all."""

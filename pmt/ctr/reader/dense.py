@@ -76,10 +76,8 @@ def _elements(column: LogColumn, length: int, separator: str) -> tuple[LogColumn
     lists = column.cells if is_list(column.cells.type) else _split(column.text(), separator)
     lengths = _lengths(lists)
     if (bad := (lengths != 0) & (lengths != length)).any():
-        found = lengths[bad.argmax()]
-        raise column.error(
-            bad.argmax(), f"has {found:,} value(s), but the column's vectors have {length:,}"
-        )
+        problem = f"has {lengths[bad][0]:,} value(s), but the column's vectors have {length:,}"
+        raise column.error(bad.argmax(), problem)
     elements = column._replace(cells=lists.flatten(), rows=np.repeat(column.rows, lengths))
     return elements, lengths > 0
 

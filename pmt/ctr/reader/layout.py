@@ -155,10 +155,8 @@ def _headerless_criteo(grammar: Grammar, rows: list[TextRow]) -> Iterator[FileLa
 
 def _is_title(row: TextRow) -> bool:
     """Whether a row cannot be data, not even a broken row of it."""
-    first = next(filter(None, row.cells), None)
-    return first is None or (
-        row.filled <= 2 and first == row.cells[0] and not _VALUE.fullmatch(first)
-    )
+    first = row.cells[0]
+    return not row.filled or (row.filled <= 2 and first != "" and not _VALUE.fullmatch(first))
 
 
 def _fit_trailing_separator(names: list[str], below: list[TextRow]) -> list[str]:

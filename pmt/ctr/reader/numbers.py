@@ -1,4 +1,4 @@
-"""Turns cells into numbers, however their decimals and thousands are written."""
+"""Turns cells into numbers and labels, however their decimals and thousands are written."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from pmt.ctr.reader.source import LogColumn, all_bytes
 
-TRUTHS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
+_TRUTHS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 _MISSING = pa.array(["", "na", "n/a", "nan", "null", "none", r"\n"])
 
 _GROUPING = {".": r"[,'\pZ]", ",": r"[.'\pZ]"}  # between thousands, by decimal mark
@@ -35,9 +35,8 @@ class NumberReader:
             self._mark = _decimal_mark(marked) if marked else None
         numbers = []
         for column in columns:
-            cells = (
-                self._parse(column, texts[column.name]) if column.name in texts else column.cells
-            )
+            text = texts.get(column.name)
+            cells = column.cells if text is None else self._parse(column, text)
             values = cells.cast(pa.float64(), safe=False).fill_null(0.0).to_numpy()
             if (bad := np.abs(values) > np.finfo(np.float32).max).any():
                 raise column.error(bad.argmax(), "is infinite or too large for float32")
@@ -52,7 +51,7 @@ class NumberReader:
 
         text = _plain(text)
         text = pc.if_else(pc.is_in(text, _MISSING), "0", text)
-        for word, value in TRUTHS.items():
+        for word, value in _TRUTHS.items():
             text = pc.if_else(pc.equal(text, word), str(int(value)), text)
         if (bad := ~_matches(text, _NUMBER[mark])).any():
             index, other = bad.argmax(), "," if mark == "." else "."
@@ -61,6 +60,55 @@ class NumberReader:
             raise column.error(index, f"is not a number{why}")
         text = pc.replace_substring_regex(text, _GROUPING[mark], "")
         return pc.replace_substring(text, ",", ".").cast(pa.float64())
+
+
+class LabelReader:
+    """Reads the labels of one file as 0 and 1."""
+
+    def __init__(self, threshold: float | None, numbers: NumberReader) -> None:
+        self._threshold, self._numbers = threshold, numbers
+        self._negative: tuple[float, int] | None = None  # the first 0 or -1, and its row
+
+    def read(self, column: LogColumn) -> np.ndarray:
+        if self._threshold is None:
+            return (self._classes(column) == 1).astype(np.float32)
+        return (self._ratings(column) >= self._threshold).astype(np.float32)
+
+    def _classes(self, column: LogColumn) -> np.ndarray:
+        encoded = column.text().dictionary_encode()
+        values = np.array([_label_value(word) for word in encoded.dictionary.to_pylist()])
+        labels = values[encoded.indices.to_numpy()]
+        if (bad := (labels != 0) & (np.abs(labels) != 1)).any():
+            is_number = np.isfinite(labels[bad.argmax()])
+            hint = "; with --threshold X, numbers from X up count as 1" if is_number else ""
+            problem = f"is not a label: 0 or 1, -1 or 1, true or false, yes or no{hint}"
+            raise column.error(bad.argmax(), problem)
+        if (negative := labels != 1).any():
+            first = negative.argmax()
+            value, row = self._negative = self._negative or (labels[first], column.rows[first])
+            # In a file with 0 and 1, a -1 may stand for "unknown" or for a third class.
+            if (bad := negative & (labels != value)).any():
+                raise column.error(
+                    bad.argmax(),
+                    f"is not a label in a file that has {value:g} in row {row}; "
+                    "with --threshold 1, both -1 and 0 count as 0",
+                )
+        return labels
+
+    def _ratings(self, column: LogColumn) -> np.ndarray:
+        text = column.text()
+        if (bad := is_missing(text)).any():
+            raise column.error(bad.argmax(), "is not a number to compare with --threshold")
+        if is_numeric(column):  # through its text, a float32 3.7 reaches a threshold of 3.7
+            column = column._replace(cells=text.cast(pa.float64()))
+        return self._numbers.read([column])[0]
+
+
+def _label_value(word: str) -> float:
+    try:
+        return float(word.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+    except ValueError:
+        return _TRUTHS.get(word.lower(), np.nan)
 
 
 def is_missing(text: pa.Array) -> np.ndarray:

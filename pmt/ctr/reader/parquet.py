@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import tempfile
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
 import numpy as np
@@ -42,17 +42,13 @@ class Parquet:
                         rows = np.arange(row, row + len(block))
                         row += len(block)
                         if len(block):
-                            yield [
-                                LogColumn(self.file, n, _plain(block[f]), rows)
-                                for n, f in fields.items()
-                            ]
+                            cells = {name: _plain(block[f]) for name, f in fields.items()}
+                            yield [LogColumn(self.file, *each, rows) for each in cells.items()]
             except pa.ArrowInvalid:
                 self._name_bad_column(parquet, fields, row)
                 raise
 
-    def _name_bad_column(
-        self, parquet: pq.ParquetFile, fields: Mapping[str, str], row: int
-    ) -> None:
+    def _name_bad_column(self, parquet: pq.ParquetFile, fields: dict[str, str], row: int) -> None:
         """Raise an error that names the unreadable column in `row`'s group; pyarrow's does not."""
         sizes = [parquet.metadata.row_group(n).num_rows for n in range(parquet.num_row_groups)]
         ends = np.cumsum(sizes)

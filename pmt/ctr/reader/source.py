@@ -30,9 +30,8 @@ class LogColumn(NamedTuple):
         if isinstance(value, bytes):
             value = value.decode(errors="replace")
         cell = "an empty cell" if value in (None, "") else quoted(value)
-        return LogError(
-            f"{self.file}, row {self.rows[index]}, column {self.name!r}: {cell} {problem}"
-        )
+        row = self.rows[index]
+        return LogError(f"{self.file}, row {row}, column {self.name!r}: {cell} {problem}")
 
     def text(self, separator: str = LIST_SEPARATOR) -> pa.Array:
         """The cells as a CSV file would have them, without nulls or spaces around them."""
@@ -70,9 +69,7 @@ def all_bytes(text: pa.Array) -> bytes:
 
 
 def is_list(kind: pa.DataType) -> bool:
-    return (
-        pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
-    )
+    return type(kind) in (pa.ListType, pa.LargeListType, pa.FixedSizeListType)  # a map is not one
 
 
 def _as_strings(cells: pa.Array, separator: str) -> pa.Array:

@@ -22,8 +22,7 @@ PART_BYTES = 5 << 20  # S3's minimum for a part of a multipart upload
 MAX_PARTS = 9_000  # S3's limit is 10,000
 REQUESTS_AT_ONCE = 8
 PROBES = "probes"  # the subfolder in which shards test their access while a save is running
-
-Version = dict[str, str]
+FIRST_PROBE = f"{PROBES}/first"  # a shard that finds it has reached the same server as the writer
 
 _failed_probes: dict[str, float] = {}  # the time of each bucket's last failed probe
 
@@ -91,32 +90,26 @@ class Bucket(Location):
             yield folder
 
     def try_remove(self, names: Iterable[str]) -> dict[str, str]:
-        removal = Removal(str(self), self.settings)
-        removal.remove(names)
-        return removal.left
+        return Removal(str(self), self.settings).remove(names)
 
     def can_read(self, names: Sequence[str]) -> bool:
         return self._probe(lambda bucket: bucket.size(names[0]))
 
     def can_write(self) -> bool:
         def attempt(bucket: Bucket) -> None:
-            bucket.size(f"{PROBES}/first")
+            bucket.size(FIRST_PROBE)
             bucket.write(f"{PROBES}/{secrets.token_hex(8)}", [])
 
         return self._probe(attempt)
 
-    def write_first_probe(self) -> None:
-        """Write the file by which `can_write` checks that a shard reaches the same server."""
-        self.write(f"{PROBES}/first", [])
-
-    def version(self, name: str) -> Version | None:
+    def version(self, name: str) -> dict[str, str] | None:
         """A file's ETag and version id, or None if there is no such file."""
         with suppress(Missing), self._request("read", name) as store:
             found = store.head(name)
             return {key: found[key] for key in ("e_tag", "version") if found[key]}
         return None
 
-    def swap(self, name: str, expected: Version | None, data: bytes) -> bool:
+    def swap(self, name: str, expected: dict[str, str] | None, data: bytes) -> bool:
         """Compare and swap: write a small file only if its version is still `expected`.
 
         A refusal does not prove that the version has changed: S3 also refuses a write that merely
@@ -177,17 +170,15 @@ class Bucket(Location):
             return False  # this process lacks the caller's endpoint, so it would ask the cloud
         if time.monotonic() < _failed_probes.get(self.root, -60) + 60:
             return False
+        hasty = self.settings._replace(timeout=self.settings.timeout / 4, retry=False)
         try:
-            attempt(self._with(timeout=self.settings.timeout / 4, retry=False))
+            attempt(replace(self, settings=hasty))
         except Missing:
             return False
         except CheckpointError:
             _failed_probes[self.root] = time.monotonic()
             return False
         return True
-
-    def _with(self, **settings: Any) -> Bucket:
-        return replace(self, settings=self.settings._replace(**settings))
 
     def _check_name(self, name: str) -> None:
         if {"", ".", ".."} & set(name.split("/")):

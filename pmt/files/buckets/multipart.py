@@ -36,21 +36,30 @@ def upload(
         file = open_writer(store, name, buffer_size=part_bytes, max_concurrency=2)
 
     def watched(call: Callable[[], object], timeouts: int) -> None:
-        def run() -> None:
-            with request():
-                call()
+        # The thread may be abandoned. It uses only a plain lock, as `parallel` does.
+        busy, errors, ended = _thread.allocate_lock(), list[BaseException](), False
 
-        limit, start, running = timeouts * settings.timeout, time.monotonic(), _Call(run)
+        def run() -> None:
+            try:
+                with request():
+                    call()
+            except BaseException as error:
+                errors.append(error)
+            busy.release()
+
+        limit, start = timeouts * settings.timeout, time.monotonic()
+        busy.acquire()
+        _thread.start_new_thread(run, ())
         while True:
-            ended = running.wait(settings.timeout / 2)
-            if (ended and not running.error) or exists():
+            ended = ended or busy.acquire(timeout=settings.timeout / 2)
+            if (ended and not errors) or exists():
                 return
             waited = time.monotonic() - start
-            if running.error:
+            if errors:
                 # A repeated completion finds no upload while the first one is still at work.
-                may_appear = "NoSuchUpload" in str(running.error) and waited > settings.timeout
+                may_appear = "NoSuchUpload" in str(errors[0]) and waited > settings.timeout
                 if not may_appear or waited > limit:
-                    raise running.error
+                    raise errors[0]
                 time.sleep(settings.timeout / 2)
             elif waited > limit:
                 raise Unreachable(
@@ -68,25 +77,3 @@ def upload(
                 watched(abort, 1)
         raise
     watched(file.close, client.COMPLETION_TIMEOUTS)
-
-
-class _Call:
-    """A call in a thread that may be abandoned. It uses only a plain lock, as `parallel` does."""
-
-    def __init__(self, call: Callable[[], object]) -> None:
-        self.error: BaseException | None = None
-        self._ended, self._busy = False, _thread.allocate_lock()
-        self._busy.acquire()
-        _thread.start_new_thread(self._run, (call,))
-
-    def _run(self, call: Callable[[], object]) -> None:
-        try:
-            call()
-        except BaseException as error:
-            self.error = error
-        self._busy.release()
-
-    def wait(self, seconds: float) -> bool:
-        """Whether the call has ended."""
-        self._ended = self._ended or self._busy.acquire(timeout=seconds)
-        return self._ended

@@ -5,7 +5,6 @@ from __future__ import annotations
 import posixpath
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from pmt.errors import CheckpointError
@@ -21,14 +20,15 @@ class Removal:
     """After the first failure no request is retried, so that a failing server costs little time."""
 
     def __init__(self, url: str, settings: client.Settings) -> None:
-        self.left: dict[str, str] = {}  # the names that remain, each with the reason
+        self._left: dict[str, str] = {}  # the names that remain, each with the reason
         self._url, self._settings = url, settings
         self._unanswered: list[str] = []
 
-    def remove(self, names: Iterable[str]) -> None:
-        files = {name: self._attempt(name, partial(_files_under, name)) for name in names}
+    def remove(self, names: Iterable[str]) -> dict[str, str]:
+        files = {name: self._attempt(name, _files_under) for name in names}
         self._delete([file for inside in files.values() for file in inside or ()])
         self._remove_listed([name for name in files if not self._has_leftovers(name)])
+        return self._left
 
     def _remove_listed(self, names: list[str]) -> None:
         """Remove those that still exist: single files, and folders where those are real.
@@ -38,39 +38,38 @@ class Removal:
         for parent in set(map(posixpath.dirname, names)):
             own = [name for name in names if posixpath.dirname(name) == parent]
             try:
-                is_folder = self._send(partial(_children, parent), parent)
+                is_folder = self._send(_children, parent)
             except CheckpointError as error:
-                self.left |= dict.fromkeys(own, str(error))
+                self._left |= dict.fromkeys(own, str(error))
                 continue
             for name in filter(is_folder.get, own):
-                self._remove_listed(list(self._attempt(name, partial(_children, name)) or ()))
+                self._remove_listed(list(self._attempt(name, _children) or ()))
             self._delete([n for n in own if n in is_folder and not self._has_leftovers(n)])
 
     def _delete(self, names: list[str]) -> None:
         """All in one request, or else one by one, since obstore stops at the first error."""
         if len(names) > 1:
             with suppress(CheckpointError):
-                return self._send(lambda store: store.delete(names))
-        calls = [(name, partial(_delete_one, name)) for name in names]
-        in_parallel(self._attempt, calls, DELETES_AT_ONCE)
+                return self._send(lambda _, store: store.delete(names))
+        in_parallel(self._attempt, [(name, _delete_one) for name in names], DELETES_AT_ONCE)
 
     def _has_leftovers(self, name: str) -> bool:
-        return any(f"{each}/".startswith(f"{name}/") for each in self.left)
+        return any(f"{each}/".startswith(f"{name}/") for each in self._left)
 
-    def _attempt(self, name: str, call: Callable[[Any], Any]) -> Any:
+    def _attempt(self, name: str, call: Callable[[str, Any], Any]) -> Any:
         """The call's result, or None if it fails."""
         try:
             return self._send(call, name)
         except CheckpointError as error:
-            self.left[name] = str(error)
+            self._left[name] = str(error)
             return None
 
-    def _send(self, call: Callable[[Any], Any], name: str = "") -> Any:
+    def _send(self, call: Callable[[str, Any], Any], name: str = "") -> Any:
         if len(self._unanswered) >= MAX_UNANSWERED:
             raise Unreachable(self._unanswered[0])
         try:
             with client.request(self._url, self._settings, "remove", name) as store:
-                return call(store)
+                return call(name, store)
         except CheckpointError as error:
             self._settings = self._settings._replace(retry=False)
             if isinstance(error, Unreachable):

@@ -31,7 +31,7 @@ def commit(what: str, objects: Sequence[object], change: Callable[[], T]) -> T:
             _running[thread] = what, objects
             return change()
         except BaseException as error:
-            _mark_inconsistent(objects, f"{what} was stopped halfway by {error!r}")
+            _inconsistent.update(dict.fromkeys(objects, f"{what} was stopped halfway by {error!r}"))
             raise
         finally:
             _running.pop(thread, None)
@@ -55,15 +55,11 @@ def mark_consistent(objects: Iterable[object]) -> None:
         _inconsistent.pop(each, None)
 
 
-def _mark_inconsistent(objects: Iterable[object], cause: str) -> None:
-    _inconsistent.update(dict.fromkeys(objects, cause))
-
-
 def _after_fork() -> None:
     """Other threads do not survive a fork, so the changes that they were making never finish."""
     for thread in _running.keys() - {threading.get_ident()}:
         what, objects = _running.pop(thread)
-        _mark_inconsistent(objects, f"this process was forked during {what}")
+        _inconsistent.update(dict.fromkeys(objects, f"this process was forked during {what}"))
 
 
 os.register_at_fork(after_in_child=_after_fork)

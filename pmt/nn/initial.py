@@ -21,7 +21,7 @@ def count_writes(weight: Tensor) -> int:
 @torch.no_grad()
 def initialise(model: nn.Module, unset: Mapping[str, tuple[Any, int]]) -> None:
     """`unset` has, by name, each module whose weight was meta, and that weight's `count_writes`."""
-    configs = {module: rest for module, *rest in _torchrec_tables(model)}
+    configs = dict(_torchrec_tables(model))
     lost = []
     for name, (module, writes) in unset.items():
         start = count_writes(module.weight)
@@ -43,7 +43,7 @@ def initialise(model: nn.Module, unset: Mapping[str, tuple[Any, int]]) -> None:
         )
 
 
-def _torchrec_tables(model: nn.Module) -> Iterator[tuple[nn.Module, Any, Any]]:
+def _torchrec_tables(model: nn.Module) -> Iterator[tuple[nn.Module, tuple[Any, Any]]]:
     """Each module that a TorchRec collection owns, with that collection and the module's config."""
     collection: Any
     for collection in model.modules():
@@ -53,4 +53,4 @@ def _torchrec_tables(model: nn.Module) -> Iterator[tuple[nn.Module, Any, Any]]:
             modules, configs = collection.embeddings, collection.embedding_configs()
         else:
             continue
-        yield from ((modules[config.name], collection, config) for config in configs)
+        yield from ((modules[config.name], (collection, config)) for config in configs)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -14,27 +16,16 @@ from torch.optim.optimizer import ParamsT
 from pmt import atomic
 from pmt.errors import Error
 from pmt.internals import eager, without_overrides
-from pmt.optim import options, usage
-from pmt.optim.registry import remember
-from pmt.optim.state import (
-    State,
-    fitted_to,
-    is_counter,
-    own_record,
-    seed_from,
-    update_state,
-    usable_table,
-    with_ages,
-    with_counters,
-    with_seed,
-    without_blanks,
-    without_usage,
-)
+from pmt.optim import usage
+from pmt.optim.state import State, fitted_to, is_counter, update_state, usable_table, without_blanks
 from pmt.store import blocks
 from pmt.store.base import Rule, Store, Table, Update, wide_dtype
 from pmt.tensor import ManagedTensor, is_table, table_of, wrap
 from pmt.tensor.tables import like
 from pmt.tensor.tensor import get_grad, set_grad
+
+# By id, oldest first, so that an eviction finds the state that it has to remove.
+known_optimizers = weakref.WeakValueDictionary[int, torch.optim.Optimizer]()
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -47,7 +38,9 @@ class FusedOptimizer(torch.optim.Optimizer):
     """
 
     _STATE: ClassVar[tuple[str, ...]] = ()
-    _UNSUPPORTED: ClassVar[frozenset[str]]  # options of torch's counterpart, which are refused
+    # Options of torch's counterpart, which are off when 0 or False. Ignoring one would change the
+    # result, so it is refused. `foreach` and `fused` only choose a kernel.
+    _UNSUPPORTED = frozenset({"maximize", "differentiable"})
     _ROW_WISE = False  # whether a table's state has one value for each row
 
     def __init__(self, params: ParamsT, **defaults: Any) -> None:
@@ -56,7 +49,7 @@ class FusedOptimizer(torch.optim.Optimizer):
                 raise ValueError(f"{name} must not be negative, but is {defaults[name]}")
         usage.check_admit_after(defaults["admit_after"])
         super().__init__(params, defaults)
-        remember(self)
+        known_optimizers[id(self)] = self
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):  # torch raises for any other type
@@ -65,12 +58,22 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _checked_rule(self, group: dict[str, Any]) -> Rule:
         """Every step calls this, since a program may edit a group at any time."""
-        if not self._UNSUPPORTED.isdisjoint(group):
-            options.refuse_any(group, self._UNSUPPORTED, type(self).__name__)
+        if any(map(group.get, self._UNSUPPORTED)):
+            self._refuse_options(group)
         rule = self._rule(group)
         if (needed := group.get("admit_after", 1)) != 1 or type(needed) is not int:
             rule = rule._replace(admit_after=usage.check_admit_after(needed))
         return rule
+
+    def _refuse_options(self, group: dict[str, Any]) -> None:
+        for name in filter(group.get, sorted(self._UNSUPPORTED)):
+            cycled = name == "momentum" and "max_momentum" in group  # by OneCycleLR or CyclicLR
+            advice = "pass cycle_momentum=False to the scheduler" if cycled else "remove it"
+            raise Error(
+                f"a parameter group has {name}={group[name]!r}, which pmt's {type(self).__name__} "
+                f"does not implement; {advice}, or use torch's optimizer, which takes managed "
+                "tables too"
+            )
 
     def _rule(self, group: dict[str, Any]) -> Rule:
         """A group's options, in the form that the stores' kernels take."""
@@ -146,21 +149,19 @@ class FusedOptimizer(torch.optim.Optimizer):
                     step.new_state[parameter] = self._plain_state(parameter, state)
                     step.plain.append((rule, parameter, gradient))
                     continue
+                table, own = parameter._table, state
                 if admits:
-                    _check_admission(parameter._table)
-                if admits and usage.WAITING not in state:
-                    state = with_counters(parameter._table, state)
-                    update = None
-                else:
-                    update = self._update_if_ready(parameter._table, gradient, state)
-                if update:
+                    _check_admission(table)
+                    state = usage.with_counters(table, own)
+                if state is own and (update := self._update_if_ready(table, gradient, state)):
                     step.states.append(state)
                 else:
-                    update, state = self._fitted_update(parameter._table, gradient, state, number)
+                    update, state = self._fitted_update(table, gradient, state, number)
                     step.new_state[parameter] = state
                 updates.append(update)
                 step.weights.append(parameter)
-            step.add(rule, updates)
+                step.changed += update.changed
+            step.fused += [(store, rule, each) for store, each in by_store(updates)]
         return step
 
     def _plain_state(self, parameter: Tensor, state: State) -> State:
@@ -185,7 +186,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         if dtype.itemsize == 2:
             if "seed" not in state:
                 return None
-            dtype, seed = torch.float32, seed_from(int(state["seed"]), step + 1)
+            dtype, seed = torch.float32, _seed_from(int(state["seed"]), step + 1)
         tables: tuple[Table, ...] = ()
         for name in self._STATE:
             each = usable_table(table, state.get(name), 1 if self._ROW_WISE else dim, dtype)
@@ -209,7 +210,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     ) -> tuple[Update, State]:
         """Convert a table's gradient and state as needed. Returns the update and the new state."""
         gradient = fitted_to("gradient", gradient, table, table.spec.dim, table.spec.dtype)
-        state = with_seed(table, with_ages(table, self._fitted_state(table, state)), number)
+        state = _with_seed(table, usage.with_ages(table, self._fitted_state(table, state)), number)
         update = self._update_if_ready(table, gradient, state)
         assert update is not None
         return update, state | {"step": update.step}
@@ -226,9 +227,11 @@ class FusedOptimizer(torch.optim.Optimizer):
         }
         for name in usage.NAMES if table.lazy else ():
             if name in state:
-                fitted[name] = own_record(table, name, state[name])
+                fitted[name] = usage.own_record(table, name, state[name])
         step = state.get("step", 0)
-        return without_usage(state) | fitted | {"step": step if is_counter(step) else int(step)}
+        return (
+            usage.without_usage(state) | fitted | {"step": step if is_counter(step) else int(step)}
+        )
 
     def tensor_names(self) -> tuple[str, ...]:
         """The entries of a parameter's state that are tensors."""
@@ -237,10 +240,10 @@ class FusedOptimizer(torch.optim.Optimizer):
     def fit_state(self, parameter: Tensor) -> State:
         """Create or move a table's state now, as its next step would, and return it."""
         table, state = table_of(parameter), self.state[parameter]
-        fitted = with_ages(table, self._fitted_state(table, state))
+        fitted = usage.with_ages(table, self._fitted_state(table, state))
         groups = (g for g in self.param_groups if any(p is parameter for p in g["params"]))
         if table.lazy and any(group.get("admit_after", 1) != 1 for group in groups):
-            fitted = with_counters(table, fitted)
+            fitted = usage.with_counters(table, fitted)
         update_state(state, fitted)
         return state
 
@@ -254,7 +257,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         for number, parameter in enumerate(p for g in self.param_groups for p in g["params"]):
             if parameter.requires_grad and not self.state.get(parameter) and not is_lazy(parameter):
                 if is_table(parameter):
-                    state = with_seed(table_of(parameter), self.fit_state(parameter), number)
+                    state = _with_seed(table_of(parameter), self.fit_state(parameter), number)
                 else:
                     state = self._plain_state(parameter, {})
                 self.state[parameter].update(state)
@@ -285,13 +288,13 @@ class FusedOptimizer(torch.optim.Optimizer):
             raise ValueError("loaded state dict has a different number of parameter groups")
         for own, group in zip(self.param_groups, state_dict["param_groups"], strict=True):
             has_state = all(saved.get(number) for number in group["params"])
-            groups.append(options.from_saved(group, own.get("admit_after", 1), has_state))
+            groups.append(_from_saved(group, own.get("admit_after", 1), has_state))
         states = {}
         for group in groups:
             for number in filter(saved.get, group["params"]):
                 state = {name: value for name, value in saved[number].items() if value is not None}
                 if state and set(state) - {"seed", *usage.NAMES} != {"step", *self._STATE}:
-                    options.refuse_any(group, self._UNSUPPORTED, kind)  # the cause, if it has one
+                    self._refuse_options(group)  # the cause, if it has one
                     raise Error(
                         f"the state of parameter {number} holds {sorted(state)}, "
                         f"which is not the state of {kind}"
@@ -318,9 +321,11 @@ class FusedOptimizer(torch.optim.Optimizer):
             if is_table(parameter):
                 kept[parameter] = self._fitted_state(table_of(parameter), rest.pop(number))
             elif self._widens(parameter):
-                kept[parameter] = self._plain_state(parameter, without_usage(rest.pop(number)))
+                kept[parameter] = self._plain_state(
+                    parameter, usage.without_usage(rest.pop(number))
+                )
             else:
-                rest[number] = without_usage(rest[number])
+                rest[number] = usage.without_usage(rest[number])
         return state_dict
 
 
@@ -334,12 +339,6 @@ class _Step:
         self.changed: list[object] = [optimizer]  # and the tables that it changes
         self.states: list[State] = []  # in which only the count of steps changes
         self.new_state: dict[Tensor, State] = {}
-
-    def add(self, rule: Rule, updates: list[Update]) -> None:
-        for update in updates:
-            self.changed += update.changed
-        for store, own in by_store(updates):
-            self.fused.append((store, rule, own))
 
 
 def _check_admission(table: Table) -> None:
@@ -367,3 +366,25 @@ def by_store(updates: list[Update]) -> list[tuple[Store, list[Update]]]:
             later.append(update)
     first = [(store, list(own.values())) for store, own in calls.items()]
     return first + by_store(later) if later else first
+
+
+def _with_seed(table: Table, state: State, number: int) -> State:
+    """The seed is derived and not drawn, so that the program's random numbers stay the same."""
+    if table.spec.dtype.itemsize != 2:
+        return state
+    return {"seed": _seed_from(torch.initial_seed(), number)} | state
+
+
+def _seed_from(*numbers: int) -> int:
+    """A seed that is positive and fits in 63 bits."""
+    return int.from_bytes(hashlib.blake2b(repr(numbers).encode(), digest_size=8).digest()) >> 1 | 1
+
+
+def _from_saved(group: dict[str, Any], admit_after: int, has_state: bool) -> dict[str, Any]:
+    """A saved group, which may be from one of torch's optimizers, with every option pmt's need."""
+    own = {"weight_decay": 0, "admit_after": admit_after, **group}  # SparseAdam has no decay
+    if "amsgrad" in own:  # before torch 2.6, a state did not tell Adam's decay from AdamW's
+        own.setdefault("decoupled_weight_decay", False)
+    if has_state and "admit_after" not in group:  # torch's sums have started from that value
+        own.pop("initial_accumulator_value", None)
+    return own

@@ -19,16 +19,11 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from pmt import internals
 from pmt.errors import Error
-from pmt.internals import (
-    eager,
-    run_last_before_step,
-    with_step_hooks,
-    without_overrides,
-    without_step_hooks,
-)
+from pmt.internals import eager, with_step_hooks, without_overrides, without_step_hooks
+from pmt.optim.base import known_optimizers
 from pmt.optim.builtin_rules import KINDS, GroupStep, Kind
-from pmt.optim.registry import remember
 from pmt.store.blocks import MAX_LAZY_WALK
 from pmt.tensor import ManagedTensor, is_table
 from pmt.tensor.blockwise import background
@@ -89,22 +84,19 @@ def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     """A global hook, which runs before the optimizer's own hooks."""
     if torch.compiler.is_compiling():
         return
-    remember(optimizer)
+    known_optimizers.setdefault(id(optimizer), optimizer)
     cls = type(optimizer)
-    if not _is_torchs(cls) or not _has_tables(optimizer):
+    rules = cls.__mro__[: cls.__mro__.index(Optimizer)]
+    is_torchs = any(each.__module__.startswith("torch.optim.") for each in rules)
+    if not is_torchs or not _has_tables(optimizer):
         return
     _refuse_endless_decay(optimizer, has_closure=any((*args[1:], kwargs.get("closure"))))
     if (base := _builtin_base(cls)) is None:
         return
     if _is_step_of(base, cls.step):
-        run_last_before_step(optimizer, _before_torchs_step)
+        internals.run_last_before_step(optimizer, _before_torchs_step)
     elif not issubclass(cls, _FusedStep):
         _insert_fused_step(cls, base)
-
-
-def _is_torchs(optimizer: type[Optimizer]) -> bool:
-    rules = optimizer.__mro__[: optimizer.__mro__.index(Optimizer)]
-    return any(each.__module__.startswith("torch.optim.") for each in rules)
 
 
 def _refuse_endless_decay(optimizer: Optimizer, has_closure: bool) -> None:

@@ -235,6 +235,5 @@ def _can_be_dense(values: Any, table: Table) -> bool:
     rows, dim, dtype, _, _ = table.spec
     if (own := usable_table(table, values, dim, dtype)) is None:
         return can_borrow(values, dtype)
-    return own.in_ram or (
-        not values.is_sparse and host.has_ample_memory(rows * dim * dtype.itemsize)
-    )
+    size = rows * dim * dtype.itemsize
+    return own.in_ram or (not values.is_sparse and host.has_ample_memory(size))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,8 +16,7 @@ from pmt.atomic import check_consistent, uninterrupted
 from pmt.errors import Error
 from pmt.internals import parameters_of, without_overrides
 from pmt.optim import usage
-from pmt.optim.base import FusedOptimizer
-from pmt.optim.registry import known_optimizers
+from pmt.optim.base import FusedOptimizer, known_optimizers
 from pmt.store.bags import as_integers, out_of_range
 from pmt.store.base import CPU, Table
 from pmt.store.blocks import as_tensor
@@ -88,7 +88,7 @@ def evict(
         ids = as_integers("ids", fetch(given).flatten() if given.numel() else torch.empty(0).long())
     by_age = idle is not None or keep is not None
     if optimizer is None:
-        optimizers = [] if by_age else known_optimizers()
+        optimizers = [] if by_age else _all_optimizers()
     else:
         optimizers = [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer)
     with without_overrides():
@@ -98,6 +98,14 @@ def evict(
             if ids is not None or not frozen:
                 evictions.append(_Eviction(weights, optimizers, ids, by_age and not frozen))
         return uninterrupted(lambda: sum(each.run(idle, keep) for each in evictions))
+
+
+def _all_optimizers() -> list[Optimizer]:
+    """Torch has no hook for one that has only been made or loaded, so this searches all objects."""
+    for each in gc.get_objects():
+        if Optimizer in type(each).__mro__ and "param_groups" in vars(each):
+            known_optimizers.setdefault(id(each), each)
+    return list(known_optimizers.values())
 
 
 def _count(name: str, value: int | None) -> int | None:
@@ -256,8 +264,7 @@ def _counter_ages(weight: Table, ages: Table, counters: Table, *_: Table) -> tup
 
 
 def _count_by_step(ages: Ages, *shards: Table) -> tuple[Tensor, Tensor]:
-    steps, counts = ages(*shards)[1].unique(return_counts=True)
-    return steps, counts
+    return ages(*shards)[1].unique(return_counts=True)
 
 
 def _lowest_ids(ages: Ages, step: int, count: int, *shards: Table) -> Tensor:
@@ -267,9 +274,8 @@ def _lowest_ids(ages: Ages, step: int, count: int, *shards: Table) -> Tensor:
 
 def _past_cutoff(ages: Ages, cutoff: _Cutoff, *shards: Table) -> Tensor:
     ids, steps = ages(*shards)
-    return ids[
-        (steps < cutoff.step) | ((steps == cutoff.step) & (_global_ids(shards[0], ids) > cutoff.id))
-    ]
+    loses_tie = (steps == cutoff.step) & (_global_ids(shards[0], ids) > cutoff.id)
+    return ids[(steps < cutoff.step) | loses_tie]
 
 
 def _remove_counters(cutoff: _Cutoff, *shards: Table) -> int:

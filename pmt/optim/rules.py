@@ -1,15 +1,4 @@
-"""pmt's optimizers. On a table each touches only the rows in the gradient, weight decay too.
-
-To add one:
-
-1. Subclass `FusedOptimizer` here, and export it from `pmt.optim`. `_STATE` names its state, `_rule`
-   turns a parameter group into a `Rule`, and `_step_plain` updates a plain parameter. Admission,
-   eviction, sharding and checkpoints then work for it.
-2. Add the rule's name, and any new option, to `Rule` in `pmt/store/base.py`.
-3. Write its arithmetic for each backend: in `pmt/store/local/reference.py`, which the tests compare
-   the others with; in `pmt_kernels/rules.py`, called from `update.py` there and listed in
-   `pmt/store/local/compiled.py`; and in `pmt_triton/update.py`.
-"""
+"""pmt's optimizers. On a table each touches only the rows in the gradient, weight decay too."""
 
 from __future__ import annotations
 
@@ -21,7 +10,7 @@ from torch.optim.adagrad import adagrad
 from torch.optim.adam import adam
 from torch.optim.optimizer import ParamsT
 
-from pmt.optim import options
+from pmt.errors import Error
 from pmt.optim.base import FusedOptimizer
 from pmt.store.base import Rule
 
@@ -56,7 +45,7 @@ class SGD(FusedOptimizer):
         >>> optimizer.step()
     """
 
-    _UNSUPPORTED = options.OF_SGD
+    _UNSUPPORTED = FusedOptimizer._UNSUPPORTED | {"momentum", "dampening", "nesterov"}
 
     def __init__(
         self,
@@ -99,7 +88,7 @@ class Adagrad(FusedOptimizer):
     """
 
     _STATE = ("sum",)
-    _UNSUPPORTED = options.OF_ADAGRAD
+    _UNSUPPORTED = FusedOptimizer._UNSUPPORTED | {"lr_decay", "initial_accumulator_value"}
 
     def __init__(
         self,
@@ -178,7 +167,7 @@ class LazyAdam(FusedOptimizer):
     """
 
     _STATE = ("exp_avg", "exp_avg_sq")
-    _UNSUPPORTED = options.OF_ADAM
+    _UNSUPPORTED = FusedOptimizer._UNSUPPORTED | {"amsgrad", "capturable"}
 
     def __init__(
         self,
@@ -198,7 +187,12 @@ class LazyAdam(FusedOptimizer):
 
     def _rule(self, group: dict[str, Any]) -> Rule:
         beta1, beta2 = map(float, group["betas"])
-        options.refuse_l2_decay(group)
+        if group["weight_decay"] and not group.get("decoupled_weight_decay", True):
+            raise Error(
+                f"a parameter group has weight_decay={group['weight_decay']!r} as Adam's L2 "
+                "penalty, but LazyAdam decays as AdamW does; set decoupled_weight_decay=True in "
+                "the group to accept that, or use torch.optim.Adam"
+            )
         lr, eps, decay = float(group["lr"]), float(group["eps"]), float(group["weight_decay"])
         return Rule("adam", lr, eps, decay, beta1, beta2)
 

@@ -7,12 +7,16 @@ loaded and sharded like the rest of it. They measure time in the table's own ste
 from __future__ import annotations
 
 import functools
+import weakref
 
 import torch
+from torch import Tensor
 
+from pmt.optim.state import State, fitted_to
 from pmt.store import blocks
 from pmt.store.base import Table
 from pmt.store.init import ZEROS, Init
+from pmt.tensor import table_of, wrap
 from pmt.tensor.tables import like
 from pmt_kernels.constants import COUNT_BITS
 
@@ -32,8 +36,36 @@ def check_admit_after(value: object) -> int:
     return value
 
 
-def new_record(weight: Table) -> Table:
-    return like(weight, dim=1, dtype=torch.int64)
+def own_record(table: Table, name: str, values: Tensor | None = None) -> Tensor:
+    """Ages or counters, colocated with `table`. They are copied if another table uses them."""
+    if values is None:
+        values = wrap(like(table, dim=1, dtype=torch.int64))
+    record = fitted_to(name, values, table, 1, torch.int64, True)
+    if (owner := table_of(record).owner) and owner() not in (None, table):
+        record = record.clone()
+    table_of(record).owner = weakref.ref(table)
+    table_of(record).is_counters = name == WAITING
+    return record
+
+
+def with_ages(table: Table, state: State) -> State:
+    """A lazy table's state, without ages from before the table was initialised again."""
+    if not table.lazy:
+        return state
+    ages, stamp = state.get(LAST_STEP), stamp_of(table)
+    if ages is None or table_of(ages).init.seed not in (0, stamp.seed):
+        ages = own_record(table, LAST_STEP)
+    if table_of(ages).init != stamp:
+        table_of(ages).fill(stamp, keep_written=True)
+    return state | {LAST_STEP: ages}
+
+
+def with_counters(table: Table, state: State) -> State:
+    return state if WAITING in state else state | {WAITING: own_record(table, WAITING)}
+
+
+def without_usage(state: State) -> State:
+    return {name: value for name, value in state.items() if name not in NAMES}
 
 
 def stamp_of(weight: Table) -> Init:
@@ -44,20 +76,16 @@ def stamp_of(weight: Table) -> Init:
 
 def date(ages: Table, weight: Table, step: int) -> None:
     """Give `step` to the rows that have no age, and to those written before the next step."""
-    weight.store.visit(functools.partial(_date, step), [ages, weight], writes=[ages])
+    weight.store.visit(functools.partial(_date, step, False), [ages, weight], writes=[ages])
 
 
 def date_after_load(ages: Table, weight: Table, step: int) -> None:
     """Like `date`, for ages that were all `NO_AGE` before a checkpoint's were written over them."""
-    weight.store.visit(functools.partial(_date_after_load, step), [ages, weight], writes=[ages])
+    weight.store.visit(functools.partial(_date, step, True), [ages, weight], writes=[ages])
 
 
-def _date(step: int, ages: Table, weight: Table) -> None:
+def _date(step: int, after_load: bool, ages: Table, weight: Table) -> None:
     ages.date(weight, step)
-
-
-def _date_after_load(step: int, ages: Table, weight: Table) -> None:
-    ages.date(weight, step)
-    for ids in map(blocks.as_tensor, blocks.split(weight.written(), 1)):
+    for ids in map(blocks.as_tensor, blocks.split(weight.written(), 1) if after_load else ()):
         missing = ids[ages.read(ids)[:, 0].cpu() == NO_AGE]
         ages.write(missing, torch.full((len(missing), 1), step, device="cpu"))

@@ -1,8 +1,9 @@
 """`ManagedTensor`, and the handlers that give torch's operations their meaning for it."""
 
+# ruff: noqa: F401
 # Importing a family of handlers registers them.
-from pmt.tensor import devices  # noqa: F401
-from pmt.tensor.ops import (  # noqa: F401
+from pmt.tensor import devices
+from pmt.tensor.ops import (
     copying,
     factories,
     indexing,
@@ -19,16 +20,3 @@ from pmt.tensor.ops import (  # noqa: F401
 from pmt.tensor.retrieval import topk
 from pmt.tensor.tables import from_tensor, held_ids, stats, table
 from pmt.tensor.tensor import ManagedTensor, is_table, rebind, table_of, wrap
-
-__all__ = [
-    "ManagedTensor",
-    "from_tensor",
-    "held_ids",
-    "is_table",
-    "rebind",
-    "stats",
-    "table",
-    "table_of",
-    "topk",
-    "wrap",
-]

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.amp import is_autocast_available
 
 LOW_PRECISION = {
     *("matmul", "__matmul__", "linalg_matmul", "mm", "mv", "bmm", "linear", "einsum", "prelu"),
@@ -37,9 +38,7 @@ def is_eligible(tensor: Tensor) -> bool:
 
 def dtype_for(name: str, operands: Sequence[Tensor], device: torch.device) -> torch.dtype | None:
     """The dtype to which a device's autocast brings a call's eligible operands, if it does."""
-    if not torch.amp.is_autocast_available(device.type):
-        return None
-    if not torch.is_autocast_enabled(device.type):
+    if not (is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)):
         return None
     low = torch.get_autocast_dtype(device.type)
     if name in LOW_PRECISION:

@@ -85,7 +85,6 @@ def _map_local_blocks(
         if target is None:
             results.append(result)
         else:
-            tables[target].write(
-                block, result.to(tables[target].spec.dtype).expand(len(block), dim)
-            )
+            out = tables[target]
+            out.write(block, result.to(out.spec.dtype).expand(len(block), dim))
     return BlockResults(results, len(ids))

@@ -9,17 +9,12 @@ from torch import Tensor
 
 from pmt.errors import Error
 from pmt.store import blocks
-from pmt.tensor.strided import StridedView
 
 
 class Checkpointable:
     """Each chunk is a view of a block of rows, so loading into it writes through."""
 
-    @property
-    def _strided(self) -> StridedView:
-        raise NotImplementedError
-
-    def __create_chunk_list__(self) -> list[Any]:
+    def __create_chunk_list__(self: Any) -> list[Any]:
         from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
         strided = self._strided

@@ -16,14 +16,9 @@ from torch import Tensor
 
 from pmt.internals import fused_steps, pytree, unscale_gradients, wait_for_accelerators
 from pmt.tensor import autocast
-from pmt.tensor.tensor import (
-    ManagedTensor,
-    handles_mixed_devices,
-    is_large,
-    is_table,
-    overrides,
-    respec,
-)
+from pmt.tensor.handlers import ACROSS_DEVICES, overrides
+from pmt.tensor.ops.products import multiplies_table
+from pmt.tensor.tensor import ManagedTensor, is_large, is_table, respec
 
 # In torch too, these take tensors on two devices, or read only the metadata of one.
 _ANY_DEVICE = {
@@ -45,8 +40,8 @@ _PRODUCTS = {
 }
 
 
-@handles_mixed_devices
-def call_on_one_device(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+@overrides(ACROSS_DEVICES)
+def call_on_one_device(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Give the result that torch would if the tables were on the other operands' accelerator."""
     if len(args) == 1 and not kwargs and isinstance(args[0], Tensor):  # such as `.shape`
         return NotImplemented
@@ -74,9 +69,9 @@ def call_on_one_device(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         where, moving = target.device, small
     elif target is not None:
         where, moving = target.device, [x for x in tensors if isinstance(x, ManagedTensor)]
-    elif function in _PRODUCTS and _streams(tensors):
+    elif function in _PRODUCTS and multiplies_table(tensors):
         where, moving = device, small
-    elif _count(large) <= _count(small):
+    elif sum(x.numel() for x in large) <= sum(x.numel() for x in small):
         where, moving = device, [*small, *large]
     else:  # tables on two devices can be combined in blocks, but autograd cannot follow that
         tracked = torch.is_grad_enabled() and any(x.requires_grad for x in large)
@@ -111,20 +106,9 @@ def _cast(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
 def _target(name: str, tensors: Sequence[Tensor], kwargs: dict[str, Any]) -> Tensor | None:
     """The tensor that a call writes to or picks from, for which a copy cannot stand in."""
     if kwargs.get("out") is not None:
-        out: Tensor = pytree.tree_leaves(kwargs["out"])[0]
-        return out
+        return pytree.tree_leaves(kwargs["out"])[0]
     in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
     return tensors[0] if in_place or name in _PICKING else None
-
-
-def _streams(operands: Sequence[Tensor]) -> bool:
-    """Whether a matrix product can send its table to the device block by block."""
-    strided = all(x.layout == torch.strided for x in operands)
-    return strided and any(is_large(x) and x.dim() == 2 for x in operands)
-
-
-def _count(tensors: Sequence[Tensor]) -> int:
-    return sum(x.numel() for x in tensors)
 
 
 def _moved(tensor: Tensor, device: torch.device) -> Tensor:

@@ -14,33 +14,14 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor
 
+from pmt import internals
 from pmt.errors import Error
-from pmt.internals import (
-    OpOverload,
-    applier,
-    as_plain,
-    eager,
-    has_no_memory,
-    is_mutable,
-    is_traced,
-    pytree,
-    without_overrides,
-)
+from pmt.internals import OpOverload, as_plain, eager, is_traced, pytree, without_overrides
 from pmt.store import host
 from pmt.store.base import ADD, Table, Update
-from pmt.tensor.spec import TensorSpec
-from pmt.tensor.tensor import (
-    ManagedTensor,
-    become,
-    fetch,
-    handles_the_rest,
-    is_large,
-    is_slice,
-    refuse,
-    store_back,
-    wrap,
-    written_arguments,
-)
+from pmt.tensor.handlers import ANY_OP, implements, written_arguments
+from pmt.tensor.strided import TensorSpec
+from pmt.tensor.tensor import ManagedTensor, become, fetch, is_large, refuse, wrap
 
 
 def has_buffer(tensor: object) -> TypeGuard[ManagedTensor]:
@@ -111,7 +92,7 @@ def adopt(values: Tensor, table: Table, spec: TensorSpec) -> Tensor:
         return values
     if values.shape != spec.size or not values.is_cpu or values.is_neg():
         return values
-    if values.storage_offset() or has_no_memory(values):
+    if values.storage_offset() or internals.has_no_memory(values):
         values = values.clone()
     if not values.is_contiguous() and not any(values.stride()):  # one value, as from a sum
         one = table.store.borrow(values.as_strided((1, 1), (1, 1)), table)
@@ -143,7 +124,7 @@ class _AsPlain(torch.autograd.Function):
         return tangent
 
 
-_apply_as_plain = applier(_AsPlain)
+_apply_as_plain = internals.applier(_AsPlain)
 
 
 def call_plainly(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -177,7 +158,7 @@ def run_on_small(op: OpOverload, args: Any, kwargs: Any) -> Any:
     return adopt(op(*plain, **kwargs), model._table, model._spec)
 
 
-@handles_the_rest
+@implements(ANY_OP)
 def run_plainly(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     """Run any op on buffers, and on copies that are written back if they change."""
     managed: dict[int, ManagedTensor] = {}
@@ -190,7 +171,7 @@ def run_plainly(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
         if not (has_buffer(tensor) if in_place else copies):
             raise refuse(op.overloadpacket.__name__, tensor)
     written = {id(tensor) for tensor in written_arguments(op, args, kwargs)}
-    _check_capacity(op, args, kwargs, managed.values())
+    _check_capacity(op, args, kwargs, list(filter(is_large, managed.values())))
     plain = {
         key: values_of(tensor, writes=in_place or key in written) for key, tensor in managed.items()
     }
@@ -224,30 +205,23 @@ def _write_back(op: OpOverload, tensor: ManagedTensor, values: Tensor) -> None:
     if table.buffer is None:
         if values.shape != spec.size:
             raise Error(f"{op.overloadpacket.__name__} cannot resize {table.title}")
-        store_back(tensor, values)
-    elif _start(values) != _start(table.buffer):
+        tensor._strided.write_blocks(values)
+    elif values.untyped_storage().data_ptr() != table.buffer.untyped_storage().data_ptr():
         raise Error(f"{table.title} cannot take another storage; assign a tensor to its .data")
     elif (values.shape, values.stride(), values.storage_offset()) != spec[:3]:
         strided = tensor._strided.shaped_like(values)
         become(tensor, table, TensorSpec.of(strided, sliced=spec.sliced))
 
 
-def _start(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
-
-
 def _bytes(tensor: ManagedTensor) -> int:
     return math.prod(tensor._spec.size) * tensor._table.spec.dtype.itemsize
 
 
-def _check_capacity(
-    op: OpOverload, args: Any, kwargs: Any, managed: Iterable[ManagedTensor]
-) -> None:
+def _check_capacity(op: OpOverload, args: Any, kwargs: Any, large: list[ManagedTensor]) -> None:
     """Refuse an op whose copies and results would not fit, before the system kills the process."""
-    large = [tensor for tensor in managed if not is_slice(tensor)]
     if (size := sum(map(_bytes, large))) < host.ALWAYS_FITS or op.is_view:
         return
-    if is_mutable(op) or torch.Tag.reduction in op.tags:
+    if internals.is_mutable(op) or torch.Tag.reduction in op.tags:
         size = 0
     else:
         with contextlib.suppress(RuntimeError):  # the size of its result depends on the values

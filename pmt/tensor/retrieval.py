@@ -61,20 +61,6 @@ def topk(w: Tensor, queries: Tensor, k: int) -> TopK:
         tensor([[2, 0]])
     """
     table, k = table_of(w), operator.index(k)
-    _check(table, queries, k)
-    dtype = torch.promote_types(wide_dtype(table.spec.dtype), queries.dtype)
-    best = _empty(len(queries), k, dtype, queries.device)
-    for start in range(0, len(queries) if k else 0, _QUERIES_AT_ONCE):
-        part = slice(start, start + _QUERIES_AT_ONCE)
-        # A copy, since a pickled view would take all of its base to the shards.
-        batch = fetch(queries[part]).detach().to(CPU, dtype, copy=True)
-        by_shard = table.store.visit(functools.partial(_search, batch, k), [table])
-        found = _ranked(_joined(by_shard), k) if len(by_shard) > 1 else by_shard[0]
-        best.scores[part], best.ids[part] = found
-    return best
-
-
-def _check(table: Table, queries: Tensor, k: int) -> None:
     if not isinstance(queries, Tensor):
         raise TypeError(f"queries must be a tensor, not {type(queries).__name__}")
     if queries.dim() != 2 or queries.shape[1] != table.spec.dim:
@@ -91,6 +77,16 @@ def _check(table: Table, queries: Tensor, k: int) -> None:
     if k > (held := sum(record.rows for record in table.store.stats(table, None))):
         why = "; a lazy table holds only the rows that were trained or written" * table.lazy
         raise Error(f"k is {k:,}, but {table.title} holds {held:,} rows{why}")
+    dtype = torch.promote_types(wide_dtype(table.spec.dtype), queries.dtype)
+    best = _empty(len(queries), k, dtype, queries.device)
+    for start in range(0, len(queries) if k else 0, _QUERIES_AT_ONCE):
+        part = slice(start, start + _QUERIES_AT_ONCE)
+        # A copy, since a pickled view would take all of its base to the shards.
+        batch = fetch(queries[part]).detach().to(CPU, dtype, copy=True)
+        by_shard = table.store.visit(functools.partial(_search, batch, k), [table])
+        found = _ranked(_joined(by_shard), k) if len(by_shard) > 1 else by_shard[0]
+        best.scores[part], best.ids[part] = found
+    return best
 
 
 def _empty(queries: int, k: int, dtype: torch.dtype, device: torch.device) -> TopK:
@@ -133,10 +129,8 @@ def _scan(shard: Table, held: Ids, queries: Tensor, k: int, *, exact: bool) -> T
         columns = _contenders(scores, floor, len(ids) if exact else k)
         own = columns + ids.start if isinstance(ids, range) else ids.to(columns.device)[columns]
         best = _joined([best, TopK(scores.gather(1, columns), own)])
-        if exact:
-            best = _ranked(best, k)
-        else:
-            best = best.at(best.scores.topk(min(k, best.scores.shape[1])).indices)
+        kept = min(k, best.scores.shape[1])
+        best = _ranked(best, kept) if exact else best.at(best.scores.topk(kept).indices)
     return best
 
 

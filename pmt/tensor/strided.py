@@ -1,4 +1,4 @@
-"""Reading and writing a strided view of a table.
+"""Strided views of a table, and the spec by which a managed tensor is one.
 
 A view has torch's usual sizes, strides and offset, over a contiguous [rows, dim] matrix that need
 not exist anywhere. So torch itself works out the geometry of every view op, and only the rows that
@@ -7,9 +7,10 @@ the view touches are ever fetched.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -88,9 +89,12 @@ class StridedView(NamedTuple):
     def runs(self, axis: int) -> Iterator[range]:
         """Cut an axis into runs whose rows make up about a block."""
         cost = max(self.numel // max(1, self.size[axis]), min(self.stride[axis], self._dim))
-        for run in blocks.split(range(self.size[axis]), cost):
-            assert isinstance(run, range)
-            yield run
+        return cast(Iterator[range], blocks.split(range(self.size[axis]), cost))
+
+    def read_blocks(self) -> Iterator[Tensor]:
+        """Copy the view in blocks, which are cut along `lead`."""
+        axis = self.lead
+        return (self.narrow(axis, run).read() for run in self.runs(axis))
 
     @property
     def runs_over_rows(self) -> bool:
@@ -106,9 +110,8 @@ class StridedView(NamedTuple):
             raise Error("only the rows of a managed table can be indexed by a tensor")
         rows = first + positions * (self.stride[0] // self._dim)
         size, stride = (len(rows), *self.size[1:]), (self._dim, *self.stride[1:])
-        return StridedView(
-            self.table, size, stride, column, rows if self.ids is None else self.ids[rows]
-        )
+        ids = rows if self.ids is None else self.ids[rows]
+        return StridedView(self.table, size, stride, column, ids)
 
     def read(self) -> Tensor:
         """Copy the view to a new contiguous tensor."""
@@ -127,12 +130,18 @@ class StridedView(NamedTuple):
         ids, stride, offset = self._footprint()
         if self._skips_rows(stride):
             return self._write_scattered(values)
-        shape = (len(ids), self._dim)
-        if values.shape == shape and stride == (self._dim, 1) and values.dtype == self._dtype:
+        dim, dtype = self.table.spec[1:3]
+        if values.shape == (len(ids), dim) and stride == (dim, 1) and values.dtype == dtype:
             return self.table.write(ids, values)
         rows = self.table.read(ids).contiguous()
         rows.as_strided(self.size, stride, offset).copy_(values)
         self.table.write(ids, rows)
+
+    def write_blocks(self, values: Tensor) -> None:
+        if self.numel <= 1:
+            return self.write(values)
+        for run in self.runs(axis := self.lead):
+            self.narrow(axis, run).write(values.narrow(axis, run.start, len(run)))
 
     def _write_scattered(self, values: Tensor) -> None:
         if any(size > 1 and not step for size, step in zip(self.size, self.stride, strict=True)):
@@ -145,10 +154,6 @@ class StridedView(NamedTuple):
     @property
     def _dim(self) -> int:
         return self.table.spec.dim
-
-    @property
-    def _dtype(self) -> torch.dtype:
-        return self.table.spec.dtype
 
     def _footprint(self) -> tuple[Ids, tuple[int, ...], int]:
         """The rows that the view touches, and its strides and offset within a copy of them."""
@@ -186,3 +191,32 @@ class StridedView(NamedTuple):
 def reach(size: tuple[int, ...], stride: tuple[int, ...] | list[int]) -> int:
     """The distance from a view's first value to its last."""
     return sum((length - 1) * step for length, step in zip(size, stride, strict=True))
+
+
+class TensorSpec(NamedTuple):
+    """It never changes, so aliases share one. It starts with the fields of a `StridedView`."""
+
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    ids: Tensor | None
+    whole: bool  # the whole table in its own layout, and not some other view of it
+    sliced: bool = False  # made by picking rows or columns, and not by rearranging all of them
+    coo: bool = False  # a gradient that plain torch would hold as a sparse tensor
+    saves_plain: bool = False  # came from a parameter by `detach`, as in a `state_dict`
+    registered: bool = False  # a module has held it as a parameter
+    tied: bool = False  # more than one has
+    model_device: torch.device | None = None  # where plain torch would keep it, if that is known
+    padding: tuple[int, ...] = ()  # rows that a module or a lookup has named as its `padding_idx`
+
+    @classmethod
+    def of(cls, strided: StridedView, *, sliced: bool = False) -> TensorSpec:
+        return cls(*strided[1:], strided.whole, sliced)
+
+    def strided(self, table: Table) -> StridedView:
+        return StridedView(table, self.size, self.stride, self.offset, self.ids)
+
+
+@functools.lru_cache(maxsize=4096)
+def whole_spec(rows: int, dim: int, coo: bool = False) -> TensorSpec:
+    return TensorSpec((rows, dim), (dim, 1), 0, None, whole=True, coo=coo)

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from pmt.errors import Error
 from pmt.store import blocks, host
 from pmt.store.base import Spec, Stats, Store, Table
-from pmt.tensor.spec import TensorSpec
+from pmt.tensor.strided import TensorSpec
 from pmt.tensor.tensor import ManagedTensor, is_table, respec, table_of, wrap
 
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -150,9 +150,8 @@ def like(source: Table, *, lazy: bool | None = None, **changes: Any) -> Table:
     if spec.dtype.is_complex:
         raise Error(f"a managed table cannot hold {spec.dtype}; call .full_tensor() first")
     colocate_with = source if spec.rows == source.spec.rows else None
-    return source.store.create(
-        spec, lazy=source.lazy if lazy is None else lazy, colocate_with=colocate_with
-    )
+    lazy = source.lazy if lazy is None else lazy
+    return source.store.create(spec, lazy=lazy, colocate_with=colocate_with)
 
 
 def blank(
@@ -197,9 +196,8 @@ def _write_coo(target: Table, coo: Tensor) -> None:
     ids, rows = coo.indices()[0], coo.values()
     if coo.sparse_dim() == 2:
         ids, inverse = ids.unique_consecutive(return_inverse=True)
-        rows = rows.new_zeros(len(ids), target.spec.dim).index_put(
-            (inverse, coo.indices()[1]), rows
-        )
+        zeros = rows.new_zeros(len(ids), target.spec.dim)
+        rows = zeros.index_put((inverse, coo.indices()[1]), rows)
     for run in blocks.split(range(len(ids)), target.spec.dim):
         part = slice(run[0], run[-1] + 1)
         target.write(ids[part].cpu(), rows[part].to(target.spec.dtype))

@@ -1,48 +1,29 @@
-"""The tensor subclass, and how an operation finds its handler."""
+"""The tensor subclass, which passes each operation to its handler."""
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from types import FunctionType
-from typing import Any, TypeGuard, TypeVar
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
+from pmt import internals
 from pmt.errors import Error
-from pmt.internals import (
-    OpOverload,
-    OpOverloadPacket,
-    current_streams,
-    eager,
-    forbid_data_ptr,
-    is_composite,
-    make_wrapper,
-    redispatch,
-    schema,
-    share_storage,
-    without_overrides,
-)
+from pmt.internals import OpOverload, eager, make_wrapper, redispatch, without_overrides
 from pmt.store import blocks
 from pmt.store.base import CPU, Table
 from pmt.tensor.checkpointable import Checkpointable
-from pmt.tensor.spec import TensorSpec, whole_spec
-from pmt.tensor.strided import StridedView
-
-Handler = TypeVar("Handler", bound=Callable[..., Any])
+from pmt.tensor.handlers import ACROSS_DEVICES, ANY_OP, FUNCTIONS, OPS, find_handler
+from pmt.tensor.strided import StridedView, TensorSpec, whole_spec
 
 # A slice up to this many values is simply fetched, so every operation works on it.
 SLICE_ELEMENTS = 1 << 24
 
 _STRIDED = torch.strided
 _GRAD: Any = Tensor.grad
-_OPS: dict[Any, Callable[..., Any]] = {}
-_FAMILIES: list[tuple[Callable[[OpOverload], bool], Callable[..., Any]]] = []
-_REST: list[Callable[..., Any]] = []
-_MIXED: list[Callable[..., Any]] = []
-_FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 
 
 class ManagedTensor(Checkpointable, Tensor):
@@ -69,9 +50,9 @@ class ManagedTensor(Checkpointable, Tensor):
         self = make_wrapper(cls, spec.size, spec.stride, spec.offset, None, dtype, _STRIDED, device)
         self._table, self._spec = table, spec
         if table.buffer is None:
-            forbid_data_ptr(self)
+            internals.forbid_data_ptr(self)
         else:
-            share_storage(self, table.buffer)
+            internals.share_storage(self, table.buffer)
         return self
 
     @property
@@ -86,10 +67,10 @@ class ManagedTensor(Checkpointable, Tensor):
         """Catch the calls for which torch's backward would make a gradient of the whole table."""
         in_python = isinstance(func, FunctionType)
         if not in_python and (_off_cpu(args) or (kwargs and _off_cpu(kwargs.values()))):
-            result = _MIXED[0](func, args, kwargs or {})
+            result = FUNCTIONS[ACROSS_DEVICES](func, *args, **(kwargs or {}))
             if result is not NotImplemented:
                 return result
-        if handler := _FUNCTIONS.get(func):
+        if handler := FUNCTIONS.get(func):
             result = handler(func, *args, **(kwargs or {}))
             if result is not NotImplemented:
                 return result
@@ -104,10 +85,10 @@ class ManagedTensor(Checkpointable, Tensor):
         cls, func: OpOverload, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        handler = _OPS.get(func) or _OPS.setdefault(func, _find_handler(func))
+        handler = OPS.get(func) or OPS.setdefault(func, find_handler(func))
         with without_overrides():
             result = handler(func, *args, **kwargs)
-            return _REST[0](func, *args, **kwargs) if result is NotImplemented else result
+            return OPS[ANY_OP](func, *args, **kwargs) if result is NotImplemented else result
 
     def full_tensor(self, device: torch.device | str | None = None) -> Tensor:
         """Copy all the values to a plain tensor. Gradients flow back through the copy.
@@ -139,12 +120,8 @@ class ManagedTensor(Checkpointable, Tensor):
             gradient: Tensor | None = _GRAD.__get__(self)
         if gradient is not None:
             self._table.trained = True
-            if (
-                type(gradient) is Tensor
-                and gradient.is_cpu
-                and self._spec.whole
-                and current_streams()
-            ):
+            is_plain = type(gradient) is Tensor and gradient.is_cpu
+            if is_plain and self._spec.whole and internals.current_streams():
                 self.grad = gradient = _as_table(gradient, self._table)
         return gradient
 
@@ -265,94 +242,10 @@ def fetch(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, ManagedTensor):
         return tensor
     strided = tensor._strided
-    if strided.numel <= 1 or len(runs := list(strided.runs(strided.lead))) == 1:
-        return strided.read()
-    return torch.cat([strided.narrow(strided.lead, run).read() for run in runs], strided.lead)
-
-
-def store_back(tensor: ManagedTensor, values: Tensor) -> None:
-    """The reverse of `fetch`."""
-    strided = tensor._strided
     if strided.numel <= 1:
-        return strided.write(values)
-    axis = strided.lead
-    for run in strided.runs(axis):
-        strided.narrow(axis, run).write(values.narrow(axis, run.start, len(run)))
-
-
-def implements(*ops: OpOverload | OpOverloadPacket) -> Callable[[Handler], Handler]:
-    """Register `handler(op, *args, **kwargs)` for ATen ops. It may return `NotImplemented`."""
-
-    def register(handler: Handler) -> Handler:
-        for op in ops:
-            overloads: Iterable[Any] = [op]
-            if isinstance(op, OpOverloadPacket):
-                overloads = (getattr(op, name) for name in op.overloads())
-            _OPS.update(dict.fromkeys(overloads, handler))
-        return handler
-
-    return register
-
-
-def implements_all(belongs: Callable[[OpOverload], bool]) -> Callable[[Handler], Handler]:
-    """Register a handler for a whole family of ops, except for those that have their own."""
-
-    def register(handler: Handler) -> Handler:
-        _FAMILIES.append((belongs, handler))
-        return handler
-
-    return register
-
-
-def handles_the_rest(handler: Handler) -> Handler:
-    """Register the handler for ops that have none, or whose own returns `NotImplemented`."""
-    _REST[:] = [handler]
-    return handler
-
-
-def handles_mixed_devices(handler: Handler) -> Handler:
-    """Register `handler(function, args, kwargs)` for calls with an operand off the CPU.
-
-    It comes before those of `overrides`, and may return `NotImplemented`.
-    """
-    _MIXED[:] = [handler]
-    return handler
-
-
-def overrides(*functions: Any) -> Callable[[Handler], Handler]:
-    """Register `handler(function, *args, **kwargs)` above autograd, for torch's Python API."""
-
-    def register(handler: Handler) -> Handler:
-        _FUNCTIONS.update(dict.fromkeys(functions, handler))
-        return handler
-
-    return register
-
-
-def _find_handler(op: OpOverload) -> Callable[..., Any]:
-    if is_composite(op):  # composite ops arrive whole under inference_mode
-        return lambda op, /, *args, **kwargs: op.decompose(*args, **kwargs)
-    return next((handler for belongs, handler in _FAMILIES if belongs(op)), _REST[0])
-
-
-def named_arguments(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of a call by their names in the op's schema, with defaults filled in."""
-    names = [argument.name for argument in schema(op).arguments]
-    defaults = {argument.name: argument.default_value for argument in schema(op).arguments}
-    return defaults | dict(zip(names, args, strict=False)) | kwargs
-
-
-@functools.cache
-def _written_positions(op: OpOverload) -> list[tuple[int, str]]:
-    return [(at, each.name) for at, each in enumerate(schema(op).arguments) if each.is_write]
-
-
-def written_arguments(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    written: list[Any] = []
-    for at, name in _written_positions(op):
-        value = args[at] if at < len(args) else kwargs.get(name)
-        written += value if isinstance(value, list | tuple) else [value]
-    return [tensor for tensor in written if isinstance(tensor, Tensor)]
+        return strided.read()
+    parts = list(strided.read_blocks())
+    return parts[0] if len(parts) == 1 else torch.cat(parts, strided.lead)
 
 
 def refuse(what: str, tensor: ManagedTensor) -> Error:

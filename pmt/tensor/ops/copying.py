@@ -11,13 +11,12 @@ from pmt.internals import OpOverload
 from pmt.store import blocks, host
 from pmt.store.base import Table
 from pmt.store.init import ZEROS
+from pmt.tensor.handlers import aten, implements
 from pmt.tensor.ops.pointwise import pointwise, single_value
 from pmt.tensor.ops.sparse import accumulates
 from pmt.tensor.plain import adopt, has_buffer, in_ram, is_streamed, run_plainly
 from pmt.tensor.tables import blank
-from pmt.tensor.tensor import ManagedTensor, implements, is_large, is_table, respec, wrap
-
-aten = torch.ops.aten
+from pmt.tensor.tensor import ManagedTensor, is_large, is_table, respec, wrap
 
 
 @implements(aten.copy_.default)
@@ -25,11 +24,8 @@ def copy(op: OpOverload, target: Tensor, source: Tensor, non_blocking: bool = Fa
     """It always blocks, since the values may pass through a buffer on their way to the rows."""
     if _copy_held_rows(target, source):
         return target
-    if (
-        not is_large(target)
-        or not target._strided.covers
-        or (in_ram(target) and not is_streamed(source))
-    ):
+    in_memory = in_ram(target) and not is_streamed(source)
+    if in_memory or not is_large(target) or not target._strided.covers:
         result = pointwise(op, target, source)
         return run_plainly(op, target, source) if result is NotImplemented else result
     if (value := single_value(source)) is not None:
@@ -50,15 +46,13 @@ def _copy_table(target: Table, source: Table) -> bool:
         target.fill(ZEROS)
         target.accumulate(source)
         return True
-    narrows = source.spec.dtype == torch.float32 and target.spec.dtype in _HALVES
-    exact = source.spec.dtype == target.spec.dtype or not source.lazy or source.sparse
+    to, of = target.spec.dtype, source.spec.dtype
+    narrows = of == torch.float32 and to in (torch.float16, torch.bfloat16)
+    exact = to == of or not source.lazy or source.sparse
     if not exact and not (narrows and source.init.distribution != "constant"):
         return False
     blocks.copy(target, source)
     return True
-
-
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 def _copy_held_rows(target: Tensor, source: Tensor) -> bool:

@@ -12,30 +12,15 @@ from pmt.internals import PARAMETER_MARK, OpOverload
 from pmt.store import host
 from pmt.store.init import Init
 from pmt.tensor.blockwise import constant
+from pmt.tensor.handlers import aten, implements, named_arguments
 from pmt.tensor.ops.pointwise import pointwise
 from pmt.tensor.plain import has_buffer, in_ram
 from pmt.tensor.tables import blank
-from pmt.tensor.tensor import (
-    ManagedTensor,
-    fetch,
-    implements,
-    is_large,
-    named_arguments,
-    respec,
-    table_of,
-)
-
-aten = torch.ops.aten
+from pmt.tensor.tensor import ManagedTensor, fetch, is_large, respec, table_of
 
 
-@implements(
-    aten.empty_like.default,
-    aten.zeros_like.default,
-    aten.ones_like.default,
-    aten.full_like.default,
-    aten.rand_like.default,
-    aten.randn_like.default,
-)
+@implements(aten.empty_like.default, aten.rand_like.default, aten.randn_like.default)
+@implements(aten.zeros_like.default, aten.ones_like.default, aten.full_like.default)
 def filled_like(op: OpOverload, model: ManagedTensor, /, *value: Any, **options: Any) -> Any:
     if str(options.get("device")) == "meta":
         return op(model._strided.meta(), *value, **options)
@@ -54,34 +39,22 @@ def filled_like(op: OpOverload, model: ManagedTensor, /, *value: Any, **options:
     out = blank(model, dtype, not dense, layout)
     if dense and PARAMETER_MARK in vars(model) and isinstance(out, ManagedTensor):
         respec(out, saves_plain=True)  # so that an optimizer's state_dict opens without pmt
-    if op is aten.zeros_like.default:
-        return out
-    return out.fill_(value[0] if value else 1)
+    return out if op is aten.zeros_like.default else out.fill_(value[0] if value else 1)
 
 
-@implements(
-    aten.new_empty.default,
-    aten.new_empty_strided.default,
-    aten.new_zeros.default,
-    aten.new_ones.default,
-    aten.new_full.default,
-)
+@implements(aten.new_empty.default, aten.new_empty_strided.default)
+@implements(aten.new_zeros.default, aten.new_ones.default, aten.new_full.default)
 def new(op: OpOverload, model: ManagedTensor, /, *args: Any, **options: Any) -> Tensor:
     """The result is plain, except when autograd allocates its copy of a gradient."""
     if op is aten.new_empty_strided.default and is_large(model) and model.shape == tuple(args[0]):
         out = blank(model, options.get("dtype"))
         return respec(out, coo=model._spec.coo) if isinstance(out, ManagedTensor) else out
-    plain: Tensor = op(torch.empty(0, dtype=model.dtype, device=model.device), *args, **options)
-    return plain
-
-
-def _covers(tensor: Tensor) -> bool:
-    return isinstance(tensor, ManagedTensor) and tensor._strided.covers
+    return op(torch.empty(0, dtype=model.dtype, device=model.device), *args, **options)
 
 
 @implements(aten.zero_.default, aten.fill_.Scalar, aten.fill_.Tensor)
 def fill(op: OpOverload, tensor: ManagedTensor, /, *value: Any) -> Any:
-    if not _covers(tensor) or in_ram(tensor):
+    if not (isinstance(tensor, ManagedTensor) and tensor._strided.covers) or in_ram(tensor):
         return pointwise(op, tensor, *value)
     value = tuple(fetch(v).cpu() if isinstance(v, Tensor) else v for v in value)
     rounded = op(torch.empty((), dtype=tensor.dtype, device="cpu"), *value)

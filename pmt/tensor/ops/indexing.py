@@ -13,11 +13,10 @@ from torch import Tensor
 from pmt.errors import Error
 from pmt.internals import OpOverload, is_mutable, pytree, root_of, without_overrides
 from pmt.store.bags import advice_for, out_of_range
+from pmt.tensor.handlers import aten, implements, overrides
 from pmt.tensor.ops.views import Slice
 from pmt.tensor.plain import can_be_plain, in_ram
-from pmt.tensor.tensor import ManagedTensor, fetch, implements, is_large, is_table, overrides
-
-aten = torch.ops.aten
+from pmt.tensor.tensor import ManagedTensor, fetch, is_large, is_table
 
 _MAX_DENSE_GRADIENT = 1 << 24  # values
 
@@ -72,9 +71,8 @@ def index(op: OpOverload, tensor: Tensor, indices: list[Any], /, *args: Any) -> 
     return _on_rows(op, tensor, _numbers(tensor, first), lambda at: (([at, *rest], *args), {}))
 
 
-@implements(
-    aten.index_select.default, aten.index_add_.default, aten.index_copy_.default, aten.index_fill_
-)
+@implements(aten.index_select.default, aten.index_add_.default, aten.index_copy_.default)
+@implements(aten.index_fill_.int_Scalar, aten.index_fill_.int_Tensor)
 def along(op: OpOverload, tensor: Tensor, dim: int, ids: Tensor, /, *args: Any, **kw: Any) -> Any:
     if not _by_rows(tensor) or dim not in (0, -tensor.dim()):
         return NotImplemented
@@ -160,9 +158,7 @@ def select(function: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 @overrides(torch.index_select, Tensor.index_select)
 def index_select(function: Any, input: Tensor, dim: int, index: Tensor, **kwargs: Any) -> Any:
-    if not (is_table(input) and dim in (0, -2)) or kwargs:
-        return NotImplemented
-    if not input.is_floating_point():
+    if not (is_table(input) and dim in (0, -2) and input.is_floating_point()) or kwargs:
         return NotImplemented
     if index.dim() > 1:
         raise Error(f"index_select takes a vector of ids, not shape {tuple(index.shape)}")

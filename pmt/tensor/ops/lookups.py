@@ -13,9 +13,10 @@ from pmt.internals import without_overrides
 from pmt.store.bags import advice_for, as_integers
 from pmt.store.base import CPU
 from pmt.store.lookup import Lookup, Mode
+from pmt.tensor.handlers import overrides
 from pmt.tensor.lookup import left_to_torch, look_up
 from pmt.tensor.plain import has_buffer
-from pmt.tensor.tensor import ManagedTensor, is_slice, overrides, refuse
+from pmt.tensor.tensor import ManagedTensor, is_slice, refuse
 
 _MODES: tuple[Mode, ...] = "sum", "mean", "max"  # by torch's numbers
 

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from pmt.internals import applier, eager, is_traced, without_overrides
 from pmt.store.host import ALWAYS_FITS
+from pmt.tensor.handlers import overrides
 from pmt.tensor.plain import adopt, alias, in_ram
-from pmt.tensor.tensor import ManagedTensor, is_table, overrides, wrap
+from pmt.tensor.tensor import ManagedTensor, is_table, wrap
 
 
 class _Square(torch.autograd.Function):

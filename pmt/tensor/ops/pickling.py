@@ -15,10 +15,10 @@ from pmt.internals import PARAMETER_MARK
 from pmt.store import blocks, host
 from pmt.store.base import CPU, Spec, Table
 from pmt.store.init import Init
+from pmt.tensor.handlers import overrides
 from pmt.tensor.plain import alias, can_borrow, has_buffer
-from pmt.tensor.spec import TensorSpec
-from pmt.tensor.strided import StridedView
-from pmt.tensor.tensor import ManagedTensor, attributes, is_slice, overrides, respec, table_of, wrap
+from pmt.tensor.strided import StridedView, TensorSpec
+from pmt.tensor.tensor import ManagedTensor, attributes, is_slice, respec, table_of, wrap
 
 # The fields of a spec that a pickle holds, by the names of its attributes there.
 _PICKLED = {"_coo": "coo", "_saves_plain": "saves_plain", "_tied": "tied", "_padding": "padding"}
@@ -80,11 +80,8 @@ def reduce(function: Any, tensor: ManagedTensor, protocol: int) -> Any:
         return plain.detach().requires_grad_(tensor.requires_grad).__reduce_ex__(protocol)
     rows = _being_pickled.setdefault(id(table), _PickledTable(table))
     own = {name: getattr(tensor._spec, field) for name, field in _PICKLED.items()}
-    return _unpickle, (
-        rows,
-        tensor.requires_grad,
-        attributes(tensor) | own | {"_label": table.label},
-    )
+    own["_label"] = table.label
+    return _unpickle, (rows, tensor.requires_grad, attributes(tensor) | own)
 
 
 def _send(tensor: ManagedTensor) -> Any:
@@ -119,13 +116,11 @@ def _unpickle_rows(count: int, init: tuple[Any, ...], ids: Tensor | None, rows: 
         return rows.new_empty(count, rows.shape[1])
     if ids is None and can_borrow(rows, rows.dtype):
         return wrap(host.DEFAULT.borrow(rows))
-    table = (host.DEFAULT if ids is None else host.DEFAULT_LAZY).create(
-        Spec(count, rows.shape[1], rows.dtype)
-    )
-    tensor = wrap(table)
+    spec = Spec(count, rows.shape[1], rows.dtype)
     if ids is None:
-        return tensor.copy_(rows)
-    table.fill(Init(*init))
+        return wrap(host.DEFAULT.create(spec)).copy_(rows)
+    tensor = wrap(host.DEFAULT_LAZY.create(spec))
+    tensor._table.fill(Init(*init))
     tensor[ids.cpu()] = rows.cpu()
     return tensor
 

@@ -13,30 +13,12 @@ from pmt.errors import Error
 from pmt.internals import OpOverload, is_mutable, names_of, run_fallback, schema
 from pmt.store import blocks, host
 from pmt.store.base import Table
+from pmt.tensor import plain
 from pmt.tensor.blockwise import background, constant, map_blocks
-from pmt.tensor.plain import (
-    adopt,
-    can_be_plain,
-    is_streamed,
-    prefers_plain,
-    run_on_small,
-    run_plainly,
-)
-from pmt.tensor.strided import StridedView
+from pmt.tensor.handlers import aten, implements_all, written_arguments
+from pmt.tensor.strided import StridedView, reach
 from pmt.tensor.tables import blank, colocated_table, like
-from pmt.tensor.tensor import (
-    ManagedTensor,
-    fetch,
-    implements_all,
-    is_large,
-    is_table,
-    respec,
-    table_of,
-    wrap,
-    written_arguments,
-)
-
-aten = torch.ops.aten
+from pmt.tensor.tensor import ManagedTensor, fetch, is_large, is_table, respec, table_of, wrap
 
 _UNTAGGED = {"copy", "fill", "zero", "floor_divide", "__ior_", "__iand_", "__ixor_"}
 
@@ -59,18 +41,15 @@ class OpCall:
     which each block fills."""
 
     def __init__(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self._op = names_of(op)
-        self._count = len(args)
-        self._values: dict[Any, Any] = dict(enumerate(args)) | kwargs
-        self._holes = [key for key, value in self._values.items() if isinstance(value, Tensor)]
+        self._op, self._count = names_of(op), len(args)
+        values: dict[Any, Any] = dict(enumerate(args)) | kwargs
+        self._holes = [key for key, value in values.items() if isinstance(value, Tensor)]
+        self._values = values | dict.fromkeys(self._holes)
 
-    def bound(self, operands: Sequence[Tensor | None]) -> OpCall:
-        """A copy with these values in the holes. Each `None` stays a hole."""
-        call = object.__new__(OpCall)
-        filled = dict(zip(self._holes, operands, strict=True))
-        holes = [key for key, value in filled.items() if value is None]
-        call.__dict__.update(self.__dict__, _values=self._values | filled, _holes=holes)
-        return call
+    def bind(self, operands: Sequence[Tensor | None]) -> None:
+        """Fill the holes for all blocks. Each `None` stays a hole."""
+        self._values |= zip(self._holes, operands, strict=True)
+        self._holes = [key for key in self._holes if self._values[key] is None]
 
     def __call__(self, *operands: Tensor) -> Tensor:
         """Runs on the first operand's device, which on a shard may not be the caller's."""
@@ -79,33 +58,32 @@ class OpCall:
             if isinstance(value, Tensor) and value.dim():
                 values[key] = value.to(operands[0].device)
         args = [values.pop(position) for position in range(self._count)]
-        result: Tensor = getattr(getattr(aten, self._op[0]), self._op[1])(*args, **values)
-        return result
+        return getattr(getattr(aten, self._op[0]), self._op[1])(*args, **values)
 
 
 @implements_all(_is_pointwise)
 def pointwise(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
-    if not is_mutable(op) and (result := run_on_small(op, args, kwargs)) is not NotImplemented:
+    result = NotImplemented if is_mutable(op) else plain.run_on_small(op, args, kwargs)
+    if result is not NotImplemented:
         return result
     operands = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
     model = next(filter(is_large, operands), None)
     if model is None:
         return NotImplemented
     target = next(iter(written_arguments(op, args, kwargs)), None)
-    if prefers_plain(operands) and (target is None or not is_streamed(target)):
-        result = run_plainly(op, *args, **kwargs)
+    if plain.prefers_plain(operands) and (target is None or not plain.is_streamed(target)):
+        result = plain.run_plainly(op, *args, **kwargs)
         alike = [x for x in operands if is_large(x) and x._spec.size == result.shape]
-        return (
-            adopt(result, alike[0]._table, alike[0]._spec) if alike and target is None else result
-        )
+        is_new = alike and target is None
+        return plain.adopt(result, alike[0]._table, alike[0]._spec) if is_new else result
     call = OpCall(op, args, kwargs)
     shape = torch.broadcast_shapes(*(operand.shape for operand in operands))
     if target is not None and target.shape != shape:
         raise Error(f"{op} cannot write a result of shape {tuple(shape)} to {tuple(target.shape)}")
     # A trial without values finds the result's dtype, and any bad argument before a row changes.
-    dtype = call(*map(_trial, operands)).dtype
-
-    if dtype.is_complex and all(map(can_be_plain, operands)):
+    trial = (torch.empty(0, dtype=x.dtype, device=x.device) if x.dim() else x for x in operands)
+    dtype = call(*map(fetch, trial)).dtype
+    if dtype.is_complex and all(map(plain.can_be_plain, operands)):
         return NotImplemented
 
     operands = [x if x is target else _independent(x, target, model) for x in operands]
@@ -113,8 +91,8 @@ def pointwise(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
         tables = [table_of(x) if is_table(x) and x.shape == shape else None for x in operands]
         scalars = [None if t else single_value(x) for t, x in zip(tables, operands, strict=True)]
         if all(t or s is not None for t, s in zip(tables, scalars, strict=True)):
-            inputs = [table for table in tables if table]
-            out = _over_tables(op, call.bound(scalars), inputs, target, dtype)
+            call.bind(scalars)
+            out = _over_tables(op, call, [table for table in tables if table], target, dtype)
             return respec(out, coo=all(x._spec.coo for x in operands if is_table(x)))
     if target is None:
         blocks.check_walk(op, shape.numel(), model._table)
@@ -126,12 +104,6 @@ def pointwise(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
             target = blank(sized, dtype)
     _over_blocks(op, call, operands, target, model)
     return target
-
-
-def _trial(operand: Tensor) -> Tensor:
-    if operand.dim() == 0:
-        return fetch(operand)
-    return torch.empty(0, dtype=operand.dtype, device=operand.device)
 
 
 def _independent(operand: Tensor, target: Tensor | None, model: ManagedTensor) -> Tensor:
@@ -153,9 +125,7 @@ def single_value(operand: Tensor) -> Tensor | None:
     """A plain operand that is one value, perhaps expanded, without the expansion."""
     if isinstance(operand, ManagedTensor) or operand.layout != torch.strided or not operand.numel():
         return None
-    if any(
-        size > 1 and stride for size, stride in zip(operand.shape, operand.stride(), strict=True)
-    ):
+    if reach(operand.shape, operand.stride()):
         return None
     return operand.detach().as_strided([1] * operand.dim(), [1] * operand.dim()).clone()
 

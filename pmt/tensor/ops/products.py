@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,10 +12,15 @@ from torch import Tensor
 from pmt.internals import OpOverload, eager, without_overrides
 from pmt.store import blocks
 from pmt.store.base import wide_dtype
+from pmt.tensor.handlers import aten, implements, overrides
 from pmt.tensor.plain import call_plainly, in_ram, is_streamed
-from pmt.tensor.tensor import ManagedTensor, implements, is_large, overrides
+from pmt.tensor.tensor import ManagedTensor, is_large
 
-aten = torch.ops.aten
+
+def multiplies_table(operands: Sequence[Tensor]) -> bool:
+    """Whether a matrix product has a table that can be read, or sent to a device, in blocks."""
+    strided = all(x.layout == torch.strided for x in operands)
+    return strided and any(is_large(x) and x.dim() == 2 for x in operands)
 
 
 def _is_read_in_blocks(operand: Tensor, *operands: Tensor) -> bool:
@@ -24,9 +30,8 @@ def _is_read_in_blocks(operand: Tensor, *operands: Tensor) -> bool:
 
 
 def _in_blocks(*operands: Tensor) -> bool:
-    return any(_is_read_in_blocks(x, *operands) for x in operands) and all(
-        x.layout == torch.strided for x in operands
-    )
+    streams = any(_is_read_in_blocks(x, *operands) for x in operands)
+    return streams and all(x.layout == torch.strided for x in operands)
 
 
 @implements(aten.mm.default)
@@ -124,9 +129,7 @@ def matmul(function: Any, *args: Any, **kwargs: Any) -> Any:
     if len(args) != 2 or not all(isinstance(x, Tensor) and x.dim() for x in args):
         return NotImplemented
     left, right = args
-    if not any(is_large(x) and x.dim() == 2 for x in args):
-        return NotImplemented
-    if any(x.layout != torch.strided for x in args):
+    if not multiplies_table(args):
         return NotImplemented
     if not _in_blocks(*args):
         return call_plainly(function, *args)

@@ -19,20 +19,10 @@ from pmt.internals import OpOverload, eager, is_mutable, pytree, without_overrid
 from pmt.store import blocks
 from pmt.store.base import wide_dtype
 from pmt.tensor.blockwise import background, map_blocks
-from pmt.tensor.ops.pointwise import read_block
+from pmt.tensor.handlers import aten, implements, implements_all, named_arguments, overrides
+from pmt.tensor.ops.pointwise import OpCall, read_block
 from pmt.tensor.plain import call_plainly, in_ram, is_streamed, prefers_plain
-from pmt.tensor.tensor import (
-    ManagedTensor,
-    implements,
-    implements_all,
-    is_large,
-    is_table,
-    named_arguments,
-    overrides,
-    table_of,
-)
-
-aten = torch.ops.aten
+from pmt.tensor.tensor import ManagedTensor, is_large, is_table, table_of
 
 Prepare = Callable[[Tensor], Tensor]
 
@@ -52,9 +42,7 @@ def reduce(op: OpOverload, tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
 
     if lead not in dims:
         blocks.check_walk(op, strided.numel, strided.table)
-        parts = [
-            op(strided.narrow(lead, run).read(), *args, **kwargs) for run in strided.runs(lead)
-        ]
+        parts = [op(block, *args, **kwargs) for block in strided.read_blocks()]
         axis = lead if keepdim else lead - sum(dim < lead for dim in dims)
         return pytree.tree_map(lambda *each: torch.cat(each, axis), *parts)
 
@@ -73,29 +61,25 @@ def _across_rows(
 ) -> Tensor | None:
     fold = functools.partial(_fold, op, tensor, dims)
     count = math.prod(tensor.shape[dim] for dim in dims)
-    match op.overloadpacket.__name__:
-        case "sum":
-            return fold("sum", _widen)
+    match name := op.overloadpacket.__name__:
+        case "sum" | "amax" | "amin":
+            return fold(name, _widen)
+        case "max" | "min":
+            return fold("amax" if name == "max" else "amin", _widen)
+        case "any" | "all":
+            return fold("amax" if name == "any" else "amin", Tensor.bool)
+        case "count_nonzero":
+            return fold("sum", Tensor.bool)
         case "mean":
             return fold("sum", _widen) / count
-        case "max" | "amax":
-            return fold("amax", _widen)
-        case "min" | "amin":
-            return fold("amin", _widen)
-        case "any":
-            return fold("amax", _nonzero)
-        case "all":
-            return fold("amin", _nonzero)
-        case "count_nonzero":
-            return fold("sum", _nonzero)
         case "linalg_vector_norm":
             order = options["ord"]
             if math.isinf(order):
                 return fold("amax" if order > 0 else "amin", torch.abs)
             if order == 0:
-                return fold("sum", _nonzero)
+                return fold("sum", Tensor.bool)
             return fold("sum", functools.partial(_power, order, 0)) ** (1 / order)
-        case "var" | "std" as name if "correction" in options:
+        case "var" | "std" if "correction" in options:
             squares = fold("sum", functools.partial(_power, 2, fold("sum", _widen) / count))
             correction = 1 if options["correction"] is None else options["correction"]
             variance = squares / max(0, count - correction)
@@ -107,18 +91,13 @@ def _widen(block: Tensor) -> Tensor:
     return block.double() if block.is_floating_point() else block.long()
 
 
-def _nonzero(block: Tensor) -> Tensor:
-    return block != 0
-
-
 def _power(order: float, centre: Tensor | float, block: Tensor) -> Tensor:
     centre = centre.to(block.device) if isinstance(centre, Tensor) else centre
     return (block.double() - centre).abs_().pow_(order)
 
 
 def _fold_block(how: str, prepare: Prepare, dims: list[int], block: Tensor) -> Tensor:
-    folded: Tensor = getattr(prepare(block), how)(dims, keepdim=True)
-    return folded
+    return getattr(prepare(block), how)(dims, keepdim=True)
 
 
 def _fold(op: object, tensor: ManagedTensor, dims: list[int], how: str, prepare: Prepare) -> Tensor:
@@ -126,9 +105,7 @@ def _fold(op: object, tensor: ManagedTensor, dims: list[int], how: str, prepare:
     fold = functools.partial(_fold_block, how, prepare, dims)
     if not tensor._spec.whole:
         blocks.check_walk(op, strided.numel, strided.table)
-        parts = [
-            fold(strided.narrow(strided.lead, run).read()) for run in strided.runs(strided.lead)
-        ]
+        parts = list(map(fold, strided.read_blocks()))
     else:
         table = strided.table
         value = background(table)
@@ -136,15 +113,14 @@ def _fold(op: object, tensor: ManagedTensor, dims: list[int], how: str, prepare:
         if value is not None and (unwritten := table.spec.rows - visited):
             rest = fold(value.expand(1, table.spec.dim))
             parts.append(rest * unwritten if how == "sum" else rest)
-    total: Tensor = getattr(torch.stack([part.to(tensor.device) for part in parts]), how)(0)
-    return total
+    return getattr(torch.stack([part.to(tensor.device) for part in parts]), how)(0)
 
 
 @implements(aten.equal.default, aten.allclose.default)
 def compare(op: OpOverload, left: Tensor, right: Tensor, /, *args: Any) -> Any:
     if (not is_large(left) and not is_large(right)) or prefers_plain([left, right]):
         return NotImplemented
-    same = functools.partial(_all_close, args) if op is aten.allclose.default else _all_equal
+    same = OpCall(op, (left, right, *args), {})
     if left.shape != right.shape:
         return op is aten.allclose.default and bool(torch.isclose(left, right, *args).all())
     if is_table(left) and is_table(right):
@@ -157,14 +133,6 @@ def compare(op: OpOverload, left: Tensor, right: Tensor, /, *args: Any) -> Any:
         same(*(read_block(tensor, strided.lead, run) for tensor in (left, right)))
         for run in strided.runs(strided.lead)
     )
-
-
-def _all_equal(left: Tensor, right: Tensor) -> Tensor:
-    return torch.tensor(torch.equal(left, right.to(left.device)))
-
-
-def _all_close(tolerances: tuple[Any, ...], left: Tensor, right: Tensor) -> Tensor:
-    return torch.tensor(torch.allclose(left, right.to(left.device), *tolerances))
 
 
 @implements(aten._is_any_true.default)  # for detect_anomaly

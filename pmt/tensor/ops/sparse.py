@@ -16,26 +16,13 @@ from pmt.store.base import Rule, Table, Update
 from pmt.store.host import ALWAYS_FITS, Host
 from pmt.store.local.gradient import Gradient
 from pmt.tensor.blockwise import map_blocks
+from pmt.tensor.handlers import aten, implements, overrides
 from pmt.tensor.ops.pointwise import OpCall, pointwise
 from pmt.tensor.ops.reductions import reduce
 from pmt.tensor.plain import has_buffer
-from pmt.tensor.spec import TensorSpec
-from pmt.tensor.strided import StridedView
+from pmt.tensor.strided import StridedView, TensorSpec
 from pmt.tensor.tables import like
-from pmt.tensor.tensor import (
-    ManagedTensor,
-    fetch,
-    implements,
-    is_large,
-    is_table,
-    overrides,
-    refuse,
-    respec,
-    table_of,
-    wrap,
-)
-
-aten = torch.ops.aten
+from pmt.tensor.tensor import ManagedTensor, fetch, is_large, is_table, refuse, respec, wrap
 
 
 def accumulates(target: Table, other: Table) -> bool:
@@ -47,15 +34,15 @@ def accumulates(target: Table, other: Table) -> bool:
 @implements(aten.add.Tensor, aten.add_.Tensor)
 def add(op: OpOverload, left: Tensor, right: Any, /, alpha: Any = 1) -> Any:
     """Autograd adds gradients here. Their bags stay unsummed for the optimizer's fused pass."""
-    both = is_table(left) and is_table(right)
-    if not (both and alpha == 1 and accumulates(table_of(left), table_of(right))):
-        in_place = op is aten.add_.Tensor
-        if (total := _add_to_dense(left, right, alpha, in_place)) is None and alpha == 1:
-            total = None if in_place else _add_to_dense(right, left, 1, False)
-        return add_multiple(op, left, right, alpha=alpha) if total is None else total
-    out: Any = left if op is aten.add_.Tensor else left.clone()
-    table_of(out).accumulate(table_of(right))
-    return respec(out, coo=False) if out._spec.coo and not right._spec.coo else out
+    in_place = op is aten.add_.Tensor
+    if is_table(left) and is_table(right) and alpha == 1 and accumulates(left._table, right._table):
+        out: Any = left if in_place else left.clone()
+        out._table.accumulate(right._table)
+        return respec(out, coo=False) if out._spec.coo and not right._spec.coo else out
+    total = _add_to_dense(left, right, alpha, in_place)
+    if total is None and alpha == 1 and not in_place:
+        total = _add_to_dense(right, left, 1, False)
+    return add_multiple(op, left, right, alpha=alpha) if total is None else total
 
 
 def _is_coo(tensor: object) -> TypeGuard[ManagedTensor]:
@@ -90,11 +77,11 @@ def _add_to_dense(dense: Any, sparse: Any, alpha: Any, in_place: bool) -> Tensor
         total = wrap(store.borrow(dense.clone(memory_format=torch.contiguous_format), rows))
     else:
         return None
-    store.update(Rule("sgd", -float(alpha)), [Update(table_of(total), rows)])
+    store.update(Rule("sgd", -float(alpha)), [Update(total._table, rows)])
     return total
 
 
-def _copy(dense: ManagedTensor) -> Tensor:
+def _copy(dense: ManagedTensor) -> Any:
     table = dense._table
     if table.in_ram and dense.nbytes < ALWAYS_FITS:
         return wrap(table.store.borrow(table.expose().clone(), table))
@@ -118,20 +105,18 @@ def norm(op: OpOverload, tensor: Tensor, /, order: Any = 2, *args: Any, **kwargs
 
 @implements(aten.mul_.Tensor)
 def scale(op: OpOverload, tensor: Tensor, factor: Any) -> Any:
-    plain = type(factor) is float or (
-        type(factor) is Tensor and not factor.dim() and factor.is_floating_point()
+    scalar = type(factor) is Tensor and not factor.dim() and factor.is_floating_point()
+    gradient = (
+        _in_memory(tensor) if (scalar or type(factor) is float) and 0 < factor < math.inf else None
     )
-    gradient = _in_memory(tensor) if plain and 0 < factor < math.inf else None
     if gradient and gradient.with_rows(lambda rows: op(rows, factor)) is not None:
         return tensor
     return multiply(op, tensor, factor)
 
 
-@implements(
-    *(aten.mul.Tensor, aten.mul.Scalar, aten.mul_.Scalar),
-    *(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode),
-    *(aten.div_.Tensor, aten.div_.Scalar, aten.div_.Tensor_mode, aten.div_.Scalar_mode),
-)
+@implements(aten.mul.Tensor, aten.mul.Scalar, aten.mul_.Scalar)
+@implements(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
+@implements(aten.div_.Tensor, aten.div_.Scalar, aten.div_.Tensor_mode, aten.div_.Scalar_mode)
 def multiply(op: OpOverload, left: Any, right: Any, /, **options: Any) -> Any:
     """The rows that a sparse tensor lacks stay zero, also times NaN or divided by zero."""
     if op is aten.mul.Tensor and _is_coo(right) and not _is_coo(left):
@@ -149,7 +134,7 @@ def multiply(op: OpOverload, left: Any, right: Any, /, **options: Any) -> Any:
         _multiply_rows(out, table, factor)
     else:
         call = OpCall(op, (left, factor), options)
-        call = call.bound([None, factor] if isinstance(factor, Tensor) else [None])
+        call.bind([None, factor] if isinstance(factor, Tensor) else [None])
         map_blocks(op, call, [table], target=out, only=[table])
     return left if out is table else wrap(out, coo=True)
 
@@ -186,9 +171,9 @@ def unscale(op: OpOverload, gradients: list[Tensor], found: Tensor, inverse: Ten
 
 
 def _held(function: Any, gradient: Tensor) -> Tensor:
-    if not is_table(gradient) or not table_of(gradient).sparse:
+    if not is_table(gradient) or not gradient._table.sparse:
         raise Error(f"{function.__name__}() needs a sparse gradient, and not some other table")
-    return blocks.as_tensor(table_of(gradient).written())
+    return blocks.as_tensor(gradient._table.written())
 
 
 def _coo(ids: Tensor, rows: Tensor, shape: torch.Size) -> Tensor:
@@ -197,9 +182,9 @@ def _coo(ids: Tensor, rows: Tensor, shape: torch.Size) -> Tensor:
 
 
 @overrides(Tensor.coalesce)
-def coalesce(function: Any, gradient: Tensor) -> Tensor:
+def coalesce(function: Any, gradient: ManagedTensor) -> Tensor:
     ids = _held(function, gradient)
-    return _coo(ids, table_of(gradient).read(ids), gradient.shape)
+    return _coo(ids, gradient._table.read(ids), gradient.shape)
 
 
 @overrides(Tensor.indices, raw_indices)
@@ -208,9 +193,9 @@ def indices(function: Any, gradient: Tensor) -> Tensor:
 
 
 @overrides(Tensor.values, raw_values)
-def values(function: Any, gradient: Tensor) -> Tensor:
+def values(function: Any, gradient: ManagedTensor) -> Tensor:
     """A view, since GradScaler unscales a sparse gradient by writing to its values."""
-    strided = StridedView.of(table_of(gradient), _held(function, gradient))
+    strided = StridedView.of(gradient._table, _held(function, gradient))
     return ManagedTensor(strided.table, TensorSpec.of(strided, sliced=True))
 
 

@@ -8,28 +8,13 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from pmt import internals
 from pmt.errors import Error
-from pmt.internals import (
-    OpOverload,
-    before_fully_shard,
-    format_values,
-    may_share_data,
-    without_overrides_or_modes,
-)
+from pmt.internals import OpOverload, format_values, may_share_data
+from pmt.tensor.handlers import aten, implements, overrides
 from pmt.tensor.plain import alias, can_be_plain, can_borrow, has_buffer, in_ram, values_of
 from pmt.tensor.tables import like
-from pmt.tensor.tensor import (
-    ManagedTensor,
-    fetch,
-    implements,
-    is_table,
-    note_padding,
-    overrides,
-    rebind,
-    refuse,
-    table_of,
-    wrap,
-)
+from pmt.tensor.tensor import ManagedTensor, fetch, is_table, note_padding, rebind, refuse, wrap
 
 _EDGE = 3  # rows or columns that a repr shows at each end
 
@@ -43,7 +28,7 @@ def assign_data(function: Any, tensor: ManagedTensor, value: Tensor) -> None:
         return
     if is_table(value):
         note_padding(tensor, *value._spec.padding)
-        return rebind(tensor, table_of(value))
+        return rebind(tensor, value._table)
     if value.dim() != 2 or value.is_meta or not value.is_floating_point():
         found = f"{value.dtype} of shape {tuple(value.shape)} on {value.device}"
         raise Error(f"a managed table's .data must be a matrix of floats, not {found}")
@@ -64,7 +49,7 @@ def assign_data(function: Any, tensor: ManagedTensor, value: Tensor) -> None:
     rebind(tensor, table)
 
 
-@implements(torch.ops.aten.set_.source_Tensor)  # for parametrizations
+@implements(aten.set_.source_Tensor)  # for parametrizations
 def set_to(op: OpOverload, tensor: Tensor, source: Tensor) -> Any:
     if not isinstance(tensor, ManagedTensor):
         return op(tensor, alias(source, writes=True)) if has_buffer(source) else _refuse_sharing()
@@ -88,7 +73,7 @@ def _guard_plain_data(tensor: Tensor, source: Tensor) -> bool:
         if not has_buffer(source):
             _refuse_sharing()
         source._table.expose(writes=True)
-    with without_overrides_or_modes():
+    with internals.without_overrides_or_modes():
         return bool(may_share_data.decompose(tensor, source))
 
 
@@ -136,10 +121,8 @@ def convert(function: Any, tensor: ManagedTensor, *args: Any, **kwargs: Any) -> 
     return result
 
 
-@overrides(
-    Tensor.data_ptr, Tensor.storage, Tensor.__dlpack__, getattr(Tensor, "const_data_ptr", None)
-)
-@overrides(Tensor.apply_, Tensor.map_, Tensor.map2_, Tensor.share_memory_)
+@overrides(Tensor.data_ptr, getattr(Tensor, "const_data_ptr", None), Tensor.__dlpack__)
+@overrides(Tensor.storage, Tensor.apply_, Tensor.map_, Tensor.map2_, Tensor.share_memory_)
 def needs_memory(function: Any, *args: Any, **kwargs: Any) -> Any:
     def plain(tensor: Any) -> Any:
         if not isinstance(tensor, ManagedTensor):
@@ -158,7 +141,7 @@ def needs_memory(function: Any, *args: Any, **kwargs: Any) -> Any:
     return args[0] if result is first else result
 
 
-@before_fully_shard
+@internals.before_fully_shard
 def guard_against_fully_shard(parameters: Sequence[Tensor]) -> None:
     for parameter in parameters:
         if isinstance(parameter, ManagedTensor):

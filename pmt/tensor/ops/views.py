@@ -8,20 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pmt.internals import (
-    PARAMETER_MARK,
-    OpOverload,
-    eager,
-    is_mutable,
-    pytree,
-    without_overrides,
-)
+from pmt.internals import PARAMETER_MARK, OpOverload, eager, is_mutable, pytree, without_overrides
 from pmt.store import blocks
-from pmt.tensor.spec import TensorSpec
+from pmt.tensor.handlers import aten, implements, implements_all
+from pmt.tensor.strided import TensorSpec
 from pmt.tensor.tables import blank
-from pmt.tensor.tensor import ManagedTensor, implements, implements_all
-
-aten = torch.ops.aten
+from pmt.tensor.tensor import ManagedTensor
 
 _SLICING = {aten.slice, aten.select, aten.split, aten.split_with_sizes, aten.unbind}
 

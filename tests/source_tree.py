@@ -138,9 +138,8 @@ def private_torch_names(tree):
 
     def private_attributes(module):
         pairs = [name.rpartition(".")[::2] for name in module.attributes]
-        return {
-            name for owner, name in pairs if is_private(name) and owner not in ("?self", "?aten")
-        }
+        exempt = "?self", "pmt.tensor.handlers.aten"  # handlers name the ops that they implement
+        return {name for owner, name in pairs if is_private(name) and owner not in exempt}
 
     inside = [module for module in tree if within(module.name, "pmt.internals")]
     known, found = {name for module in inside for name in private_attributes(module)}, set()

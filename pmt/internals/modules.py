@@ -50,9 +50,12 @@ def override_conversions(module: nn.Module, convert: Callable[..., nn.Module]) -
     vars(module)["_apply"] = _WrappedHook(convert, module)
 
 
-def restore_conversions(module: nn.Module, convert: Callable[..., nn.Module]) -> None:
-    if is_hook(vars(module).get("_apply"), convert):
-        del vars(module)["_apply"]
+def overrides_conversions(module: nn.Module, convert: Callable[..., nn.Module]) -> bool:
+    return is_hook(vars(module).get("_apply"), convert)
+
+
+def restore_conversions(module: nn.Module) -> None:
+    del vars(module)["_apply"]
 
 
 def apply_conversion(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from pmt.errors import Error
 from pmt.internals import PARAMETER_MARK, is_hook, load_hooks_of, parameters_of, reattach_hooks
-from pmt.nn.holders import unwatch, watch
+from pmt.nn.holders import watch
 from pmt.nn.initial import count_writes, initialise
 from pmt.nn.ties import Ties, is_repeated
 from pmt.store.base import Store
@@ -135,8 +135,8 @@ def unmanage(model: Model) -> Model:
     plain = {table_of(weight): weight for weight in managed}
     copies = {rows: w.full_tensor(w._spec.model_device).detach() for rows, w in plain.items()}
     _swap([(weight, copies[table_of(weight)]) for weight in managed])
+    watch(model)
     for module in model.modules():
-        unwatch(module)
         hooks = load_hooks_of(module)
         for key in [key for key, hook in hooks.items() if is_hook(hook, _adopt)]:
             del hooks[key]

@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 import pmt
 from tests.helpers import assert_same_models, dense
@@ -60,6 +61,50 @@ def test_an_untied_table_can_be_assigned_again_and_again(storage):
     for state in model.state_dict(), {"0.weight": torch.ones(9, 4)}, {"0.weight": torch.eye(9, 4)}:
         model.load_state_dict(state, assign=True)
     assert torch.equal(model[0].weight, torch.eye(9, 4))
+
+
+def parametrize_for_a_while(module):
+    parametrize.register_parametrization(module, "weight", nn.Identity())
+    parametrize.remove_parametrizations(module, "weight")
+
+
+def register_again(module):
+    weight = module.weight
+    del module.weight
+    module.weight = weight
+
+
+def take_from_a_discarded_module(module):
+    module.weight = pmt.Embedding(9, 4).weight
+
+
+@pytest.mark.parametrize(
+    "move", [parametrize_for_a_while, register_again, take_from_a_discarded_module]
+)
+def test_a_weight_that_has_only_moved_is_not_tied(move):
+    move(module := pmt.Embedding(9, 4))
+    module.load_state_dict({"weight": torch.eye(9, 4)}, assign=True)
+    assert torch.equal(module.weight, torch.eye(9, 4))
+    move(module)
+    other = nn.Linear(4, 9)
+    other.weight = module.weight
+    with pytest.raises(pmt.Error, match="would untie"):
+        module.load_state_dict({"weight": torch.eye(9, 4)}, assign=True)
+
+
+def test_a_module_that_gives_up_its_tables_keeps_nothing_of_pmt():
+    module = nn.Linear(4, 9)
+    module.weight = nn.Parameter(pmt.table(9, 4))
+    module.register_buffer("frozen", pmt.table(9, 4))
+    module.weight = nn.Parameter(torch.ones(9, 4))
+    assert "_apply" in vars(module)
+    module.frozen = None
+    assert b"pmt" not in pickle.dumps(module)
+
+
+def test_a_shallow_copy_converts_itself_once_it_is_managed():
+    module = pmt.manage(copy.copy(pmt.Embedding(9, 4)))
+    assert module.double() is module and module.weight.dtype == torch.float64
 
 
 def test_unmanage_leaves_nothing_of_pmt_in_a_model():

@@ -14,8 +14,8 @@ import torch
 import pmt
 from bench import workloads
 from bench.workloads import WORKLOADS, Contender, Workload
+from pmt.interop.fbgemm import import_fbgemm
 from pmt.store.base import Store
-from pmt.store.fbgemm import import_fbgemm
 
 PLAIN = "nn.EmbeddingBag"
 PEERS = {"pmt.Gpu": "FBGEMM, on the GPU", "pmt.Uvm": "FBGEMM, managed"}

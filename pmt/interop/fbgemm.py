@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import importlib
+import importlib.metadata
+import re
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pmt.errors import Error
 from pmt.optim import RowWiseAdagrad
 from pmt.store.base import wide_dtype
-from pmt.store.fbgemm import import_fbgemm
 from pmt.tensor import table_of, wrap
 from pmt.tensor.tables import like
+
+_TORCH_AHEAD = 5  # FBGEMM 1.8 is built for torch 2.13
 
 
 @torch.no_grad()
@@ -96,3 +101,17 @@ def _match(
         raise ValueError(f"the optimizer does not train the weights numbered {missing}")
     sums = [state[0].unsqueeze(1) for state in tbe.split_optimizer_states()]
     return list(zip(weights, tables, sums, strict=True))
+
+
+def import_fbgemm() -> None:
+    """Each release works with one torch. Pip installs any pair, and a wrong one may crash."""
+    wanted = int(torch.__version__.split(".")[1]) - _TORCH_AHEAD
+    for name in ("fbgemm-gpu", "fbgemm-gpu-cpu"):
+        for package in importlib.metadata.distributions(name=name):
+            release = re.match(r"(\d)\.(\d+)\.", package.version)  # a nightly build has a date
+            if release and release.groups() != ("1", str(wanted)):
+                raise Error(
+                    f"{name} {package.version} does not work with torch {torch.__version__}; "
+                    f"run pip install '{name}==1.{wanted}.*'"
+                )
+    importlib.import_module("fbgemm_gpu")

@@ -134,9 +134,7 @@ def pool_features(
     for feature, weight in enumerate(weights):
         own = offsets[feature * batch : (feature + 1) * batch + 1].to(ids.dtype)
         part = slice(int(own[0]), int(own[-1]))
-        options: Any = {
-            "mode": mode,
-            "per_sample_weights": None if scales is None else scales[part],
-        }
-        pooled.append(F.embedding_bag(ids[part], weight, own[:-1] - part.start, **options))
+        bags = ids[part], weight, own[:-1] - part.start
+        own_scales = None if scales is None else scales[part]
+        pooled.append(F.embedding_bag(*bags, mode=mode, per_sample_weights=own_scales))
     return torch.cat(pooled, 1)

@@ -55,11 +55,9 @@ class Embedding(nn.Embedding):
         *,
         storage: Store | None = None,
     ) -> None:
-        shape = num_embeddings, embedding_dim
-        weight = _weight_for(*shape, dtype, _weight, storage)
-        super().__init__(
-            *shape, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse, weight, _freeze
-        )
+        options = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
+        weight = _weight_for(num_embeddings, embedding_dim, dtype, _weight, storage)
+        super().__init__(num_embeddings, embedding_dim, *options, weight, _freeze)
         keep_managed(self)
         if _weight is None:
             self.reset_parameters()
@@ -69,8 +67,7 @@ class Embedding(nn.Embedding):
         cls, embeddings: Tensor, *args: Any, storage: Store | None = None, **kwargs: Any
     ) -> Self:
         """As torch's, but it copies `embeddings` into `storage`."""
-        module: Self = super().from_pretrained(from_tensor(embeddings, storage), *args, **kwargs)
-        return module
+        return super().from_pretrained(from_tensor(embeddings, storage), *args, **kwargs)
 
 
 class EmbeddingBag(nn.EmbeddingBag):
@@ -109,12 +106,9 @@ class EmbeddingBag(nn.EmbeddingBag):
         *,
         storage: Store | None = None,
     ) -> None:
-        shape = num_embeddings, embedding_dim
-        options = max_norm, norm_type, scale_grad_by_freq, mode, sparse
-        weight = _weight_for(*shape, dtype, _weight, storage)
-        super().__init__(
-            num_embeddings, embedding_dim, *options, weight, include_last_offset, padding_idx
-        )
+        weight = _weight_for(num_embeddings, embedding_dim, dtype, _weight, storage)
+        options = max_norm, norm_type, scale_grad_by_freq, mode, sparse, weight
+        super().__init__(num_embeddings, embedding_dim, *options, include_last_offset, padding_idx)
         keep_managed(self)
         if _weight is None:
             self.reset_parameters()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
@@ -14,13 +15,27 @@ from torch import Tensor, nn
 from pmt import internals
 from pmt.errors import Error
 from pmt.internals import pytree
-from pmt.nn import comm_hooks
 from pmt.store.base import Store, Table
 from pmt.tensor import ManagedTensor, is_table, rebind, table_of, wrap
 from pmt.tensor.tables import colocated_table
 from pmt.tensor.tensor import get_grad
 
 _DUMMY = "_pmt_dummy"
+_TORCH_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks."
+_AVERAGING = {
+    "allreduce_hook",
+    "fp16_compress_hook",
+    "bf16_compress_hook",
+    "powerSGD_hook",
+    "batched_powerSGD_hook",
+    "quantization_pertensor_hook",
+    "quantization_perchannel_hook",
+    # DistributedDataParallel registers these itself, for mixed_precision= and for the layers that
+    # were given an optimizer in backward.
+    "_reducer_allreduce_and_upcast_hook",
+    "apply_optim_in_backward_hook",
+}
+_WRAPPERS = {"fp16_compress_wrapper_hook", "bf16_compress_wrapper_hook"}
 
 
 class DistributedDataParallel(nn.parallel.DistributedDataParallel):
@@ -44,10 +59,8 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     _other_hook: str | None = None  # the name of a communication hook that may not average
 
     def __init__(self, module: nn.Module, *args: Any, **ddp_options: Any) -> None:
-        state = [
-            *module.named_parameters(remove_duplicate=False),
-            *module.named_buffers(remove_duplicate=False),
-        ]
+        state: list[tuple[str, Tensor]] = [*module.named_parameters(remove_duplicate=False)]
+        state += module.named_buffers(remove_duplicate=False)
         managed = {name: tensor for name, tensor in state if isinstance(tensor, ManagedTensor)}
         several = dist.get_world_size() > 1
         by_store = _by_store(module, managed) if several else {}
@@ -110,7 +123,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
         """As in torch, but if a table trains, only torch's hooks that average are allowed."""
-        name = None if comm_hooks.averages(state, hook) else getattr(hook, "__name__", repr(hook))
+        name = None if _averages(state, hook) else getattr(hook, "__name__", repr(hook))
         if name is not None:
             self._check_hook(name)
         super().register_comm_hook(state, hook)
@@ -190,14 +203,11 @@ def _before_adding(
     wrapper: weakref.ref[DistributedDataParallel], weight: weakref.ref[Tensor], addend: Tensor
 ) -> None:
     """What this rank's backward adds to `.grad` must not reach the other ranks yet."""
-    if (
-        owner := wrapper()
-    ) is not None and owner._must_average:  # the output may have hidden the loss
-        owner._average_at_end(addend)
+    if (owner := wrapper()) is not None and owner._must_average:
+        owner._average_at_end(addend)  # the output may have hidden the loss
     gradient = getattr(weight(), "grad", None)
     if is_table(gradient):
-        table = table_of(gradient)
-        table.store.unshare(table)
+        gradient._table.store.unshare(gradient._table)
 
 
 def _lookups(module: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:
@@ -225,3 +235,16 @@ def _by_store(
             )
         found.setdefault(store, {})[id(tensor)] = tensor
     return {store: list(tensors.values()) for store, tensors in found.items()}
+
+
+def _averages(state: object, hook: Callable[..., Any]) -> bool:
+    """Whether a communication hook leaves a gradient as the mean over all ranks."""
+    # The globals tell where a function was defined. `functools.wraps` copies its other names.
+    module = hook.__globals__.get("__name__", "") if inspect.isfunction(hook) else ""
+    if not module.startswith(_TORCH_HOOKS):
+        return False
+    if hook.__name__ in _WRAPPERS:
+        return _averages(state, inspect.getclosurevars(hook).nonlocals["hook"])
+    group = getattr(state, "process_group", state)
+    of_all = not isinstance(group, dist.ProcessGroup) or group.size() == dist.get_world_size()
+    return hook.__name__ in _AVERAGING and of_all

@@ -1,4 +1,7 @@
-"""Checking a `Lookup`, which gives its `Bags`. Nothing below this checks ids or offsets again."""
+"""Turning a `Lookup` into checked `Bags`. Nothing below this checks ids or offsets again.
+
+Unpooled lookups become bags too, so that a store has to implement only pooled ones.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pmt.errors import Error
-from pmt.internals import read_address
-from pmt.store.lookup import Lookup
+from pmt.internals import read_address, reshaped
+from pmt.store.lookup import Forward, Lookup
 from pmt.store.transfer import CPU, moved
 from pmt_kernels import bounds
 
@@ -204,3 +207,50 @@ def _all_within(ids: Tensor, ends: Tensor, rows: Sequence[int]) -> bool:
         features = torch.searchsorted(ends.contiguous(), positions, right=True)
         limits = moved(torch.tensor(rows, device="cpu"), ids.device)[features]
     return bool(((ids >= 0) & (ids < limits)).all())
+
+
+class RowsAsBags(Forward[Any]):
+    """One feature's rows, as bags of one id. Padding is an empty bag, and so gets no gradient."""
+
+    def __init__(self, lookup: Lookup[Any]) -> None:
+        tables, bags, device = lookup.tables, checked_bags(lookup), lookup.ids.device
+        pool, self._shape = tables[0].store.pool, (*lookup.ids.shape, tables[0].spec.dim)
+        self._pooled, self._padding = pool(tables, bags, device), None
+        if bags.ids.numel() < lookup.ids.numel():
+            row = checked_bags(Lookup(tables, torch.tensor([lookup.padding_idx], device="cpu")))
+            self._padding = bags.offsets.diff() == 0, pool(tables, row, device)
+
+    def wait(self) -> list[Tensor]:
+        [rows] = self._pooled.wait()
+        if self._padding:
+            (is_padding, row), self._padding = self._padding, None
+            rows = torch.where(is_padding.to(rows.device)[:, None], row.wait()[0], rows)
+        return [reshaped(rows, self._shape)]
+
+    def backward(self, gradients: Sequence[Any], tables: Sequence[Any]) -> dict[Any, Any]:
+        shape = torch.Size(self._shape[:-1]).numel(), self._shape[-1]
+        return self._pooled.backward([gradients[0].reshape(shape)], tables)
+
+
+class RowsByFeature(Forward[Any]):
+    """Several features' rows. All their lookups are started before any is waited for."""
+
+    def __init__(self, lookup: Lookup[Any]) -> None:
+        tables, lengths = lookup.tables, lookup.lengths
+        ids = lookup.ids.unbind() if lengths is None else lookup.ids.split(list(lengths))
+        self._features = [
+            (table, table.store.start(Lookup([table], own, padding_idx=lookup.padding_idx)))
+            for table, own in zip(tables, ids, strict=True)
+        ]
+
+    def wait(self) -> list[Tensor]:
+        return [forward.wait()[0] for _, forward in self._features]
+
+    def backward(self, gradients: Sequence[Any], tables: Sequence[Any]) -> dict[Any, Any]:
+        results: dict[Any, Any] = {}
+        for (table, forward), gradient in zip(self._features, gradients, strict=True):
+            if gradient is not None and table in tables:
+                own = forward.backward([gradient], [table])[table]
+                if results.setdefault(table, own) is not own:
+                    results[table].accumulate(own)
+        return results

@@ -14,10 +14,9 @@ from typing import Literal, NamedTuple, Self, TypeVar
 import torch
 from torch import Tensor
 
-from pmt.store.bags import Bags, checked_bags
+from pmt.store.bags import Bags, RowsAsBags, RowsByFeature, checked_bags
 from pmt.store.init import ZEROS, Init
 from pmt.store.lookup import Forward, Lookup
-from pmt.store.rows import RowsAsBags, RowsByFeature
 from pmt.store.transfer import CPU
 
 T = TypeVar("T")
@@ -41,6 +40,10 @@ class Spec(NamedTuple):
     # Initial values and rounding noise depend on those outer numbers, so no split changes them.
     first: int = 0
     step: int = 1
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.dim * self.dtype.itemsize
 
 
 class Rule(NamedTuple):
@@ -210,9 +213,7 @@ class Store(ABC):
     """Holds tables. A lookup or a step covers many tables in one call."""
 
     device = CPU
-    addressable = (
-        False  # its weights have buffers, so their gradients and state could be made dense
-    )
+    addressable = False  # its weights have buffers, so their gradients and state could be dense
 
     @abstractmethod
     def create(
@@ -231,9 +232,7 @@ class Store(ABC):
         """
         if lookup.mode != "rows":
             return self.pool(lookup.tables, checked_bags(lookup), lookup.ids.device)
-        if len(lookup.tables) == 1:
-            return RowsAsBags(lookup, self.pool)
-        return RowsByFeature(lookup, self.start)
+        return RowsAsBags(lookup) if len(lookup.tables) == 1 else RowsByFeature(lookup)
 
     @abstractmethod
     def pool(self, tables: Sequence[Table], bags: Bags, device: torch.device) -> Forward[Table]:
@@ -251,7 +250,6 @@ class Store(ABC):
         """
         self.prepare(rule, updates)()
 
-    @abstractmethod
     def visit(
         self, task: Callable[..., T], tables: Sequence[Table], *, writes: Sequence[Table] = ()
     ) -> list[T]:
@@ -261,6 +259,7 @@ class Store(ABC):
         pickle, and changes only the tables in `writes`, never by `fill`. Results come in the order
         of the shards' first rows.
         """
+        return [task(*tables)]
 
     @abstractmethod
     def stats(self, table: Table, gradient: Table | None) -> list[Stats]:

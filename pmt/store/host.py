@@ -11,8 +11,7 @@ from typing import Any
 
 from pmt.errors import Error
 from pmt.store.base import Spec
-from pmt.store.local import limit
-from pmt.store.local.memory import Memory, Ram
+from pmt.store.local.memory import Memory, Ram, claim
 from pmt.store.local.store import LocalStore
 
 ALWAYS_FITS = 16 << 20  # bytes; not worth a look at the system's figures
@@ -50,14 +49,13 @@ class Host(LocalStore):
         return _Growing(size)
 
     def _allocate_dense(self, spec: Spec) -> Memory:
-        size = spec.rows * spec.dim * spec.dtype.itemsize
-        what = f"a table of {spec.rows:,} x {spec.dim}"
+        size, what = spec.nbytes, f"a table of {spec.rows:,} x {spec.dim}"
         check_capacity(what, size)
         try:
             memory = Ram(size)
         except OSError:  # a limit on the address space
             raise _too_large(what, size) from None
-        limit.take(memory, what=what)
+        claim(memory, what=what)
         if size >= ALWAYS_FITS:
             _reserved[memory] = size
         return memory
@@ -75,9 +73,7 @@ def check_capacity(what: str, size: int) -> None:
 
 def has_ample_memory(size: int) -> bool:
     """Whether so many bytes may be spent on speed, with half of all memory left after them."""
-    return size < ALWAYS_FITS or 2 * (_available() - size) >= min(
-        total for total, _ in memory_limits()
-    )
+    return size < ALWAYS_FITS or 2 * (_available() - size) >= min(memory_limits())[0]
 
 
 def _too_large(what: str, size: int) -> Error:
@@ -93,13 +89,13 @@ class _Growing(Ram):
     def __init__(self, size: int) -> None:
         _check_free(size)
         super().__init__(size)
-        limit.take(self)
+        claim(self)
 
     def grow(self, size: int) -> None:
         _check_free(size - (before := self.size()))
         super().grow(size)
         try:
-            limit.take(self, before)
+            claim(self, before)
         except Error:
             super().grow(before)  # which gives the new pages back
             raise

@@ -9,16 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pmt import internals
 from pmt.errors import Error
-from pmt.internals import (
-    active_ddp,
-    applier,
-    eager,
-    graph_is_kept,
-    has_no_memory,
-    is_traced,
-    without_overrides,
-)
 from pmt.store import blocks
 from pmt.store.bags import Bags, checked_bags
 from pmt.store.base import Table, wide_dtype
@@ -26,6 +18,8 @@ from pmt.store.lookup import Lookup
 from pmt.tensor.plain import has_buffer
 from pmt.tensor.tables import DTYPES
 from pmt.tensor.tensor import ManagedTensor, fetch, is_table, note_padding, wrap
+
+_Call = tuple[Lookup[Table], bool, bool]  # the arguments of `look_up`
 
 
 def look_up(lookup: Lookup[Any], by_frequency: bool = False, coo: bool = False) -> Any:
@@ -45,11 +39,11 @@ def look_up(lookup: Lookup[Any], by_frequency: bool = False, coo: bool = False) 
             note_padding(weight, lookup.padding_idx)
     if type(scales) is ManagedTensor:
         scales = scales.full_tensor()
-    with without_overrides():
+    with internals.without_overrides():
         if type(ids) is not Tensor or type(offsets) is ManagedTensor:
             ids, offsets = fetch(ids), fetch(offsets)  # type: ignore[arg-type]
         lookup = Lookup(tables, ids, offsets, scales, *lookup[4:])
-        return _apply(lookup, by_frequency, coo, scales, *weights)
+        return _apply((lookup, by_frequency, coo), scales, *weights)
 
 
 def in_one_store(weights: Sequence[Any]) -> bool:
@@ -64,13 +58,13 @@ def left_to_torch(weight: Tensor) -> bool:
     """Whether torch must do a lookup: in a view, or for its own DDP, which needs its gradients."""
     if not is_table(weight):
         return True
-    ddp = active_ddp()
+    ddp = internals.active_ddp()
     return ddp is not None and has_buffer(weight) and not getattr(ddp, "shares_tables", False)
 
 
 def refuse_tracing() -> None:
     """Tracers see only torch's ops, so they would record a lookup as its empty output buffer."""
-    if is_traced():
+    if internals.is_traced():
         raise Error(
             "a lookup in a managed table cannot run under torch.jit.trace, torch.export, make_fx "
             "or torch.func; use pmt.export, or pmt.unmanage the model"
@@ -79,18 +73,12 @@ def refuse_tracing() -> None:
 
 class _LookUp(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        lookup: Lookup[Table],
-        by_frequency: bool,
-        coo: bool,
-        scales: Tensor | None,
-        *weights: ManagedTensor,
-    ) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: _Call, scales: Tensor | None, *weights: ManagedTensor) -> Any:
+        lookup, by_frequency, coo = call
         forward = lookup.tables[0].store.start(lookup)
         counted = checked_bags(lookup).ids if by_frequency else None
         scaled = None
-        if scales is not None and ctx.needs_input_grad[3]:
+        if scales is not None and ctx.needs_input_grad[1]:
             ctx.save_for_backward(scales, *weights)  # its gradient reads the rows as they are now
             unpadded = lookup._replace(padding_idx=None)
             scaled = lookup.tables, checked_bags(unpadded), lookup.padding_idx
@@ -99,7 +87,7 @@ class _LookUp(torch.autograd.Function):
         return tuple(forward.wait())
 
     @staticmethod
-    @eager
+    @internals.eager
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors  # raises torch's error if the graph has been freed
         if torch.is_grad_enabled():
@@ -109,7 +97,7 @@ class _LookUp(torch.autograd.Function):
         return _backward(ctx, gradients, saved)
 
 
-_apply = applier(_LookUp)
+_apply = internals.applier(_LookUp)
 
 
 class _NoSecondDerivative(torch.autograd.Function):
@@ -128,23 +116,23 @@ def _backward(ctx: Any, given: Sequence[Any], saved: Sequence[Tensor]) -> tuple[
     if given[0] is None and all(each is None for each in given):
         return (None,) * len(ctx.needs_input_grad)
     forward, tables, coo, counted, scaled = ctx.state
-    gradients, needed = [*map(_in_memory, given)], ctx.needs_input_grad[4:]
+    gradients, needed = [*map(_in_memory, given)], ctx.needs_input_grad[2:]
     wanted = tables if all(needed) else [t for t, need in zip(tables, needed, strict=True) if need]
     results = forward.backward(gradients, wanted) if wanted else {}
     if counted is not None and results:
         _divide_by_frequency(results[tables[0]], counted)
     for_scales = _gradient_of_scales(saved[0], gradients[0], *scaled) if scaled else None
-    if not graph_is_kept():
+    if not internals.graph_is_kept():
         del ctx.state  # as torch frees saved tensors, although the loss may be kept
     for_weights = [wrap(results[t], coo=coo) if t in results else None for t in tables]
-    return None, None, None, for_scales, *for_weights
+    return None, for_scales, *for_weights
 
 
 def _in_memory(gradient: Any) -> Any:
     """A gradient whose memory holds its values, as the kernels need."""
     if isinstance(gradient, ManagedTensor):
         return gradient.full_tensor()
-    if gradient is not None and (has_no_memory(gradient) or gradient.is_neg()):
+    if gradient is not None and (internals.has_no_memory(gradient) or gradient.is_neg()):
         return torch.empty_like(gradient).copy_(gradient)
     return gradient
 

@@ -79,8 +79,6 @@ def _idle_gpus(trainers: int, needed: dict[str, float]) -> list[str]:
 
 
 def _reserve(groups: list[Any], node: str, units: int) -> bool:
-    selector = [{"ray.io/node-id": node}]
-    groups.append(
-        ray.util.placement_group([{"GPU": units / _UNITS}], bundle_label_selector=selector)
-    )
+    bundle, selector = {"GPU": units / _UNITS}, {"ray.io/node-id": node}
+    groups.append(ray.util.placement_group([bundle], bundle_label_selector=[selector]))
     return bool(groups[-1].wait(_RESERVE_SECONDS))

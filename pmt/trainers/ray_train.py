@@ -21,7 +21,7 @@ from ray.train import LoggingConfig, RunConfig, ScalingConfig, TrainingFailedErr
 from ray.train.torch import TorchConfig
 
 from pmt.errors import ShardError
-from pmt.store.sharded import channel, embedded, monitor, nodes, ray_internals
+from pmt.store.sharded import channel, embedded, nodes, ray_internals
 from pmt.store.sharded.group import watchdog
 from pmt.store.sharded.outcomes import picklable
 from pmt.store.sharded.ray_internals.train import TorchBackend, Trainer
@@ -62,7 +62,7 @@ def fit(function: Callable[[], T], trainers: int, gpu_share: float) -> T:
     share = math.floor(1000 / math.ceil(trainers / cpus)) / 1000
     resources = {"CPU": share, "GPU": gpu_share}
     if no_cpus:
-        resources.update(CPU=0, memory=1)  # Ray selectors nothing that asks for nothing
+        resources.update(CPU=0, memory=1)  # Ray schedules nothing that asks for nothing
     if gpu_share:
         gpus.check(trainers, gpu_share)
     # NCCL refuses two ranks on one GPU.
@@ -111,7 +111,7 @@ def _cause(failures: dict[int, Exception]) -> BaseException:
     """One trainer's failure makes the others fail too, so pick the one that came first."""
     for rank, failure in failures.items():
         if not isinstance(failure, _Failed):
-            return ShardError(f"trainer {rank} is lost: {monitor.reason_in(failure)}")
+            return ShardError(f"trainer {rank} is lost: {nodes.reason_in(failure)}")
     raised = sorted((failure.args for failure in failures.values()), key=lambda args: args[0])
     return min((error for _, error in raised), key=lambda error: isinstance(error, ShardError))
 
@@ -145,7 +145,8 @@ def _join(address: channel.Address, rank: int, ids: list[str], config: Any) -> N
     # Ray would give a trainer one thread, for the one CPU that it asked for.
     cpus = nodes.cores_by_node()[ids[rank]]
     torch.set_num_threads(max(1, int(cpus) // ids.count(ids[rank])))
-    size, timeout, node = len(ids), timedelta(seconds=config.timeout_s), ids[rank]
+    size, node = len(ids), ids[rank]
+    backend, timeout = config.backend, timedelta(seconds=config.timeout_s)
     numbers = {
         "RANK": rank,
         "WORLD_SIZE": size,
@@ -166,9 +167,7 @@ def _join(address: channel.Address, rank: int, ids: list[str], config: Any) -> N
         os.environ.update(MASTER_ADDR=address[0], MASTER_PORT=str(address[1]))
         listener = None if _listener is None else _listener.detach()
         store = dist.TCPStore(*address, size, rank == 0, timeout, master_listen_fd=listener)
-    dist.init_process_group(
-        config.backend, store=store, rank=rank, world_size=size, timeout=timeout
-    )
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
 
 def _interface_of(host: str) -> str | None:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import pmt
-from pmt.store.gpu import unified
+from pmt.store import uvm
 from tests.helpers import assert_same, twins
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
@@ -51,12 +51,12 @@ def test_a_store_says_what_is_missing(kind, monkeypatch):
 def test_unified_memory_says_why_it_cannot_be_had(host_mapped, monkeypatch):
     """CUDA's real bindings take the arguments, and then find no driver."""
     with pytest.raises(pmt.Error, match=r"cuda(MallocManaged|HostAlloc) gave cudaError"):
-        unified._Block(64, 0, host_mapped)
+        uvm._Block(64, 0, host_mapped)
     with pytest.raises(pmt.Error, match=r"cudaMemAdvise\w* gave cudaError"):
-        unified._keep_on_host(4096, 64, 0)
+        uvm._keep_on_host(4096, 64, 0)
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
     with pytest.raises(pmt.Error, match="needs the package cuda-bindings"):
-        unified._Block(64, 0, host_mapped)
+        uvm._Block(64, 0, host_mapped)
 
 
 @pytest.mark.gpu
@@ -97,7 +97,7 @@ def test_uvm_rows_are_outside_torchs_allocator_and_are_freed(host_mapped):
 
     def blocks():
         gc.collect()
-        return sum(type(each) is unified._Block for each in gc.get_objects())
+        return sum(type(each) is uvm._Block for each in gc.get_objects())
 
     held = blocks()
     del w

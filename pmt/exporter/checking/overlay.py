@@ -6,7 +6,7 @@ They hold only the rows that were written to them, so one can stand for a table 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -21,8 +21,6 @@ from pmt.store.init import ZEROS
 from pmt.store.local import reference
 from pmt.store.local.forward import Pooled
 from pmt.store.local.plan import gap, plan_for
-
-T = TypeVar("T")
 
 Change = Callable[[Member, Tensor, Tensor], Tensor]
 """Takes a table, some ids and their rows, and gives what those are to read as."""
@@ -49,11 +47,6 @@ class _Overlays(Store):
         pooled = Pooled(self, tables, bags, plan.columns, None)
         pooled.output = out.to(device)
         return pooled
-
-    def visit(
-        self, task: Callable[..., T], tables: Sequence[Table], *, writes: Sequence[Table] = ()
-    ) -> list[T]:
-        return [task(*tables)]
 
 
 class Overlay(Table):

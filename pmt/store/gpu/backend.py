@@ -42,10 +42,8 @@ def pool(features: Sequence[Any], plan: Plan, bags: Bags, out: Tensor) -> Tensor
     for number, table in tables.items():
         if table.lazy:
             start, stop = bags.starts(len(features))[number : number + 2]
-            copies += (
-                table.read(moved(bags.ids[start:stop], CPU)),
-                torch.arange(-start, stop - start, device=device),
-            )
+            copies.append(table.read(moved(bags.ids[start:stop], CPU)))
+            copies.append(torch.arange(-start, stop - start, device=device))
             rows, own_ids = copies[-2].data_ptr(), copies[-1].data_ptr()
         else:
             rows, own_ids = table.column.memory.address(), ids.data_ptr()
@@ -149,16 +147,9 @@ class _Terms:
         given = upload(tables, self._device), len(tables)
         options = self._options | {"RULE": rule.name, "STORED": triton_dtype(stored)}
         load(updating.update, self._device, *given, 0, keys, *self._arrays, **options)
-        return lambda: launch(
-            updating.update,
-            self._device,
-            len(keys),
-            *given,
-            len(keys),
-            keys,
-            *self._arrays,
-            **options,
-        )
+        arguments = *given, len(keys), keys, *self._arrays
+        # Through `self`, the launch keeps the parts alive.
+        return lambda: launch(updating.update, self._device, len(keys), *arguments, **options)
 
     def sums(self) -> summed.Summed:
         """For one table: the sum of each id's terms."""

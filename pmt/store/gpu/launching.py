@@ -1,20 +1,23 @@
-"""What every launch of a Triton kernel needs: its records, its tile and its device."""
+"""What every launch of a Triton kernel needs: its records, tile and device, and a C compiler."""
 
 from __future__ import annotations
 
 import contextlib
 import math
+import os
+import shutil
 import subprocess
+import sysconfig
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from pmt.errors import Error
 from pmt.store.base import Rule, Spec
-from pmt.store.gpu import toolchain
 from pmt.store.transfer import moved
 from pmt_triton.update import pack_table
 
@@ -80,7 +83,7 @@ def launch(kernel: Any, device: torch.device, count: int, *args: Any, **options:
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
             kernel[(-(-count // options["ROWS"]),)](*numbers, **options)
     except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
-        if advice := toolchain.missing():  # Triton's cache had some modules, but not this one
+        if advice := _missing_tools():  # Triton's cache had some modules, but not this one
             raise Error(f"a table on a GPU {advice}") from error
         raise
 
@@ -91,3 +94,34 @@ def load(kernel: Any, device: torch.device, *args: Any, **options: Any) -> None:
     At a kernel's first launch, Triton compiles it, and CUDA allocates its code and local memory.
     """
     launch(kernel, device, 1, *args, **options)
+
+
+def check_tools(name: str) -> None:
+    """Raise if Triton can neither build its C modules nor find them in its cache."""
+    if advice := _missing_tools():
+        try:
+            triton.runtime.driver.active  # noqa: B018  # loads the first of those modules
+        except Exception as error:
+            raise Error(f"{name} {advice}") from error
+
+
+def _missing_tools() -> str | None:
+    """What Triton lacks, as on a slim image. It is looked for as in `triton.runtime.build`."""
+    if triton.knobs.build.impl:  # the program builds them in its own way
+        return None
+    needs = "needs a C compiler and Python.h, with which Triton builds its launchers"
+    remedy = "install gcc and Python's headers (on Debian, gcc, libc6-dev and python3-dev)"
+    compiler = os.environ.get("CC", shutil.which("gcc") or shutil.which("clang"))
+    if compiler is None:
+        return f"{needs}, but neither gcc nor clang is on PATH, and CC is not set; {remedy}"
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
+    folders = sysconfig.get_paths(scheme=scheme)["include"], *triton.knobs.build.backend_dirs
+    command = [compiler, "-E", "-x", "c", "-", *(f"-I{folder}" for folder in folders)]
+    try:
+        done = subprocess.run(command, input=b"#include <Python.h>\n", capture_output=True)
+    except OSError as error:
+        return f"{needs}, but cannot run {compiler!r} ({error.strerror}); set CC, or {remedy}"
+    if done.returncode:
+        said = done.stderr.decode(errors="replace").strip()
+        return f"{needs}, but {compiler} fails on Python.h from {folders[0]}; {remedy}\n{said}"
+    return None

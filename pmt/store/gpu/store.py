@@ -45,9 +45,9 @@ class DeviceStore(LocalStore):
         if index >= (count := torch.cuda.device_count()):
             raise Error(f"{name} cannot use '{device}': this process sees {count} GPUs")
         self._backend(None)
-        from pmt.store.gpu import toolchain
+        from pmt.store.gpu.launching import check_tools
 
-        toolchain.check(name)
+        check_tools(name)
         return torch.device("cuda", index)
 
     @abstractmethod

@@ -44,21 +44,20 @@ class Backward:
         ids, offsets, weights, mode = bags
         batch, width = gradient.shape
         self.batch, self.size = batch, ids.numel()
-        self.record = records.Packed(
-            terms.pack_backward(
-                ids=read_address(ids),
-                offsets=read_address(offsets),
-                weights=address(weights),
-                batch=batch,
-                mode=MODES[mode],
-                columns=columns.buffer_info()[0],
-                gradient=read_address(gradient),
-                stride=gradient.stride(0) * gradient.itemsize,
-                winners=address(winners),
-                width=width,
-                divisor=divisor,
-            )
+        record = terms.pack_backward(
+            ids=read_address(ids),
+            offsets=read_address(offsets),
+            weights=address(weights),
+            batch=batch,
+            mode=MODES[mode],
+            columns=columns.buffer_info()[0],
+            gradient=read_address(gradient),
+            stride=gradient.stride(0) * gradient.itemsize,
+            winners=address(winners),
+            width=width,
+            divisor=divisor,
         )
+        self.record = records.Packed(record)
 
     @classmethod
     def of_rows(cls, ids: Tensor, gradient: Tensor) -> Backward:

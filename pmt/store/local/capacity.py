@@ -12,7 +12,7 @@ from pmt.store.base import Rule, Table
 from pmt.store.blocks import as_tensor
 from pmt.store.local import reference
 from pmt.store.local.backward import count_ids, ids_of
-from pmt.store.local.counters import Counters
+from pmt.store.local.columns import Counters
 from pmt.store.local.gradient import Gradient
 from pmt.store.local.table import LazyTable
 from pmt_kernels.index import distinct_at_most

@@ -10,6 +10,7 @@ Callers hold the lock of a table that has the column.
 from __future__ import annotations
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
@@ -22,9 +23,8 @@ from pmt.errors import Error
 from pmt.store.base import Ids, Spec, wide_dtype
 from pmt.store.blocks import as_tensor, split
 from pmt.store.init import ZEROS, Init
-from pmt.store.local import limit
 from pmt.store.local.journal import Journal
-from pmt.store.local.memory import SMALL, Memory, Ram
+from pmt.store.local.memory import SMALL, Allocate, Memory, Ram, claim
 from pmt_kernels import index as hashed
 from pmt_kernels import random, records, rows, threads
 
@@ -132,7 +132,7 @@ class LazyColumn(Column):
     clock: int | None = None  # in a column of ages, the value that a new row gets
 
     def __init__(
-        self, spec: Spec, init: Init, allocate: Callable[[int], Memory], index: Index | None = None
+        self, spec: Spec, init: Init, allocate: Allocate, index: Index | None = None
     ) -> None:
         """The column is all zeros. If the index has ids already, the caller writes their rows."""
         super().__init__(spec, None, index or Index(spec.rows))
@@ -222,9 +222,8 @@ class Index:
 
     def mark(self, name: Hashable) -> None:
         if self.journal is None:
-            _published(
-                self, lambda: setattr(self, "journal", Journal(self.capacity, self.has_slots))
-            )
+            journal = Journal(self.capacity, self.has_slots)
+            _published(self, lambda: setattr(self, "journal", journal))
         assert self.journal is not None
         self.journal.mark(name)
 
@@ -342,5 +341,32 @@ def _published(owner: Column | Index, change: Callable[[], None]) -> None:
 def _empty_entries(count: int) -> np.ndarray:
     if count * 16 <= SMALL:
         return np.zeros((count, 2), np.int64)
-    limit.take(memory := Ram(count * 16))
+    claim(memory := Ram(count * 16))
     return memory.data()[: count * 16].view(torch.int64).view(count, 2).numpy()
+
+
+class _Entries(Index):
+    has_slots = False
+    max_load = 0.75
+
+
+class Counters(LazyColumn):
+    """Admission counters. Each is stored in the index in place of a slot, to save memory."""
+
+    def __init__(self, spec: Spec, allocate: Allocate) -> None:
+        super().__init__(spec, ZEROS, allocate, _Entries(spec.rows))
+        self.stride = 0
+
+    def grow(self, slots: int) -> int:
+        return sys.maxsize
+
+    def read(self, ids: Ids) -> Tensor:
+        values = self.index.find(as_tensor(ids))
+        return values.masked_fill_(values < 0, int(self.init.shift))[:, None]
+
+    def write(self, ids: Tensor, slots: Tensor, rows: Tensor) -> None:
+        values = rows.detach().cpu()[:, 0].contiguous()
+        if (values < 0).any():
+            raise Error("the counters of ids that wait for admission cannot be negative")
+        self.index.note(ids, torch.full_like(ids, -1))
+        hashed.assign(self.index.address, ids.contiguous().numpy(), values.numpy())

@@ -81,7 +81,9 @@ def update(rule: Rule, work: Sequence[tuple[Any, Sequence[Part]]]) -> None:
         by_format[format].append(own)
         all_parts += parts
     each = [pack_part(backward=b.record.address, feature=feature) for b, feature in all_parts]
-    part_records, settings = Packed(b"".join(each)), _settings(rule)
+    lr, eps, decay, beta1, beta2 = rule.lr, rule.eps, rule.weight_decay, rule.beta1, rule.beta2
+    numbers = rules.pack_settings(lr=lr, eps=eps, weight_decay=decay, beta1=beta1, beta2=beta2)
+    part_records, settings = Packed(b"".join(each)), Packed(numbers)
     thread_count = threads_for(sum([backward.size for backward in dict(all_parts)]))
     for format, records in by_format.items():
         updates = Packed(b"".join(records))
@@ -95,15 +97,3 @@ def update(rule: Rule, work: Sequence[tuple[Any, Sequence[Part]]]) -> None:
             admit_after=rule.admit_after,
         )
         threads.run(updating.update, thread_count, format, job)
-
-
-def _settings(rule: Rule) -> Packed:
-    return Packed(
-        rules.pack_settings(
-            lr=rule.lr,
-            eps=rule.eps,
-            weight_decay=rule.weight_decay,
-            beta1=rule.beta1,
-            beta2=rule.beta2,
-        )
-    )

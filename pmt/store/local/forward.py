@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,33 +22,28 @@ from pmt_kernels import copying
 _MAX_GATHERED = 1 << 20  # bytes; more are worth the threads of a pooled lookup
 
 
+@dataclass(eq=False, repr=False)
 class Pooled(Forward[Table]):
     """Bags that have been pooled. A width in place of a table is another store's feature."""
 
-    output: Tensor
+    store: Any
+    features: Sequence[Any]
+    bags: Bags
+    columns: array[int]
+    winners: Tensor | None
+    output: Tensor = field(init=False)
     copies_gradient = False
-
-    def __init__(
-        self,
-        store: Any,
-        features: Sequence[Any],
-        bags: Bags,
-        columns: array[int],
-        winners: Tensor | None,
-    ) -> None:
-        self._store, self._features = store, features
-        self._bags, self._columns, self._winners = bags, columns, winners
 
     def wait(self) -> list[Tensor]:
         return [vars(self).pop("output")]
 
     def backward(self, gradients: Sequence[Any], tables: Sequence[Table]) -> dict[Table, Table]:
-        kept = moved(gradients[0], self._store.device)
+        kept = moved(gradients[0], self.store.device)
         if self.copies_gradient and kept is gradients[0]:
             kept = cheap_copy(kept)
-        backward = Backward(self._bags, self._columns, kept, self._winners)
-        results = {table: self._store.gradient_of(table) for table in tables}
-        for feature, table in enumerate(self._features):
+        backward = Backward(self.bags, self.columns, kept, self.winners)
+        results = {table: self.store.gradient_of(table) for table in tables}
+        for feature, table in enumerate(self.features):
             if table in results:
                 results[table].parts += ((backward, feature),)
         return results

@@ -11,11 +11,12 @@ from pmt.store.base import Spec, Store, Table
 from pmt.store.init import ZEROS, Init
 from pmt.store.local.backward import Part, ids_of
 from pmt.store.local.columns import LazyColumn
-from pmt.store.local.memory import Memory
+from pmt.store.local.memory import Allocate
 from pmt.store.local.table import LazyTable
 from pmt.store.locks import locked, locking
 
 T = TypeVar("T")
+Parts = tuple[Part, ...]
 
 _MAX_PARTS = 256  # a gradient that is never cleared must not grow for ever
 
@@ -27,25 +28,19 @@ class Gradient(LazyTable):
     a failure leaves the parts as they were.
     """
 
-    parts: tuple[Part, ...] | None  # None once they have been summed
+    parts: Parts | None  # None once they have been summed
     _sum: LazyColumn | None = None
 
     def __init__(
-        self,
-        store: Store,
-        spec: Spec,
-        allocate: Callable[[int], Memory],
-        label: str | None = None,
-        parts: tuple[Part, ...] = (),
+        self, store: Store, spec: Spec, allocate: Allocate, label: str | None, parts: Parts = ()
     ) -> None:
         self.store, self.spec, self.label = store, spec, label
         self._allocate, self.parts = allocate, parts
 
-    @property  # type: ignore[override]
+    @property
     def column(self) -> LazyColumn:
         if self.parts is not None:
-            total = LazyTable(self.store, self.spec, self._allocate)
-            total.label = self.label
+            total = LazyTable(self.store, self.spec, self._allocate, self.label)
             if self.parts:
                 total.accumulate(self)
             self.column = total.column

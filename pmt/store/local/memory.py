@@ -11,8 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pmt.errors import Error
+
 _HUGE_PAGE = 2 << 20
 SMALL = 256 << 10  # bytes; up to here, the heap is faster than faulting in fresh pages
+_STEP = 16 << 20  # bytes; how much `claim` touches between two looks
+
+_limit: tuple[Callable[[], int], str] | None = None
+_unchecked = 0  # the bytes taken since the last look, so that many small tables count too
 
 
 class Memory(ABC):
@@ -50,6 +56,9 @@ class Memory(ABC):
 
     def after_read(self) -> None:  # noqa: B027
         """Raise if another process has written what was read."""
+
+
+Allocate = Callable[[int], Memory]
 
 
 class Ram(Memory):
@@ -128,3 +137,35 @@ def as_bytes(buffer: Any, count: int = -1) -> Tensor:
 def whole_pages(size: int) -> int:
     page = _HUGE_PAGE if size > 2 * _HUGE_PAGE else mmap.PAGESIZE
     return max(1, -(-size // page)) * page
+
+
+def impose_limit(free: Callable[[], int], reason: str) -> None:
+    """Keep below a level of memory use at which something would kill this process, as Ray does.
+
+    `free` gives the bytes that are left below it, and `reason` completes "are left before".
+    """
+    global _limit
+    _limit = free, reason
+
+
+def claim(memory: Memory, start: int = 0, what: str = "that") -> None:
+    """Under a limit, touch new memory from `start` on, or raise if it does not fit.
+
+    The system counts only the pages that were touched, and other processes fill the same node. So
+    it is touched in steps, with a look at what is left before each.
+    """
+    global _unchecked
+    if _limit is None:
+        return
+    data, (free_bytes, reason) = memory.data().numpy(), _limit
+    for first in range(start, len(data), _STEP):
+        step = data[first : first + _STEP]
+        _unchecked += len(step)
+        if _unchecked >= _STEP:
+            if len(data) - first > (free := free_bytes()):
+                raise Error(
+                    f"{what} takes {len(data) - start:,} more bytes of memory, and only "
+                    f"{max(0, free + first - start):,} are left before {reason}"
+                )
+            _unchecked = 0
+        step[:: mmap.PAGESIZE] = 0

@@ -10,7 +10,7 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,12 +31,12 @@ from pmt.store.lookup import Forward, Lookup
 from pmt.store.transfer import buffer_for, moved, send
 from pmt_kernels.rows import Format
 
-T = TypeVar("T")
-
 
 class LocalStore(Store):
-    lazy = False
-    on_disk = False
+    """Rows that this process can address. A subclass has to implement only `_allocate`."""
+
+    lazy = False  # whether its weights are
+    on_disk = False  # as its `Memory` is; lookups and updates then read ahead
     exposes_rows = True  # whether a dense table's rows are its tensors' storage
 
     @property
@@ -48,7 +48,7 @@ class LocalStore(Store):
         """Provide memory for weights and optimizer state."""
 
     def _allocate_dense(self, spec: Spec) -> Memory:
-        return self._allocate(spec.rows * spec.dim * spec.dtype.itemsize)
+        return self._allocate(spec.nbytes)
 
     def _allocate_gradient(self, size: int) -> Memory:
         if size > SMALL and self.device == CPU:
@@ -62,17 +62,15 @@ class LocalStore(Store):
     def create(
         self, spec: Spec, *, lazy: bool | None = None, colocate_with: Table | None = None
     ) -> Table:
-        table: Table
-        if not (self.lazy if lazy is None else lazy):
-            memory = self._allocate_dense(spec)
-            with torch.inference_mode(False):
-                rows = memory.first(spec.rows * spec.dim * spec.dtype.itemsize).view(spec.dtype)
-                rows = rows.view(spec.rows, spec.dim)
-            table = DenseTable(self, spec, rows, memory, exposed=self.exposes_rows)
-        else:
+        label = colocate_with.label if colocate_with else None
+        if self.lazy if lazy is None else lazy:
             kind = Gradient if isinstance(colocate_with, Gradient) else LazyTable
-            table = kind(self, spec, self._allocate)
-        table.label = colocate_with.label if colocate_with else None
+            return kind(self, spec, self._allocate, label)
+        memory = self._allocate_dense(spec)
+        with torch.inference_mode(False):
+            rows = memory.first(spec.nbytes).view(spec.dtype).view(spec.rows, spec.dim)
+        table = DenseTable(self, spec, rows, memory, exposed=self.exposes_rows)
+        table.label = label
         return table
 
     def borrow(self, rows: Tensor, colocate_with: Table | None = None) -> Table:
@@ -114,10 +112,8 @@ class LocalStore(Store):
         return Gradient(self, table.spec, self._allocate_gradient, table.label, tuple(parts))
 
     def _pool(self, features: Sequence[Any], bags: Bags, out: Tensor) -> tuple[Plan, Tensor | None]:
-        plan = plan_for(
-            tuple([f.column.layout if type(f) is not int else gap(f) for f in features])
-        )
-        read = []
+        layouts = [f.column.layout if type(f) is not int else gap(f) for f in features]
+        plan, read = plan_for(tuple(layouts)), []
         if self.on_disk:
             ends = itertools.pairwise(bags.starts(len(features)))
             for table, (start, stop) in zip(features, ends, strict=True):
@@ -170,11 +166,6 @@ class LocalStore(Store):
             for table in update.changed:
                 table.column.read_ahead(ids)
         backend.update(rule, work)
-
-    def visit(
-        self, task: Callable[..., T], tables: Sequence[Table], *, writes: Sequence[Table] = ()
-    ) -> list[T]:
-        return [task(*tables)]
 
     def stats(self, table: Any, gradient: Any) -> list[Stats]:
         held = table.count(), table.nbytes(), 0 if gradient is None else gradient.count()

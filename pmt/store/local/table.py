@@ -1,9 +1,8 @@
-"""Dense and lazy tables over the memory of this process."""
+"""Tables in this process's memory. A `column` may be used only while its table is locked."""
 
 from __future__ import annotations
 
 import weakref
-from abc import abstractmethod
 from collections.abc import Callable
 
 import torch
@@ -14,24 +13,12 @@ from pmt.errors import Error
 from pmt.store.base import ADD, Ids, Spec, Store, Table, Update
 from pmt.store.blocks import as_tensor, split
 from pmt.store.init import ZEROS, Init
-from pmt.store.local.columns import OUT_OF_SPACE, Column, Index, LazyColumn, initial_rows
-from pmt.store.local.counters import Counters
-from pmt.store.local.memory import Borrowed, Memory
+from pmt.store.local.columns import OUT_OF_SPACE, Column, Counters, Index, LazyColumn, initial_rows
+from pmt.store.local.memory import Allocate, Borrowed, Memory
 from pmt.store.locks import Lockable, locked, locking
 
 
-class LocalTable(Table, Lockable):
-    column: Column  # may be used only while the table is locked
-
-    @abstractmethod
-    def count(self) -> int:
-        """The number of rows that the table holds."""
-
-    @abstractmethod
-    def nbytes(self) -> int: ...
-
-
-class DenseTable(LocalTable):
+class DenseTable(Table, Lockable):
     lazy = False
     init = ZEROS
 
@@ -48,7 +35,7 @@ class DenseTable(LocalTable):
             self.buffer, self.in_ram = rows, not self._on_disk
 
     @property
-    def column(self) -> Column:  # type: ignore[override]
+    def column(self) -> Column:
         # Torch can move a storage without telling anyone, as when it shares it between processes.
         if self._rows.data_ptr() != self._address:
             self._column = Column(self.spec, Borrowed(self._rows))
@@ -65,7 +52,7 @@ class DenseTable(LocalTable):
         return self.spec.rows
 
     def nbytes(self) -> int:
-        return self.spec.rows * self.column.stride
+        return self.spec.nbytes
 
     @locking
     def read(self, ids: Ids) -> Tensor:
@@ -101,12 +88,13 @@ class DenseTable(LocalTable):
         raise TypeError("a dense table is not a sparse gradient")
 
 
-class LazyTable(LocalTable):
+class LazyTable(Table, Lockable):
     lazy = True
     column: LazyColumn
 
-    def __init__(self, store: Store, spec: Spec, allocate: Callable[[int], Memory]) -> None:
-        self.store, self.spec, self.column = store, spec, LazyColumn(spec, ZEROS, allocate)
+    def __init__(self, store: Store, spec: Spec, allocate: Allocate, label: str | None) -> None:
+        self.store, self.spec, self.label = store, spec, label
+        self.column = LazyColumn(spec, ZEROS, allocate)
 
     @property
     def init(self) -> Init:  # type: ignore[override]
@@ -207,9 +195,7 @@ class LazyTable(LocalTable):
     def leave(self) -> None:
         """Take an index of its own, if it has joined a weight's. The caller holds the lock."""
         if self.column.joined():
-            apart = LazyTable(self.store, self.spec, self.column.allocate)
-            apart.label = self.label
-            self.share_index(apart)
+            self.share_index(LazyTable(self.store, self.spec, self.column.allocate, self.label))
 
     def share_index(self, other: LazyTable) -> None:
         """Move to another table's index, which gains this one's ids. The caller holds the lock."""
@@ -233,8 +219,8 @@ class LazyTable(LocalTable):
     @locking
     def pack(self) -> None:
         if not isinstance(old := self.column, Counters):
-            packed = LazyTable(self.store, self.spec, old.allocate)
-            packed.label, packed.column = self.label, Counters(self.spec, old.allocate)
+            packed = LazyTable(self.store, self.spec, old.allocate, self.label)
+            packed.column = Counters(self.spec, old.allocate)
             for ids in split(old.index.ids(), 1):
                 packed.write(ids, old.read(ids))
             self.column = packed.column

@@ -18,8 +18,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from pmt.errors import ShardError
 from pmt.store.base import Store
-from pmt.store.sharded import channel, monitor
-from pmt.store.sharded.nodes import cores_by_node, here, is_the_only_choice
+from pmt.store.sharded import channel
+from pmt.store.sharded.nodes import cores_by_node, here, is_the_only_choice, stay_below_threshold
 from pmt.store.sharded.worker import Call, Worker
 
 # A new process must import torch before it can answer, which `timeout` need not allow for.
@@ -27,6 +27,7 @@ START_SECONDS = 120.0
 _SOME_CPU = 0.01  # enough to make an autoscaler add a node
 _NAMESPACE = "pmt"  # one for all jobs, since under torchrun each trainer is a Ray job of its own
 
+Resources = Mapping[str, float]
 ShardInfo = tuple[str, str, str]
 """A running shard: the name by which Ray finds it, and its node's id and address."""
 
@@ -39,7 +40,7 @@ class Shard:
 
     def open(self, store: bytes, threads: int) -> str:
         torch.set_num_threads(threads)
-        monitor.stay_below_threshold()
+        stay_below_threshold()
         self._worker = Worker(pickle.loads(store))
         return ray.util.get_node_ip_address()
 
@@ -70,14 +71,10 @@ class Shard:
         """Answers from a thread of its own, so that a busy shard does not seem lost."""
 
 
-def start(
-    num_shards: int, on: Store, resources: Mapping[str, float], timeout: float
-) -> list[ShardInfo]:
+def start(count: int, on: Store, resources: Resources, timeout: float) -> list[ShardInfo]:
     resources = {name: amount for name, amount in resources.items() if amount}
     while True:
-        nodes = (
-            _reserve(num_shards, resources, timeout) if resources else _spread(num_shards, timeout)
-        )
+        nodes = _reserve(count, resources, timeout) if resources else _spread(count, timeout)
         cores = cores_by_node()
         try:
             return _start_on(nodes, cores, on, resources, timeout)
@@ -88,11 +85,7 @@ def start(
 
 
 def _start_on(
-    nodes: list[str],
-    cores: dict[str, float],
-    on: Store,
-    resources: Mapping[str, float],
-    timeout: float,
+    nodes: list[str], cores: dict[str, float], on: Store, resources: Resources, timeout: float
 ) -> list[ShardInfo]:
     custom = dict(resources)
     options: Any = {
@@ -144,7 +137,7 @@ def _spread(num_shards: int, timeout: float) -> list[str]:
         ) from None
 
 
-def _reserve(num_shards: int, resources: Mapping[str, float], timeout: float) -> list[str]:
+def _reserve(num_shards: int, resources: Resources, timeout: float) -> list[str]:
     """Let Ray find nodes for all the shards, which also makes an autoscaler add them."""
     group = ray.util.placement_group([dict(resources)] * num_shards, strategy="SPREAD")
     try:

@@ -9,6 +9,9 @@ they commit.
 from __future__ import annotations
 
 import contextlib
+import hashlib
+import io
+import marshal
 import sys
 import threading
 import warnings
@@ -16,18 +19,22 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import cloudpickle
+import torch
+from torch import Tensor
+
 from pmt.errors import Error
 from pmt.store.init import ZEROS
 from pmt.store.sharded.cluster import connect
 from pmt.store.sharded.group import watchdog
 from pmt.store.sharded.group.barrier import TrainerGroup
 from pmt.store.sharded.outcomes import result_or_error
-from pmt.store.sharded.proposals import proposals
 from pmt.store.sharded.session import Handle, Links, Session, by_shard
 from pmt.store.sharded.table import Change, ShardedTable
-from pmt.store.sharded.voting import OutOfStep, Voter
+from pmt.store.sharded.voting import OutOfStep, Proposal, Voter
 
 T = TypeVar("T")
+Tables = Sequence[ShardedTable]
 
 _WAITING = "still waiting for the other trainers; all of them must call pmt.save and pmt.load"
 
@@ -76,16 +83,12 @@ class Coordinator(TrainerGroup):
         return self.run_on_first(session, action)
 
     def share(
-        self,
-        session: Session,
-        purpose: str,
-        tables: Sequence[ShardedTable],
-        action: Callable[[], None] = lambda: None,
+        self, session: Session, purpose: str, tables: Tables, action: Callable[[], None]
     ) -> None:
         """Run `action` on rank 0, and then make all trainers share rank 0's copy of `tables`."""
         if self.alone:
             return action()
-        by_rank = self._flush_all(session, purpose, lambda: [(t.key, t.name) for t in tables])
+        by_rank = [own or [] for own in self._flush_all(session, purpose, tables)]
         if len({tuple(name for _, name in own) for own in by_rank}) > 1:
             raise Error(f"the trainers want to {purpose} with different tables")
 
@@ -102,14 +105,9 @@ class Coordinator(TrainerGroup):
         _mark_shared(tables, next(session.sequence))
 
     def _flush_all(
-        self,
-        session: Session,
-        purpose: str,
-        value: Callable[[], Any] = lambda: None,
-        *,
-        despite_loss: bool = False,
+        self, session: Session, purpose: str, tables: Tables = (), *, despite_loss: bool = False
     ) -> list[Any]:
-        """Flush this trainer's pending calls, wait for all trainers, and return their values."""
+        """Flush this trainer's calls, wait for all, and give their keys and names for `tables`."""
 
         def flushed() -> Any:
             try:
@@ -117,7 +115,7 @@ class Coordinator(TrainerGroup):
             except Error:
                 if session.loss is None:  # the barrier reports a lost shard to all
                     raise
-            return value()
+            return [(table.key, table.name) for table in tables] or None
 
         return self.barrier(session, purpose, result_or_error(flushed), despite_loss=despite_loss)
 
@@ -165,7 +163,7 @@ class Coordinator(TrainerGroup):
         checks, calls = (by_shard(() if self.rank else c) for c in (change.checks, change.calls))
         votes = [
             (proposal, checks.get(shard, []), calls.get(shard, []), one_phase)
-            for shard, proposal in enumerate(proposals(change, handle.key, session.shards))
+            for shard, proposal in enumerate(_proposals(change, handle.key, session.shards))
         ]
         return handle, *self._vote(session, change.purpose, "prepare", votes)
 
@@ -184,7 +182,7 @@ class Coordinator(TrainerGroup):
         raise AssertionError("the trainers' purposes differ")
 
     def average(
-        self, weights: Sequence[ShardedTable], gradients: Sequence[ShardedTable | None]
+        self, weights: Tables, gradients: Sequence[ShardedTable | None]
     ) -> list[ShardedTable | None]:
         session = weights[0].handle.session
         means = [own or w.new_gradient() for w, own in zip(weights, gradients, strict=True)]
@@ -217,7 +215,58 @@ def _find_nodes() -> set[str]:
     return set(cores_by_node())
 
 
-def _mark_shared(tables: Sequence[ShardedTable], sequence: int) -> None:
+def _mark_shared(tables: Tables, sequence: int) -> None:
     for number, table in enumerate(tables):
         if table.name is None:
             table.name = sequence, number
+
+
+def _proposals(change: Change, key: int, shards: range) -> list[Proposal]:
+    """Describe a change to each shard, so that it can see whether all trainers want the same.
+
+    Until a table has had a gradient, values are not compared and rank 0's are used, as they are for
+    the layers in DistributedDataParallel. From then on, all trainers must give the same values.
+    """
+    writes = [table for table in change.writes if table.name is None]
+    reads: list[ShardedTable] = []
+    hasher = _Hasher([table.name for table in (*change.writes, *change.reads)])
+    if any(table.trained for table in change.writes):
+        reads = [table for table in change.reads if table.name is None and table not in writes]
+        hasher.dump(change.terms)
+        if own := [(table.spec, table.lazy, table.init) for table in writes + reads]:
+            hasher.dump(own)
+    digest, numbers = hasher.result()
+    return [Proposal(key, digest, numbers, _keys_on(s, reads), _keys_on(s, writes)) for s in shards]
+
+
+def _keys_on(shard: int, tables: Tables) -> list[int]:
+    return [table.key for table in tables if shard in table.shards]
+
+
+class _Hasher(cloudpickle.Pickler):
+    """Hashes some objects, but collects their floats apart, to be compared with a tolerance."""
+
+    def __init__(self, names: list[Any]) -> None:
+        self._stream = io.BytesIO()
+        # Equal values must give equal bytes, whether or not they are the same object. So neither
+        # serialiser may write back-references: hence marshal's version 2, and pickle's fast mode.
+        self._stream.write(marshal.dumps(names, 2))
+        super().__init__(self._stream)
+        self.fast = True
+        self._numbers: list[float] = []
+
+    def persistent_id(self, item: Any) -> Any:
+        if type(item) is float:
+            self._numbers.append(item)
+            return "float"
+        if isinstance(item, Tensor) and not item.is_floating_point():
+            return hashlib.blake2b(item.cpu().contiguous().numpy().tobytes()).hexdigest()
+        if isinstance(item, Tensor):
+            self._numbers += item.flatten().tolist()
+            return f"{item.dtype}{list(item.shape)}"
+        return None
+
+    def result(self) -> tuple[bytes, Tensor | None]:
+        digest = hashlib.blake2b(self._stream.getvalue(), digest_size=16).digest()
+        numbers = self._numbers
+        return digest, torch.tensor(numbers, dtype=torch.float64, device="cpu") if numbers else None

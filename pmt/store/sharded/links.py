@@ -14,9 +14,9 @@ import torch
 from ray.exceptions import ActorDiedError, ActorUnavailableError, OutOfMemoryError, RayError
 
 from pmt.errors import ShardError
-from pmt.store.sharded import arena, channel, monitor
+from pmt.store.sharded import arena, channel
 from pmt.store.sharded.actors import START_SECONDS, ShardInfo, find, kill
-from pmt.store.sharded.nodes import here
+from pmt.store.sharded.nodes import here, reason_in
 from pmt.store.sharded.session import Links
 from pmt.store.sharded.wire import Message, Shared, Unpacker
 from pmt.store.sharded.worker import Call
@@ -91,7 +91,7 @@ class RayLinks(Links):
         if isinstance(error, ActorUnavailableError):
             return "Ray cannot reach it"
         if isinstance(error, ActorDiedError | OutOfMemoryError):
-            return f"{channel.ENDED}. Ray says: {monitor.reason_in(error)}"
+            return f"{channel.ENDED}. Ray says: {reason_in(error)}"
         return str(error).strip().partition("\n")[0].rstrip(".")
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Shared:
@@ -105,9 +105,7 @@ class RayLinks(Links):
     def wait(self, shards: Sequence[int]) -> None:
         """Wait for as long as the shards answer pings, however long their work takes."""
         if _pause_openmp and self._here in self.nodes:
-            _pause_openmp(
-                _OMP_PAUSE_SOFT
-            )  # torch's idle threads would spin on cores that the shards need
+            _pause_openmp(_OMP_PAUSE_SOFT)  # torch's idle threads would spin on the shards' cores
         interval = min(self._timeout / 10, 0.25)
         pings: dict[int, tuple[Any, float]] = {}
         while shards := self._still_busy(shards, time.monotonic() + interval):

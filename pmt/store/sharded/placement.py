@@ -19,19 +19,15 @@ SPLIT_BYTES = 64 << 20
 
 def choose(spec: Spec, by: str, num_shards: int, placed: Iterable[tuple[Spec, range]]) -> range:
     """Spread a table over all shards, or put it on the least loaded one."""
-    if by == "row" or (by == "auto" and size_of(spec) > SPLIT_BYTES):
+    if by == "row" or (by == "auto" and spec.nbytes > SPLIT_BYTES):
         return range(max(1, min(num_shards, spec.rows)))
     load = [0.0] * num_shards
     for other, shards in placed:
         # Looking a table up costs about the same whatever its size.
         for shard in shards:
-            load[shard] += (1 + size_of(other) / SPLIT_BYTES) / len(shards)
+            load[shard] += (1 + other.nbytes / SPLIT_BYTES) / len(shards)
     least = load.index(min(load))
     return range(least, least + 1)
-
-
-def size_of(spec: Spec) -> int:
-    return spec.rows * spec.dim * spec.dtype.itemsize
 
 
 def local_spec(spec: Spec, index: int, count: int) -> Spec:

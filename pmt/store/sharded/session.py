@@ -133,9 +133,8 @@ class Session:
     def post(self, calls: Calls) -> None:
         """Send calls whose results nobody needs. A loss is raised by the next call that waits."""
         grouped = by_shard(calls)
-        messages = {shard: (own, list[Call]()) for shard, own in grouped.items()}
         with contextlib.suppress(ShardError):
-            self._holding(grouped, lambda: self._send(messages))
+            self._holding(grouped, lambda: self._send(grouped, posted=True))
 
     def call(self, calls: Calls, *, flush: bool = False) -> list[Any]:
         """Run calls on their shards in parallel. `flush` also sends all shards' queued calls."""
@@ -145,7 +144,7 @@ class Session:
         shards = self.shards if flush else grouped
 
         def converse() -> list[Any]:
-            self._send({shard: ([], own) for shard, own in grouped.items()})
+            self._send(grouped)
             replies = self._collect(shards)
             return [next(replies[shard]) for shard, _ in calls]
 
@@ -153,9 +152,8 @@ class Session:
 
     def start(self, calls: Calls) -> Callable[[], list[Any]]:
         """Send calls, and return what waits for their results. Other calls may come between."""
-        grouped, order = by_shard(calls), [shard for shard, _ in calls]
-        messages, inbox = {shard: (list[Call](), own) for shard, own in grouped.items()}, Inbox()
-        self._holding(grouped, lambda: self._send(messages, inbox))
+        grouped, order, inbox = by_shard(calls), [shard for shard, _ in calls], Inbox()
+        self._holding(grouped, lambda: self._send(grouped, inbox))
 
         def wait() -> list[Any]:
             self._holding(set(order), lambda: self._collect(set(order) - inbox.keys()))
@@ -178,15 +176,16 @@ class Session:
         return locked([self._locks[shard] for shard in shards], action)
 
     def _send(
-        self, messages: dict[int, tuple[list[Call], list[Call]]], inbox: Inbox | None = None
+        self, calls: dict[int, list[Call]], inbox: Inbox | None = None, *, posted: bool = False
     ) -> None:
-        self._collect(messages)
+        self._collect(calls)
         # Pickle every message first, so that if one cannot be pickled, no shard gets its own.
         packed = {}
-        for shard, (posted, asked) in messages.items():
+        for shard, own in calls.items():
             freed = self.freed[shard][:]  # copied first, so no call that uses a key is missed
             taken = self._deferred[shard][:]
-            message = Message([*taken, ("free", freed), *posted], asked)
+            deferred = [*taken, ("free", freed)]
+            message = Message(deferred + own, []) if posted else Message(deferred, own)
             packed[shard] = message, len(taken), len(freed)
 
         def send() -> None:

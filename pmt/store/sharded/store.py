@@ -135,9 +135,8 @@ class Sharded(Store):
         on = f"{type(self.on).__name__}({'lazy=True' * getattr(self.on, 'lazy', False)})"
         settings = f"{self.num_shards} shards on {on}"
         session = self.coordinator.open(settings, self._start, self._link)
-        logger.info(
-            "%s started: %s", settings, ", ".join(map(session.links.describe, session.shards))
-        )
+        where = ", ".join(map(session.links.describe, session.shards))
+        logger.info("%s started: %s", settings, where)
         return session
 
     def _start(self) -> Any:
@@ -170,15 +169,13 @@ class Sharded(Store):
         self._placed.add(table)
         return table
 
-    def _allocate(
-        self, table: ShardedTable, lazy: bool | None, colocate_with: int | None = None
-    ) -> None:
-        """Put a table of zeros on its shards."""
+    def _allocate(self, table: ShardedTable, lazy: bool | None, like: int | None = None) -> None:
+        """Put a table of zeros on its shards, colocated with the one whose key is `like`."""
         session, n = self.session, len(table.shards)
         specs = {s: placement.local_spec(table.spec, i, n) for i, s in enumerate(table.shards)}
         calls: list[tuple[int, Call]] = []
         if isinstance(self.on, Host) and not (self.on.lazy if lazy is None else lazy):
-            if placement.size_of(table.spec) >= ALWAYS_FITS:
+            if table.spec.nbytes >= ALWAYS_FITS:
                 session.flush()  # one shard may need the memory that another has yet to free
             # Linux only promises RAM at first, so shards on one node would each count on all of it.
             for node in {session.links.nodes[shard] for shard in specs}:
@@ -186,9 +183,7 @@ class Sharded(Store):
                 if len(on_node) > 1:
                     together = table.spec._replace(rows=sum(specs[s].rows for s in on_node))
                     calls.append((on_node[0], ("check_capacity", together)))
-        calls += [
-            (s, ("create", table.key, spec, lazy, colocate_with)) for s, spec in specs.items()
-        ]
+        calls += [(s, ("create", table.key, spec, lazy, like)) for s, spec in specs.items()]
         table.lazy = session.call(calls, flush=True)[-1]  # dropped tables are freed first
 
     def pool(self, tables: Sequence[Any], bags: Bags, device: torch.device) -> Routed:
@@ -201,12 +196,8 @@ class Sharded(Store):
         by_shard: dict[int, list[Any]] = {}
         for table, gradient, state, step, seed, usage in updates:
             table.trained = True
-            work = (
-                [keys[each] for each in (table, gradient, *state, *usage)],
-                step,
-                seed,
-                len(state),
-            )
+            state_keys, usage_keys = [keys[t] for t in state], [keys[t] for t in usage]
+            work = keys[table], keys[gradient], state_keys, step, seed, usage_keys
             for shard in table.handle.shards:
                 by_shard.setdefault(shard, []).append(work)
         calls = [(shard, ("update", tuple(rule), own)) for shard, own in by_shard.items()]
@@ -245,7 +236,8 @@ class Sharded(Store):
         return self.coordinator.run_once(self.session, purpose, action)
 
     def share(self, weights: Sequence[Table]) -> None:
-        self.coordinator.share(self.session, "share a model", [sharded(w) for w in weights])
+        tables = [sharded(weight) for weight in weights]
+        self.coordinator.share(self.session, "share a model", tables, lambda: None)
         for weight in weights:
             weight.trained = True
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -73,7 +72,7 @@ class ShardedTable(Table):
     def read(self, ids: Ids) -> Tensor:
         key, routes = self.key, list(placement.route(ids, self.shards))
         rows = torch.empty(len(ids), self.spec.dim, dtype=self.spec.dtype, device="cpu")
-        replies = self.handle.session.call([(s, ("read", key, own)) for s, _, own in routes])
+        replies = self.handle.session.call([(s, ("ask", key, "read", own)) for s, _, own in routes])
         for (_, positions, _), reply in zip(routes, replies, strict=True):
             # NumPy copies them, since torch would wake and stop its threads for every block.
             _bytes(rows)[positions] = _bytes(reply)
@@ -108,8 +107,8 @@ class ShardedTable(Table):
             self._call_shards(call)
 
     def written(self) -> Ids:
-        key = self.key
-        return _merged(self._call_shards(("written", key))) if self.lazy else range(self.spec.rows)
+        call = "ask", self.key, "written"
+        return _merged(self._call_shards(call)) if self.lazy else range(self.spec.rows)
 
     def mark(self, name: str) -> None:
         if self.lazy:
@@ -128,7 +127,7 @@ class ShardedTable(Table):
         self._on_local_shards("pack")
 
     def _on_local_shards(self, method: str, *arguments: Any) -> list[Any]:
-        return self.store.visit(operator.methodcaller(method, *arguments), [self])
+        return self._call_shards(("ask", self.key, method, *arguments))
 
     def accumulate(self, other: Table) -> None:
         addend = sharded(other)
@@ -149,7 +148,7 @@ class ShardedTable(Table):
 
     def rename(self, label: str | None) -> None:
         self.label = label
-        self._defer(("rename", self.handle.key, label))
+        self._defer(("ask", self.handle.key, "rename", label))
 
     def unshare(self, *, keep_rows: bool = True) -> None:
         """If this is the mean gradient that all trainers share, switch to a private copy."""

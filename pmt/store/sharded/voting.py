@@ -6,8 +6,9 @@ barrier the next sequence number, so equal numbers must mean the same thing on a
 
 from __future__ import annotations
 
+import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -16,6 +17,9 @@ from torch import Tensor
 from pmt.errors import Error, ShardError
 from pmt.store import blocks
 from pmt.store.base import Table
+from pmt.store.local.backward import Backward, Part
+from pmt.store.local.gradient import Gradient
+from pmt.store.local.store import LocalStore
 from pmt.store.sharded.outcomes import memoised
 
 T = TypeVar("T")
@@ -76,6 +80,7 @@ class Rounds:
         return current.decide()
 
     def enter(self, voter: Voter, vote: Any = None) -> _Round:
+        """Record a vote, or that a trainer is at a barrier, which fails a round of that number."""
         sequence, rank, size, purpose = voter
         current = self._open.setdefault(sequence, _Round())
         current.purposes.add(purpose)
@@ -117,3 +122,52 @@ def _close_tables(a: Table, b: Table) -> bool:
         if not same_rows or not _close(a.read(ids), b.read(ids)):
             return False
     return True
+
+
+def means(
+    store: LocalStore, gradients: Sequence[Sequence[Table]], trainers: int
+) -> Iterator[Table | None]:
+    """For each table, the mean of the gradients that some of the trainers have, in rank order.
+
+    A sparse mean only lists their parts, which a step then sums and applies in one pass.
+    """
+    divided = functools.cache(lambda backward: backward.divided(trainers))
+    for own in gradients:
+        if not own:
+            yield None
+        elif own.count(own[0]) == trainers:  # all still hold an earlier mean, unchanged
+            yield own[0]
+        elif all(gradient.sparse for gradient in own):
+            parts = [(divided(b), feature) for each in own for b, feature in _parts_of(each)]
+            yield store.gradient_of(own[0], parts)
+        else:
+            yield _dense_mean(store, own, trainers)
+
+
+def _parts_of(gradient: Table) -> Sequence[Part]:
+    if isinstance(gradient, Gradient) and gradient.parts is not None:
+        return gradient.parts
+    ids = blocks.as_tensor(gradient.written())
+    return [(Backward.of_rows(ids, gradient.read(ids)), 0)]
+
+
+def _dense_mean(store: LocalStore, gradients: Sequence[Table], trainers: int) -> Table:
+    rows, dim = gradients[0].spec[:2]
+    blocks.check_walk("averaging this gradient", rows * dim, *gradients)
+    total = store.create(gradients[0].spec, lazy=False, colocate_with=gradients[0])
+    for ids in blocks.split(range(rows), dim):
+        shares = (gradient.read(ids) / trainers for gradient in gradients)
+        total.write(ids, functools.reduce(Tensor.add_, shares))
+    return total
+
+
+def private_copy(store: LocalStore, mean: Table, keep_rows: bool) -> Table:
+    """A gradient that one trainer may change, while the others still hold the mean."""
+    own = store.gradient_of(mean, []) if mean.lazy else store.create(mean.spec, lazy=False)
+    if keep_rows and mean.sparse:
+        # Sum its parts now, or rounding would depend on whether another trainer had read it yet.
+        mean.written()
+        own.accumulate(mean)
+    elif keep_rows:
+        blocks.copy(own, mean)
+    return own

@@ -54,6 +54,9 @@ class Task:
 
     function: Callable[..., Any]
 
+    def __reduce__(self) -> Any:
+        return pickle.loads, (cloudpickle.dumps(self.function),)
+
 
 class Message:
     """Objects ready to be sent: a `header`, `size` bytes of tensors, and the `shared` ones."""
@@ -63,7 +66,7 @@ class Message:
         self.shared: list[Shared] = []
         self._contents: list[tuple[Joined, int, list[int]]] = []
         pickler = pickle.Pickler(stream := io.BytesIO())
-        own: Any = {Tensor: self._tensor, Joined: self._joined, Shared: self._shared, Task: _task}
+        own: Any = {Tensor: self._tensor, Joined: self._joined, Shared: self._shared}
         pickler.dispatch_table = copyreg.dispatch_table | own
         for item in objects:
             pickler.dump(item)
@@ -100,10 +103,6 @@ class Message:
                     flat = part.detach().resolve_neg().as_strided([count], [1])
                     yield flat.view(torch.uint8).numpy()
             yield bytes(-math.prod(shape) * parts[0].itemsize % _ALIGNMENT)
-
-
-def _task(item: Task) -> Any:
-    return pickle.loads, (cloudpickle.dumps(item.function),)
 
 
 class Unpacker(pickle.Unpickler):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,17 +16,15 @@ from pmt.store.base import Ids, Rule, Spec, Stats, Update
 from pmt.store.init import Init
 from pmt.store.local.backward import Backward
 from pmt.store.local.store import LocalStore
-from pmt.store.sharded.means import means, private_copy
 from pmt.store.sharded.outcomes import memoised, picklable
-from pmt.store.sharded.placement import size_of
-from pmt.store.sharded.voting import Proposal, Rounds, Voter, check_agreement
+from pmt.store.sharded.voting import Proposal, Rounds, Voter, check_agreement, means, private_copy
 from pmt.store.sharded.wire import Message, Unpacker
 
 Call = tuple[Any, ...]
 """The name of a method of `Worker`, followed by its arguments."""
 
-Work = tuple[Sequence[int], int, int, int]
-"""An `Update`: the keys of its tables, in their order; its step and seed; the size of its state."""
+Work = tuple[int, int, Sequence[int], int, int, Sequence[int]]
+"""An `Update`, with keys in place of its tables."""
 
 
 class Failure(NamedTuple):
@@ -58,15 +56,15 @@ class Worker:
             return Message(Failure(picklable(error), deferred))
 
     def notify(self, call: Call) -> None:
-        """Run a call that arrived out of band, through `Links.notify`."""
+        """Run a method of `Rounds`, whose call arrived out of band through `Links.notify`."""
         with self._lock:
-            self._run([call])
+            getattr(self._rounds, call[0])(*call[1:])
 
     def _run(self, calls: list[Call]) -> list[Any]:
         return [getattr(self, method)(*arguments) for method, *arguments in calls]
 
-    def _all(self, keys: Sequence[int]) -> list[Any]:
-        return [self._held[key] for key in keys]
+    def _all(self, keys: Iterable[int]) -> tuple[Any, ...]:
+        return tuple([self._held[key] for key in keys])
 
     def create(self, key: int, spec: Spec, lazy: bool | None, colocate_with: int | None) -> bool:
         neighbour = None if colocate_with is None else self._held[colocate_with]
@@ -74,7 +72,7 @@ class Worker:
         return table.lazy
 
     def check_capacity(self, spec: Spec) -> None:
-        host.check_capacity(f"a table of {spec.rows:,} x {spec.dim}", size_of(spec))
+        host.check_capacity(f"a table of {spec.rows:,} x {spec.dim}", spec.nbytes)
 
     def alias(self, keys: Sequence[int], original: int) -> None:
         self._held.update(dict.fromkeys(keys, self._held[original]))
@@ -84,8 +82,9 @@ class Worker:
             self._held.pop(key, None)  # the call that was to make it may have failed
             self._prepared.pop(key, None)
 
-    def read(self, key: int, ids: Ids) -> Tensor:
-        return self._held[key].read(ids)
+    def ask(self, key: int, method: str, *arguments: Any) -> Any:
+        """Call a table's method whose arguments need no translation."""
+        return getattr(self._held[key], method)(*arguments)
 
     def write(self, key: int, ids: Ids, rows: Tensor) -> None:
         self._held[key].write(ids, rows.to(self._store.device))
@@ -94,17 +93,11 @@ class Worker:
         self._held[key].fill(init, keep_written=keep_written)
         return init
 
-    def written(self, key: int) -> Ids:
-        return self._held[key].written()
-
     def accumulate(self, key: int, other: int) -> None:
         self._held[key].accumulate(self._held[other])
 
     def join(self, key: int, weight: int) -> None:
         self._held[key].join(self._held[weight])
-
-    def rename(self, key: int, label: str | None) -> None:
-        self._held[key].rename(label)
 
     def pool(
         self, key: int, tables: dict[int, int], dims: list[int], out: Tensor | None, *input: Any
@@ -120,7 +113,7 @@ class Worker:
 
     def backward(self, key: int, grad: Tensor, gradients: dict[int, int]) -> None:
         """Make a gradient for some of a lookup's tables. Both are given by their keys."""
-        results = self._held[key].backward([grad.flatten(1)], self._all(list(gradients)))
+        results = self._held[key].backward([grad.flatten(1)], self._all(gradients))
         self._held.update(zip(gradients.values(), results.values(), strict=True))
 
     def fetch(self, key: int, tables: Sequence[int], ids: Tensor, counts: list[int]) -> Tensor:
@@ -142,31 +135,29 @@ class Worker:
                 self._held[gradients[table]] = self._store.gradient_of(self._held[table], [part])
 
     def reserve(self, rule: tuple[Any, ...], updates: Sequence[Work]) -> None:
-        self._prepared.pop(key := updates[0][0][1], None)  # of a step that failed elsewhere
+        self._prepared.pop(key := updates[0][1], None)  # of a step that failed elsewhere
         launch = self._store.prepare(Rule(*rule), self._updates(updates))
         self._prepared[key] = (rule, updates), launch
 
     def update(self, rule: tuple[Any, ...], updates: Sequence[Work]) -> None:
-        step, launch = self._prepared.pop(updates[0][0][1], (None, None))
+        step, launch = self._prepared.pop(updates[0][1], (None, None))
         if launch is None or step != (rule, updates):
             launch = self._store.prepare(Rule(*rule), self._updates(updates))
         launch()
 
     def _updates(self, updates: Sequence[Work]) -> list[Update]:
-        resolved = []
-        for keys, step, seed, size in updates:
-            table, gradient, *rest = self._all(keys)
-            resolved.append(Update(table, gradient, (*rest[:size],), step, seed, (*rest[size:],)))
-        return resolved
+        held = self._held
+        return [
+            Update(held[table], held[gradient], self._all(state), step, seed, self._all(usage))
+            for table, gradient, state, step, seed, usage in updates
+        ]
 
     def visit(self, task: Callable[..., Any], tables: Sequence[int], writes: Sequence[int]) -> Any:
-        [result] = self._store.visit(task, self._all(tables), writes=self._all(writes))
-        return result
+        return self._store.visit(task, self._all(tables), writes=self._all(writes))[0]
 
     def stats(self, key: int, gradient: int | None) -> Stats:
         grad = None if gradient is None else self._held[gradient]
-        [record] = self._store.stats(self._held[key], grad)
-        return record
+        return self._store.stats(self._held[key], grad)[0]
 
     def average(self, voter: Voter, keys: list[int], given: list[bool]) -> list[bool | None]:
         """Put the mean of each table's gradients under every trainer's key, and say if it is lazy.
@@ -208,10 +199,3 @@ class Worker:
     def commit(self, key: int) -> list[Any]:
         """Make a prepared change, unless another trainer's message has made it already."""
         return self._held[key]()
-
-    def at_barrier(self, voter: Voter) -> None:
-        """Record that a trainer is at a barrier, which fails a round of that sequence number."""
-        self._rounds.enter(voter)
-
-    def abort(self, cause: str) -> None:
-        self._rounds.abort(cause)

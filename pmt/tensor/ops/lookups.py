@@ -20,12 +20,14 @@ from pmt.tensor.tensor import ManagedTensor, is_slice, overrides, refuse
 _MODES: tuple[Mode, ...] = "sum", "mean", "max"  # by torch's numbers
 
 
-def _plain(function: Any, weight: Tensor) -> Tensor:
-    if not isinstance(weight, ManagedTensor) or has_buffer(weight):
-        return weight
-    if not is_slice(weight):
-        raise refuse(f"{function.__name__} through a rearranged or very large view", weight)
-    return weight.full_tensor()
+def _in_torch(function: Any, weight: Tensor, *args: Any) -> Any:
+    """Run torch's own lookup, on a plain copy of the weight unless that has a buffer."""
+    with without_overrides():
+        if isinstance(weight, ManagedTensor) and not has_buffer(weight):
+            if not is_slice(weight):
+                raise refuse(f"{function.__name__} through a rearranged or very large view", weight)
+            weight = weight.full_tensor()
+        return function(weight, *args)
 
 
 @overrides(torch.embedding)
@@ -38,9 +40,7 @@ def embedding(
     sparse: bool = False,
 ) -> Tensor:
     if left_to_torch(weight):
-        with without_overrides():
-            options = padding_idx, scale_grad_by_freq, sparse
-            return torch.embedding(_plain(function, weight), indices, *options)
+        return _in_torch(function, weight, indices, padding_idx, scale_grad_by_freq, sparse)
     lookup = Lookup([weight], indices, padding_idx=None if padding_idx < 0 else padding_idx)
     return look_up(lookup, scale_grad_by_freq, sparse)[0]
 
@@ -61,25 +61,14 @@ def embedding_bag(
     """The three results after the first serve only torch's own backward, and are `None` here."""
     if left_to_torch(weight):
         options = mode, sparse, per_sample_weights, include_last_offset, padding_idx
-        with without_overrides():
-            return function(
-                _plain(function, weight), indices, offsets, scale_grad_by_freq, *options
-            )
+        return _in_torch(function, weight, indices, offsets, scale_grad_by_freq, *options)
     if padding_idx is not None:
         rows = weight.shape[0]
         if not -rows <= padding_idx < rows:
             raise Error(f"padding_idx {padding_idx} is out of range for a table of {rows} rows")
         padding_idx %= rows
-    lookup = Lookup(
-        [weight],
-        indices,
-        offsets,
-        per_sample_weights,
-        _MODES[mode],
-        padding_idx=padding_idx,
-        include_last_offset=include_last_offset,
-        allow_trailing_ids=True,
-    )
+    bags = [weight], indices, offsets, per_sample_weights, _MODES[mode], None, padding_idx
+    lookup = Lookup(*bags, include_last_offset, allow_trailing_ids=True)
     return look_up(lookup, scale_grad_by_freq, sparse)[0], None, None, None
 
 

@@ -114,7 +114,7 @@ class TrainerGroup:
             with contextlib.suppress(RuntimeError):  # a real failure is raised again below
                 work.wait(self._notify_after)
             if session is not None and not work.is_completed():
-                session.links.notify(("at_barrier", (sequence, self.rank, self.size, None)))
+                session.links.notify(("enter", (sequence, self.rank, self.size, None)))
             work.wait()
         if summary.tolist() == [digest, -digest, 0]:
             return None

@@ -20,24 +20,22 @@ from pmt.store.base import Spec
 from pmt.store.init import Init
 from pmt.store.sharded.outcomes import origin_of
 
+_Split = Callable[[Any], Iterable[Any]]
+
 _LENGTH_BYTES = 8
 _DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
 
 
 class _Kind(NamedTuple):
     type: type
-    split: Callable[[Any], Iterable[Any]]
+    split: _Split
     join: Callable[..., Any]
 
 
 _kinds: dict[str, _Kind] = {}
 
 
-def register(
-    kind: type,
-    split: Callable[[Any], Iterable[Any]] = tuple,
-    join: Callable[..., Any] | None = None,
-) -> None:
+def register(kind: type, split: _Split = tuple, join: Callable[..., Any] | None = None) -> None:
     """Allow a type in messages. `join(*split(value))` is a copy. The defaults suit a NamedTuple."""
     _kinds[kind.__name__] = _Kind(kind, split, join or kind)
 

@@ -26,13 +26,13 @@ class Lockable:
         return self
 
 
-class _Call(NamedTuple):
+class _Queued(NamedTuple):
     running: threading.Lock  # held until the call is over
     thread: int
     tables: Sequence[Lockable] | None  # None for all of them
 
 
-_queue: list[_Call] = []
+_queue: list[_Queued] = []
 
 
 def locked(tables: Sequence[Lockable], action: Callable[..., T], *args: Any, **kwargs: Any) -> T:
@@ -41,7 +41,7 @@ def locked(tables: Sequence[Lockable], action: Callable[..., T], *args: Any, **k
     Within it, further calls lock nothing, so that no two threads can wait for each other. They may
     use only those tables, and new ones.
     """
-    call = _Call(threading.Lock(), threading.get_ident(), tables)
+    call = _Queued(threading.Lock(), threading.get_ident(), tables)
     try:
         with call.running:
             _queue.append(call)
@@ -63,7 +63,7 @@ def locking(method: Method) -> Method:
     return cast(Method, call)
 
 
-def _wait(call: _Call) -> None:
+def _wait(call: _Queued) -> None:
     queue = _queue.copy()
     earlier = [other for other in queue[: queue.index(call)] if other.running.locked()]
     if any(other.thread == call.thread for other in earlier):
@@ -83,14 +83,14 @@ def _overlap(ours: Sequence[Lockable] | None, theirs: Sequence[Lockable] | None)
     return any(table in used or table.shared() in used for table in theirs)
 
 
-def _leave(call: _Call) -> None:
+def _leave(call: _Queued) -> None:
     if call in _queue:
         _queue.remove(call)
 
 
 def _before_fork() -> None:
     """Wait for all calls, so that the child gets no table in the middle of one."""
-    _forks.call = call = _Call(threading.Lock(), threading.get_ident(), None)
+    _forks.call = call = _Queued(threading.Lock(), threading.get_ident(), None)
     call.running.acquire()
     _queue.append(call)
     _wait(call)

@@ -24,7 +24,7 @@ from pmt.errors import ShardError
 from pmt.store.sharded import channel, embedded, nodes, ray_internals
 from pmt.store.sharded.group import watchdog
 from pmt.store.sharded.outcomes import picklable
-from pmt.store.sharded.ray_internals.train import TorchBackend, Trainer
+from pmt.store.sharded.ray_internals.train import RayTrainer, TorchBackend
 from pmt.trainers import driver, gpus
 
 T = TypeVar("T")
@@ -76,7 +76,7 @@ def fit(function: Callable[[], T], trainers: int, gpu_share: float) -> T:
         tempfile.TemporaryDirectory(prefix="pmt-") as storage,
         gpus.spread(trainers, resources) as reserved,
     ):
-        trainer = Trainer(
+        trainer = RayTrainer(
             train,
             torch_config=_Config(backend),
             scaling_config=ScalingConfig(

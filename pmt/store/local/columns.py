@@ -345,7 +345,7 @@ def _empty_entries(count: int) -> np.ndarray:
     return memory.data()[: count * 16].view(torch.int64).view(count, 2).numpy()
 
 
-class _Entries(Index):
+class _CounterIndex(Index):
     has_slots = False
     max_load = 0.75
 
@@ -354,7 +354,7 @@ class Counters(LazyColumn):
     """Admission counters. Each is stored in the index in place of a slot, to save memory."""
 
     def __init__(self, spec: Spec, allocate: Allocate) -> None:
-        super().__init__(spec, ZEROS, allocate, _Entries(spec.rows))
+        super().__init__(spec, ZEROS, allocate, _CounterIndex(spec.rows))
         self.stride = 0
 
     def grow(self, slots: int) -> int:

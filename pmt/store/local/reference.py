@@ -21,7 +21,7 @@ from pmt.store.local.plan import Plan
 from pmt_kernels.constants import COUNT_BITS
 
 
-class _Entries(NamedTuple):
+class _IdBlock(NamedTuple):
     """A block of one feature's ids. The other fields are [ids] or [ids, 1], on the device."""
 
     ids: Tensor
@@ -30,14 +30,14 @@ class _Entries(NamedTuple):
     scale: Tensor
 
 
-def _entries(bags: Bags, offsets: Tensor, table: Table) -> Iterator[_Entries]:
+def _entries(bags: Bags, offsets: Tensor, table: Table) -> Iterator[_IdBlock]:
     device, dtype = table.store.device, wide_dtype(table.spec.dtype)
     for block in split(range(int(offsets[0]), int(offsets[-1])), table.spec.dim):
         at = as_tensor(block)
         bag = torch.searchsorted(offsets, at, right=True) - 1
         scale = torch.ones_like(at) if bags.weights is None else bags.weights[at]
         position, scale = ((x.to(device, dtype)[:, None]) for x in (at - offsets[bag], scale))
-        yield _Entries(bags.ids[at], bag.to(device), position, scale)
+        yield _IdBlock(bags.ids[at], bag.to(device), position, scale)
 
 
 def _sizes(offsets: Tensor, like: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ def pool(tables: Sequence[Any], plan: Plan, bags: Bags, pooled: Tensor) -> Tenso
     return winners
 
 
-def _keep_largest(out: Tensor, won: Tensor, rows: Tensor, entries: _Entries) -> None:
+def _keep_largest(out: Tensor, won: Tensor, rows: Tensor, entries: _IdBlock) -> None:
     """As in torch, a bag's first row stands until one is greater, which a NaN never is."""
     first = entries.position[:, 0] == 0
     out[entries.bag[first]] = rows[first]

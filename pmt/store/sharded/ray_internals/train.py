@@ -10,7 +10,7 @@ from ray.train.torch.config import _TorchBackend
 TorchBackend = _TorchBackend
 
 
-class Trainer(TorchTrainer):
+class RayTrainer(TorchTrainer):
     _controller: Any = None
 
     def _create_default_callbacks(self) -> list[Any]:

@@ -33,10 +33,8 @@ def add_decay(
     format: Any, width: int, count: int, sums: Any, rows: Any, slots: Any, decay: float
 ) -> None:
     for k in range(count):
-        gradient, row = (
-            row_at(widened(format), at(sums, k), width),
-            row_at(format, at(rows, slots[k]), width),
-        )
+        gradient = row_at(widened(format), at(sums, k), width)
+        row = row_at(format, at(rows, slots[k]), width)
         for column in range(0, width, lanes(format)):
             gradient[column] += row[column] * decay
 
@@ -63,10 +61,8 @@ def adagrad(
 ) -> None:
     """Update the state, and turn each gradient into its row's direction."""
     for k in range(count):
-        gradient, squares = (
-            row_at(wide, at(sums, k), width),
-            row_at(wide, at(state, places[k]), width),
-        )
+        gradient = row_at(wide, at(sums, k), width)
+        squares = row_at(wide, at(state, places[k]), width)
         for column in range(0, width, lanes(wide)):
             prefetch_tile(row_at(wide, at(state, places[k + AHEAD]), width), column)
             change = gradient[column]
@@ -89,10 +85,8 @@ def adam(
     eps, rest1, rest2 = settings.eps, 1 - settings.beta1, 1 - settings.beta2
     for k in range(count):
         gradient, place, later = row_at(wide, at(sums, k), width), places[k], places[k + AHEAD]
-        means, powers = (
-            row_at(wide, at(first, place), width),
-            row_at(wide, at(second, place), width),
-        )
+        means = row_at(wide, at(first, place), width)
+        powers = row_at(wide, at(second, place), width)
         for column in range(0, width, lanes(wide)):
             prefetch_tile(row_at(wide, at(first, later), width), column)
             prefetch_tile(row_at(wide, at(second, later), width), column)

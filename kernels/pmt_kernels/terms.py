@@ -137,11 +137,9 @@ def sum_packed(
     """Sum the packed rows of `count` ids into the column `sums`, while later ids' `rows` arrive."""
     wide, stride = widened(format), sums[1]
     for k in range(count):
-        start, stop, later = (
-            np.int64(starts[k]),
-            np.int64(starts[k + 1]),
-            at(rows, slots[k + AHEAD]),
-        )
+        start = np.int64(starts[k])
+        stop = np.int64(starts[k + 1])
+        later = at(rows, slots[k + AHEAD])
         for column in range(0, width, lanes(format)):
             prefetch_tile(row_at(format, later, width), column)
             total = zeros(format)

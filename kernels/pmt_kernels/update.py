@@ -84,10 +84,8 @@ def update(format: Any, job_address: int) -> None:
         ids, tags, terms, packed, memory = gather(format, width, parts, share, shares)
         ids, tags, starts = group(ids, tags)
         if task.waiting:
-            index, counters = (
-                record_at(task.table, TABLE).index,
-                record_at(task.waiting, TABLE).index,
-            )
+            index = record_at(task.table, TABLE).index
+            counters = record_at(task.waiting, TABLE).index
             ids = ids[: admit(index, counters, job.admit_after, task.step, ids, tags, starts)]
         _update_rows(format, job, task, ids, starts, tags, terms, packed)
         keep_alive(memory)

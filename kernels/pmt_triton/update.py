@@ -53,10 +53,8 @@ def _step(
     row = load_rows(rows, live, STORED, DIM, ALIGN)
     eps, decay = _setting(table, 1, WIDE), _setting(table, 2, WIDE)
     if RULE == "adam":
-        mean, power = (
-            load_rows(state, live, WIDE, DIM, ALIGN),
-            load_rows(second, live, WIDE, DIM, ALIGN),
-        )
+        mean = load_rows(state, live, WIDE, DIM, ALIGN)
+        power = load_rows(second, live, WIDE, DIM, ALIGN)
         mean += (change - mean) * _setting(table, 4, WIDE)
         power += (change * change - power) * _setting(table, 5, WIDE)
         store_rows(state, live, mean, WIDE, DIM, ALIGN)

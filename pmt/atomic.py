@@ -5,8 +5,6 @@ A change first reserves all that it needs, which may fail but changes no value. 
 inconsistent: any use of them raises an error until `pmt.load` rewrites them.
 """
 
-from __future__ import annotations
-
 import _signal  # type: ignore[import-not-found]  # the wrappers in `signal` take ten times as long
 import os
 import threading

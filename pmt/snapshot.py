@@ -3,8 +3,6 @@
 All rows that are saved pass through `Snapshot.blocks`, and every delta is found by `Snapshot`.
 """
 
-from __future__ import annotations
-
 import math
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence

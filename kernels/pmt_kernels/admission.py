@@ -4,8 +4,6 @@ The counters are an index without slots. Where an entry would have its slot, it 
 whose gradient held the id, above `COUNT_BITS` bits for the number of such steps.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

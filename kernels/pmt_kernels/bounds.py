@@ -1,7 +1,5 @@
 """The checks that let every other kernel trust its input."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

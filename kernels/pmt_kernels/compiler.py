@@ -1,7 +1,5 @@
 """How kernels are compiled and cached. Every use of Numba's private classes is here."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib

@@ -1,7 +1,5 @@
 """Small copies, which end sooner than one of torch's ops would start."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Bringing the occurrences of each id together, in the order in which they came."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

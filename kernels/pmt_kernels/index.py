@@ -4,8 +4,6 @@ Its entries are (id + 1, slot) pairs of int64, probed linearly, so that zeroed m
 index. The hash mixes every bit of the id: strided and clustered ids spread like random ones.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

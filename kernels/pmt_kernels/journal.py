@@ -1,7 +1,5 @@
 """The log of the ids whose rows a lazy table has written or removed."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

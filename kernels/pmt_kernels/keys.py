@@ -3,8 +3,6 @@
 The keys stay where they are, in a file that processes share. The index has only their positions.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -4,8 +4,6 @@ A packed row is its codes, and then a scale and a bias: float32 after 8-bit code
 after 4-bit ones. Of two codes in a byte, the even column has the low bits.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from llvmlite import ir

@@ -1,7 +1,5 @@
 """The forward pass: reduce each bag of ids to one row."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -3,8 +3,6 @@
 Both depend only on a seed and on the row and column, never on the thread, shard or order of work.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -4,8 +4,6 @@ One call covers many tables, so it passes addresses instead of arrays. The calle
 alive and in place until the call returns.
 """
 
-from __future__ import annotations
-
 import struct
 from array import array
 from collections.abc import Callable

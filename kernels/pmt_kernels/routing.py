@@ -4,8 +4,6 @@ Of a table that is spread over m shards, row r is row r // m on the (r % m)th of
 take a lookup's `ids` and `offsets`, and work on the `batch` bags of each of `features` [k] in turn.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

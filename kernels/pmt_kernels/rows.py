@@ -6,8 +6,6 @@ does not divide the width, the last tile is moved back to end with the row, and 
 the tile before already covered are left out of writes and sums. So no access leaves the row.
 """
 
-from __future__ import annotations
-
 import functools
 import operator
 from typing import Any

@@ -4,8 +4,6 @@ A column is an (address, stride) pair. `slots` and `places` point to the slots o
 in the weight and in its state, and go on for `AHEAD` more rows, which are prefetched.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -3,8 +3,6 @@
 Each id and offset is read once, so a caller who changes them meanwhile cannot get past the checks.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

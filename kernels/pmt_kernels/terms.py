@@ -1,7 +1,5 @@
 """What each id of a batch adds to its row's gradient: gathering those terms, and summing them."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

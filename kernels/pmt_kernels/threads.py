@@ -5,8 +5,6 @@ runtime's. A second pool would fight with them for the cores, since they spin be
 They enter compiled code directly: a Python callback would wait for the GIL and swallow Ctrl-C.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import os

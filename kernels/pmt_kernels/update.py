@@ -4,8 +4,6 @@ A gradient arrives as it left autograd, with one row per bag. Terms are added in
 batch, however the work is divided, so the result does not depend on the number of threads.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A table as a checkpoint holds it: chunks of rows, which any number of shards can read."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """A checkpoint's folder: the fields of its manifest, and reading it with its chain of bases."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """The live side of a checkpoint: optimizers, stores, and layers under `fully_shard`."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any

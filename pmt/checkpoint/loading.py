@@ -1,7 +1,5 @@
 """Restoring a checkpoint. Everything is verified and matched before anything changes."""
 
-from __future__ import annotations
-
 import logging
 import warnings
 from functools import partial

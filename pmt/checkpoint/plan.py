@@ -1,7 +1,5 @@
 """Pairing what a checkpoint holds with where it goes. Nothing changes until `read_rows`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """Writing a checkpoint."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Moving rows between tables and chunks, in the processes that hold them where possible."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain

@@ -1,7 +1,5 @@
 """`pmt demo`: the whole path, from a click log to a served export."""
 
-from __future__ import annotations
-
 import subprocess
 import sys
 import tempfile

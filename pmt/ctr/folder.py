@@ -1,7 +1,5 @@
 """The folder that a training run writes."""
 
-from __future__ import annotations
-
 import itertools
 import json
 import re

@@ -1,7 +1,5 @@
 """AUC and log loss over any number of rows, in fixed memory."""
 
-from __future__ import annotations
-
 import numpy as np
 
 # Logits within 0.00004 of each other may tie, which moves a real model's AUC by about 1e-7.

@@ -1,7 +1,5 @@
 """A DLRM (Naumov et al., 2019) over hashed ids."""
 
-from __future__ import annotations
-
 import re
 
 import torch

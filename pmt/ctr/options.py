@@ -1,7 +1,5 @@
 """The options of `pmt train`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path

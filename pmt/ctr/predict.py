@@ -1,7 +1,5 @@
 """`pmt predict`, and the description of the columns that it needs in an export's `extra`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 

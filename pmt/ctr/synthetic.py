@@ -1,7 +1,5 @@
 """A made-up click log in Criteo's layout, with a pattern that a model can learn."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The commands' output. Results go to stdout, and progress to stderr if it is a terminal."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

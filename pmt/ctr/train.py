@@ -1,7 +1,5 @@
 """`pmt train`: checks the log and the folder, runs the trainers, and restarts them after a loss."""
 
-from __future__ import annotations
-
 import functools
 import os
 import sys

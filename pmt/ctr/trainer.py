@@ -1,7 +1,5 @@
 """One trainer's work: steps, checkpoints, the holdout and the export."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import math

@@ -1,7 +1,5 @@
 """Taking a model's nested arguments and results apart, and putting them together again."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Stacking a model's tables into banks, and writing them. `pmt.serving.stored` has the layout."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """An earlier export as the base of a delta."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from functools import cache, partial, reduce
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Writing an export."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import secrets

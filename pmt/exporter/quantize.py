@@ -1,7 +1,5 @@
 """Quantising rows, and the ops with which an exported program reads them."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any, NamedTuple
 

@@ -5,8 +5,6 @@ at the original. So this copies the modules, the containers in them, and whateve
 those: hooks, bound methods, partials, closures and plain objects. All the rest is shared.
 """
 
-from __future__ import annotations
-
 import copy
 import dis
 import gc

@@ -4,8 +4,6 @@ To add a target, give it an entry in `TARGETS` here, and one of the same name in
 pmt/serving/runtimes.py, which opens its file.
 """
 
-from __future__ import annotations
-
 import io
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Keeping a second writer out of a directory, on this machine or on another that mounts it."""
 
-from __future__ import annotations
-
 import errno
 import fcntl
 import os

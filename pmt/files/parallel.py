@@ -4,8 +4,6 @@ Ctrl-C can leave `concurrent.futures` and `threading.Thread` with a lock held, a
 program. Only plain locks are used here.
 """
 
-from __future__ import annotations
-
 import _thread
 from collections import deque
 from collections.abc import Callable, Iterable

@@ -8,8 +8,6 @@ A schema is one of:
 - `{"name": schema, "optional?": schema}`, for a record, which may have further fields.
 """
 
-from __future__ import annotations
-
 import reprlib
 from typing import Any
 

@@ -4,8 +4,6 @@ Strings, finite numbers, booleans, None and lists stand for themselves. Anything
 object whose one key says what it is, such as {"tuple": [1, 2]}.
 """
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping

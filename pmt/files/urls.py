@@ -1,7 +1,5 @@
 """Turning a path or a URL into a `Location`. Errors never quote a URL, which may hold a secret."""
 
-from __future__ import annotations
-
 import os
 import posixpath
 import re

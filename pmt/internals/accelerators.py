@@ -1,7 +1,5 @@
 """GPUs and their streams."""
 
-from __future__ import annotations
-
 import torch
 
 # The calls in which GradScaler's scale and overflow flag meet a gradient.

@@ -1,7 +1,5 @@
 """The running backward pass, and the hooks on a tensor."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

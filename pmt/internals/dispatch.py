@@ -1,7 +1,5 @@
 """The dispatcher's ops and their schemas."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

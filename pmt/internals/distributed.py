@@ -1,7 +1,5 @@
 """DistributedDataParallel and process groups."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 from collections.abc import Iterable

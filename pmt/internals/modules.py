@@ -1,7 +1,5 @@
 """The insides of modules and optimizers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from typing import Any
 

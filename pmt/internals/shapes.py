@@ -1,7 +1,5 @@
 """The symbolic sizes of a trace."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any

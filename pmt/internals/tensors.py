@@ -1,7 +1,5 @@
 """Making a tensor subclass, and reaching a tensor's memory."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from types import FunctionType

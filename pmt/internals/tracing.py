@@ -1,7 +1,5 @@
 """Compiling, tracing and exporting."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar

@@ -1,7 +1,5 @@
 """Copies between managed tables and FBGEMM's SplitTableBatchedEmbeddingBagsCodegen, in blocks."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.metadata
 import re

@@ -1,7 +1,5 @@
 """Many tables behind one lookup."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Torch's two embedding modules, built with a managed weight from the start."""
 
-from __future__ import annotations
-
 from typing import Any, Self
 
 import torch

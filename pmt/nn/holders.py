@@ -4,8 +4,6 @@ Torch reports each parameter and buffer that any module registers. That is how p
 modules, and the weights that are tied by an assignment.
 """
 
-from __future__ import annotations
-
 import functools
 import weakref
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Giving values to the tables of a model that was built on the meta device."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any

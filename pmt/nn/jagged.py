@@ -1,7 +1,5 @@
 """Reading TorchRec's `KeyedJaggedTensor`, without importing TorchRec."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Moving the embedding tables of an existing model into a store, and back."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar, cast

@@ -1,7 +1,5 @@
 """Several trainers: dense layers in torch's DistributedDataParallel, tables on shared shards."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import weakref

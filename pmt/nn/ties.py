@@ -1,7 +1,5 @@
 """Finding what shares a weight's values in a model, so that moving it cuts no tie."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any

@@ -9,8 +9,6 @@ A subclass's own `step` may do anything before and after it calls torch's, and n
 call. So the subclass is given one more base, `_FusedStep`, which `super().step()` reaches first.
 """
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable
 from typing import Any

@@ -5,8 +5,6 @@ runs torch's own fused kernel on the buffer. Whatever fits neither is left to to
 a parameter's first step, in which torch makes its state.
 """
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Removing ids from lazy tables, and from their optimizers' state."""
 
-from __future__ import annotations
-
 import functools
 import gc
 import operator

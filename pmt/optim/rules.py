@@ -1,7 +1,5 @@
 """pmt's optimizers. On a table each touches only the rows in the gradient, weight decay too."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """The entries of one parameter's state in pmt's optimizers."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, TypeGuard
 

@@ -4,8 +4,6 @@ Both records are lazy int64 tables of one column in the optimizer's state, so th
 loaded and sharded like the rest of it. They measure time in the table's own steps.
 """
 
-from __future__ import annotations
-
 import functools
 import weakref
 

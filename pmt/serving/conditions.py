@@ -5,8 +5,6 @@ by its operands. A condition is a term that is true or false, such as `["!=", ["
 "is" means "==" for a size that the trace has replaced by a term of another.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce

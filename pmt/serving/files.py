@@ -1,7 +1,5 @@
 """The files of one export, mapped. Once they are, no writer can take them away."""
 
-from __future__ import annotations
-
 import mmap
 import sys
 from collections.abc import Iterable, Mapping

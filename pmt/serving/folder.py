@@ -1,7 +1,5 @@
 """An export's folder: the fields of its manifest, and what they say about it."""
 
-from __future__ import annotations
-
 from pmt.files import PathLike, location_of, schema, tree
 from pmt.files.manifest import Description, FolderFormat, Link, Summary, TableDescription
 

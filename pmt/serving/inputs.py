@@ -1,7 +1,5 @@
 """Checking a request's arguments. Compiled runtimes trust their inputs, so pmt checks first."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any

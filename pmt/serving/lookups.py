@@ -1,7 +1,5 @@
 """What runs a program's lookups, and how a program stores them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, Protocol
 

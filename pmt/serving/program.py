@@ -4,8 +4,6 @@ It takes the tables, then the dense weights, then the inputs. Unlike an `Exporte
 in milliseconds and can be compared with another, so a server can follow a model without stalling.
 """
 
-from __future__ import annotations
-
 import pkgutil
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial

@@ -1,7 +1,5 @@
 """A program takes and returns bare tensors. This maps a model's own signature onto them."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any

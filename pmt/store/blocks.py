@@ -1,7 +1,5 @@
 """Walking over tables in blocks, so that memory does not grow with the table."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import torch

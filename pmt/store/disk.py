@@ -1,7 +1,5 @@
 """Rows in mapped files."""
 
-from __future__ import annotations
-
 import mmap
 import os
 import re

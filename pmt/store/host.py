@@ -1,7 +1,5 @@
 """Rows in the RAM of this process."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import weakref

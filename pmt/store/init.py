@@ -1,7 +1,5 @@
 """Initial values, as a pure function of (seed, row, column)."""
 
-from __future__ import annotations
-
 import math
 from typing import Literal, NamedTuple
 

@@ -4,8 +4,6 @@ Calls queue up, and each waits for the earlier ones that use any of its tables. 
 for a call, however many tables it has, and Ctrl-C cannot leave that lock held.
 """
 
-from __future__ import annotations
-
 import functools
 import os
 import threading

@@ -1,7 +1,5 @@
 """The one request through which training, indexing, export and serving read rows by id."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, Generic, Literal, NamedTuple, TypeVar

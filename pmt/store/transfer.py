@@ -4,8 +4,6 @@ A copy to the host is waited for. A copy to a device is not, so its buffer is on
 writes again. Torch's allocator reuses a pinned buffer only once its copies have finished.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """Rows in host memory that a GPU addresses directly."""
 
-from __future__ import annotations
-
 import os
 import weakref
 from collections.abc import Callable

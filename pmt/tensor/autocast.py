@@ -3,8 +3,6 @@
 The lists are torch's for CUDA. They have only the calls that can take several tensors.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

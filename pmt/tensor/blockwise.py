@@ -4,8 +4,6 @@ A lazy table whose unwritten rows all hold one value, such as a gradient or an o
 need not be visited in full: the function's effect on those rows is its effect on that one value.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

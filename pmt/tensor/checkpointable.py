@@ -1,7 +1,5 @@
 """The protocol by which `torch.distributed.checkpoint` saves and loads a tensor in chunks."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -4,8 +4,6 @@ Rows stay in their store, so such a call first copies some of its operands. That
 autograd, which then takes each gradient back to the device of its tensor.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any

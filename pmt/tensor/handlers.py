@@ -3,8 +3,6 @@
 A handler is called as `handler(op, *args, **kwargs)`, and may return `NotImplemented`.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar

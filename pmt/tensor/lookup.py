@@ -1,7 +1,5 @@
 """A lookup as autograd sees it. Modules, collections and indexing all call `look_up`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NoReturn
 

@@ -4,8 +4,6 @@ A dense table on `Host` or `Disk` has such a buffer, which is its tensors' real 
 run straight on it. Its gradient and lazy optimizer state have none, but can be made dense.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Callable, Iterable

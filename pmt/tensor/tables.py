@@ -1,7 +1,5 @@
 """Making tables, and asking what they hold and where."""
 
-from __future__ import annotations
-
 import operator
 from typing import Any, overload
 

@@ -1,7 +1,5 @@
 """Several trainers: starting them, and running something once for all of them."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence

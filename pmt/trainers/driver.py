@@ -1,7 +1,5 @@
 """The node of the program that called `launch` (Ray's driver), which will look for checkpoints."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Giving trainers their GPUs: checking that there are enough, and spreading shares over them."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import warnings

@@ -1,7 +1,5 @@
 """Ray Train's `TorchTrainer`, set up to listen on no more addresses than Ray itself does."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os

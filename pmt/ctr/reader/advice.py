@@ -1,7 +1,5 @@
 """Warnings about categorical columns that were probably meant to be read in another way."""
 
-from __future__ import annotations
-
 import re
 import shlex
 

@@ -1,7 +1,5 @@
 """CSV and TSV files."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Turns cells into dense values. A cell holds one number or a vector of them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 import numpy as np

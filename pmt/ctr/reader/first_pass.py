@@ -1,7 +1,5 @@
 """The first pass over a log, which counts its rows and takes their checksum."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Iterable
 from typing import NamedTuple

@@ -4,8 +4,6 @@ An export is only right for ids made as they were in training, so a change to th
 text needs a new `HASH` name.
 """
 
-from __future__ import annotations
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc

@@ -3,8 +3,6 @@
 The n-th entry of each line is a categorical column `cn`, and its index is the value.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 

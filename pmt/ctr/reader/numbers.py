@@ -1,7 +1,5 @@
 """Turns cells into numbers and labels, however their decimals and thousands are written."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """What every file format gives the reader: named columns of cells, in blocks."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 

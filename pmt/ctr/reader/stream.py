@@ -1,7 +1,5 @@
 """The bytes of a file, whatever its compression and text encoding."""
 
-from __future__ import annotations
-
 import codecs
 import contextlib
 import io

@@ -1,7 +1,5 @@
 """What all text formats share: reading a file in blocks of whole rows."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 
 from pmt.ctr import terminal

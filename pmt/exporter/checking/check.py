@@ -1,7 +1,5 @@
 """Testing an export against the live model: before its commit, or once it exists."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 import textwrap

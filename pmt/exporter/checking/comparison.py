@@ -1,7 +1,5 @@
 """Comparing an export's results with a model's."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator

@@ -5,8 +5,6 @@ offsets, and sizes that are equal in the example change together. A request that
 is refused by the model, and not compared.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Running copies of a live model for a check, in eval mode and on the CPU."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial

@@ -3,8 +3,6 @@
 They hold only the rows that were written to them, so one can stand for a table of any size.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 

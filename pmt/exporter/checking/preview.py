@@ -3,8 +3,6 @@
 `load_exported` would index every key, copy every delta, and download all of a bucket's files.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import tempfile

@@ -1,7 +1,5 @@
 """Assertions by which a target's program refuses the requests that it was not traced for."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What a trace has learnt about its inputs, as the manifest's `signature` holds it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Tracing TorchRec's own collection as one lookup."""
 
-from __future__ import annotations
-
 import sys
 from functools import partial
 from typing import Any

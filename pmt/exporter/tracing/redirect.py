@@ -1,7 +1,5 @@
 """While a model is traced, turns whatever it does with a table into lookups."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -3,8 +3,6 @@
 The two agree only while every read of those rows scales them in the same way.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """Which sizes of a program's inputs may vary, and what the program assumes about them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

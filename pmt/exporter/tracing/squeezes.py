@@ -1,7 +1,5 @@
 """Tracing assumes that `squeeze` keeps a dynamic size, which is wrong when that size is 1."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any

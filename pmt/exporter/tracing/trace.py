@@ -1,7 +1,5 @@
 """Tracing a live model into a `Program`, and then that program into torch's own ops."""
 
-from __future__ import annotations
-
 import inspect
 import sys
 import warnings

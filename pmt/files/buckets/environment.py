@@ -1,7 +1,5 @@
 """The environment variables that configure a URL's service, by the names that obstore reads."""
 
-from __future__ import annotations
-
 import os
 from urllib.parse import urlsplit
 

@@ -1,7 +1,5 @@
 """Removing files and folders from a bucket, so that one refusal does not stop the rest."""
 
-from __future__ import annotations
-
 import posixpath
 from collections.abc import Callable, Iterable
 from contextlib import suppress

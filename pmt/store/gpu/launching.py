@@ -1,7 +1,5 @@
 """What every launch of a Triton kernel needs: its records, tile and device, and a C compiler."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os

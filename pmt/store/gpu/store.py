@@ -1,7 +1,5 @@
 """Rows that a GPU reads and updates. `Gpu` and `Uvm` differ only in how they allocate."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 from abc import abstractmethod

@@ -4,8 +4,6 @@ The kernel reads those rows where they are. A lazy table's index is on the host,
 found there and sent to the device.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """The first phase of a step: growing lazy tables, which changes no value. They are locked."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

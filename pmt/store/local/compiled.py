@@ -1,7 +1,5 @@
 """Lookups and updates by the Numba kernels. The caller has locked the tables."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any

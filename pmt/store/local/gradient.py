@@ -1,7 +1,5 @@
 """A sparse gradient, which keeps one row for each bag for as long as it can."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import TypeVar
 

@@ -4,8 +4,6 @@ A mark is a named position in the log, which starts at the first mark. Its size 
 table's, so an old mark is forgotten once the changes since then are as many as the table's rows.
 """
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 
 import numpy as np

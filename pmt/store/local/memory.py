@@ -1,7 +1,5 @@
 """The kinds of memory that can hold a local table's rows."""
 
-from __future__ import annotations
-
 import contextlib
 import mmap
 from abc import ABC, abstractmethod

@@ -1,7 +1,5 @@
 """What stays the same from one lookup of some tables to the next."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from array import array

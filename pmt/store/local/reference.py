@@ -4,8 +4,6 @@ They serve rows that the kernels cannot, and the tests hold the kernels to them.
 on the CPU, and all arithmetic is on the store's device.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """The store that `Host`, `Disk`, `Gpu` and `Uvm` have in common."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import os

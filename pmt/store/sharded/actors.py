@@ -1,7 +1,5 @@
 """Shards as Ray actors: what one does, and how they are placed, started and ended."""
 
-from __future__ import annotations
-
 import contextlib
 import pickle
 import secrets

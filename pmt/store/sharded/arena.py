@@ -3,8 +3,6 @@
 It is a sparse memfd, so the system frees it when the processes end, even if they are killed.
 """
 
-from __future__ import annotations
-
 import math
 import mmap
 import os

@@ -1,7 +1,5 @@
 """A lookup's input and output, cut up by feature."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 

@@ -4,8 +4,6 @@ Between nodes it is TCP. Within a node it is a Unix socket, and tensors stay in 
 A shard listens only until its trainer has connected with the secret that it sent through Ray.
 """
 
-from __future__ import annotations
-
 import contextlib
 import hmac
 import secrets

@@ -4,8 +4,6 @@ Ray's defaults suit a cluster: it listens on the network, asks cloud metadata ad
 runs, reports usage and keeps a token in the user's home. This instance does none of that.
 """
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import logging

@@ -1,7 +1,5 @@
 """A trainer's links to running actors, and how it notices that one is lost."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import secrets

@@ -1,7 +1,5 @@
 """Ray's nodes: what they have, which may run shards and trainers, and why processes die there."""
 
-from __future__ import annotations
-
 import ipaddress
 import os
 import sys

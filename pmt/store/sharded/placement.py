@@ -3,8 +3,6 @@
 A table is on a range of n shards. The ith holds rows i, i + n, ... as its own rows 0, 1, ...
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator
 

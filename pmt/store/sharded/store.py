@@ -1,7 +1,5 @@
 """The store that spreads tables over shards."""
 
-from __future__ import annotations
-
 import functools
 import logging
 import threading

@@ -4,8 +4,6 @@ Rounds average gradients, and are the first phase of a commit. A trainer gives e
 barrier the next sequence number, so equal numbers must mean the same thing on all trainers.
 """
 
-from __future__ import annotations
-
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence

@@ -3,8 +3,6 @@
 Whoever receives a message owns its tensors, and may keep them without a copy.
 """
 
-from __future__ import annotations
-
 import copyreg
 import io
 import math

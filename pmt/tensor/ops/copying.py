@@ -1,7 +1,5 @@
 """Copies and conversions. A copy of a lazy table is lazy, and a copy of a gradient is sparse."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """New tensors shaped like a table, and filling a table with constant or random values."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

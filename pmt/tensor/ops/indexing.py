@@ -1,7 +1,5 @@
 """Reading and writing rows by number: fetch the distinct rows, run the op on them, write back."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 from numbers import Integral

@@ -1,7 +1,5 @@
 """Torch's embedding functions, each of which becomes a `Lookup`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -3,8 +3,6 @@
 Op by op, it and its gradient would each pass through Python several times.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Deep copies and pickles. In both, tensors that share a table go on sharing one."""
 
-from __future__ import annotations
-
 import copy
 import weakref
 from multiprocessing.reduction import ForkingPickler

@@ -1,7 +1,5 @@
 """Every pointwise op, through one mechanism: apply it to blocks of its operands."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any

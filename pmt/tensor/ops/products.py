@@ -1,7 +1,5 @@
 """Matrix products with a table, as in retrieval and tied output layers, in blocks of its rows."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

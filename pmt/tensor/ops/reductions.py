@@ -4,8 +4,6 @@ One that stays within rows is applied to each block as it is. One across rows is
 each value, then sum them or take their largest or smallest.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """What autograd, GradScaler and the sparse optimizers ask of a gradient."""
 
-from __future__ import annotations
-
 import cmath
 import math
 from typing import Any, TypeGuard, cast

@@ -1,7 +1,5 @@
 """A table as an object: assigning its data, printing it and converting it to Python."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NoReturn
 

@@ -1,7 +1,5 @@
 """Views and aliases. They share the table, so a write through any of them shows in all."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

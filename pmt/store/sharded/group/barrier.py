@@ -4,8 +4,6 @@ A barrier is one small all-reduce. It shows whether all trainers came for the sa
 whether any has an error or a value for the others. Only then do they also exchange `messages`.
 """
 
-from __future__ import annotations
-
 import contextlib
 import threading
 import zlib

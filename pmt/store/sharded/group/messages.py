@@ -4,8 +4,6 @@ Their gloo ports have no password, so a message must not be able to run code, as
 Reading one imports nothing, and calls only the constructors of built-in and registered types.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 from collections import Counter

@@ -4,8 +4,6 @@ The ranks pass it before they make a group. Torch's `new_group` cannot be aborte
 extra call would pair up with the others' next one.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import math

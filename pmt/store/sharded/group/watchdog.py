@@ -6,8 +6,6 @@ thread of another rank reads it, and answers if its own rank is blocked: in a co
 waiting rank has not joined, in another of pmt's waits, or because its program has ended.
 """
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import json

@@ -12,7 +12,6 @@ a request searches twice at most. A delta gives a new bank, which shares the old
 from __future__ import annotations
 
 import math
-from array import array
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -22,6 +21,7 @@ import torch
 from torch import Tensor
 
 from pmt_kernels import keys as hashed
+from pmt_kernels.records import Packed
 from pmt_kernels.serving import gather
 
 LAST_KEY = 2**63 - 1
@@ -69,13 +69,14 @@ class Keys:
     @property
     def index(self) -> int:
         """The address of a KEYS record, which lasts as long as this object."""
-        return self._index[0].buffer_info()[0]
+        return self._index[0].address
 
     @cached_property
-    def _index(self) -> tuple[array[int], np.ndarray]:
+    def _index(self) -> tuple[Packed, np.ndarray]:
         entries = np.zeros(self._size, np.uint32)
-        record = array("q", (self.values.ctypes.data, entries.ctypes.data, len(entries)))
-        hashed.enter(record.buffer_info()[0], len(self.values))
+        keys, size = self.values.ctypes.data, len(entries)
+        record = Packed(hashed.pack_keys(keys=keys, entries=entries.ctypes.data, size=size))
+        hashed.enter(record.address, len(self.values))
         return record, entries
 
 

@@ -74,12 +74,10 @@ class Gather(Forward[Table]):
         source = table.expose().data_ptr(), rows, dim * dtype.itemsize
         if not copying.gather(*source, read_address(given), given.stride(0), ids, out.data_ptr()):
             raise out_of_range(ids[(ids < 0) | (ids >= rows)][0], table, rows)
-        self._table, self._ids, self._padding, self._output = table, ids, lookup.padding_idx, out
+        self._table, self._ids, self._padding, self._results = table, ids, lookup.padding_idx, [out]
 
     def wait(self) -> list[Tensor]:
-        output = self._output
-        del self._output
-        return [output]
+        return [self._results.pop()]
 
     def backward(self, gradients: Sequence[Any], tables: Sequence[Table]) -> dict[Table, Table]:
         table, ids, [rows] = self._table, self._ids, gradients

@@ -1,7 +1,5 @@
 """The `pmt` command: parses arguments, and turns every expected failure into one line."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import io

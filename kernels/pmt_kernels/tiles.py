@@ -4,8 +4,6 @@ It is an LLVM vector, which LLVM maps to the CPU at hand, so no instruction set 
 No operation is fused or reordered: a column's result does not depend on the tile that holds it.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Which columns of a click log are the label, the dense features and the categorical ones."""
 
-from __future__ import annotations
-
 import fnmatch
 import re
 import unicodedata

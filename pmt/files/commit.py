@@ -6,8 +6,6 @@ Of two writers one is refused: in a directory by a lock, and in a bucket by a co
 Some file systems have no locks, or keep them to one machine, so no data depends on the lock.
 """
 
-from __future__ import annotations
-
 import logging
 import os
 import secrets

@@ -1,7 +1,5 @@
 """The manifest that lists the files of a checkpoint or an export, and its chain of bases."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import re

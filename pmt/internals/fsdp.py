@@ -4,8 +4,6 @@ FSDP has no hook, and a table cannot refuse by itself in time. FSDP asks it only
 device until it has replaced the parameters before it, and then only for slices, as any code may.
 """
 
-from __future__ import annotations
-
 import copy
 import functools
 import sys

@@ -1,7 +1,5 @@
 """Opening each target's program in its own runtime. pmt/exporter/targets.py writes them."""
 
-from __future__ import annotations
-
 import importlib
 import threading
 from collections.abc import Callable, Sequence

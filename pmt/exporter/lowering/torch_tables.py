@@ -1,7 +1,5 @@
 """A program's lookups in torch's own ops on the banks' arrays, which a trace records."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple, cast

@@ -4,8 +4,6 @@ Torch refuses a branch on such a symbol, but not its conversion to text. Whateve
 from that text becomes a constant of the program.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NoReturn
 

@@ -1,7 +1,5 @@
 """Turning a traced graph into a `Program`, whose independent lookups share one call."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from operator import getitem
 from typing import Any, TypeVar

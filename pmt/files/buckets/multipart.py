@@ -5,8 +5,6 @@ a dead one. Instead, each call runs in a thread, and while it is slow the caller
 whether the file exists. That short request fails in the usual time if the server is dead.
 """
 
-from __future__ import annotations
-
 import _thread
 import time
 from collections.abc import Callable, Iterable

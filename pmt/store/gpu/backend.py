@@ -4,8 +4,6 @@ Tables of one dtype and width share their launches. The index of a lazy table, s
 that has been read, is on the host. So a lookup copies its rows to where the kernel can number them.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections import defaultdict

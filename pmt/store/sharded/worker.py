@@ -1,7 +1,5 @@
 """What runs on a shard: a local store, and its tables and backward functions by key."""
 
-from __future__ import annotations
-
 import functools
 import threading
 from collections.abc import Callable, Iterable, Sequence

@@ -4,8 +4,6 @@ A gradient arrives as it left autograd, with one row per bag. Terms are added in
 batch, however the work is divided, so the result does not depend on the number of threads.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -86,10 +84,8 @@ def update(format: Any, job_address: int) -> None:
         ids, tags, terms, packed, memory = gather(format, width, parts, share, shares)
         ids, tags, starts = group(ids, tags)
         if task.waiting:
-            index, counters = (
-                record_at(task.table, TABLE).index,
-                record_at(task.waiting, TABLE).index,
-            )
+            index = record_at(task.table, TABLE).index
+            counters = record_at(task.waiting, TABLE).index
             ids = ids[: admit(index, counters, job.admit_after, task.step, ids, tags, starts)]
         _update_rows(format, job, task, ids, starts, tags, terms, packed)
         keep_alive(memory)

@@ -1,7 +1,5 @@
 """Turning a path or a URL into a `Location`. Errors never quote a URL, which may hold a secret."""
 
-from __future__ import annotations
-
 import os
 import posixpath
 import re
@@ -25,10 +23,6 @@ _HOSTS = {
 }
 # One slash is enough, since `Path("s3://bucket")` keeps only one.
 _URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+):(//?)(.*)", re.DOTALL)
-
-
-def is_url(path: str) -> bool:
-    return bool(_URL.match(path))
 
 
 def location_of(path: PathLike) -> Location:

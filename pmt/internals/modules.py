@@ -1,7 +1,5 @@
 """The insides of modules and optimizers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -50,9 +48,12 @@ def override_conversions(module: nn.Module, convert: Callable[..., nn.Module]) -
     vars(module)["_apply"] = _WrappedHook(convert, module)
 
 
-def restore_conversions(module: nn.Module, convert: Callable[..., nn.Module]) -> None:
-    if is_hook(vars(module).get("_apply"), convert):
-        del vars(module)["_apply"]
+def overrides_conversions(module: nn.Module, convert: Callable[..., nn.Module]) -> bool:
+    return is_hook(vars(module).get("_apply"), convert)
+
+
+def restore_conversions(module: nn.Module) -> None:
+    del vars(module)["_apply"]
 
 
 def apply_conversion(module: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:

@@ -5,8 +5,6 @@ runs torch's own fused kernel on the buffer. Whatever fits neither is left to to
 a parameter's first step, in which torch makes its state.
 """
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -235,6 +233,5 @@ def _can_be_dense(values: Any, table: Table) -> bool:
     rows, dim, dtype, _, _ = table.spec
     if (own := usable_table(table, values, dim, dtype)) is None:
         return can_borrow(values, dtype)
-    return own.in_ram or (
-        not values.is_sparse and host.has_ample_memory(rows * dim * dtype.itemsize)
-    )
+    size = rows * dim * dtype.itemsize
+    return own.in_ram or (not values.is_sparse and host.has_ample_memory(size))

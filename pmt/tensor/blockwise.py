@@ -4,8 +4,6 @@ A lazy table whose unwritten rows all hold one value, such as a gradient or an o
 need not be visited in full: the function's effect on those rows is its effect on that one value.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -85,7 +83,6 @@ def _map_local_blocks(
         if target is None:
             results.append(result)
         else:
-            tables[target].write(
-                block, result.to(tables[target].spec.dtype).expand(len(block), dim)
-            )
+            out = tables[target]
+            out.write(block, result.to(out.spec.dtype).expand(len(block), dim))
     return BlockResults(results, len(ids))

@@ -1,7 +1,5 @@
 """The protocol by which `torch.distributed.checkpoint` saves and loads a tensor in chunks."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -9,17 +7,12 @@ from torch import Tensor
 
 from pmt.errors import Error
 from pmt.store import blocks
-from pmt.tensor.strided import StridedView
 
 
 class Checkpointable:
     """Each chunk is a view of a block of rows, so loading into it writes through."""
 
-    @property
-    def _strided(self) -> StridedView:
-        raise NotImplementedError
-
-    def __create_chunk_list__(self) -> list[Any]:
+    def __create_chunk_list__(self: Any) -> list[Any]:
         from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
         strided = self._strided

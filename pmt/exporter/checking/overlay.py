@@ -3,10 +3,8 @@
 They hold only the rows that were written to them, so one can stand for a table of any size.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -21,8 +19,6 @@ from pmt.store.init import ZEROS
 from pmt.store.local import reference
 from pmt.store.local.forward import Pooled
 from pmt.store.local.plan import gap, plan_for
-
-T = TypeVar("T")
 
 Change = Callable[[Member, Tensor, Tensor], Tensor]
 """Takes a table, some ids and their rows, and gives what those are to read as."""
@@ -50,11 +46,6 @@ class _Overlays(Store):
         pooled.output = out.to(device)
         return pooled
 
-    def visit(
-        self, task: Callable[..., T], tables: Sequence[Table], *, writes: Sequence[Table] = ()
-    ) -> list[T]:
-        return [task(*tables)]
-
 
 class Overlay(Table):
     store, lazy, init = _Overlays(), False, ZEROS
@@ -67,7 +58,7 @@ class Overlay(Table):
 
     def read(self, ids: Ids) -> Tensor:
         ids = as_tensor(ids)
-        rows = self._member.read(ids)
+        rows = self._member.table.read(ids).cpu()
         if self._change and len(ids):
             rows = self._change(self._member, ids, rows)
         if self._own:

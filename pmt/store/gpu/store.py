@@ -1,7 +1,5 @@
 """Rows that a GPU reads and updates. `Gpu` and `Uvm` differ only in how they allocate."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 from abc import abstractmethod
@@ -45,9 +43,9 @@ class DeviceStore(LocalStore):
         if index >= (count := torch.cuda.device_count()):
             raise Error(f"{name} cannot use '{device}': this process sees {count} GPUs")
         self._backend(None)
-        from pmt.store.gpu import toolchain
+        from pmt.store.gpu.launching import check_tools
 
-        toolchain.check(name)
+        check_tools(name)
         return torch.device("cuda", index)
 
     @abstractmethod

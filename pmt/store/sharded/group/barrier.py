@@ -4,8 +4,6 @@ A barrier is one small all-reduce. It shows whether all trainers came for the sa
 whether any has an error or a value for the others. Only then do they also exchange `messages`.
 """
 
-from __future__ import annotations
-
 import contextlib
 import threading
 import zlib
@@ -114,7 +112,7 @@ class TrainerGroup:
             with contextlib.suppress(RuntimeError):  # a real failure is raised again below
                 work.wait(self._notify_after)
             if session is not None and not work.is_completed():
-                session.links.notify(("at_barrier", (sequence, self.rank, self.size, None)))
+                session.links.notify(("enter", (sequence, self.rank, self.size, None)))
             work.wait()
         if summary.tolist() == [digest, -digest, 0]:
             return None

@@ -75,6 +75,7 @@ def update(rule: Rule, work: Sequence[tuple[Any, Sequence[Part]]]) -> None:
             seed=seed,
             last=usage[0].column.layout.record if usage else 0,
             waiting=usage[1].column.layout.record if len(usage) > 1 else 0,
+            listing=0,
         )
         by_format[format].append(own)
         all_parts += parts

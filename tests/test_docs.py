@@ -40,7 +40,7 @@ def test_no_example_escapes_by_its_fence(page):
     """An indented block, or one marked `py` or not at all, would not be run."""
     fences = re.findall(r"^( *)```(.*)", PAGES[page].read_text(), re.M)
     for indent, language in fences[::2]:
-        assert language in ("sh", "text") or (indent, language) == ("", "python")
+        assert language in ("sh", "text", "mermaid") or (indent, language) == ("", "python")
 
 
 @pytest.mark.parametrize("page", PAGES)

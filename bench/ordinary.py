@@ -57,7 +57,9 @@ def _modules(case: drop_in.Case) -> tuple[float, float]:
 
 def modules() -> None:
     """26 small nn.Embedding modules after manage, against plain torch"""
-    report("Adam with clipping", 1.1, _modules, drop_in.Case(drop_in.SMALL, "Adam", None, clip=True))
+    report(
+        "Adam with clipping", 1.1, _modules, drop_in.Case(drop_in.SMALL, "Adam", None, clip=True)
+    )
     report("sparse SGD", 1.3, _modules, drop_in.Case(drop_in.SMALL, "SGD", None, sparse=True))
 
 

@@ -62,7 +62,9 @@ def _upstream(work: Workload, dtype: torch.dtype = torch.float32) -> Tensor:
     )
 
 
-def _finisher(optimizer: torch.optim.Optimizer, upstream: Any, clip: bool = False) -> Callable[[Any], None]:
+def _finisher(
+    optimizer: torch.optim.Optimizer, upstream: Any, clip: bool = False
+) -> Callable[[Any], None]:
     def finish(out: Any) -> None:
         torch.autograd.backward(out, upstream)
         if clip:
@@ -74,7 +76,11 @@ def _finisher(optimizer: torch.optim.Optimizer, upstream: Any, clip: bool = Fals
 
 
 def collection(
-    work: Workload, sgd: bool = False, dtype: torch.dtype = torch.float32, storage: Any = None, clip: bool = False
+    work: Workload,
+    sgd: bool = False,
+    dtype: torch.dtype = torch.float32,
+    storage: Any = None,
+    clip: bool = False,
 ) -> Contender:
     """pmt, through its public API and with every check on."""
     tables = {f"t{number}": (work.rows, work.dim) for number in range(work.tables)}

@@ -30,7 +30,7 @@ class UvmOnCpu(pmt.Uvm):
     def _bytes(self, size):
         return torch.full((size,), 0xA5, dtype=torch.uint8, device=self.device)
 
-    def _backend(self, format):
+    def backend(self, format):
         return reference if torch.cuda.is_available() else Interpreted
 
     def prepare(self, rule, updates):

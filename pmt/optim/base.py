@@ -20,6 +20,7 @@ from pmt.optim import usage
 from pmt.optim.state import State, fitted_to, is_counter, update_state, usable_table, without_blanks
 from pmt.store import blocks
 from pmt.store.base import Rule, Store, Table, Update, wide_dtype
+from pmt.store.profiling import profiled
 from pmt.tensor import ManagedTensor, is_table, table_of, wrap
 from pmt.tensor.tables import like
 from pmt.tensor.tensor import get_grad, set_grad
@@ -107,8 +108,8 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _apply(self, step: _Step, launches: list[Callable[[], None]]) -> None:
         with without_overrides():
-            for launch in launches:
-                launch()
+            for launch, (_, _, updates) in zip(launches, step.fused, strict=True):
+                profiled("update", (update.table for update in updates), launch)
             torch.autograd.graph.increment_version(step.weights)
             for state in step.states:
                 state["step"] += 1

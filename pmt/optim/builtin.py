@@ -25,6 +25,7 @@ from pmt.optim.builtin_rules import KINDS, GroupStep, Kind
 from pmt.store.blocks import MAX_LAZY_WALK
 from pmt.tensor import ManagedTensor, is_table
 from pmt.tensor.blockwise import background
+from pmt.tensor.tensor import get_grad
 
 
 def _builtin_base(cls: type[Optimizer]) -> type[Optimizer] | None:
@@ -154,7 +155,7 @@ def _step_tables(optimizer: Optimizer, kind: Kind) -> list[dict[str, Any]]:
                 remaining.append(group)
                 continue
             for parameter in group["params"]:
-                if (gradient := parameter.grad) is None:
+                if (gradient := get_grad(parameter)) is None:
                     continue
                 state = optimizer.state.get(parameter, {})
                 if not (is_table(parameter) and work.take(parameter, gradient, state)):

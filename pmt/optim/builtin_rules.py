@@ -20,6 +20,7 @@ from pmt.optim.base import by_store
 from pmt.optim.state import State, usable_table
 from pmt.store import host
 from pmt.store.base import ADD, Rule, Table, Update
+from pmt.store.profiling import profiled
 from pmt.tensor import ManagedTensor, is_table, rebind
 from pmt.tensor.plain import can_borrow, in_ram, values_of
 from pmt.tensor.tensor import respec
@@ -136,9 +137,10 @@ class GroupStep:
     def __init__(self, kind: Kind, group: Group) -> None:
         self._kind, self._group, self._names = kind, group, kind.state_names(group)
         self._updates: dict[Rule, list[Update]] = defaultdict(list)
+        self._rules: dict[tuple[bool, int], Rule | None] = {}  # most tables have the same
         self._counted: list[State] = []
         self._changed: list[Any] = []
-        self._batch: list[Tensors] = []  # for `Kind.whole`: rows, a dense gradient and the state
+        self._batch: dict[Table, Tensors] = {}  # for `Kind.whole`: rows, a dense gradient and state
         self._sums: list[Update] = []  # which fill those gradients
         self._bytes = 0
 
@@ -149,9 +151,10 @@ class GroupStep:
             return False
         if table.spec.dtype not in (torch.float32, torch.float64):  # where each op rounds
             return False
-        values = [state.get(name) for name in self._names]
-        if not all(isinstance(x, Tensor) and x.shape == weight.shape for x in (gradient, *values)):
-            return False
+        values, shape = list(map(state.get, self._names)), weight.shape
+        for each in gradient, *values:
+            if not isinstance(each, Tensor) or each.shape != shape:
+                return False
         if self._kind.counts_steps and "step" not in state:
             return False
         if self._by_rows(table, gradient, state) or self._whole(weight, gradient, state):
@@ -163,7 +166,7 @@ class GroupStep:
         self._run_batch()
         for rule, updates in self._updates.items():
             for store, own in by_store(updates):
-                store.update(rule, own)
+                profiled("update", (update.table for update in own), store.update, rule, own)
         for state in self._counted:
             state["step"] += 1
         torch.autograd.graph.increment_version(self._changed)
@@ -174,7 +177,9 @@ class GroupStep:
         if own is None or not own.sparse:
             return False
         step = int(state["step"]) + 1 if self._kind.counts_steps else 1
-        if (rule := self._kind.by_rows(self._group, gradient._spec.coo, step)) is None:
+        if (key := (gradient._spec.coo, step)) not in self._rules:
+            self._rules[key] = self._kind.by_rows(self._group, *key)
+        if (rule := self._rules[key]) is None:
             return False
         tables: tuple[Table, ...] = ()
         for name in self._names:
@@ -201,7 +206,7 @@ class GroupStep:
         if not all(_can_be_dense(each, table) for each in (gradient, *map(state.get, self._names))):
             return False
         rows = table.expose(writes=True)
-        if self._bytes + rows.nbytes > _BATCH_BYTES:
+        if self._bytes + rows.nbytes > _BATCH_BYTES or table in self._batch:
             self._run_batch()
         if is_table(gradient) and (sparse := gradient._table).sparse:
             gradient = torch.zeros_like(rows)
@@ -210,16 +215,19 @@ class GroupStep:
             if is_table(state[name]) and not in_ram(state[name]):  # a copy of a sparse gradient
                 rebind(state[name], table.store.borrow(values_of(state[name]), table))
                 respec(state[name], saves_plain=True)
-        self._batch.append([rows, *map(_plain, (gradient, *map(state.get, self._names))), *steps])
+        self._batch[table] = [rows, *map(_plain, (gradient, *map(state.get, self._names))), *steps]
         self._bytes += rows.nbytes
         return True
 
     def _run_batch(self) -> None:
+        if self._batch:
+            profiled("update", self._batch, self._update_whole)
+        self._batch, self._sums, self._bytes = {}, [], 0
+
+    def _update_whole(self) -> None:
         for store, sums in by_store(self._sums):
             store.update(ADD, sums)
-        if self._batch:
-            self._kind.whole(self._group, *map(list, zip(*self._batch, strict=True)))
-        self._batch, self._sums, self._bytes = [], [], 0
+        self._kind.whole(self._group, *map(list, zip(*self._batch.values(), strict=True)))
 
 
 def _plain(values: Any) -> Tensor:

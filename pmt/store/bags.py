@@ -98,11 +98,16 @@ def checked_offsets(lookup: Lookup[Any], device: torch.device = CPU) -> tuple[Te
     return offsets, end
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=256)
 def one_per_bag(count: int) -> Tensor:
     """The offsets of so many bags of one id. They are shared, and must not be written."""
     with torch.inference_mode(False):
-        return torch.arange(count + 1, device="cpu")
+        return _numbers(1 << count.bit_length())[: count + 1]
+
+
+@functools.cache
+def _numbers(count: int) -> Tensor:
+    return torch.arange(count, device="cpu")
 
 
 def out_of_range(id: int, table: Any, rows: int) -> IndexError:

@@ -24,6 +24,9 @@ T = TypeVar("T")
 Ids = Tensor | range
 """Row numbers: a 1-D int64 tensor on the CPU, or a range with a positive step."""
 
+RowOp = Literal["mul", "clamp_min", "clamp_max"]
+"""One of torch's in-place ops that take a number."""
+
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype of sums and optimizer state for rows of `dtype`."""
@@ -249,6 +252,14 @@ class Store(ABC):
         A gradient that is not sparse holds every row.
         """
         self.prepare(rule, updates)()
+
+    @abstractmethod
+    def norms(self, tables: Sequence[Table], order: float) -> Tensor:
+        """The float64 norm, of a positive order, of each of some sparse tables of floats."""
+
+    @abstractmethod
+    def change_rows(self, tables: Sequence[Table], op: RowOp, value: float) -> None:
+        """Apply an op, which leaves zero as it is, to some sparse tables of floats."""
 
     def visit(
         self, task: Callable[..., T], tables: Sequence[Table], *, writes: Sequence[Table] = ()

@@ -4,6 +4,7 @@
 # Importing a family of handlers registers them.
 from pmt.tensor import devices
 from pmt.tensor.ops import (
+    clipping,
     copying,
     factories,
     indexing,

@@ -9,15 +9,17 @@ from torch import Tensor
 
 from pmt import internals
 from pmt.errors import Error
+from pmt.internals import is_profiling, without_overrides
 from pmt.store import blocks
 from pmt.store.bags import Bags, checked_bags
 from pmt.store.base import Table, wide_dtype
 from pmt.store.lookup import Lookup
+from pmt.store.profiling import profiled
 from pmt.tensor.plain import has_buffer
 from pmt.tensor.tables import DTYPES
 from pmt.tensor.tensor import ManagedTensor, fetch, is_table, note_padding, wrap
 
-_Call = tuple[Lookup[Table], bool, bool]  # the arguments of `look_up`
+_Call = tuple[Lookup[Table], list[Table], bool, bool]  # with the distinct tables, and the options
 
 
 def look_up(lookup: Lookup[Any], by_frequency: bool = False, coo: bool = False) -> Any:
@@ -26,30 +28,40 @@ def look_up(lookup: Lookup[Any], by_frequency: bool = False, coo: bool = False) 
     The options are torch's `scale_grad_by_freq`, which takes one feature, and `sparse`.
     """
     refuse_tracing()
-    weights, ids, offsets, scales = lookup[:4]
-    tables = [weight._table for weight in weights]
+    weights, ids, offsets, scales, _, _, padding, _, _ = lookup
+    if len(weights) == 1:
+        owners = tables = [weights[0]._table]
+    else:
+        tables = [weight._table for weight in weights]
+        by_table = dict(zip(tables, weights, strict=True))
+        owners, weights = list(by_table), list(by_table.values())
     if (dtype := tables[0].spec.dtype) not in DTYPES:
         raise Error(f"a lookup needs a table of floats, not of {dtype}")
-    if len(weights) > 1:
-        weights = list(dict(zip(tables, weights, strict=True)).values())
-    if lookup.padding_idx is not None:
-        for weight in weights:
-            note_padding(weight, lookup.padding_idx)
+    for weight in () if padding is None else weights:
+        note_padding(weight, padding)
     if type(scales) is ManagedTensor:
         scales = scales.full_tensor()
-    with internals.without_overrides():
+    with without_overrides():
         if type(ids) is not Tensor or type(offsets) is ManagedTensor:
             ids, offsets = fetch(ids), fetch(offsets)  # type: ignore[arg-type]
-        lookup = Lookup(tables, ids, offsets, scales, *lookup[4:])
-        return _apply((lookup, by_frequency, coo), scales, *weights)
+        lookup = tuple.__new__(Lookup, (tables, ids, offsets, scales) + lookup[4:])  # noqa: RUF005
+        call = lookup, owners, by_frequency, coo
+        if is_profiling():
+            return profiled("lookup", tables, _apply, call, scales, *weights)
+        return _apply(call, scales, *weights)
 
 
 def in_one_store(weights: Sequence[Any]) -> bool:
     """Whether some weights are whole tables of one store and dtype, each under one tensor."""
-    tables = [w._table for w in weights if isinstance(w, ManagedTensor) and w._spec.whole]
-    kinds = {(table.store, table.spec.dtype) for table in tables}
-    one_owner_each = len(set(tables)) == len(set(map(id, weights)))
-    return len(tables) == len(weights) and len(kinds) == 1 and one_owner_each
+    first, owners = getattr(weights[0], "_table", None), dict[Table, Tensor]()
+    for weight in weights:
+        if not isinstance(weight, ManagedTensor) or not weight._spec.whole or first is None:
+            return False
+        table = weight._table
+        alike = table.store is first.store and table.spec.dtype is first.spec.dtype
+        if not alike or owners.setdefault(table, weight) is not weight:
+            return False
+    return True
 
 
 def left_to_torch(weight: Tensor) -> bool:
@@ -72,7 +84,7 @@ def refuse_tracing() -> None:
 class _LookUp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, scales: Tensor | None, *weights: ManagedTensor) -> Any:
-        lookup, by_frequency, coo = call
+        lookup, tables, by_frequency, coo = call
         forward = lookup.tables[0].store.start(lookup)
         counted = checked_bags(lookup).ids if by_frequency else None
         scaled = None
@@ -80,7 +92,7 @@ class _LookUp(torch.autograd.Function):
             ctx.save_for_backward(scales, *weights)  # its gradient reads the rows as they are now
             unpadded = lookup._replace(padding_idx=None)
             scaled = lookup.tables, checked_bags(unpadded), lookup.padding_idx
-        ctx.state = forward, [weight._table for weight in weights], coo, counted, scaled
+        ctx.state = forward, tables, coo, counted, scaled
         ctx.set_materialize_grads(False)
         return tuple(forward.wait())
 
@@ -116,13 +128,15 @@ def _backward(ctx: Any, given: Sequence[Any], saved: Sequence[Tensor]) -> tuple[
     forward, tables, coo, counted, scaled = ctx.state
     gradients, needed = [*map(_in_memory, given)], ctx.needs_input_grad[2:]
     wanted = tables if all(needed) else [t for t, need in zip(tables, needed, strict=True) if need]
-    results = forward.backward(gradients, wanted) if wanted else {}
+    results = profiled("backward", wanted, forward.backward, gradients, wanted) if wanted else {}
     if counted is not None and results:
         _divide_by_frequency(results[tables[0]], counted)
     for_scales = _gradient_of_scales(saved[0], gradients[0], *scaled) if scaled else None
     if not internals.graph_is_kept():
         del ctx.state  # as torch frees saved tensors, although the loss may be kept
-    for_weights = [wrap(results[t], coo=coo) if t in results else None for t in tables]
+    if len(tables) == len(results) == 1:  # as for a module, which is worth skipping the loop
+        return None, for_scales, wrap(results[tables[0]], coo)
+    for_weights = [wrap(results[t], coo) if t in results else None for t in tables]
     return None, for_scales, *for_weights
 
 

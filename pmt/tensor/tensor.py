@@ -12,17 +12,25 @@ from torch import Tensor
 
 from pmt import internals
 from pmt.errors import Error
-from pmt.internals import OpOverload, eager, make_wrapper, redispatch, without_overrides
+from pmt.internals import (
+    PARAMETER_MARK,
+    OpOverload,
+    eager,
+    forbid_data_ptr,
+    make_wrapper,
+    redispatch,
+    without_overrides,
+)
 from pmt.store import blocks
 from pmt.store.base import CPU, Table
 from pmt.tensor.checkpointable import Checkpointable
-from pmt.tensor.handlers import ACROSS_DEVICES, ANY_OP, FUNCTIONS, OPS, find_handler
+from pmt.tensor.handlers import ACROSS_DEVICES, ANY_OP, FUNCTIONS, OPS, aten, find_handler
 from pmt.tensor.strided import StridedView, TensorSpec, whole_spec
 
 # A slice up to this many values is simply fetched, so every operation works on it.
 SLICE_ELEMENTS = 1 << 24
 
-_STRIDED = torch.strided
+_STRIDED, _DETACH = torch.strided, aten.detach.default
 _GRAD: Any = Tensor.grad
 
 
@@ -50,7 +58,7 @@ class ManagedTensor(Checkpointable, Tensor):
         self = make_wrapper(cls, spec.size, spec.stride, spec.offset, None, dtype, _STRIDED, device)
         self._table, self._spec = table, spec
         if table.buffer is None:
-            internals.forbid_data_ptr(self)
+            forbid_data_ptr(self)
         else:
             internals.share_storage(self, table.buffer)
         return self
@@ -84,6 +92,11 @@ class ManagedTensor(Checkpointable, Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: OpOverload, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if func is _DETACH and PARAMETER_MARK not in (tensor := args[0]).__dict__:
+            # Fast path for autograd, which detaches each gradient that it puts into `.grad`.
+            with without_overrides():
+                if not torch.is_inference_mode_enabled() and not tensor.is_inference():
+                    return _make(cls, tensor._table, tensor._spec)
         kwargs = kwargs or {}
         handler = OPS.get(func) or OPS.setdefault(func, find_handler(func))
         with without_overrides():
@@ -170,8 +183,11 @@ def _off_cpu(values: Iterable[Any]) -> bool:
     return False
 
 
-def wrap(table: Table, *, coo: bool = False) -> ManagedTensor:
-    return ManagedTensor(table, whole_spec(table.spec.rows, table.spec.dim, coo))
+_make = ManagedTensor.__new__  # calling the class would also run Tensor's `__init__`
+
+
+def wrap(table: Table, coo: bool = False) -> ManagedTensor:
+    return _make(ManagedTensor, table, whole_spec(table.spec.rows, table.spec.dim, coo))
 
 
 def respec(tensor: ManagedTensor, **changes: Any) -> ManagedTensor:

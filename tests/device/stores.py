@@ -22,7 +22,7 @@ class OnDevice(LocalStore):
     def _allocate(self, size):
         return Heap(functools.partial(torch.empty, dtype=torch.uint8, device=DEVICE), size)
 
-    def _backend(self, format):
+    def backend(self, format):
         return reference
 
 
@@ -32,7 +32,7 @@ class GpuOnStandIn(pmt.Gpu):
     def _open(self, device):
         return DEVICE
 
-    def _backend(self, format):
+    def backend(self, format):
         return Interpreted
 
 

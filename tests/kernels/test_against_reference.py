@@ -26,7 +26,7 @@ WIDTHS = {
 
 
 class Reference(pmt.Host):
-    def _backend(self, format):
+    def backend(self, format):
         return reference
 
 

@@ -16,7 +16,7 @@ OPTIMIZERS = [pmt.optim.SGD, pmt.optim.Adagrad, pmt.optim.RowWiseAdagrad, pmt.op
 
 
 class Reference(pmt.Host):
-    def _backend(self, format):
+    def backend(self, format):
         return reference
 
 

@@ -46,5 +46,6 @@ def _normalise(values: pa.Array, content: bytes) -> pa.Array:
 
 def _hash_non_empty(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """The ids of the values that are not empty, and a mask of those values."""
-    present = pc.binary_length(values).to_numpy() > 0
-    return pmt.hash_ids(values, 2**ID_BITS).numpy().compress(present), present
+    ends = np.frombuffer(values.buffers()[1], np.int32, len(values) + 1, 4 * values.offset)
+    ids, present = pmt.hash_ids(values, 2**ID_BITS).numpy(), ends[1:] > ends[:-1]
+    return ids if present.all() else ids.compress(present), present

@@ -30,7 +30,7 @@ def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
 
 class _Overlays(Store):
     addressable = True  # any op works, on a copy of the rows
-    prepare = stats = gradient_of = _refuse
+    prepare = norms = change_rows = stats = gradient_of = _refuse
 
     def create(
         self, spec: Spec, *, lazy: bool | None = None, colocate_with: Table | None = None

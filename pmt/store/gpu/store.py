@@ -42,7 +42,7 @@ class DeviceStore(LocalStore):
         index = torch.cuda.current_device() if device.index is None else device.index
         if index >= (count := torch.cuda.device_count()):
             raise Error(f"{name} cannot use '{device}': this process sees {count} GPUs")
-        self._backend(None)
+        self.backend(None)
         from pmt.store.gpu.launching import check_tools
 
         check_tools(name)
@@ -61,11 +61,11 @@ class DeviceStore(LocalStore):
 
         def prepare() -> Any:
             reserve(rule, [update for update in updates if update.grows])
-            return self._backend(None).prepare(rule, updates)
+            return self.backend(None).prepare(rule, updates)
 
         return functools.partial(locked, tables, locked(tables, prepare))
 
-    def _backend(self, format: Format | None) -> ModuleType:
+    def backend(self, format: Format | None) -> ModuleType:
         try:
             return importlib.import_module("pmt.store.gpu.backend")
         except (ImportError, AttributeError) as error:  # an older Triton lacks some names

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import weakref
 from array import array
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,6 +32,8 @@ class Backward:
     entry of `columns`. With "max", `winners` has that shape too, and holds the position in its bag
     of each value. In a mean over several trainers, `divisor` is their number.
     """
+
+    gradients: Sequence[weakref.ref[Any]] = ()  # those that it was made for, if there are several
 
     def __init__(
         self,
@@ -69,7 +73,7 @@ class Backward:
 
     @functools.cached_property
     def starts(self) -> list[int]:
-        return self.bags.starts(len(self.columns))
+        return self.bags.starts(len(self.columns)) if len(self.columns) > 1 else [0, self.size]
 
     def offsets(self, feature: int) -> Tensor:
         """A feature's own batch + 1 positions in the ids."""

@@ -1,19 +1,24 @@
 """Lookups and updates by the Numba kernels. The caller has locked the tables."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pmt.store.bags import Bags
-from pmt.store.base import Rule, wide_dtype
-from pmt.store.local.backward import MODES, Part, address
+from pmt.store.base import ADD, CPU, Rule, wide_dtype
+from pmt.store.init import ZEROS
+from pmt.store.local.backward import MODES, Backward, Part, address, count_ids, ids_of
+from pmt.store.local.columns import row_format, table_record
 from pmt.store.local.plan import Plan
 from pmt_kernels import compiler, rules, threads
 from pmt_kernels import pool as pooling
 from pmt_kernels import update as updating
+from pmt_kernels.index import distinct_at_most
 from pmt_kernels.records import Packed
 from pmt_kernels.terms import pack_part
 
@@ -24,6 +29,11 @@ _RULES = {
     "adam": rules.ADAM,
 }
 _IDS_PER_THREAD = 1024  # with fewer, waking a thread costs more than it saves
+_MAX_UNCOUNTED = 4 << 20  # bytes; for sums that may take more, estimate the number of distinct ids
+
+_pack_sum = functools.partial(
+    updating.pack_update, state=0, state2=0, step=1, seed=0, last=0, waiting=0
+)
 
 
 def threads_for(ids: int) -> int:
@@ -79,6 +89,50 @@ def update(rule: Rule, work: Sequence[tuple[Any, Sequence[Part]]]) -> None:
         )
         by_format[format].append(own)
         all_parts += parts
+    _launch(rule, by_format, all_parts)
+
+
+def coalesce(gradients: Sequence[Any]) -> list[Backward]:
+    """Sum each gradient's parts by id, with the bits that adding them to zeros would give."""
+    by_format: dict[Any, list[bytes]] = defaultdict(list)
+    all_parts: list[Part] = []
+    outputs = []
+    for gradient in gradients:
+        spec, parts = gradient.spec, gradient.parts
+        rows, listing = _memory_for_sums(gradient)
+        table = Packed(table_record(spec, ZEROS, rows.data_ptr()))
+        own = _pack_sum(
+            table=table.address,
+            first_part=len(all_parts),
+            part_count=len(parts),
+            listing=listing.ctypes.data,
+        )
+        by_format[row_format(spec.dtype, spec.dim)].append(own)
+        all_parts += parts
+        outputs.append((rows, listing, table))
+    _launch(ADD, by_format, all_parts)
+    return [
+        Backward.of_rows(torch.from_numpy(listing[1 : 1 + listing[0]]), rows[: listing[0]])
+        for rows, listing, _ in outputs
+    ]
+
+
+def _memory_for_sums(gradient: Any) -> tuple[Tensor, np.ndarray]:
+    """Enough for a row for each distinct id, and for their number and the ids."""
+    rows, dim, dtype, _, _ = gradient.spec
+    count = min(rows, count_ids(gradient.parts))
+    try:
+        if count * dim * dtype.itemsize > _MAX_UNCOUNTED:
+            count = min(count, distinct_at_most(ids_of(gradient.parts).numpy()))
+        listing = np.empty(1 + count, np.int64)
+        listing[0] = 0
+        with torch.inference_mode(False):  # or they could not be scaled outside that mode
+            return torch.empty(count, dim, dtype=dtype, device=CPU), listing
+    except (MemoryError, RuntimeError) as error:
+        raise gradient.out_of_space(count, error) from error
+
+
+def _launch(rule: Rule, by_format: dict[Any, list[bytes]], all_parts: list[Part]) -> None:
     each = [pack_part(backward=b.record.address, feature=feature) for b, feature in all_parts]
     lr, eps, decay, beta1, beta2 = rule.lr, rule.eps, rule.weight_decay, rule.beta1, rule.beta2
     numbers = rules.pack_settings(lr=lr, eps=eps, weight_decay=decay, beta1=beta1, beta2=beta2)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -42,10 +43,13 @@ class Pooled(Forward[Table]):
         if self.copies_gradient and kept is gradients[0]:
             kept = cheap_copy(kept)
         backward = Backward(self.bags, self.columns, kept, self.winners)
-        results = {table: self.store.gradient_of(table) for table in tables}
+        parts: dict[Any, Any] = dict.fromkeys(tables, ())
         for feature, table in enumerate(self.features):
-            if table in results:
-                results[table].parts += ((backward, feature),)
+            if table in parts:
+                parts[table] += ((backward, feature),)
+        results = dict(zip(parts, map(self.store.gradient_of, parts, parts.values()), strict=True))
+        if len(results) > 1:
+            backward.gradients = list(map(weakref.ref, results.values()))
         return results
 
 

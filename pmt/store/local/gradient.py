@@ -1,8 +1,5 @@
 """A sparse gradient, which keeps one row for each bag for as long as it can."""
 
-from collections.abc import Callable
-from typing import TypeVar
-
 from torch import Tensor
 
 from pmt.store.base import Spec, Store, Table
@@ -13,7 +10,6 @@ from pmt.store.local.memory import Allocate
 from pmt.store.local.table import LazyTable
 from pmt.store.locks import locked, locking
 
-T = TypeVar("T")
 Parts = tuple[Part, ...]
 
 _MAX_PARTS = 256  # a gradient that is never cleared must not grow for ever
@@ -24,9 +20,13 @@ class Gradient(LazyTable):
 
     Asking for its column sums it, so no reader has to know which. The sum is made on the side, and
     a failure leaves the parts as they were.
+
+    Clipping needs the sum, but no index. So it coalesces the parts into one that has a row for each
+    id, changes those `rows` in place, and leaves the step its fused pass.
     """
 
     parts: Parts | None  # None once they have been summed
+    rows: Tensor | None = None  # of the only part, if that is coalesced and no other table has it
     _sum: LazyColumn | None = None
 
     def __init__(
@@ -48,7 +48,7 @@ class Gradient(LazyTable):
     @column.setter
     def column(self, column: LazyColumn) -> None:
         self._sum = column
-        self.parts = None
+        self.rows = self.parts = None
 
     @property
     def init(self) -> Init:  # type: ignore[override]
@@ -72,25 +72,33 @@ class Gradient(LazyTable):
         if keep_written:
             self.column.set_init(init)
         elif repr(init) == repr(ZEROS):  # -0.0 is not 0.0
-            self.parts, self._sum = (), None
+            self.rows, self.parts, self._sum = None, (), None
         else:
             self.column = LazyColumn(self.spec, init, self._allocate)
 
-    @locking
-    def with_rows(self, action: Callable[[Tensor], T]) -> T | None:
-        """Run an action on a matrix of the rows that it holds, in no order, if they are in RAM."""
+    def held_rows(self, writes: bool) -> Tensor | None:
+        """The rows that it holds, in no order, if they are in memory. The caller has the lock."""
+        if self.rows is not None:
+            return self.rows
         column = self.column
         if column.memory is None or column.memory.on_disk or len(column.index.columns) > 1:
             return None
-        column.index.forget_marks()
-        return action(column.matrix(column.index.extent))
+        if writes:
+            column.index.forget_marks()
+        return column.matrix(column.index.extent)
+
+    def share_parts(self) -> Parts | None:
+        """Its parts, for another table to keep. From now on they will not be changed in place."""
+        self.rows = None
+        return self.parts
 
     def accumulate(self, other: Table) -> None:
         assert isinstance(other, LazyTable)
         locked((self, other), self._accumulate, other)
 
     def _accumulate(self, other: LazyTable) -> None:
-        ours, theirs = self.parts, other.parts if isinstance(other, Gradient) else None
+        ours = self.share_parts()
+        theirs = other.share_parts() if isinstance(other, Gradient) else None
         if ours is None or theirs is None or len(ours) + len(theirs) > _MAX_PARTS:
             super().accumulate(other)
         else:

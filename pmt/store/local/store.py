@@ -6,7 +6,7 @@ import os
 import socket
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from pmt.store.bags import Bags
-from pmt.store.base import CPU, Rule, Spec, Stats, Store, Table
+from pmt.store.base import CPU, RowOp, Rule, Spec, Stats, Store, Table
 from pmt.store.blocks import as_tensor, split
-from pmt.store.local import compiled, reference
-from pmt.store.local.backward import Backward, Part, ids_of
+from pmt.store.local import compiled, held_rows, reference
+from pmt.store.local.backward import Backward, ids_of
 from pmt.store.local.capacity import advance_clocks, reserve, rows_of
 from pmt.store.local.forward import Gather, Pooled
-from pmt.store.local.gradient import Gradient
+from pmt.store.local.gradient import Gradient, Parts
 from pmt.store.local.memory import SMALL, Heap, Memory, Ram
 from pmt.store.local.plan import Plan, gap, plan_for
 from pmt.store.local.table import DenseTable, LazyTable
@@ -53,7 +53,7 @@ class LocalStore(Store):
             return Ram(size)
         return Heap(functools.partial(torch.empty, dtype=torch.uint8, device=self.device), size)
 
-    def _backend(self, format: Format | None) -> ModuleType:
+    def backend(self, format: Format | None) -> ModuleType:
         """The module that does the lookups and updates for rows of a format."""
         return compiled if format else reference
 
@@ -106,8 +106,8 @@ class LocalStore(Store):
         plan, winners = locked(tables, self._pool, features, bags, out)
         return Pooled(self, features, bags, plan.columns, winners)
 
-    def gradient_of(self, table: Table, parts: Iterable[Part] = ()) -> Gradient:
-        return Gradient(self, table.spec, self._allocate_gradient, table.label, tuple(parts))
+    def gradient_of(self, table: Table, parts: Parts) -> Gradient:
+        return Gradient(self, table.spec, self._allocate_gradient, table.label, parts)
 
     def _pool(self, features: Sequence[Any], bags: Bags, out: Tensor) -> tuple[Plan, Tensor | None]:
         layouts = [f.column.layout if type(f) is not int else gap(f) for f in features]
@@ -118,7 +118,7 @@ class LocalStore(Store):
                 if type(table) is not int:
                     table.column.read_ahead(bags.ids[start:stop])
                     read.append(table.column)
-        winners = self._backend(plan.launches[0][0]).pool(features, plan, bags, out)
+        winners = self.backend(plan.launches[0][0]).pool(features, plan, bags, out)
         for column in read:
             column.after_read()
         return plan, winners
@@ -130,8 +130,8 @@ class LocalStore(Store):
         needy = updates if self.on_disk else [update for update in updates if update.grows]
         if needy:
             locked(tables, reserve, rule, needy)
-        formats = {weight.column.layout.format for weight in weights}
-        backends = {format: self._backend(format) for format in formats}
+        formats = {weight.format for weight in weights}
+        backends = {format: self.backend(format) for format in formats}
         compiled.prepare([format for format in formats if backends[format] is compiled])
 
         def update() -> None:
@@ -145,7 +145,7 @@ class LocalStore(Store):
         fused: dict[ModuleType, list[Any]] = defaultdict(list)
         for update in updates:
             table, gradient = update.table, update.gradient
-            backend = backends[table.column.layout.format]
+            backend = backends[table.format]
             if parts := None if rule.moves_held else getattr(gradient, "parts", None):
                 fused[backend].append((update, parts))
             elif parts is None:
@@ -164,6 +164,12 @@ class LocalStore(Store):
             for table in update.changed:
                 table.column.read_ahead(ids)
         backend.update(rule, work)
+
+    def norms(self, tables: Sequence[Table], order: float) -> Tensor:
+        return held_rows.norms(self, tables, order)
+
+    def change_rows(self, tables: Sequence[Table], op: RowOp, value: float) -> None:
+        held_rows.change_rows(self, tables, op, value)
 
     def stats(self, table: Any, gradient: Any) -> list[Stats]:
         held = table.count(), table.nbytes(), 0 if gradient is None else gradient.count()

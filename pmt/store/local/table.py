@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable
 
@@ -13,12 +14,28 @@ from pmt.errors import Error
 from pmt.store.base import ADD, Ids, Spec, Store, Table, Update
 from pmt.store.blocks import as_tensor, split
 from pmt.store.init import ZEROS, Init
-from pmt.store.local.columns import OUT_OF_SPACE, Column, Counters, Index, LazyColumn, initial_rows
+from pmt.store.local.columns import (
+    OUT_OF_SPACE,
+    Column,
+    Counters,
+    Index,
+    LazyColumn,
+    initial_rows,
+    row_format,
+)
 from pmt.store.local.memory import Allocate, Borrowed, Memory
 from pmt.store.locks import Lockable, locked, locking
+from pmt_kernels.rows import Format
 
 
-class DenseTable(Table, Lockable):
+class LocalTable(Table, Lockable):
+    @functools.cached_property
+    def format(self) -> Format | None:
+        """What the kernels are compiled for, or None if they cannot handle its rows."""
+        return row_format(self.spec.dtype, self.spec.dim)
+
+
+class DenseTable(LocalTable):
     lazy = False
     init = ZEROS
 
@@ -88,7 +105,7 @@ class DenseTable(Table, Lockable):
         raise TypeError("a dense table is not a sparse gradient")
 
 
-class LazyTable(Table, Lockable):
+class LazyTable(LocalTable):
     lazy = True
     column: LazyColumn
 
@@ -117,9 +134,9 @@ class LazyTable(Table, Lockable):
         try:
             self.column.index.reserve(more)
         except OUT_OF_SPACE as error:
-            raise self._full(self.column.index.count + more, error) from error
+            raise self.out_of_space(self.column.index.count + more, error) from error
 
-    def _full(self, rows: int, cause: Exception) -> Error:
+    def out_of_space(self, rows: int, cause: Exception) -> Error:
         return Error(f"{self.title} cannot grow to {min(rows, self.spec.rows):,} rows: {cause}")
 
     @locking
@@ -210,7 +227,7 @@ class LazyTable(Table, Lockable):
         try:
             new = LazyColumn(self.spec, self.init, self.column.allocate, index)
         except OUT_OF_SPACE as error:
-            raise self._full(index.capacity, error) from error
+            raise self.out_of_space(index.capacity, error) from error
         for ids in map(as_tensor, split(index.ids(), self.spec.dim)):
             new.put(index.find(ids), values(ids))
         new.weight = None if weight is None else weakref.ref(weight)

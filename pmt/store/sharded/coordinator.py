@@ -205,6 +205,7 @@ class Coordinator(TrainerGroup):
                     mean = results[number] = means[number]
                     mean.name, mean.is_mean, mean.trained = (sequence, number), True, True
                     mean.lazy, mean.init = lazy, ZEROS
+                    session.unread.add(mean)
         return results
 
 

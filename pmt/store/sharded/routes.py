@@ -62,6 +62,7 @@ class Routed(Forward[Table]):
         grad = moved(gradients[0], CPU)
         needed = [route for route in self._routes if not keys.keys().isdisjoint(route.keys)]
         self._session.deliver([call for route in needed for call in route.backward(grad, keys)])
+        self._session.unread.update(results.values())
         return results
 
 

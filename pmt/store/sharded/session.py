@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import logging
 import os
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -90,6 +91,8 @@ class Session:
         # The shards that owe a reply. One to a call from `start` is kept in that call's inbox.
         self._unanswered: dict[int, Inbox | None] = {}
         self._pid = os.getpid()
+        self.epoch = 0  # it rises whenever a call is sent or queued, which may change a table
+        self.unread: weakref.WeakSet[Any] = weakref.WeakSet()  # gradients with no norm taken yet
 
     def check(self) -> None:
         if self.loss is not None:
@@ -118,13 +121,14 @@ class Session:
         """Queue a call, to be sent with each shard's next message."""
         for shard in shards:
             self._deferred[shard].append(call)
+        self.epoch += 1
 
     def deliver(self, calls: Calls) -> None:
         """Send calls without waiting. Those whose tensors are in shared memory are deferred."""
         remote = []
         for shard, call in calls:
             if any(type(argument) is Shared for argument in call):
-                self._deferred[shard].append(call)
+                self.defer([shard], call)
             else:
                 remote.append((shard, call))
         if remote:
@@ -178,6 +182,7 @@ class Session:
     def _send(
         self, calls: dict[int, list[Call]], inbox: Inbox | None = None, *, posted: bool = False
     ) -> None:
+        self.epoch += 1
         self._collect(calls)
         # Pickle every message first, so that if one cannot be pickled, no shard gets its own.
         packed = {}

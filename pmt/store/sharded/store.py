@@ -8,10 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Self, TypeVar
 
 import torch
+from torch import Tensor
 
 from pmt.errors import Error
 from pmt.store.bags import Bags
-from pmt.store.base import CPU, Rule, Spec, Stats, Store, Table
+from pmt.store.base import CPU, RowOp, Rule, Spec, Stats, Store, Table
 from pmt.store.host import ALWAYS_FITS, Host
 from pmt.store.init import ZEROS
 from pmt.store.local.store import LocalStore
@@ -21,6 +22,7 @@ from pmt.store.sharded.cluster import connect
 from pmt.store.sharded.coordinator import Coordinator
 from pmt.store.sharded.group import watchdog
 from pmt.store.sharded.group.barrier import TIMEOUT
+from pmt.store.sharded.norms import Norms, keys_by_shard
 from pmt.store.sharded.routes import Routed
 from pmt.store.sharded.session import Handle, Links, Session
 from pmt.store.sharded.table import Change, ShardedTable, sharded
@@ -86,6 +88,7 @@ class Sharded(Store):
         self._closed = False
         self._starting = threading.RLock()
         self._placed: weakref.WeakSet[ShardedTable] = weakref.WeakSet()
+        self._norms = Norms()
         watchdog.start()  # so that this rank can already tell the others if it is blocked
 
     def __repr__(self) -> str:
@@ -205,6 +208,14 @@ class Sharded(Store):
         steps = [update.step for update in updates]
         change = Change(f"step by {rule}", calls, writes, reads, steps, checks)
         return self.coordinator.prepare(change)
+
+    def norms(self, tables: Sequence[Any], order: float) -> Tensor:
+        return self._norms.of(self.session, tables, order)
+
+    def change_rows(self, tables: Sequence[Any], op: RowOp, value: float) -> None:
+        by_shard = keys_by_shard(self.session, tables)
+        calls = [(shard, ("change_rows", keys, op, value)) for shard, keys in by_shard.items()]
+        self.coordinator.apply(Change(f"{op} some tables", calls, tables, tables, value))
 
     def visit(
         self, task: Callable[..., T], tables: Sequence[Table], *, writes: Sequence[Table] = ()

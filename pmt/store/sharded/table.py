@@ -62,7 +62,9 @@ class ShardedTable(Table):
     def new_gradient(self) -> ShardedTable:
         """A handle for a gradient of this table. A later call creates it on the shards."""
         self.trained, own = True, self.handle
-        return ShardedTable(self.store, self._apply, Handle(own.session, own.shards), self.spec)
+        gradient = ShardedTable(self.store, self._apply, Handle(own.session, own.shards), self.spec)
+        gradient.label = self.label
+        return gradient
 
     def colocated(self, other: Any) -> bool:
         if self.store is not other.store or self.spec.rows != other.spec.rows:

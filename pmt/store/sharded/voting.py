@@ -137,14 +137,14 @@ def means(
             yield own[0]
         elif all(gradient.sparse for gradient in own):
             parts = [(divided(b), feature) for each in own for b, feature in _parts_of(each)]
-            yield store.gradient_of(own[0], parts)
+            yield store.gradient_of(own[0], tuple(parts))
         else:
             yield _dense_mean(store, own, trainers)
 
 
 def _parts_of(gradient: Table) -> Sequence[Part]:
-    if isinstance(gradient, Gradient) and gradient.parts is not None:
-        return gradient.parts
+    if isinstance(gradient, Gradient) and (parts := gradient.share_parts()) is not None:
+        return parts
     ids = blocks.as_tensor(gradient.written())
     return [(Backward.of_rows(ids, gradient.read(ids)), 0)]
 
@@ -161,7 +161,7 @@ def _dense_mean(store: LocalStore, gradients: Sequence[Table], trainers: int) ->
 
 def private_copy(store: LocalStore, mean: Table, keep_rows: bool) -> Table:
     """A gradient that one trainer may change, while the others still hold the mean."""
-    own = store.gradient_of(mean, []) if mean.lazy else store.create(mean.spec, lazy=False)
+    own = store.gradient_of(mean, ()) if mean.lazy else store.create(mean.spec, lazy=False)
     if keep_rows and mean.sparse:
         # Sum its parts now, or rounding would depend on whether another trainer had read it yet.
         mean.written()

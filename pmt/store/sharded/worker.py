@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pmt.store import host
 from pmt.store.bags import Bags
-from pmt.store.base import Ids, Rule, Spec, Stats, Update
+from pmt.store.base import Ids, RowOp, Rule, Spec, Stats, Update
 from pmt.store.init import Init
 from pmt.store.local.backward import Backward
 from pmt.store.local.store import LocalStore
@@ -130,7 +130,7 @@ class Worker:
         for (table, ids), rows in zip(fetched.items(), parts, strict=True):
             if table in gradients:
                 part = Backward.of_rows(ids, rows), 0
-                self._held[gradients[table]] = self._store.gradient_of(self._held[table], [part])
+                self._held[gradients[table]] = self._store.gradient_of(self._held[table], (part,))
 
     def reserve(self, rule: tuple[Any, ...], updates: Sequence[Work]) -> None:
         self._prepared.pop(key := updates[0][1], None)  # of a step that failed elsewhere
@@ -149,6 +149,12 @@ class Worker:
             Update(held[table], held[gradient], self._all(state), step, seed, self._all(usage))
             for table, gradient, state, step, seed, usage in updates
         ]
+
+    def norms(self, keys: Sequence[int], order: float) -> list[float]:
+        return self._store.norms(self._all(keys), order).tolist()
+
+    def change_rows(self, keys: Sequence[int], op: RowOp, value: float) -> None:
+        self._store.change_rows(self._all(keys), op, value)
 
     def visit(self, task: Callable[..., Any], tables: Sequence[int], writes: Sequence[int]) -> Any:
         return self._store.visit(task, self._all(tables), writes=self._all(writes))[0]

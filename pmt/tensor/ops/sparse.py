@@ -1,8 +1,8 @@
-"""What autograd, GradScaler and the sparse optimizers ask of a gradient."""
+"""What autograd and the sparse optimizers ask of a gradient."""
 
 import cmath
 import math
-from typing import Any, TypeGuard, cast
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -12,11 +12,9 @@ from pmt.internals import OpOverload, count_entries, is_mutable, raw_indices, ra
 from pmt.store import blocks
 from pmt.store.base import Rule, Table, Update
 from pmt.store.host import ALWAYS_FITS, Host
-from pmt.store.local.gradient import Gradient
 from pmt.tensor.blockwise import map_blocks
 from pmt.tensor.handlers import aten, implements, overrides
 from pmt.tensor.ops.pointwise import OpCall, pointwise
-from pmt.tensor.ops.reductions import reduce
 from pmt.tensor.plain import has_buffer
 from pmt.tensor.strided import StridedView, TensorSpec
 from pmt.tensor.tables import like
@@ -86,32 +84,6 @@ def _copy(dense: ManagedTensor) -> Any:
     return dense.clone()
 
 
-def _in_memory(tensor: Tensor) -> Gradient | None:
-    """The gradient behind a tensor, if clipping can work straight on the rows that it holds."""
-    table = tensor._table if is_table(tensor) else None
-    local = isinstance(table, Gradient) and table.sparse and table.spec.dtype.is_floating_point
-    return cast(Gradient, table) if local and tensor.numel() else None
-
-
-@implements(aten.linalg_vector_norm.default)
-def norm(op: OpOverload, tensor: Tensor, /, order: Any = 2, *args: Any, **kwargs: Any) -> Any:
-    gradient, result = _in_memory(tensor), None
-    if gradient and order > 0 and not any(args) and not any(kwargs.values()):
-        result = gradient.with_rows(lambda rows: op(rows.double(), order) if len(rows) else None)
-    return reduce(op, tensor, order, *args, **kwargs) if result is None else result.to(tensor.dtype)
-
-
-@implements(aten.mul_.Tensor)
-def scale(op: OpOverload, tensor: Tensor, factor: Any) -> Any:
-    scalar = type(factor) is Tensor and not factor.dim() and factor.is_floating_point()
-    gradient = (
-        _in_memory(tensor) if (scalar or type(factor) is float) and 0 < factor < math.inf else None
-    )
-    if gradient and gradient.with_rows(lambda rows: op(rows, factor)) is not None:
-        return tensor
-    return multiply(op, tensor, factor)
-
-
 @implements(aten.mul.Tensor, aten.mul.Scalar, aten.mul_.Scalar)
 @implements(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
 @implements(aten.div_.Tensor, aten.div_.Scalar, aten.div_.Tensor_mode, aten.div_.Scalar_mode)
@@ -154,18 +126,6 @@ def _multiply_rows(out: Table, table: Table, factor: Tensor) -> None:
         if held is not None:
             product[~torch.isin(ids, held)] = 0
         out.write(ids, product.to(out.spec.dtype))
-
-
-@implements(aten._amp_foreach_non_finite_check_and_unscale_.default)
-def unscale(op: OpOverload, gradients: list[Tensor], found: Tensor, inverse: Tensor) -> None:
-    """The check sees each row's sum, which may overflow although none of its terms does."""
-    for gradient in gradients:
-        if not isinstance(gradient, ManagedTensor):
-            op([gradient], found, inverse)
-        elif gradient.numel():
-            if not torch.linalg.vector_norm(gradient, torch.inf).isfinite():
-                found.fill_(1)
-            gradient.mul_(inverse.reshape(()))
 
 
 def _held(function: Any, gradient: Tensor) -> Tensor:

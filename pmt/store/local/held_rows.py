@@ -1,0 +1,80 @@
+"""Reading and scaling many sparse tables at once, as clipping does with gradients."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pmt import internals
+from pmt.store.base import RowOp, Table
+from pmt.store.blocks import split
+from pmt.store.local import compiled
+from pmt.store.local.gradient import Gradient
+from pmt.store.locks import locked
+
+
+def norms(store: Any, tables: Sequence[Any], order: float) -> Tensor:
+    def run(related: Sequence[Table]) -> Tensor:
+        _coalesce(store, related)
+        matrices = [_matrix(table) for table in tables]
+        for number, table in enumerate(tables):
+            if matrices[number] is None:  # the norm of its blocks' norms is the same
+                each = [_norm(table.read(ids), order) for ids in _blocks(table)]
+                matrices[number] = torch.stack(each or [torch.zeros((), device=store.device)])
+        return torch.stack(internals.foreach_norm(matrices, order, torch.float64))
+
+    return locked(related := [*tables, *_siblings(tables)], run, related)
+
+
+def change_rows(store: Any, tables: Sequence[Any], op: RowOp, value: float) -> None:
+    function = internals.FOREACH_IN_PLACE[op]
+
+    def run() -> None:
+        _coalesce(store, tables)
+        matrices = [_matrix(table, writes=True) for table in tables]
+        if whole := [matrix for matrix in matrices if matrix is not None]:
+            function(whole, value)
+        for table, matrix in zip(tables, matrices, strict=True):
+            for ids in _blocks(table) if matrix is None else ():
+                function([rows := table.read(ids)], value)
+                table.write(ids, rows)
+
+    if (op, value) != ("mul", 1):  # as in every step whose gradient is not clipped
+        locked(tables, run)
+
+
+def _siblings(tables: Sequence[Table]) -> list[Any]:
+    """The other gradients from the same lookups, which a loop is likely to read next.
+
+    Those of 16 bits are left alone, since summing them rounds them.
+    """
+    first = {parts[0][0] for table in tables if (parts := getattr(table, "parts", None))}
+    alive = (reference() for backward in first for reference in backward.gradients)
+    return [table for table in alive if table is not None and table.spec.dtype.itemsize > 2]
+
+
+def _coalesce(store: Any, tables: Sequence[Table]) -> None:
+    """Sum gradients by id, in one launch. With another backend, `Gradient.column` does that."""
+    gradients = [
+        table
+        for table in dict.fromkeys(tables)
+        if isinstance(table, Gradient) and table.parts and table.rows is None
+    ]
+    if own := [each for each in gradients if store.backend(each.format) is compiled]:
+        for gradient, backward in zip(own, compiled.coalesce(own), strict=True):
+            gradient.parts, gradient.rows = ((backward, 0),), backward.gradient
+
+
+def _matrix(table: Table, writes: bool = False) -> Any:
+    """All the rows that a table holds, if there are some and they are one matrix in memory."""
+    rows = table.held_rows(writes) if isinstance(table, Gradient) else None
+    return rows if rows is not None and rows.numel() else None
+
+
+def _blocks(table: Table) -> Iterator[Any]:
+    return split(table.written(), table.spec.dim)
+
+
+def _norm(values: Tensor, order: float) -> Tensor:
+    return torch.linalg.vector_norm(values, order, dtype=torch.float64)

@@ -1,0 +1,155 @@
+"""Norms, clipping and unscaling give torch's results, with one call for all of a store's tables."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import pmt
+from pmt_kernels import threads
+from tests.ray_fixtures import in_process
+
+IDS = torch.tensor([[1, 4, 1], [0, 7, 4], [4, 4, 2]])
+
+
+class Model(nn.Module):
+    """With padding, a tie, a frozen table, one that gets no ids and a plain layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.rows, self.tied = nn.Embedding(9, 4, padding_idx=0), nn.EmbeddingBag(9, 4, mode="max")
+        self.bags, self.frozen = nn.EmbeddingBag(9, 4), nn.Embedding(9, 4).requires_grad_(False)
+        self.tied.weight, self.idle, self.top = (
+            self.rows.weight,
+            nn.Embedding(9, 4),
+            nn.Linear(4, 1),
+        )
+
+    def forward(self, ids):
+        pooled = (self.rows(ids) * self.frozen(ids)).sum(1) + self.bags(ids) + self.tied(ids)
+        return self.top(pooled).square().sum() + self.idle(ids[:0]).sum()
+
+
+def by_hand(parameters):
+    """Every read follows a change, so a norm that was fetched ahead of time would be stale."""
+    norms = [p.grad.norm() for p in parameters]
+    for p in parameters:
+        p.grad.mul_(0.5)
+        norms += [other.grad.norm() for other in parameters]
+        p.grad[1:2] = 3.0
+        norms += [other.grad.norm() for other in parameters]
+    return torch.stack(norms)
+
+
+def unscale(parameters):
+    scaler = torch.amp.GradScaler("cpu", init_scale=8.0)
+    scaler.scale(torch.ones(()))
+    scaler.unscale_(torch.optim.SGD(parameters))
+
+
+CLIPS = {
+    "norm": lambda parameters: nn.utils.clip_grad_norm_(parameters, 0.1),
+    "large enough": lambda parameters: nn.utils.clip_grad_norm_(parameters, 1e9),
+    "largest": lambda parameters: nn.utils.clip_grad_norm_(parameters, 0.1, torch.inf),
+    "smallest": lambda parameters: nn.utils.clip_grad_norm_(parameters, 0.1, -torch.inf),
+    "to zero": lambda parameters: nn.utils.clip_grad_norm_(parameters, 0, 1),
+    "listed twice": lambda parameters: nn.utils.clip_grad_norm_(parameters * 2, 0.1),
+    "value": lambda parameters: nn.utils.clip_grad_value_(parameters, 0.05),
+    "negative value": lambda parameters: nn.utils.clip_grad_value_(parameters, -0.05),
+    "by hand": by_hand,
+    "unscale": unscale,
+}
+
+
+@pytest.mark.parametrize("clip", CLIPS.values(), ids=CLIPS)
+def test_clipping_between_backward_passes_matches_torch(storage, clip):
+    torch.manual_seed(0)
+    models, results = [plain := Model(), pmt.manage(copy.deepcopy(plain), storage)], []
+    for model in models:
+        parameters = [p for p in model.parameters() if p.requires_grad]
+        norms = []
+        for ids in (IDS, IDS.T + 1):
+            model(ids).backward()
+            norms.append(clip(parameters))
+        torch.optim.SGD(parameters, lr=0.1).step()
+        results.append([norms, [p.cpu() for p in pmt.unmanage(model).parameters()]])
+    torch.testing.assert_close(*results, check_device=False)
+
+
+def test_scaling_a_gradient_leaves_its_copies_and_sums_alone(storage):
+    table = pmt.Embedding(9, 4, storage=storage)
+    table(IDS).sum().backward()
+    gradient, norm = table.weight.grad, table.weight.grad.norm()
+    copies = gradient.clone(), gradient + gradient, torch.zeros_like(gradient).add_(gradient)
+    gradient.mul_(0.25)
+    norms = [each.norm() for each in (gradient, *copies)]
+    torch.testing.assert_close(norms, [norm / 4, norm, 2 * norm, norm])
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_gradient_that_is_not_finite_shows_in_the_norm_and_skips_the_step(storage, bad):
+    table = pmt.Embedding(9, 4, storage=storage)
+    before, optimizer = table.weight.full_tensor(), torch.optim.SGD(table.parameters(), lr=1)
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale((table(IDS).sum((1, 2)) * torch.tensor([1, bad, 1])).sum()).backward()
+    assert not nn.utils.get_total_norm([table.weight.grad]).isfinite()
+    scaler.step(optimizer)
+    assert torch.equal(table.weight.full_tensor(), before)
+
+
+def collection_with_gradients(storage=None, dtype=torch.float32):
+    tables = {f"t{number}": (9, 4) for number in range(6)}
+    model = pmt.EmbeddingBagCollection(tables, dtype=dtype, storage=storage)
+    model(IDS.flatten().repeat(6), torch.arange(0, 55, 3)).square().sum().backward()
+    return list(model.parameters())
+
+
+READS = {
+    "norm": CLIPS["norm"],
+    "value": CLIPS["value"],
+    "unscale": unscale,
+    "loop": lambda parameters: [p.grad.norm() for p in parameters],
+}
+
+
+@pytest.mark.parametrize("read", READS.values(), ids=READS)
+def test_all_gradients_are_summed_in_one_launch_and_stepped_in_another(monkeypatch, read):
+    parameters, launches, run = collection_with_gradients(), [], threads.run
+    monkeypatch.setattr(threads, "run", lambda *args: launches.append(run(*args)))
+    read(parameters)
+    pmt.optim.RowWiseAdagrad(parameters, lr=0.1).step()
+    assert len(launches) == 2
+
+
+@pytest.mark.parametrize(("name", "each"), [("norm", 2), ("value", 2), ("unscale", 2), ("loop", 1)])
+def test_shards_get_the_same_few_messages_for_any_number_of_tables(monkeypatch, name, each):
+    parameters = collection_with_gradients(storage := in_process(2))
+    links, sent = storage.session.links, []
+    send = links.send
+    monkeypatch.setattr(links, "send", lambda *args: sent.append(send(*args)))
+    READS[name](parameters)
+    assert len(sent) == 2 * each
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_reading_one_norm_changes_no_bit_of_another_tables_step(dtype):
+    results = []
+    for reads in (False, True):
+        torch.manual_seed(0)
+        parameters = collection_with_gradients(dtype=dtype)
+        if reads:
+            parameters[0].grad.norm()
+        pmt.optim.Adagrad(parameters, lr=0.1).step()
+        results.append([p.full_tensor() for p in parameters[1:]])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_many_ids_in_one_table_are_summed_by_several_threads():
+    torch.manual_seed(0)
+    plain, ids = nn.Embedding(50_000, 4), torch.randint(50_000, (100_000,))
+    for model in (models := [plain, pmt.manage(copy.deepcopy(plain))]):
+        plain.double()  # torch's float32 norm of so many values is off by 1e-4
+        model(ids).square().sum().backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 100.0, 3)
+    torch.testing.assert_close(models[1].weight.grad.full_tensor(), plain.weight.grad.float())

@@ -92,6 +92,7 @@ def update(rule: Rule, work: Sequence[tuple[Any, Sequence[Part]]]) -> None:
     _launch(rule, by_format, all_parts)
 
 
+@torch.inference_mode(False)  # or the sums could not be scaled outside that mode
 def coalesce(gradients: Sequence[Any]) -> list[Backward]:
     """Sum each gradient's parts by id, with the bits that adding them to zeros would give."""
     by_format: dict[Any, list[bytes]] = defaultdict(list)
@@ -111,10 +112,8 @@ def coalesce(gradients: Sequence[Any]) -> list[Backward]:
         all_parts += parts
         outputs.append((rows, listing, table))
     _launch(ADD, by_format, all_parts)
-    return [
-        Backward.of_rows(torch.from_numpy(listing[1 : 1 + listing[0]]), rows[: listing[0]])
-        for rows, listing, _ in outputs
-    ]
+    sums = [(listing[1 : 1 + listing.item(0)], rows) for rows, listing, _ in outputs]
+    return [Backward.of_rows(torch.from_numpy(ids), rows[: len(ids)]) for ids, rows in sums]
 
 
 def _memory_for_sums(gradient: Any) -> tuple[Tensor, np.ndarray]:
@@ -126,8 +125,7 @@ def _memory_for_sums(gradient: Any) -> tuple[Tensor, np.ndarray]:
             count = min(count, distinct_at_most(ids_of(gradient.parts).numpy()))
         listing = np.empty(1 + count, np.int64)
         listing[0] = 0
-        with torch.inference_mode(False):  # or they could not be scaled outside that mode
-            return torch.empty(count, dim, dtype=dtype, device=CPU), listing
+        return torch.empty(count, dim, dtype=dtype, device=CPU), listing
     except (MemoryError, RuntimeError) as error:
         raise gradient.out_of_space(count, error) from error
 

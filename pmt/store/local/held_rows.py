@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from pmt import internals
-from pmt.store.base import RowOp, Table
+from pmt.store.base import RowOp, Table, wide_dtype
 from pmt.store.blocks import split
 from pmt.store.local import compiled
 from pmt.store.local.gradient import Gradient
@@ -17,12 +18,8 @@ from pmt.store.locks import locked
 def norms(store: Any, tables: Sequence[Any], order: float) -> Tensor:
     def run(related: Sequence[Table]) -> Tensor:
         _coalesce(store, related)
-        matrices = [_matrix(table) for table in tables]
-        for number, table in enumerate(tables):
-            if matrices[number] is None:  # the norm of its blocks' norms is the same
-                each = [_norm(table.read(ids), order) for ids in _blocks(table)]
-                matrices[number] = torch.stack(each or [torch.zeros((), device=store.device)])
-        return torch.stack(internals.foreach_norm(matrices, order, torch.float64))
+        each = [_row_norms(table, order) for table in tables]
+        return torch.stack(internals.foreach_norm(each, order, torch.float64))
 
     return locked(related := [*tables, *_siblings(tables)], run, related)
 
@@ -76,5 +73,12 @@ def _blocks(table: Table) -> Iterator[Any]:
     return split(table.written(), table.spec.dim)
 
 
-def _norm(values: Tensor, order: float) -> Tensor:
-    return torch.linalg.vector_norm(values, order, dtype=torch.float64)
+def _row_norms(table: Table, order: float) -> Tensor:
+    """Numbers whose norm is the table's. Only a row's own values are added in less than float64,
+    so the result does not depend on the order of the rows, or on the shards that hold them."""
+    dtype = wide_dtype(table.spec.dtype)
+    if (rows := _matrix(table)) is not None:
+        return vector_norm(rows, order, 1, dtype=dtype)
+    blocks = (vector_norm(table.read(ids), order, 1, dtype=dtype) for ids in _blocks(table))
+    zero = torch.zeros((), dtype=torch.float64, device=table.store.device)
+    return torch.stack([zero, *(vector_norm(each, order, dtype=torch.float64) for each in blocks)])

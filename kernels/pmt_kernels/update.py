@@ -158,9 +158,10 @@ def _update_rows(
     if task.state and record_at(task.state, TABLE).index != table.index:
         for_state = _claim(format, task.state, ids, np.bool_(False))
     if task.last:
-        last_steps = pointer(record_at(task.last, TABLE).address, np.int64)
+        last_steps = record_at(task.last, TABLE).address
         for i in range(len(ids)):
-            last_steps[claimed[i]] = task.step
+            prefetch(last_steps + 8 * claimed[i + _BURST])
+            pointer(last_steps, np.int64)[claimed[i]] = task.step
     rows, state = _column(task.table), _column(task.state or task.table)
     stride = width * item_bytes(wide)
     scratch = np.empty(_BLOCK + _BLOCK * width + 8, np.float64)

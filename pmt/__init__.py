@@ -19,6 +19,7 @@ from pmt.nn.collection import EmbeddingBagCollection
 from pmt.nn.embedding import Embedding, EmbeddingBag
 from pmt.nn.manage import manage, unmanage
 from pmt.nn.parallel import DistributedDataParallel
+from pmt.nn.sequences import EmbeddingCollection
 from pmt.optim.eviction import evict
 from pmt.serving import load_exported
 from pmt.store.disk import Disk
@@ -40,6 +41,7 @@ __all__ = [
     "Embedding",
     "EmbeddingBag",
     "EmbeddingBagCollection",
+    "EmbeddingCollection",
     "Error",
     "Gpu",
     "Host",

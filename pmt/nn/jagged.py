@@ -35,7 +35,7 @@ def in_order(jagged: Any, features: list[str]) -> tuple[Tensor, Tensor, Tensor |
     if inverse is None and keys == features and len(set(keys)) == len(keys):
         return ids, jagged.offsets(), weights
     bags = _bag_numbers(
-        jagged, _positions(keys, features, "the KeyedJaggedTensor"), inverse, features
+        jagged, positions_of(keys, features, "the KeyedJaggedTensor"), inverse, features
     )
     lengths = jagged.lengths().flatten().index_select(0, bags).long()
     offsets = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
@@ -44,7 +44,23 @@ def in_order(jagged: Any, features: list[str]) -> tuple[Tensor, Tensor, Tensor |
     return ids[positions], offsets, None if weights is None else weights[positions]
 
 
-def _positions(keys: Sequence[str], features: Sequence[str], owner: str) -> list[int]:
+def by_feature(jagged: Any, features: list[str]) -> tuple[list[Tensor], list[Tensor]]:
+    """Each feature's ids, and its bags' lengths. Bags that are stored once stay so."""
+    keys, lengths = list(jagged.keys()), jagged.lengths().flatten()
+    numbers = positions_of(keys, features, "the KeyedJaggedTensor")
+    if jagged.variable_stride_per_key():
+        lengths = lengths.split(jagged.stride_per_key())
+    else:
+        lengths = lengths.view(len(keys), lengths.shape[0] // len(keys))
+    ids = [jagged.values()]
+    if len(keys) == 1 and torch.compiler.is_compiling():  # then no size depends on the data
+        assert_value(lengths[0].sum() == ids[0].shape[0], "the lengths must add up to the ids")
+    else:
+        ids = ids[0].split(jagged.length_per_key())
+    return [ids[number] for number in numbers], [lengths[number] for number in numbers]
+
+
+def positions_of(keys: Sequence[str], features: Sequence[str], owner: str) -> list[int]:
     """Each feature's position among the keys. "key@table" is TorchRec's name for a shared key."""
     numbers = {key: number for number, key in enumerate(keys)}
     names = [name if name in numbers else name.partition("@")[0] for name in features]
@@ -64,7 +80,7 @@ def _bag_numbers(
         sizes = torch.tensor(jagged.stride_per_key(), device=device)
     else:
         sizes = torch.full((keys,), count // keys, device=device)
-    own = inverse[1][_positions(inverse[0], features, "inverse_indices")]
+    own = inverse[1][positions_of(inverse[0], features, "inverse_indices")]
     good = (own >= 0) & (own < sizes[numbers].unsqueeze(1))
     assert_value(good.all(), "inverse_indices name a bag that their key does not have")
     # A runtime that drops the assertion fails at the index, and never reads another key's bag.

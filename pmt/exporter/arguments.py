@@ -54,6 +54,9 @@ def flatten_output(output: Any) -> tuple[Any, list[Tensor]]:
         if is_torchrec(value, "KeyedTensor"):
             parts = [value.keys(), value.length_per_key(), value.values(), value.key_dim()]
             return {"keyed": tree.encode(parts, where, other)}
+        if is_torchrec(value, "JaggedTensor"):
+            parts = [value.values(), value.weights_or_none(), value.lengths()]
+            return {"jagged": tree.encode(parts, where, other)}
         return tree.refuse(value, where)
 
     return tree.encode(output, "output", other), tensors

@@ -84,7 +84,7 @@ def check_output(layout: Any) -> None:
     numbers: list[Any] = []
 
     def visit(node: Any) -> None:
-        tree.decode(node, tensor=numbers.append, keyed=visit)
+        tree.decode(node, tensor=numbers.append, keyed=visit, jagged=visit)
 
     visit(layout)
     if not numbers or sorted(numbers) != list(range(len(numbers))):
@@ -97,7 +97,12 @@ def _unflatten(layout: Any, tensors: Sequence[Tensor]) -> Any:
 
         return KeyedTensor(*_unflatten(parts, tensors))
 
-    return tree.decode(layout, tensor=tensors.__getitem__, keyed=keyed)
+    def jagged(parts: Any) -> Any:
+        from torchrec.sparse.jagged_tensor import JaggedTensor
+
+        return JaggedTensor(*_unflatten(parts, tensors))
+
+    return tree.decode(layout, tensor=tensors.__getitem__, keyed=keyed, jagged=jagged)
 
 
 def result_of(fields: Mapping[str, Any], outputs: Tensor | Sequence[Tensor]) -> Any:

@@ -29,6 +29,9 @@ def flatten(output: Any, is_random: bool = False) -> Result:
     def other(value: Any, where: str) -> Any:
         if is_torchrec(value, "KeyedTensor"):
             return [value.keys(), value.length_per_key(), other(value.values(), where)]
+        if is_torchrec(value, "JaggedTensor"):
+            parts = {"values": value.values(), "lengths": value.lengths()}
+            return tree.encode(parts | {"weights": value.weights_or_none()}, where, other)
         if not isinstance(value, Tensor):
             return tree.refuse(value, where)
         while where in tensors:  # two paths can be spelled alike, as with keys 1 and "1"

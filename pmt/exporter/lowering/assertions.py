@@ -85,7 +85,16 @@ class Assertions:
         if not self._good:
             return list(outputs)
         zero = zero_if(torch.cat(self._good))
-        return [each.unsqueeze(0).index_select(0, zero).squeeze(0) for each in outputs]
+        return [_after(zero, each) for each in outputs]
+
+
+def _after(zero: Tensor, output: Tensor) -> Tensor:
+    """The same values, computed from `zero`."""
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    # ExecuTorch cannot order strides that depend on the data, as a new first one would.
+    dim = output.dim() if free_unbacked_symbols(output.shape) else 0
+    return output.unsqueeze(dim).index_select(dim, zero).squeeze(dim)
 
 
 def _torch_checks(condition: Term) -> bool:

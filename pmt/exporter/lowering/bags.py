@@ -97,6 +97,15 @@ def bounds_of(lengths: Tensor) -> Tensor:
     return torch.cat([lengths.new_zeros(1), lengths.cumsum(0, dtype=lengths.dtype)])
 
 
+def padded(values: Tensor, bounds: Tensor, length: int, padding: float) -> Tensor:
+    """[bags, length, ...]: the first values of each bag, and then the padding."""
+    bags, bounds = bounds.shape[0] - 1, as_dtype(bounds, torch.int64).unsqueeze(1)
+    positions = bounds.narrow(0, 0, bags) + torch.arange(length)
+    positions = torch.where(positions < bounds.narrow(0, 1, bags), positions + 1, 0)
+    source = torch.cat([values.new_full((1, *values.shape[1:]), padding), values])
+    return source.index_select(0, positions.flatten()).view(bags, length, *values.shape[1:])
+
+
 def as_dtype(values: Tensor, dtype: torch.dtype) -> Tensor:
     """`values.to(dtype)`, without the two nodes that it adds to a graph when it does nothing."""
     return values if values.dtype == dtype else values.to(dtype)

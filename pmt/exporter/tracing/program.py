@@ -41,13 +41,17 @@ def grouped(items: Iterable[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
 
 def group_lookups(root: fx.GraphModule, reads: Sequence[Read], banks: Sequence[Bank]) -> Groups:
     """Replace the `look_up` ops, and give the groups."""
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
     bank_of = {member.name: bank for bank in banks for member in bank.members}
     lookups = {number: each for number, each in enumerate(reads) if not isinstance(each, str)}
 
     def stack_of(node: Any) -> Hashable:
         """Lookups of rows in one bank, with ids of one shape, become one lookup."""
         lookup, shape = lookups[node.args[1]], node.args[2].meta["val"].shape
-        return (bank_of[lookup.tables[0]], str(shape)) if lookup.mode == "rows" else node
+        # ExecuTorch cannot order the strides of a stack whose sizes depend on the data.
+        stacks = lookup.mode == "rows" and not free_unbacked_symbols(shape)
+        return (bank_of[lookup.tables[0]], str(shape)) if stacks else node
 
     def joined(stack: Sequence[Any]) -> Lookup[str]:
         own = [lookups[node.args[1]] for node in stack]

@@ -10,10 +10,11 @@ from torch.overrides import TorchFunctionMode
 
 from pmt.errors import Error
 from pmt.exporter.banks import Bank, Member
-from pmt.exporter.lowering.bags import Pooling, bounds_of
+from pmt.exporter.lowering.bags import Pooling, bounds_of, padded
 from pmt.exporter.targets import Target
 from pmt.exporter.tracing.program import Read, look_up
 from pmt.exporter.tracing.renorms import Norm
+from pmt.exporter.tracing.sizes import upper_bound
 from pmt.internals import assert_size, pytree, root_of, version_of
 from pmt.nn.collection import pool_features
 from pmt.serving.inputs import ID_DTYPES
@@ -190,6 +191,38 @@ def _of_the_same_dtype(redirect: Redirect, func: Function, /, *args: Any, **kwar
 def _offsets(redirect: Redirect, func: Function, lengths: Tensor) -> Tensor:
     """FBGEMM's op, behind TorchRec's offsets."""
     return bounds_of(lengths)
+
+
+@_handles(Tensor.split)
+def _split(redirect: Redirect, func: Function, whole: Tensor, sizes: Any, dim: int = 0) -> Any:
+    """Gives a limit to sizes that depend on the data, as those of a jagged tensor's keys do."""
+    if redirect.target.bounded and isinstance(sizes, list | tuple):
+        limit = upper_bound(whole.shape[dim])
+        for size in sizes if limit is not None else ():
+            assert_size(size <= limit)
+    return NotImplemented
+
+
+@_handles("jagged_to_padded_dense")
+def _padded(
+    redirect: Redirect,
+    func: Function,
+    values: Tensor,
+    offsets: Sequence[Tensor],
+    max_lengths: Sequence[int],
+    padding_value: float = 0.0,
+) -> Any:
+    """FBGEMM's op, behind `JaggedTensor.to_padded_dense`."""
+    if len(offsets) > 1 or redirect.find(values):
+        return NotImplemented
+    return padded(values, offsets[0], max_lengths[0], padding_value)
+
+
+@_handles("jagged_2d_to_dense")
+def _padded_matrix(
+    redirect: Redirect, func: Function, values: Tensor, offsets: Tensor, max_sequence_length: int
+) -> Any:
+    return _padded(redirect, func, values, [offsets], [max_sequence_length])
 
 
 @_handles(F.embedding)

@@ -36,6 +36,13 @@ def dynamic_dims(
     return dynamic_shapes
 
 
+def upper_bound(size: int | torch.SymInt) -> int | None:
+    if isinstance(size, int):
+        return size
+    upper = size.node.shape_env.bound_sympy(size.node.expr).upper
+    return int(upper) if upper < 2**62 else None
+
+
 class AllowSmallSizes(TorchFunctionMode):
     """Forgets the assumptions that a size is not 0 or 1 which arise inside torch's ops.
 

@@ -71,8 +71,12 @@ def checked_bags(lookup: Lookup[Any]) -> Bags:
         offsets, end = checked_offsets(lookup, device)
     kept: Any = None
     if padding is not None:
-        kept = (ids[:end] != padding).nonzero()[:, 0]
-        offsets = torch.searchsorted(kept, offsets)
+        is_kept = ids[:end] != padding
+        kept = is_kept.nonzero()[:, 0]
+        if mode == "rows":  # with a bag for each id, counting is much faster than searching
+            offsets = F.pad(is_kept.cumsum(0), (1, 0))
+        else:
+            offsets = torch.searchsorted(kept, offsets)
     elif end is not None and end < ids.numel():
         kept = slice(end)
     if weights is not None:
@@ -218,13 +222,14 @@ class RowsAsBags(Forward[Any]):
         self._pooled, self._padding = pool(tables, bags, device), None
         if bags.ids.numel() < lookup.ids.numel():
             row = checked_bags(Lookup(tables, torch.tensor([lookup.padding_idx], device="cpu")))
-            self._padding = bags.offsets.diff() == 0, pool(tables, row, device)
+            self._padding = (bags.offsets.diff() == 0).nonzero()[:, 0], pool(tables, row, device)
 
     def wait(self) -> list[Tensor]:
         [rows] = self._pooled.wait()
         if self._padding:
-            (is_padding, row), self._padding = self._padding, None
-            rows = torch.where(is_padding.to(rows.device)[:, None], row.wait()[0], rows)
+            (positions, row), self._padding = self._padding, None
+            padding = row.wait()[0].expand(len(positions), -1)
+            rows.index_copy_(0, moved(positions, rows.device), padding)
         return [reshaped(rows, self._shape)]
 
     def backward(self, gradients: Sequence[Any], tables: Sequence[Any]) -> dict[Any, Any]:

@@ -55,7 +55,11 @@ class Format:
     """An argument with no content, whose type tells Numba which code to compile."""
 
     def __init__(self, dtype: str, lanes: int, exact: bool, bits: int) -> None:
-        self._numba_type_ = FormatType(dtype, lanes, exact, bits)
+        self.key = dtype, lanes, exact, bits
+        self._numba_type_ = FormatType(*self.key)
+
+    def __lt__(self, other: "Format") -> bool:
+        return self.key < other.key
 
 
 _format = functools.cache(Format)

@@ -119,6 +119,7 @@ class Table(ABC):
     buffer: Tensor | None = None  # all the rows, if they are one [rows, dim] tensor on the CPU
     in_ram = False  # whether there is a buffer, and it is not mapped from a file
     trained = False  # whether it has had a gradient, after which all trainers must treat it alike
+    expects_update = False  # whether a lookup has had its chance to call `Store.expect_update`
     has_max_norm = False  # whether it has had a lookup with `max_norm`, which writes rows
     owner: weakref.ref[Table] | None = None  # the weight whose ages or counters it holds
     is_counters = False  # whether it counts ids for admission, and so has no dense form
@@ -237,6 +238,9 @@ class Store(ABC):
     @abstractmethod
     def pool(self, tables: Sequence[Table], bags: Bags, device: torch.device) -> Forward[Table]:
         """Start to reduce each bag to one row, for a result on `device`. `start` calls this."""
+
+    def expect_update(self, tables: Sequence[Table]) -> None:  # noqa: B027
+        """A hint that a step will follow, for which kernels can be compiled in the meantime."""
 
     @abstractmethod
     def prepare(self, rule: Rule, updates: Sequence[Update]) -> Callable[[], None]:

@@ -32,6 +32,9 @@ def look_up(lookup: Lookup[Any], by_frequency: bool = False, coo: bool = False) 
         raise Error(f"a lookup needs a table of floats, not of {dtype}")
     if len(weights) > 1:
         weights = list(dict(zip(tables, weights, strict=True)).values())
+    if not tables[0].expects_update and torch.is_grad_enabled():
+        tables[0].expects_update = True
+        tables[0].store.expect_update([w._table for w in weights if w.requires_grad])
     if lookup.padding_idx is not None:
         for weight in weights:
             note_padding(weight, lookup.padding_idx)

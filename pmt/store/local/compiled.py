@@ -55,7 +55,7 @@ def pool(tables: Sequence[Any], plan: Plan, bags: Bags, out: Tensor) -> Tensor |
 
 def prepare(formats: Iterable[Any]) -> None:
     """Compile the update, which takes seconds that should stay open to Ctrl-C."""
-    for format in formats:
+    for format in sorted(formats):  # `ahead` works from the other end
         compiler.entry_points(updating.update, format)
 
 

@@ -19,6 +19,7 @@ from pmt.store.blocks import as_tensor, split
 from pmt.store.local import compiled, reference
 from pmt.store.local.backward import Backward, Part, ids_of
 from pmt.store.local.capacity import advance_clocks, reserve, rows_of
+from pmt.store.local.columns import row_format
 from pmt.store.local.forward import Gather, Pooled
 from pmt.store.local.gradient import Gradient
 from pmt.store.local.memory import SMALL, Heap, Memory, Ram
@@ -27,6 +28,7 @@ from pmt.store.local.table import DenseTable, LazyTable
 from pmt.store.locks import locked
 from pmt.store.lookup import Forward, Lookup
 from pmt.store.transfer import buffer_for, moved, send
+from pmt_kernels import ahead
 from pmt_kernels.rows import Format
 
 
@@ -122,6 +124,11 @@ class LocalStore(Store):
         for column in read:
             column.after_read()
         return plan, winners
+
+    def expect_update(self, tables: Sequence[Table]) -> None:
+        if self.device == CPU:
+            formats = {row_format(table.spec.dtype, table.spec.dim) for table in tables}
+            ahead.start(f for f in formats if f and self._backend(f) is compiled)
 
     def prepare(self, rule: Rule, updates: Sequence[Any]) -> Callable[[], None]:
         weights, gradients, states, _, _, usages = zip(*updates, strict=True)

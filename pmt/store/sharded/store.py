@@ -187,6 +187,10 @@ class Sharded(Store):
     def pool(self, tables: Sequence[Any], bags: Bags, device: torch.device) -> Routed:
         return Routed(self.session, Batch(tables, bags), self.coordinator.same_node, device)
 
+    def expect_update(self, tables: Sequence[Table]) -> None:
+        if any(self.session.links.same_node):  # such a shard reads this node's cache of kernels
+            self.on.expect_update(tables)
+
     def prepare(self, rule: Rule, updates: Sequence[Any]) -> Callable[[], None]:
         writes = [table for update in updates for table in update.changed]
         reads = [update.gradient for update in updates]

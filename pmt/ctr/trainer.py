@@ -25,6 +25,7 @@ from pmt.ctr.options import Options
 from pmt.ctr.predict import describe_inputs
 from pmt.ctr.reader import ClickLog
 from pmt.ctr.schema import LogError, listed
+from pmt.ctr.stopwatch import Stopwatch
 from pmt.files import Location
 
 MIN_EVICTION_INTERVAL = 100  # steps
@@ -82,7 +83,7 @@ class Job(NamedTuple):
 class Outcome(NamedTuple):
     scores: dict[str, float | None]  # on the holdout, by their names in metrics.json
     summary: dict[str, str]  # what the command prints
-    rows: int  # trained on since this trainer started or resumed
+    rows: int  # of the steps that were timed, which are all in which nothing may have compiled
     seconds: float  # for those steps
     waiting: float  # the part of those seconds spent waiting for the reader
     checking: float = 0.0  # seconds for the first pass over the log
@@ -123,12 +124,11 @@ class Trainer:
 
     def run(self) -> Outcome | None:
         """Only rank 0 scores, exports and has an outcome."""
-        job, schema, first, started = self.job, self.job.log.schema, self.step, time.perf_counter()
-        self._fit()
+        job, schema, stopwatch = self.job, self.job.log.schema, Stopwatch()
+        self._fit(stopwatch)
         if self.rank:
             return None
-        seconds = time.perf_counter() - started
-        rows = job.rows_before(self.step) - job.rows_before(first)
+        rows, seconds = stopwatch.rows, stopwatch.seconds
         speed = f" at {rows / seconds:,.0f} rows/s" if rows else ""
         origin, held = job.settings["--init-from"], self._held()
         inherited = f"{self.inherited:,} inherited, " if origin else ""
@@ -175,7 +175,7 @@ class Trainer:
             f"on {rows} rows",
         }
 
-    def _fit(self) -> None:
+    def _fit(self, stopwatch: Stopwatch) -> None:
         job, last = self.job, self.options.epochs * self.job.steps_per_epoch
         several = self.options.trainers > 1
         module = pmt.DistributedDataParallel(self.model) if several else self.model
@@ -184,15 +184,22 @@ class Trainer:
         with (
             bar("Training", job.rows_before(last), job.rows_before(self.step)) as advance,
             _deferred_interrupt(enabled=not several) as interrupt,
+            stopwatch.running(),
         ):
-            for batch in self._batches(last):
+            for number, batch in enumerate(self._batches(last)):
                 self._learn(module, batch)
                 advance(len(batch))
+                # Nothing waits for a shard's first update, until the second step does.
+                stopwatch.lap("step" if number else "first step", len(batch))
+                if not stopwatch.rows:
+                    self.waiting = 0.0
                 if job.evicts_after(self.step):
-                    keep = self.options.max_rows
-                    self.evicted += pmt.evict(self.model, self.optimizer, keep=keep)
+                    evicted = pmt.evict(self.model, self.optimizer, keep=self.options.max_rows)
+                    self.evicted += evicted
+                    stopwatch.lap("eviction" if evicted else "eviction of nothing")
                 if (stop := interrupt.is_set()) or job.saves_after(self.step):
                     self._save()
+                    stopwatch.lap("save")
                 if stop:
                     break
         if interrupt.is_set():

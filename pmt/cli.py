@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import io
 import json
 import math
@@ -16,6 +17,7 @@ from pmt.ctr import terminal
 from pmt.ctr.demo import demo
 from pmt.ctr.folder import checkpoint_at
 from pmt.ctr.options import DEFAULT_DIM, MAX_ADMIT_AFTER, Options
+from pmt.ctr.precompile import DIMS, DTYPES, precompile
 from pmt.ctr.predict import predict
 from pmt.ctr.schema import LIST_SEPARATOR, plain_name
 from pmt.ctr.train import train
@@ -106,7 +108,23 @@ def _parser() -> argparse.ArgumentParser:
     command = add("inspect", _inspect, "describe and verify a checkpoint or an export", more)
     about = "a folder or URL of either, or DIR for its latest checkpoint"
     command.add_argument("path", metavar="PATH", help=about)
+
+    more = (
+        "Later processes then start at once, if they have the same kind of CPU and the same cache: "
+        "NUMBA_CACHE_DIR, else the package's folder, else the user's cache folder."
+    )
+    _add_compile_arguments(add("compile", precompile, "compile the CPU kernels beforehand", more))
     return parser
+
+
+def _add_compile_arguments(parser: argparse.ArgumentParser) -> None:
+    several = functools.partial(parser.add_argument, nargs="+", action="extend", default=[])
+    several("--dtype", dest="dtypes", choices=DTYPES, help=f"of the tables (default: {DTYPES[0]})")
+    about = f"the tables' widths (default: {' '.join(map(str, DIMS))}, which cover all others)"
+    several("--dim", dest="dims", type=_width, metavar="N", help=about)
+    several("--quantize", choices=["int8", "int4"], help="also for serving such exports")
+    about = "also for routing ids to shards; starts two Ray shards on this machine"
+    parser.add_argument("--sharded", action="store_true", help=about)
 
 
 def _add_train_arguments(parser: argparse.ArgumentParser) -> None:
@@ -134,8 +152,7 @@ def _add_train_arguments(parser: argparse.ArgumentParser) -> None:
     option("--list-separator", _character, "C", about)
 
     group = parser.add_argument_group("training")
-    width = _ranged(int, 1, 4097, "from 1 to 4096")
-    option("--dim", width, "N", f"the width of a table's rows (default: RUN's, or {DEFAULT_DIM})")
+    option("--dim", _width, "N", f"the width of a table's rows (default: RUN's, or {DEFAULT_DIM})")
     option("--lr", _ranged(float, math.ulp(0), 1e30, "above 0"), "X", "the tables' learning rate")
     option("--batch-size", count, "N", "rows in a step, over all trainers")
     option("--epochs", count, "N", "passes over the rows")
@@ -160,6 +177,10 @@ def _add_train_arguments(parser: argparse.ArgumentParser) -> None:
     option("--checkpoint-every", count, "STEPS", "also saved at the end and on Ctrl-C")
     group.add_argument("--resume", action="store_true", help="continue from the last checkpoint")
     group.add_argument("--quantize", choices=["int8", "int4"], help="shrink the export's tables")
+
+
+def _width(text: str) -> object:
+    return _ranged(int, 1, 4097, "from 1 to 4096")(text)
 
 
 def _local(text: str) -> Path:

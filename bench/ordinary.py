@@ -1,6 +1,6 @@
 """The steps of ordinary programs, each as a multiple of its peer's time, and against a target.
 
-python -m bench.ordinary [clipping] [modules] [small] [lazy] [sasrec]
+python -m bench.ordinary [clipping] [modules] [small] [lazy] [sasrec] [sequence] [first]
 
 `sasrec` reads MovieLens's ratings.csv if MOVIELENS names it, and else makes up ids of its shape.
 """
@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import pmt
-from bench import drop_in
+from bench import cold, drop_in, sequences
 from bench.processes import PEERS_BEST, in_fresh_process, run_parts
 from bench.workloads import WORKLOADS, Workload, collection, fbgemm, race, turns_of
 
@@ -148,5 +148,15 @@ def sasrec() -> None:
     report("AdamW with clipping", 1.1, _sasrec)
 
 
+def sequence() -> None:
+    """The unpooled collection on histories of 200, against TorchRec's fastest"""
+    report("Adagrad", 0.5, sequences.compare)
+
+
+def first() -> None:
+    """The first step of a process with no compiled kernels, against an earlier release's"""
+    show("with compilation", 0.6, *(1000 * seconds for seconds in cold.compare()))
+
+
 if __name__ == "__main__":
-    run_parts(clipping, modules, small, lazy, sasrec)
+    run_parts(clipping, modules, small, lazy, sasrec, sequence, first)

@@ -37,6 +37,9 @@ def look_up(lookup: Lookup[Any], by_frequency: bool = False, coo: bool = False) 
         owners, weights = list(by_table), list(by_table.values())
     if (dtype := tables[0].spec.dtype) not in DTYPES:
         raise Error(f"a lookup needs a table of floats, not of {dtype}")
+    if not tables[0].expects_update and torch.is_grad_enabled():
+        tables[0].expects_update = True
+        tables[0].store.expect_update([w._table for w in weights if w.requires_grad])
     for weight in () if padding is None else weights:
         note_padding(weight, padding)
     if type(scales) is ManagedTensor:

@@ -112,6 +112,21 @@ def test_each_step_applies_once(both, optimizer, sparse, set_to_none):
     both(check)
 
 
+@PLACEMENTS
+def test_clipping_a_mean_together_with_a_local_gradient_keeps_that_local(both, by):
+    def check(rank, storage):
+        models = twins(storage)
+        for model in models:
+            model(ids_for(rank)).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            with model.no_sync():
+                model.module.rare(ids_for(rank, 1)).sum().backward()
+            nn.utils.clip_grad_value_(model.parameters(), 1.5)
+        assert_same(*models)
+
+    both(check, by)
+
+
 def test_zero_grad_frees_the_mean_on_every_shard(both):
     def check(rank, storage):
         model = twins(storage)[1]

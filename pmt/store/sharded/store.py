@@ -217,9 +217,13 @@ class Sharded(Store):
         return self._norms.of(self.session, tables, order)
 
     def change_rows(self, tables: Sequence[Any], op: RowOp, value: float) -> None:
-        by_shard = keys_by_shard(self.session, tables)
-        calls = [(shard, ("change_rows", keys, op, value)) for shard, keys in by_shard.items()]
-        self.coordinator.apply(Change(f"{op} some tables", calls, tables, tables, value))
+        # In one change with shared tables, every trainer's private ones would become rank 0's.
+        shared = [table for table in tables if table.name is not None]
+        private = [table for table in tables if table.name is None]
+        for own in filter(None, (shared, private)):
+            by_shard = keys_by_shard(self.session, own)
+            calls = [(shard, ("change_rows", keys, op, value)) for shard, keys in by_shard.items()]
+            self.coordinator.apply(Change(f"{op} some tables", calls, own, own, value))
 
     def visit(
         self, task: Callable[..., T], tables: Sequence[Table], *, writes: Sequence[Table] = ()

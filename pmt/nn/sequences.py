@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from pmt.internals import (
     children_of,
     function_mode_is_active,
+    has_backward_hooks,
     has_forward_hooks,
     parameters_of,
     reshaped,
@@ -113,7 +114,8 @@ def _only_looks_up(module: Any) -> bool:
         and "weight" in parameters_of(module)
         and module.padding_idx is None
         and module.max_norm is None
-        and not (module.scale_grad_by_freq or module.sparse or has_forward_hooks(module))
+        and not (module.scale_grad_by_freq or module.sparse)
+        and not (has_forward_hooks(module) or has_backward_hooks(module))
     )
 
 

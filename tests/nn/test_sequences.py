@@ -121,6 +121,15 @@ def test_what_is_set_on_a_table_s_module_applies(storage, change):
     assert_alike(models, {name: ids % 4 for name, ids in request().items()})
 
 
+@pytest.mark.filterwarnings("ignore:Full backward hook is firing")
+def test_a_backward_hook_on_a_table_s_module_runs():
+    models, ids = pair(), request()
+    for model in models:
+        model.embeddings["type"].register_full_backward_pre_hook(lambda _, given: (-given[0],))
+        model(ids)["kind"].sum().backward()
+    assert_same_models(*models)
+
+
 def test_tables_may_differ_in_store_or_be_plain():
     ours, plain = pair()
     pmt.manage(ours.embeddings["type"], pmt.Host(lazy=True))

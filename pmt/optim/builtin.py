@@ -155,7 +155,9 @@ def _step_tables(optimizer: Optimizer, kind: Kind) -> list[dict[str, Any]]:
                 remaining.append(group)
                 continue
             for parameter in group["params"]:
-                if (gradient := get_grad(parameter)) is None:
+                # Another subclass may have a `grad` of its own.
+                gradient = get_grad(parameter) if is_table(parameter) else parameter.grad
+                if gradient is None:
                     continue
                 state = optimizer.state.get(parameter, {})
                 if not (is_table(parameter) and work.take(parameter, gradient, state)):

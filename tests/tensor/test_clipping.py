@@ -98,6 +98,36 @@ def test_a_gradient_that_is_not_finite_shows_in_the_norm_and_skips_the_step(stor
     assert torch.equal(table.weight.full_tensor(), before)
 
 
+SCALINGS = {
+    "clip": lambda weight: nn.utils.clip_grads_with_norm_([weight], 1, torch.tensor(1e8)),
+    "small": lambda weight: weight.grad.mul_(1e-7),
+    "large": lambda weight: weight.grad.mul_(2**-20).mul_(1e5),
+    "too large": lambda weight: weight.grad.mul_(1e39),
+    "foreach": lambda weight: torch._foreach_mul_([weight.grad], 1e-7),
+    "learned": lambda weight: weight.grad.clone().mul_(torch.tensor(0.5, requires_grad=True)),
+}
+
+
+@pytest.mark.parametrize("scale", SCALINGS.values(), ids=SCALINGS)
+def test_a_factor_that_16_bits_cannot_hold_acts_as_in_torch(storage, scale):
+    plain = nn.Embedding(9, 4, dtype=torch.float16)
+    for model in plain, (managed := pmt.manage(copy.deepcopy(plain), storage)):
+        (model(IDS) * 1024).sum().backward()
+        scale(model.weight)
+    ours = managed.weight.grad.full_tensor("cpu")
+    torch.testing.assert_close(ours, plain.weight.grad, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_step_reads_the_grad_that_another_subclass_defines():
+    class Pushed(nn.Parameter):
+        grad = property(torch.ones_like)
+
+    table, pushed = pmt.Embedding(9, 4), Pushed(torch.zeros(2))
+    table(IDS).sum().backward()
+    torch.optim.SGD([table.weight, pushed], lr=1).step()
+    assert pushed.tolist() == [-1, -1]
+
+
 def collection_with_gradients(storage=None, dtype=torch.float32):
     tables = {f"t{number}": (9, 4) for number in range(6)}
     model = pmt.EmbeddingBagCollection(tables, dtype=dtype, storage=storage)

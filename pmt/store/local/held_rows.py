@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from pmt import internals
-from pmt.store.base import RowOp, Table, wide_dtype
+from pmt.store.base import CPU, RowOp, Table, wide_dtype
 from pmt.store.blocks import split
 from pmt.store.local import compiled
 from pmt.store.local.gradient import Gradient
@@ -26,15 +26,17 @@ def norms(store: Any, tables: Sequence[Any], order: float) -> Tensor:
 
 def change_rows(store: Any, tables: Sequence[Any], op: RowOp, value: float) -> None:
     function = internals.FOREACH_IN_PLACE[op]
+    # On a CPU, torch would round a factor that is a Python number to the rows' 16 bits.
+    operand = torch.tensor(value, dtype=torch.float64, device=CPU) if op == "mul" else value
 
     def run() -> None:
         _coalesce(store, tables)
         matrices = [_matrix(table, writes=True) for table in tables]
         if whole := [matrix for matrix in matrices if matrix is not None]:
-            function(whole, value)
+            function(whole, operand)
         for table, matrix in zip(tables, matrices, strict=True):
             for ids in _blocks(table) if matrix is None else ():
-                function([rows := table.read(ids)], value)
+                function([rows := table.read(ids)], operand)
                 table.write(ids, rows)
 
     if (op, value) != ("mul", 1):  # as in every step whose gradient is not clipped

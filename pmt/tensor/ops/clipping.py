@@ -24,6 +24,7 @@ from pmt.tensor.tensor import ManagedTensor, is_table
 internals.allow_foreach(ManagedTensor)
 
 _ROW_OPS: dict[Any, Any] = {function: op for op, function in internals.FOREACH_IN_PLACE.items()}
+_MAX_FACTOR = torch.finfo(torch.float32).max  # a larger one may become inf, and turn 0 into NaN
 
 
 class _Kinds(NamedTuple):
@@ -59,15 +60,20 @@ def _norms(gradients: Any, order: float) -> Tensor:
 
 def _change(gradients: Any, op: RowOp, value: Any) -> None:
     tables = [gradient._table for gradient in gradients]
-    profiled(op, tables, tables[0].store.change_rows, tables, op, float(value))
+    profiled(op, tables, tables[0].store.change_rows, tables, op, _number(value))
+
+
+def _number(value: Any) -> float:
+    return float(value.item() if isinstance(value, Tensor) else value)
 
 
 def _keeps_zeros(op: RowOp, value: Any) -> bool:
     scalar = type(value) is Tensor and not value.dim() and value.is_floating_point()
     if not scalar and type(value) not in (int, float):
         return False
-    value = float(value)
-    return 0 < value < math.inf if op == "mul" else value < 0 if op == "clamp_min" else value > 0
+    if op == "mul":
+        return 0 < _number(value) <= _MAX_FACTOR
+    return _number(value) < 0 if op == "clamp_min" else _number(value) > 0
 
 
 def _is_recorded(tensors: Sequence[Any]) -> bool:
@@ -98,6 +104,8 @@ def change_each(function: Any, tensors: Sequence[Tensor], /, *args: Any, **optio
         if _is_recorded([*tensors, value]) or (isinstance(value, Tensor) and value.dim()):
             return NotImplemented
         op = _ROW_OPS[function]
+        if op == "mul" and not isinstance(value, Tensor) and any(x.itemsize < 4 for x in tensors):
+            return NotImplemented  # torch may round the number to 16 bits, which `mul_` does not
         sparse, managed, plain = _sort(tensors, _keeps_zeros(op, value))
         if plain:
             function([*plain.values()], value)

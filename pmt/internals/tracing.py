@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -16,12 +17,56 @@ def eager(function: Function, *, recursive: bool = True) -> Function:
 
     `torch.compiler.disable` would spend a second importing the compiler, and wrap every call.
     """
+    vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=None)
+    return inlined_or_eager(function, recursive=recursive)
+
+
+def inlined_or_eager(function: Function, *, recursive: bool = True) -> Function:
+    """Let `torch.compile` trace a function as part of its caller, but never start a graph in it."""
     actions: Any = eval_frame._FrameAction
     strategy: Any = eval_frame._FrameExecStrategy
     callees = actions.SKIP if recursive else actions.DEFAULT
     eval_frame.set_code_exec_strategy(function.__code__, strategy(actions.SKIP, callees))
-    vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=None)
     return function
+
+
+@eager
+def call_outside_graph(function: Callable[..., Any], *args: Any) -> Any:
+    """Break the graph, and make the call in eager mode."""
+    return function(*args)
+
+
+def run_while_tracing(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without importing the compiler."""
+    vars(function).update(_dynamo_marked_constant=True)
+    return function
+
+
+def graph_input(getter: Callable[[Any], Any]) -> Any:
+    """A property that `torch.compile` reads before each run of a graph, as it would an attribute.
+
+    It traces into a getter that is written in Python, but calls one that is written in C. A dict's
+    `__getitem__` is such a function, and passes its argument on to `__missing__`.
+    """
+    calls = type("Getter", (dict,), {"__missing__": staticmethod(eager(getter))})
+    return property(calls().__getitem__)
+
+
+@run_while_tracing
+def allow_tied_objects() -> None:
+    """Let the running trace meet more modules that hold the tensor subclasses that it has seen.
+
+    Before 2.14, it would crash at marking such a parameter's graph node as static, as a subclass
+    that it takes for an ordinary object has no node. This gives that mark somewhere to go.
+    """
+    if torch.__version__ >= "2.14":
+        return
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+    from torch._dynamo.variables import UserDefinedObjectVariable
+
+    for seen in InstructionTranslator.current_tx().output.side_effects.id_to_variable.values():
+        if type(seen) is UserDefinedObjectVariable and isinstance(seen.value, Tensor):
+            vars(seen)["proxy"] = SimpleNamespace(node=SimpleNamespace(meta={"tensor_dict": {}}))
 
 
 def is_traced() -> bool:

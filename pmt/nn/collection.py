@@ -8,13 +8,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pmt.errors import Error
-from pmt.internals import children_of, eager, function_mode_is_active, weights_of
+from pmt.internals import (
+    call_outside_graph,
+    children_of,
+    function_mode_is_active,
+    inlined_or_eager,
+    weights_of,
+)
 from pmt.nn.embedding import EmbeddingBag
 from pmt.nn.jagged import in_order
 from pmt.store.bags import as_integers, check_weights, checked_offsets
 from pmt.store.base import Store
 from pmt.store.lookup import Lookup
 from pmt.tensor import table_of
+from pmt.tensor.graph import fits_in_graph, look_up_in_graph
 from pmt.tensor.lookup import in_one_store, left_to_torch, look_up, refuse_tracing
 from pmt.tensor.tensor import fetch
 
@@ -112,11 +119,15 @@ class EmbeddingBagCollection(nn.Module):
         return f"features={self.features}, mode={self.mode!r}"
 
 
-@eager
+@inlined_or_eager
 def pool_features(
     weights: Sequence[Any], ids: Tensor, offsets: Tensor, scales: Tensor | None, mode: Any
 ) -> Any:
     """The collection's lookup, with one weight for each feature. Export replaces it as a whole."""
+    if torch.compiler.is_dynamo_compiling():
+        if fits_in_graph(lookup := Lookup(weights, ids, offsets, scales, mode)):
+            return look_up_in_graph(lookup)
+        return call_outside_graph(pool_features, weights, ids, offsets, scales, mode)
     if function_mode_is_active():
         arguments = weights, ids, offsets, scales, mode
         return torch.overrides.handle_torch_function(pool_features, weights, *arguments)

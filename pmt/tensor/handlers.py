@@ -18,6 +18,7 @@ aten = torch.ops.aten
 
 OPS: dict[Any, Callable[..., Any]] = {}
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+COMPILED: dict[Any, Callable[..., Any]] = {}
 _FAMILIES: dict[Callable[[OpOverload], bool], Callable[..., Any]] = {}
 
 ANY_OP = "any op"  # that has no handler, or whose own returns `NotImplemented`
@@ -42,6 +43,11 @@ def implements_all(belongs: Callable[[OpOverload], bool]) -> Callable[[Handler],
 def overrides(*functions: Any) -> Callable[[Handler], Handler]:
     """Register a handler for torch's Python API, above autograd."""
     return functools.partial(_register, FUNCTIONS, functions)
+
+
+def compiles(*functions: Any) -> Callable[[Handler], Handler]:
+    """Register a handler that `torch.compile` traces. `NotImplemented` breaks its graph."""
+    return functools.partial(_register, COMPILED, functions)
 
 
 def find_handler(op: OpOverload) -> Callable[..., Any]:

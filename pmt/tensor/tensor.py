@@ -9,6 +9,7 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from pmt import internals
 from pmt.errors import Error
@@ -16,8 +17,9 @@ from pmt.internals import OpOverload, eager, make_wrapper, redispatch, without_o
 from pmt.store import blocks
 from pmt.store.base import CPU, Table
 from pmt.tensor.checkpointable import Checkpointable
-from pmt.tensor.handlers import ACROSS_DEVICES, ANY_OP, FUNCTIONS, OPS, find_handler
+from pmt.tensor.handlers import ACROSS_DEVICES, ANY_OP, COMPILED, FUNCTIONS, OPS, find_handler
 from pmt.tensor.strided import StridedView, TensorSpec, whole_spec
+from pmt.tensor.taps import new_tap
 
 # A slice up to this many values is simply fetched, so every operation works on it.
 SLICE_ELEMENTS = 1 << 24
@@ -42,6 +44,7 @@ class ManagedTensor(Checkpointable, Tensor):
 
     _table: Table
     _spec: TensorSpec
+    _tap = internals.graph_input(new_tap)
 
     @staticmethod
     def __new__(cls: type[ManagedTensor], table: Table, spec: TensorSpec) -> ManagedTensor:
@@ -60,11 +63,13 @@ class ManagedTensor(Checkpointable, Tensor):
         return self._spec.strided(self._table)
 
     @classmethod
-    @eager
+    @internals.inlined_or_eager
     def __torch_function__(
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         """Catch the calls for which torch's backward would make a gradient of the whole table."""
+        if is_dynamo_compiling():
+            return _in_graph(func, types, args, kwargs)
         in_python = isinstance(func, FunctionType)
         if not in_python and (_off_cpu(args) or (kwargs and _off_cpu(kwargs.values()))):
             result = FUNCTIONS[ACROSS_DEVICES](func, *args, **(kwargs or {}))
@@ -139,6 +144,15 @@ class ManagedTensor(Checkpointable, Tensor):
     def is_sparse(self) -> bool:  # type: ignore[override]
         """Mirrors a module's `sparse=True`, by which torch's optimizers choose their path."""
         return self._spec.coo and self._table.sparse
+
+
+def _in_graph(func: Any, types: Any, args: Any, kwargs: dict[str, Any] | None) -> Any:
+    """What `torch.compile` makes of a call. It takes a managed tensor for an ordinary object."""
+    if func in COMPILED:
+        result = COMPILED[func](func, *args, **(kwargs or {}))
+        if result is not NotImplemented:
+            return result
+    return internals.call_outside_graph(ManagedTensor.__torch_function__, func, types, args, kwargs)
 
 
 def _as_table(gradient: Tensor, weight: Table) -> Tensor:

@@ -11,7 +11,8 @@ from pmt.internals import without_overrides
 from pmt.store.bags import advice_for, as_integers
 from pmt.store.base import CPU
 from pmt.store.lookup import Lookup, Mode
-from pmt.tensor.handlers import overrides
+from pmt.tensor.graph import fits_in_graph, look_up_in_graph
+from pmt.tensor.handlers import compiles, overrides
 from pmt.tensor.lookup import left_to_torch, look_up
 from pmt.tensor.plain import has_buffer
 from pmt.tensor.tensor import ManagedTensor, is_slice, refuse
@@ -95,3 +96,47 @@ def check_before_max_norm(function: Any, *args: Any, **kwargs: Any) -> Any:
         with torch.no_grad():
             function(*args, **kwargs | {"max_norm": None})
     return NotImplemented
+
+
+# Under `torch.compile`, these stand in for the bodies of torch's functions. A call that writes rows
+# breaks the graph, and so does one that torch would refuse, which then raises as in eager mode.
+
+
+@compiles(F.embedding)
+def embedding_in_graph(
+    function: Any,
+    input: Tensor,
+    weight: ManagedTensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Any:
+    lookup = Lookup([weight], input, padding_idx=padding_idx)
+    if max_norm is not None or not fits_in_graph(lookup):
+        return NotImplemented
+    return look_up_in_graph(lookup, scale_grad_by_freq, sparse)
+
+
+@compiles(F.embedding_bag)
+def embedding_bag_in_graph(
+    function: Any,
+    input: Tensor,
+    weight: ManagedTensor,
+    offsets: Tensor | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    mode: Mode = "mean",
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Any:
+    refused = mode not in _MODES or (mode == "max" and (scale_grad_by_freq or sparse))
+    bags = [weight], input, offsets, per_sample_weights, mode, None, padding_idx
+    lookup = Lookup(*bags, include_last_offset, allow_trailing_ids=True)
+    if refused or max_norm is not None or not fits_in_graph(lookup):
+        return NotImplemented
+    return look_up_in_graph(lookup, scale_grad_by_freq, sparse)

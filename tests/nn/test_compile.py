@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
-from torch._dynamo import config
+from torch._dynamo import compiled_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
@@ -84,11 +84,25 @@ def test_on_every_storage(storage):
     assert_trains_alike(managed, plain, managed, (5, 5))
 
 
+class FewKernels(nn.Module):
+    """Inductor builds one between any two lookups, and may write into their inputs and results."""
+
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Embedding(20, 4, padding_idx=0)
+        self.means = nn.EmbeddingBag(20, 4, sparse=True)
+
+    def forward(self, ids, scales):
+        sums = F.embedding_bag(ids, self.words.weight, mode="sum", per_sample_weights=scales * 2)
+        rows = self.words(ids) + self.words(ids)
+        return (rows * (sums * self.means(ids))[:, None]).tanh().mean()
+
+
 @slow
 @pytest.mark.parametrize("storage", ["host", "lazy", "by-row"], indirect=True)
 def test_under_inductor(storage, quick_inductor, monkeypatch):
     monkeypatch.setattr("pmt.tensor.graph._sites", iter(range(100)))  # so that its cache serves
-    managed, plain = twins(Everything(), storage)
+    managed, plain = twins(FewKernels(), storage)
     assert_trains_alike(managed, plain, compiled(managed, "inductor", dynamic=True))
 
 
@@ -231,10 +245,13 @@ def test_other_tracers_still_refuse():
         torch.compile(torch.func.vmap(model), backend="eager")(IDS)
 
 
-def test_compiled_autograd_is_refused():
-    loss = compiled(pmt.manage(Small()))(IDS)
-    with config.patch(compiled_autograd=True), pytest.raises(RuntimeError):
-        torch.compile(lambda: loss.backward(), backend="eager")()
+@slow
+def test_compiled_autograd():
+    managed, plain = twins(Small())
+    loss = compiled(managed)(IDS) + plain(IDS)
+    with compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        loss.backward()
+    assert_same_models(managed, plain)
 
 
 def test_a_compiled_model_can_be_unmanaged():
@@ -259,7 +276,9 @@ def test_torchs_own_ddp_still_gets_its_gradients(tmp_path, monkeypatch):
                 (wrapped := wrap(model))(IDS).backward()
                 del wrapped
             assert_same_models(managed, plain)
-            assert isinstance(managed.words.weight.grad, pmt.ManagedTensor) != isinstance(wrap, type)
+            assert isinstance(managed.words.weight.grad, pmt.ManagedTensor) != isinstance(
+                wrap, type
+            )
     finally:
         dist.destroy_process_group()
 

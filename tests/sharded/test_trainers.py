@@ -536,26 +536,26 @@ def test_a_storage_from_before_the_process_group_is_refused(both):
     both(check)
 
 
-@pytest.mark.parametrize(("backend", "outside"), [("inductor", False), ("aot_eager", True)])
-def test_a_compiled_model_trains_as_an_eager_one(both, backend, outside):
+@pytest.mark.parametrize(("backend", "whole"), [("inductor", False), ("aot_eager", True)])
+def test_a_compiled_model_trains_as_an_eager_one(both, backend, whole):
     def check(rank, storage):
-        from torch._inductor import config
-
-        torch.compiler.reset()
         plain, managed = twins(storage)
-        run = torch.compile(managed, backend=backend) if outside else managed
-        if not outside:
-            managed.module.compile(backend=backend, fullgraph=True)
-        optimizers = [pmt.optim.SGD(managed.parameters(), lr=0.1)]
-        optimizers.append(torch.optim.SGD(plain.parameters(), lr=0.1))
-        with config.patch({"cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False}):
-            for step in range(3):
-                for model, optimizer in zip((run, plain), optimizers, strict=True):
-                    optimizer.zero_grad()
-                    with model.no_sync():
-                        model(ids_for(rank, step + 3)).backward()
-                    model(ids_for(rank, step)).backward()
-                    optimizer.step()
-                assert_same(plain, managed)
+        if whole:
+            managed.compile(backend=backend)
+        else:
+            quick = {"cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False}
+            managed.module.compile(backend=backend, fullgraph=True, options=quick)
+        optimizers = (
+            pmt.optim.SGD(managed.parameters(), 0.1),
+            torch.optim.SGD(plain.parameters(), 0.1),
+        )
+        for step in range(3):
+            for model, optimizer in zip((managed, plain), optimizers, strict=True):
+                optimizer.zero_grad()
+                with model.no_sync():
+                    model(ids_for(rank, step + 3)).backward()
+                model(ids_for(rank, step)).backward()
+                optimizer.step()
+            assert_same(plain, managed)
 
     both(check)

@@ -69,6 +69,13 @@ def allow_tied_objects() -> None:
             vars(seen)["proxy"] = SimpleNamespace(node=SimpleNamespace(meta={"tensor_dict": {}}))
 
 
+def is_freezing() -> bool:
+    """Whether the running trace turns parameters into constants, as Inductor can for inference."""
+    from torch._dynamo.utils import is_parameter_freezing
+
+    return is_parameter_freezing()
+
+
 def is_traced() -> bool:
     """Whether `jit.trace`, `torch.export`, `make_fx` or `torch.func` is recording ops."""
     return (

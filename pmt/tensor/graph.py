@@ -44,7 +44,7 @@ def look_up_in_graph(lookup: Lookup[Any], by_frequency: bool = False, coo: bool 
     elif offsets is None:
         batch = [ids.shape[0]]
     else:
-        batch = [torch.sym_max(offsets.shape[0] - int(include_last), 0) // len(weights)]
+        batch = [max(offsets.shape[0] - int(include_last), 0) // len(weights)]
     specs = [weight._table.spec for weight in weights]
     internals.allow_tied_objects()
     differentiable = torch.is_grad_enabled()
@@ -70,8 +70,11 @@ def look_up_in_graph(lookup: Lookup[Any], by_frequency: bool = False, coo: bool 
 
 @internals.run_while_tracing
 def _is_compiling_to_run() -> bool:
-    """`torch.export` and `torch.func` use the compiler too, and must reach the eager refusal."""
-    return not (torch.compiler.is_exporting() or internals.is_traced())
+    """`torch.export` and `torch.func` use the compiler too, and must reach the eager refusal.
+
+    Freezing would make a constant of a tap, which serves one run.
+    """
+    return not (torch.compiler.is_exporting() or internals.is_traced() or internals.is_freezing())
 
 
 @internals.run_while_tracing

@@ -13,7 +13,7 @@ import weakref
 from typing import Any, NoReturn, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pmt import internals
 from pmt.errors import Error
@@ -81,7 +81,9 @@ class _Collect(torch.autograd.Function):
     def forward(ctx: Any, weight: Tensor) -> Tensor:
         ctx.tap = Tap(weight)
         ctx.set_materialize_grads(False)
-        return ctx.tap.as_tensor()
+        # The compiler's guards compare the addresses of all inputs but parameters. They drop each
+        # tap before they make the next, and so would take two for the same tensor.
+        return nn.Parameter(ctx.tap.as_tensor(), requires_grad=False)
 
     @staticmethod
     @internals.eager

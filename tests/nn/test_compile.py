@@ -162,7 +162,8 @@ def test_without_gradients(mode):
     managed, plain = twins(Small())
     run = compiled(managed)
     with mode():
-        assert not (result := run(IDS)).requires_grad
+        result = run(IDS)
+        assert not result.requires_grad
         assert_same(result, plain(IDS))
 
 
@@ -195,6 +196,25 @@ def test_a_frozen_table_gives_its_per_sample_weights_a_gradient():
     scales = torch.rand(2, 3, requires_grad=True)
     losses = [run(IDS, None, scales).square().sum() for run in (compiled(managed), plain)]
     assert_same(*[torch.autograd.grad(loss, scales)[0] for loss in losses])
+
+
+def test_many_tables_compile_once():
+    tables = pmt.EmbeddingBagCollection({f"table{number}": (20, 4) for number in range(12)})
+    run = compiled(tables, counter := CompileCounterWithBackend("eager"))
+    for _ in range(3):
+        ids, offsets = torch.randint(20, (24,)), torch.arange(25)
+        assert_same(run(ids, offsets), tables(ids, offsets))
+    assert counter.frame_count == 1
+
+
+@slow
+def test_inductors_freezing_leaves_a_table_live(quick_inductor):
+    words = pmt.Embedding(20, 4)
+    with torch._inductor.config.patch(freezing=True), torch.no_grad():
+        run = torch.compile(words)
+        for _ in range(2):
+            assert_same(run(IDS), words(IDS))
+            words.weight.add_(1)
 
 
 def test_a_detached_result_gives_no_gradient():

@@ -1,7 +1,7 @@
 """A lookup as autograd sees it. Modules, collections and indexing all call `look_up`."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,7 @@ from pmt.store.base import Table, wide_dtype
 from pmt.store.lookup import Lookup
 from pmt.tensor.plain import has_buffer
 from pmt.tensor.tables import DTYPES
+from pmt.tensor.taps import NoSecondDerivative
 from pmt.tensor.tensor import ManagedTensor, fetch, is_table, note_padding, wrap
 
 _Call = tuple[Lookup[Table], bool, bool]  # the arguments of `look_up`
@@ -91,23 +92,11 @@ class _LookUp(torch.autograd.Function):
         if torch.is_grad_enabled():
             inputs = [each for each in (*gradients, *saved) if each is not None]
             if any(each.requires_grad for each in inputs):
-                return _NoSecondDerivative.apply(lambda: _backward(ctx, gradients, saved), *inputs)
+                return NoSecondDerivative.apply(lambda: _backward(ctx, gradients, saved), *inputs)
         return _backward(ctx, gradients, saved)
 
 
 _apply = internals.applier(_LookUp)
-
-
-class _NoSecondDerivative(torch.autograd.Function):
-    """Unlike `once_differentiable`, it is in the graph, where `autograd.grad` cannot miss it."""
-
-    @staticmethod
-    def forward(ctx: Any, backward: Any, *inputs: Tensor) -> Any:
-        return backward()
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
-        raise Error("a lookup in a managed table has no second derivative; pmt.unmanage the model")
 
 
 def _backward(ctx: Any, given: Sequence[Any], saved: Sequence[Tensor]) -> tuple[Any, ...]:

@@ -14,7 +14,7 @@ from pmt import internals
 from pmt.errors import Error
 from pmt.store.lookup import Lookup, Mode
 from pmt.tensor.lookup import in_one_store, look_up
-from pmt.tensor.taps import Handle, Tap, deliver
+from pmt.tensor.taps import Carried, Tap, deliver
 from pmt.tensor.tensor import ManagedTensor, is_table
 
 _TAGS = [torch.Tag.cudagraph_unsafe]  # a replay would skip their Python
@@ -104,7 +104,7 @@ def _rows(weights: Sequence[ManagedTensor]) -> int:
     return weights[0]._table.spec.rows
 
 
-class _Saved(Handle):
+class _Saved(Carried):
     """An eager lookup's autograd node, which no backward pass reaches except through an op."""
 
     def __init__(self, result: Tensor, weights: Sequence[Tensor]) -> None:

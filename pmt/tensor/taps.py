@@ -22,7 +22,7 @@ _numbers = itertools.count()
 _handles: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-class Handle:
+class Carried:
     """A Python object that passes through a graph as a tensor, which holds its number."""
 
     def as_tensor(self) -> Tensor:
@@ -43,10 +43,10 @@ class Handle:
         return handle
 
 
-class Tap(Handle):
+class Tap(Carried):
     def __init__(self, weight: Tensor) -> None:
         self.weight = weight
-        self.lookups: list[Handle] = []  # they live as long as the autograd graph does
+        self.lookups: list[Carried] = []  # they live as long as the autograd graph does
 
 
 def new_tap(weight: Any) -> Tensor | None:

@@ -1,6 +1,7 @@
 """Many tables behind one lookup."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,13 +9,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pmt.errors import Error
-from pmt.internals import children_of, eager, function_mode_is_active, weights_of
+from pmt.internals import (
+    call_outside_graph,
+    children_of,
+    function_mode_is_active,
+    inlined_or_eager,
+    weights_of,
+)
 from pmt.nn.embedding import EmbeddingBag
 from pmt.nn.jagged import in_order
 from pmt.store.bags import as_integers, check_weights, checked_offsets
 from pmt.store.base import Store
 from pmt.store.lookup import Lookup
 from pmt.tensor import table_of
+from pmt.tensor.graph import fits_in_graph, look_up_in_graph
 from pmt.tensor.lookup import in_one_store, left_to_torch, look_up, refuse_tracing
 from pmt.tensor.tensor import fetch
 
@@ -55,23 +63,11 @@ class EmbeddingBagCollection(nn.Module):
         storage: Store | None = None,
     ) -> None:
         super().__init__()
-        self.features = {name: name for name in tables} if features is None else dict(features)
-        self.mode = mode
         if mode not in ("sum", "mean", "max"):
             raise ValueError(f"mode must be 'sum', 'mean' or 'max', not {mode!r}")
-        if not self.features:
-            raise ValueError("a collection needs at least one table and one feature")
-        for feature, name in self.features.items():
-            if name not in tables:
-                raise ValueError(f"feature {feature!r} uses table {name!r}, which is not given")
-        self.embedding_bags = nn.ModuleDict()
-        for name, (rows, dim) in tables.items():
-            if not name or "." in name:
-                raise ValueError(f"a table's name cannot be empty or hold a dot, as {name!r} does")
-            options: Any = {"mode": mode, "include_last_offset": True, "dtype": dtype}
-            bag = EmbeddingBag(rows, dim, **options, storage=storage)
-            table_of(bag.weight).rename(name)
-            children_of(self.embedding_bags)[name] = bag
+        self.features, self.mode = checked_features(tables, features), mode
+        options: Any = {"mode": mode, "include_last_offset": True, "dtype": dtype}
+        self.embedding_bags = modules_for(tables, partial(EmbeddingBag, **options, storage=storage))
 
     def forward(
         self, ids: Any, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
@@ -112,11 +108,37 @@ class EmbeddingBagCollection(nn.Module):
         return f"features={self.features}, mode={self.mode!r}"
 
 
-@eager
+def checked_features(tables: Mapping[str, Any], given: Mapping[str, str] | None) -> dict[str, str]:
+    """A collection's table for each feature."""
+    features = {name: name for name in tables} if given is None else dict(given)
+    if not features:
+        raise ValueError("a collection needs at least one table and one feature")
+    for feature, name in features.items():
+        if name not in tables:
+            raise ValueError(f"feature {feature!r} uses table {name!r}, which is not given")
+    return features
+
+
+def modules_for(tables: Mapping[str, tuple[int, int]], make: Callable[..., Any]) -> nn.ModuleDict:
+    """A collection's module for each table, which `make(rows, dim)` gives."""
+    modules = nn.ModuleDict()
+    for name, (rows, dim) in tables.items():
+        if not name or "." in name:
+            raise ValueError(f"a table's name cannot be empty or hold a dot, as {name!r} does")
+        children_of(modules)[name] = module = make(rows, dim)
+        table_of(module.weight).rename(name)
+    return modules
+
+
+@inlined_or_eager
 def pool_features(
     weights: Sequence[Any], ids: Tensor, offsets: Tensor, scales: Tensor | None, mode: Any
 ) -> Any:
     """The collection's lookup, with one weight for each feature. Export replaces it as a whole."""
+    if torch.compiler.is_dynamo_compiling():
+        if fits_in_graph(lookup := Lookup(weights, ids, offsets, scales, mode)):
+            return look_up_in_graph(lookup)
+        return call_outside_graph(pool_features, weights, ids, offsets, scales, mode)
     if function_mode_is_active():
         arguments = weights, ids, offsets, scales, mode
         return torch.overrides.handle_torch_function(pool_features, weights, *arguments)

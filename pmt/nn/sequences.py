@@ -1,13 +1,13 @@
 """Many tables behind one lookup, without pooling."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from pmt.internals import (
-    children_of,
     function_mode_is_active,
     has_backward_hooks,
     has_forward_hooks,
@@ -15,11 +15,11 @@ from pmt.internals import (
     reshaped,
     weights_of,
 )
+from pmt.nn.collection import checked_features, modules_for
 from pmt.nn.embedding import Embedding
 from pmt.nn.jagged import by_feature, positions_of
 from pmt.store.base import Store
 from pmt.store.lookup import Lookup
-from pmt.tensor import table_of
 from pmt.tensor.lookup import in_one_store, left_to_torch, look_up
 
 
@@ -58,19 +58,8 @@ class EmbeddingCollection(nn.Module):
         storage: Store | None = None,
     ) -> None:
         super().__init__()
-        self.features = {name: name for name in tables} if features is None else dict(features)
-        if not self.features:
-            raise ValueError("a collection needs at least one table and one feature")
-        for feature, name in self.features.items():
-            if name not in tables:
-                raise ValueError(f"feature {feature!r} uses table {name!r}, which is not given")
-        self.embeddings = nn.ModuleDict()
-        for name, (rows, dim) in tables.items():
-            if not name or "." in name:
-                raise ValueError(f"a table's name cannot be empty or hold a dot, as {name!r} does")
-            embedding = Embedding(rows, dim, dtype=dtype, storage=storage)
-            table_of(embedding.weight).rename(name)
-            children_of(self.embeddings)[name] = embedding
+        self.features = checked_features(tables, features)
+        self.embeddings = modules_for(tables, partial(Embedding, dtype=dtype, storage=storage))
 
     def forward(self, ids: Any) -> dict[str, Any]:
         """Give each feature's rows, in its table's dtype. Keys that no feature uses are ignored.

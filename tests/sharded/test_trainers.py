@@ -549,3 +549,28 @@ def test_a_storage_from_before_the_process_group_is_refused(both):
             pmt.DistributedDataParallel(table)
 
     both(check)
+
+
+@pytest.mark.parametrize(("backend", "whole"), [("inductor", False), ("aot_eager", True)])
+def test_a_compiled_model_trains_as_an_eager_one(both, backend, whole):
+    def check(rank, storage):
+        plain, managed = twins(storage)
+        if whole:
+            managed.compile(backend=backend)
+        else:
+            quick = {"cpp.vec_isa_ok": True, "cpp_cache_precompile_headers": False}
+            managed.module.compile(backend=backend, fullgraph=True, options=quick)
+        optimizers = (
+            pmt.optim.SGD(managed.parameters(), 0.1),
+            torch.optim.SGD(plain.parameters(), 0.1),
+        )
+        for step in range(3):
+            for model, optimizer in zip((managed, plain), optimizers, strict=True):
+                optimizer.zero_grad()
+                with model.no_sync():
+                    model(ids_for(rank, step + 3)).backward()
+                model(ids_for(rank, step)).backward()
+                optimizer.step()
+            assert_same(plain, managed)
+
+    both(check)

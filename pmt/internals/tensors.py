@@ -95,6 +95,5 @@ def _read_address(tensor: Tensor) -> int:
 read_address: Callable[[Tensor], int] = getattr(Tensor, "const_data_ptr", _read_address)
 
 
-def has_no_memory(tensor: Tensor) -> bool:
-    """Autograd may stand in for a gradient of zeros with a tensor whose address is null."""
-    return tensor._is_zerotensor()
+# Autograd may stand in for a gradient of zeros with a tensor whose address is null.
+has_no_memory: Callable[[Tensor], bool] = Tensor._is_zerotensor

@@ -76,13 +76,17 @@ def is_freezing() -> bool:
     return is_parameter_freezing()
 
 
+_PROXY_MODE, _PRE_DISPATCH = torch._C._TorchDispatchModeKey.PROXY, torch.DispatchKey.PreDispatch
+
+
 def is_traced() -> bool:
     """Whether `jit.trace`, `torch.export`, `make_fx` or `torch.func` is recording ops."""
+    c = torch._C
     return (
-        torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
-        or torch._C._dispatch_tls_is_dispatch_key_included(torch.DispatchKey.PreDispatch)
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
+        (c._len_torch_dispatch_stack() > 0 and c._get_dispatch_mode(_PROXY_MODE) is not None)
+        or c._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+        or c._is_tracing()
+        or c._are_functorch_transforms_active()
     )
 
 

@@ -37,6 +37,8 @@ class Lookup(NamedTuple, Generic[T]):
 class Pending(ABC):
     """A lookup that has been started. It reads the rows as they were at its start."""
 
+    __slots__ = ()
+
     @abstractmethod
     def wait(self) -> list[Tensor]:
         """Give the results. Call this at most once."""
@@ -47,6 +49,8 @@ class Forward(Pending, Generic[T]):
 
     After `wait` it holds no result, because autograd makes the results refer to it.
     """
+
+    __slots__ = ()
 
     @abstractmethod
     def backward(self, gradients: Sequence[Any], tables: Sequence[T]) -> dict[T, T]:

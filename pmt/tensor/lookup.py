@@ -1,5 +1,6 @@
 """A lookup as autograd sees it. Modules, collections and indexing all call `look_up`."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from pmt import internals
 from pmt.errors import Error
-from pmt.internals import is_profiling, without_overrides
+from pmt.internals import is_profiling, is_traced, without_overrides
 from pmt.store import blocks
 from pmt.store.bags import Bags, checked_bags
 from pmt.store.base import Table, wide_dtype
@@ -18,7 +19,7 @@ from pmt.store.profiling import profiled
 from pmt.tensor.plain import has_buffer
 from pmt.tensor.tables import DTYPES
 from pmt.tensor.taps import NoSecondDerivative
-from pmt.tensor.tensor import ManagedTensor, fetch, is_table, note_padding, wrap
+from pmt.tensor.tensor import ManagedTensor, fetch, note_padding, wrap
 
 _Call = tuple[Lookup[Table], list[Table], bool, bool]  # with the distinct tables, and the options
 
@@ -28,7 +29,8 @@ def look_up(lookup: Lookup[Any], by_frequency: bool = False, coo: bool = False) 
 
     The options are torch's `scale_grad_by_freq`, which takes one feature, and `sparse`.
     """
-    refuse_tracing()
+    if is_traced():
+        refuse_tracing()
     weights, ids, offsets, scales, _, _, padding, _, _ = lookup
     if len(weights) == 1:
         owners = tables = [weights[0]._table]
@@ -70,7 +72,7 @@ def in_one_store(weights: Sequence[Any]) -> bool:
 
 def left_to_torch(weight: Tensor) -> bool:
     """Whether torch must do a lookup: in a view, or for its own DDP, which needs its gradients."""
-    if not is_table(weight):
+    if not isinstance(weight, ManagedTensor) or not weight._spec.whole:
         return True
     ddp = internals.active_ddp()
     return ddp is not None and has_buffer(weight) and not getattr(ddp, "shares_tables", False)
@@ -78,7 +80,7 @@ def left_to_torch(weight: Tensor) -> bool:
 
 def refuse_tracing() -> None:
     """Tracers see only torch's ops, so they would record a lookup as its empty output buffer."""
-    if internals.is_traced():
+    if is_traced():
         raise Error(
             "a lookup in a managed table cannot run under torch.jit.trace, torch.export, make_fx "
             "or torch.func; use pmt.export, or pmt.unmanage the model"
@@ -118,9 +120,15 @@ def _backward(ctx: Any, given: Sequence[Any], saved: Sequence[Tensor]) -> tuple[
     if given[0] is None and all(each is None for each in given):
         return (None,) * len(ctx.needs_input_grad)
     forward, tables, coo, counted, scaled = ctx.state
-    gradients, needed = [*map(_in_memory, given)], ctx.needs_input_grad[2:]
-    wanted = tables if all(needed) else [t for t, need in zip(tables, needed, strict=True) if need]
-    results = profiled("backward", wanted, forward.backward, gradients, wanted) if wanted else {}
+    gradients, wanted = [*map(_in_memory, given)], tables
+    if False in (needed := ctx.needs_input_grad[2:]):
+        wanted = list(itertools.compress(tables, needed))
+    if not wanted:
+        results = {}
+    elif is_profiling():
+        results = profiled("backward", wanted, forward.backward, gradients, wanted)
+    else:
+        results = forward.backward(gradients, wanted)
     if counted is not None and results:
         _divide_by_frequency(results[tables[0]], counted)
     for_scales = _gradient_of_scales(saved[0], gradients[0], *scaled) if scaled else None
@@ -134,7 +142,7 @@ def _backward(ctx: Any, given: Sequence[Any], saved: Sequence[Tensor]) -> tuple[
 
 def _in_memory(gradient: Any) -> Any:
     """A gradient whose memory holds its values, as the kernels need."""
-    if isinstance(gradient, ManagedTensor):
+    if type(gradient) is ManagedTensor:
         return gradient.full_tensor()
     if gradient is not None and (internals.has_no_memory(gradient) or gradient.is_neg()):
         return torch.empty_like(gradient).copy_(gradient)

@@ -135,7 +135,7 @@ class ManagedTensor(Checkpointable, Tensor):
     @eager
     def grad(self) -> Tensor | None:
         with without_overrides():
-            gradient: Tensor | None = _GRAD.__get__(self)
+            gradient: Tensor | None = get_grad(self)
         if gradient is not None:
             self._table.trained = True
             is_plain = type(gradient) is Tensor and gradient.is_cpu
@@ -147,7 +147,7 @@ class ManagedTensor(Checkpointable, Tensor):
     @eager
     def grad(self, value: Tensor | None) -> None:
         with without_overrides():
-            _GRAD.__set__(self, value)
+            set_grad(self, value)
 
     @grad.deleter
     def grad(self) -> None:

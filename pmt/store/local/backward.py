@@ -16,7 +16,7 @@ from pmt.internals import copy_on_write, read_address
 from pmt.store.bags import Bags, one_per_bag
 from pmt.store.base import CPU
 from pmt.store.transfer import moved
-from pmt_kernels import copying, records, terms
+from pmt_kernels import records, terms
 
 MODES = {"sum": records.SUM, "mean": records.MEAN, "max": records.MAX}
 
@@ -51,22 +51,24 @@ class Backward:
         record = terms.pack_backward(
             ids=read_address(ids),
             offsets=read_address(offsets),
-            weights=address(weights),
+            weights=0 if weights is None else read_address(weights),
             batch=batch,
             mode=MODES[mode],
             columns=columns.buffer_info()[0],
             gradient=read_address(gradient),
-            stride=gradient.stride(0) * gradient.itemsize,
-            winners=address(winners),
+            stride=gradient.stride()[0] * gradient.itemsize,
+            winners=0 if winners is None else read_address(winners),
             width=width,
             divisor=divisor,
         )
-        self.record = records.Packed(record)
+        self._record = array("q", record)
+        self.address = self._record.buffer_info()[0]
 
     @classmethod
     def of_rows(cls, ids: Tensor, gradient: Tensor) -> Backward:
         """One gradient row for each id. Both tensors are kept, so nothing may write them again."""
-        return cls(Bags(ids, one_per_bag(ids.numel())), _ONE_FEATURE, gradient)
+        bags = tuple.__new__(Bags, (ids, one_per_bag(ids.numel()), None, "sum"))
+        return cls(bags, _ONE_FEATURE, gradient)
 
     def divided(self, by: int) -> Backward:
         return Backward(self.bags, self.columns, self.gradient, self.winners, self.divisor * by)
@@ -103,9 +105,13 @@ def cheap_copy(tensor: Tensor) -> Tensor:
     Where it can, torch shares the memory until either side writes, which hardly ever happens.
     Read it by `address`: `data_ptr` and `numpy` count as writes, and so make the copy.
     """
-    if type(tensor) is not Tensor or not tensor.is_cpu or tensor.stride(1) != 1:
-        return tensor.detach().clone(memory_format=torch.contiguous_format)
-    if (size := tensor.nbytes) > _COPIED_AT_ONCE:
+    size = tensor.nbytes
+    if (
+        size > _COPIED_AT_ONCE
+        and type(tensor) is Tensor
+        and tensor.is_cpu
+        and tensor.stride(1) == 1
+    ):
         memory = tensor.untyped_storage()
         # Memory that NumPy can see is not resizable, and could be written behind torch's back.
         # And a write to a whole data set must not copy it for the sake of one batch.
@@ -113,13 +119,8 @@ def cheap_copy(tensor: Tensor) -> Tensor:
         if small and memory.resizable() and not memory.is_shared():
             with contextlib.suppress(RuntimeError):  # memory of an allocator that cannot share
                 return copy_on_write(tensor.detach())
-        return tensor.detach().clone(memory_format=torch.contiguous_format)
-    (count, width), item = tensor.shape, tensor.itemsize
-    copy = torch.empty(count, width, dtype=tensor.dtype, device=CPU)
-    copying.pack(
-        read_address(tensor), tensor.stride(0) * item, count, width * item, copy.data_ptr()
-    )
-    return copy
+    own = tensor.detach() if tensor.requires_grad else tensor
+    return own.clone(memory_format=torch.contiguous_format)
 
 
 def address(tensor: Tensor | None) -> int:

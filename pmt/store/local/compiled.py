@@ -131,7 +131,7 @@ def _memory_for_sums(gradient: Any) -> tuple[Tensor, np.ndarray]:
 
 
 def _launch(rule: Rule, by_format: dict[Any, list[bytes]], all_parts: list[Part]) -> None:
-    each = [pack_part(backward=b.record.address, feature=feature) for b, feature in all_parts]
+    each = [pack_part(backward=b.address, feature=feature) for b, feature in all_parts]
     lr, eps, decay, beta1, beta2 = rule.lr, rule.eps, rule.weight_decay, rule.beta1, rule.beta2
     numbers = rules.pack_settings(lr=lr, eps=eps, weight_decay=decay, beta1=beta1, beta2=beta2)
     part_records, settings = Packed(b"".join(each)), Packed(numbers)

@@ -20,6 +20,7 @@ from pmt.store.lookup import Forward, Lookup
 from pmt.store.transfer import moved
 from pmt_kernels import copying
 
+_ID_DTYPES = torch.int64, torch.int32
 _MAX_GATHERED = 1 << 20  # bytes; more are worth the threads of a pooled lookup
 
 
@@ -59,11 +60,13 @@ class Gather(Forward[Table]):
     It takes no lock, since a dense table's rows never move, and skips the thread pool.
     """
 
+    __slots__ = "_ids", "_padding", "_results", "_table"
+
     @staticmethod
     def serves(table: Table, ids: Tensor) -> bool:
         if not table.in_ram or type(ids) is not Tensor or not ids.is_cpu:
             return False
-        if ids.dtype not in (torch.int64, torch.int32) or ids.is_nested or ids.is_sparse:
+        if ids.dtype not in _ID_DTYPES or ids.is_nested or ids.is_sparse:
             return False
         _, dim, dtype, _, _ = table.spec
         return ids.numel() * dim * dtype.itemsize <= _MAX_GATHERED and not ids.is_neg()
@@ -74,9 +77,9 @@ class Gather(Forward[Table]):
         if given.dtype is not torch.int64 or len(shape) != 1:
             given = given.reshape(-1).long()
         ids = np.empty(shape.numel(), np.int64)
-        out = torch.empty(*shape, dim, dtype=dtype, device=CPU)
-        source = table.expose().data_ptr(), rows, dim * dtype.itemsize
-        if not copying.gather(*source, read_address(given), given.stride(0), ids, out.data_ptr()):
+        buffer, size, [step] = table.expose(), dim * dtype.itemsize, given.stride()
+        out, first = torch.empty(*shape, dim, dtype=dtype, device=CPU), read_address(given)
+        if not copying.gather(buffer.data_ptr(), rows, size, first, step, ids, out.data_ptr()):
             raise out_of_range(ids[(ids < 0) | (ids >= rows)][0], table, rows)
         self._table, self._ids, self._padding, self._results = table, ids, lookup.padding_idx, [out]
 

@@ -54,6 +54,10 @@ class Gradient(LazyTable):
     def init(self) -> Init:  # type: ignore[override]
         return self._sum.init if self._sum and self.parts is None else ZEROS
 
+    @property
+    def sparse(self) -> bool:
+        return self.parts is not None or self.init == ZEROS
+
     def shared(self) -> object:
         return self._sum.index if self._sum else self
 

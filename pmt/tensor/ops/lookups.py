@@ -17,6 +17,7 @@ from pmt.tensor.lookup import left_to_torch, look_up
 from pmt.tensor.plain import has_buffer
 from pmt.tensor.tensor import ManagedTensor, is_slice, refuse
 
+_ROWS = tuple(Lookup._field_defaults.values())
 _MODES: tuple[Mode, ...] = "sum", "mean", "max"  # by torch's numbers
 
 
@@ -77,8 +78,8 @@ def functional_embedding(function: Any, input: Any, weight: Any, **options: Any)
     """The usual call goes straight to the lookup, which saves a second round of dispatch."""
     usual = options["padding_idx"] is None and options["max_norm"] is None
     usual = usual and type(input) is Tensor and input.is_cpu and not left_to_torch(weight)
-    if usual and weight._table.store.device == CPU:
-        lookup = Lookup([weight], input)
+    if usual and weight._table.store.device is CPU:
+        lookup = tuple.__new__(Lookup, ([weight], input, *_ROWS))  # in half of `Lookup`'s time
         return look_up(lookup, options["scale_grad_by_freq"], options["sparse"])[0]
     return check_before_max_norm(function, input, weight, **options)
 

@@ -1,4 +1,4 @@
-"""Small copies, which end sooner than one of torch's ops would start."""
+"""The fast path for a few rows, which checks and copies in one call."""
 
 from typing import Any
 
@@ -23,10 +23,3 @@ def gather(table: int, rows: int, size: int, source: int, step: int, ids: Any, o
     for i in range(len(ids)):
         copy_bytes(out + i * size, table + ids[i] * size, size)
     return True
-
-
-@kernel
-def pack(source: int, stride: int, count: int, size: int, out: int) -> None:
-    """Copy `count` rows of `size` bytes, which are `stride` bytes apart, to contiguous memory."""
-    for i in range(count):
-        copy_bytes(out + i * size, source + i * stride, size)

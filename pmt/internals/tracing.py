@@ -52,6 +52,25 @@ def graph_input(getter: Callable[[Any], Any]) -> Any:
     return property(calls().__getitem__)
 
 
+def eager_method(method: Callable[..., Any]) -> Any:
+    """One of Tensor's methods, for a subclass, in a form that breaks the graph."""
+
+    @eager
+    def call(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return method(tensor, *args, **kwargs)
+
+    call.__doc__ = method.__doc__
+    return call
+
+
+def set_eagerly(attribute: Any) -> Any:
+    """One of Tensor's attributes, for a subclass, with a setter that breaks the graph.
+
+    The compiler would put off the assignment until the graph, and the lookups in it, have run.
+    """
+    return property(attribute.__get__, eager_method(attribute.__set__), doc=attribute.__doc__)
+
+
 @run_while_tracing
 def allow_tied_objects() -> None:
     """Let the running trace meet more modules that hold the tensor subclasses that it has seen.

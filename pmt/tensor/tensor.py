@@ -53,6 +53,14 @@ class ManagedTensor(Checkpointable, Tensor):
     _table: Table
     _spec: TensorSpec
     _tap = internals.graph_input(new_tap)
+    data = internals.set_eagerly(Tensor.data)
+    requires_grad = internals.set_eagerly(Tensor.requires_grad)
+    # The compiler would crash at tracing these.
+    __iadd__ = internals.eager_method(Tensor.__iadd__)
+    __isub__ = internals.eager_method(Tensor.__isub__)
+    __imul__ = internals.eager_method(Tensor.__imul__)
+    __itruediv__ = internals.eager_method(Tensor.__itruediv__)
+    register_hook = internals.eager_method(Tensor.register_hook)
 
     @staticmethod
     def __new__(cls: type[ManagedTensor], table: Table, spec: TensorSpec) -> ManagedTensor:

@@ -248,6 +248,41 @@ def test_max_norm_breaks_the_graph():
     assert_same_models(managed, plain)
 
 
+def assign_rows(model):
+    model.words.weight.data = torch.arange(80.0).view(20, 4)
+
+
+def freeze_for_one_lookup(model):
+    model.words.weight.requires_grad = False
+    loss = model(IDS)
+    model.words.weight.requires_grad = True
+    return loss
+
+
+def use_operators(model):
+    weight = model.words.weight.data
+    weight += 1
+    weight *= 3
+    weight -= 2
+    weight /= 4
+
+
+def add_hook(model):
+    model.words.weight.register_hook(torch.neg)
+
+
+@pytest.mark.parametrize("change", [assign_rows, freeze_for_one_lookup, use_operators, add_hook])
+def test_a_change_between_two_lookups_keeps_its_place(change):
+    def program(model):
+        return [model(IDS), change(model), model(IDS)]
+
+    managed, plain = twins(Small())
+    results = torch.compile(program, backend="eager")(managed), program(plain)
+    torch.testing.assert_close(*results)
+    sum(loss for own in results for loss in own if loss is not None).backward()
+    assert_same_models(managed, plain)
+
+
 def test_a_collection_in_two_stores_breaks_the_graph():
     plain = pmt.unmanage(pmt.EmbeddingBagCollection({"a": (20, 4), "b": (20, 4)}))
     stores = {"a": pmt.Host(), "b": pmt.Host(lazy=True)}
@@ -334,3 +369,26 @@ def test_a_keyed_jagged_tensor(owner, keys):
         batch = torchrec.KeyedJaggedTensor(keys, IDS.flatten(), lengths=torch.tensor([1, 2, 0, 3]))
         run(batch).values().square().sum().backward()
     assert_same_models(managed, plain)
+
+
+@pytest.mark.parametrize("storage", ["host", "lazy", "by-row"], indirect=True)
+@pytest.mark.parametrize("jagged", [False, pytest.param(True, marks=slow)])
+def test_a_sequence_collection(storage, jagged):
+    features = {"seen": "item", "user": "user", "next": "item"}
+    plain = pmt.unmanage(pmt.EmbeddingCollection({"item": (20, 4), "user": (20, 4)}, features))
+    managed, plain = twins(plain, storage)
+    run = compiled(managed)
+    for batch in 2, 3:
+        ids = {"next": torch.randint(20, (batch,)), "seen": torch.randint(20, (batch, 5))}
+        ids["user"] = torch.randint(20, (batch, 2))
+        if jagged:
+            import torchrec
+
+            values = torch.cat([each.flatten() for each in ids.values()])
+            lengths = torch.tensor([1, 5, 2]).repeat_interleave(batch)
+            ids = torchrec.KeyedJaggedTensor(list(ids), values, lengths=lengths)
+        results = [[*forward(ids).values()] for forward in (run, plain)]
+        results = [[each.values() if jagged else each for each in own] for own in results]
+        torch.testing.assert_close(*results)
+        sum(each.sin().sum() for own in results for each in own).backward()
+        assert_same_models(managed, plain)

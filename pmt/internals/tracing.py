@@ -63,12 +63,19 @@ def eager_method(method: Callable[..., Any]) -> Any:
     return call
 
 
+class _TracedProperty(property):
+    """Torch 2.11's compiler follows only a `__set__` that is written in Python."""
+
+    def __set__(self, tensor: Tensor, value: Any) -> None:
+        call_outside_graph(property.__set__, self, tensor, value)
+
+
 def set_eagerly(attribute: Any) -> Any:
     """One of Tensor's attributes, for a subclass, with a setter that breaks the graph.
 
     The compiler would put off the assignment until the graph, and the lookups in it, have run.
     """
-    return property(attribute.__get__, eager_method(attribute.__set__), doc=attribute.__doc__)
+    return _TracedProperty(attribute.__get__, eager_method(attribute.__set__))
 
 
 @run_while_tracing

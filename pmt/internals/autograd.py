@@ -12,7 +12,7 @@ backward_pass = torch._C._current_graph_task_id
 # Whether that pass was given `retain_graph=True`, so that a node must keep what it saved.
 graph_is_kept = torch._C._autograd._get_current_graph_task_keep_graph
 
-# Whether a profiler is recording this thread. Asking is 50 times faster than opening a range.
+# Whether a profiler is recording this thread. Asking is far cheaper than opening a range.
 is_profiling = torch.autograd._profiler_enabled
 
 

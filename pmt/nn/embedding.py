@@ -5,6 +5,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from pmt.internals import has_forward_hooks, parameters_of
 from pmt.nn.manage import keep_managed
 from pmt.store.base import Store
 from pmt.tensor import from_tensor, is_table, table
@@ -117,3 +118,14 @@ class EmbeddingBag(nn.EmbeddingBag):
     ) -> nn.EmbeddingBag:
         """As torch's, but it copies `embeddings` into `storage`."""
         return super().from_pretrained(from_tensor(embeddings, storage), *args, **kwargs)
+
+
+def only_looks_up(module: Any, kind: type[nn.Module]) -> bool:
+    """Whether calling a module is torch's lookup in its weight, with no padding, renorm or hook."""
+    return (
+        getattr(module.forward, "__func__", None) is kind.forward
+        and "weight" in parameters_of(module)
+        and module.padding_idx is None
+        and module.max_norm is None
+        and not has_forward_hooks(module)
+    )

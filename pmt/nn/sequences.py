@@ -10,13 +10,11 @@ from torch import Tensor, nn
 from pmt.internals import (
     function_mode_is_active,
     has_backward_hooks,
-    has_forward_hooks,
-    parameters_of,
     reshaped,
     weights_of,
 )
 from pmt.nn.collection import checked_features, modules_for
-from pmt.nn.embedding import Embedding
+from pmt.nn.embedding import Embedding, only_looks_up
 from pmt.nn.jagged import by_feature, positions_of
 from pmt.store.base import Store
 from pmt.store.lookup import Lookup
@@ -86,7 +84,7 @@ class EmbeddingCollection(nn.Module):
         modules = [self.embeddings[name] for name in self.features.values()]
         # The compiler and an export's tracer each know `F.embedding`, which the modules call.
         traced = torch.compiler.is_dynamo_compiling() or function_mode_is_active()
-        if not traced and all(map(_only_looks_up, modules)) and _can_be_joined(ids):
+        if not traced and all(map(_can_be_skipped, modules)) and _can_be_joined(ids):
             weights = weights_of(modules)
             if in_one_store(weights) and not any(map(left_to_torch, weights)):
                 return _look_up_together(weights, ids)
@@ -96,15 +94,10 @@ class EmbeddingCollection(nn.Module):
         return f"features={self.features}"
 
 
-def _only_looks_up(module: Any) -> bool:
-    """Whether calling a module does no more than read rows of its weight."""
-    return (
-        getattr(module.forward, "__func__", None) is nn.Embedding.forward
-        and "weight" in parameters_of(module)
-        and module.padding_idx is None
-        and module.max_norm is None
-        and not (module.scale_grad_by_freq or module.sparse)
-        and not (has_forward_hooks(module) or has_backward_hooks(module))
+def _can_be_skipped(module: Any) -> bool:
+    """Whether a lookup in its weight has the result and the gradient of calling the module."""
+    return only_looks_up(module, nn.Embedding) and not (
+        module.scale_grad_by_freq or module.sparse or has_backward_hooks(module)
     )
 
 

@@ -7,8 +7,8 @@ from typing import Any
 from torch import nn
 
 from pmt.errors import Error
-from pmt.internals import has_forward_hooks, parameters_of
 from pmt.nn.collection import pool_features
+from pmt.nn.embedding import only_looks_up
 from pmt.nn.jagged import by_feature, in_order, is_torchrec
 
 
@@ -35,18 +35,8 @@ def _is_unmodified(collection: Any) -> bool:
     return (
         type(collection) is sys.modules["torchrec"].EmbeddingBagCollection
         and "forward" not in vars(collection)
-        and all(map(_only_pools, bags))
+        and all(only_looks_up(bag, nn.EmbeddingBag) for bag in bags)
         and len({(bag.mode, bag.weight.dtype) for bag in bags}) == 1
-    )
-
-
-def _only_pools(bag: Any) -> bool:
-    return (
-        getattr(bag.forward, "__func__", None) is nn.EmbeddingBag.forward
-        and "weight" in parameters_of(bag)
-        and bag.padding_idx is None
-        and bag.max_norm is None
-        and not has_forward_hooks(bag)
     )
 
 

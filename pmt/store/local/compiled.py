@@ -13,7 +13,7 @@ from pmt.store.bags import Bags
 from pmt.store.base import ADD, CPU, Rule, wide_dtype
 from pmt.store.init import ZEROS
 from pmt.store.local.backward import MODES, Backward, Part, address, count_ids, ids_of
-from pmt.store.local.columns import row_format, table_record
+from pmt.store.local.columns import table_record
 from pmt.store.local.plan import Plan
 from pmt_kernels import compiler, rules, threads
 from pmt_kernels import pool as pooling
@@ -108,7 +108,7 @@ def coalesce(gradients: Sequence[Any]) -> list[Backward]:
             part_count=len(parts),
             listing=listing.ctypes.data,
         )
-        by_format[row_format(spec.dtype, spec.dim)].append(own)
+        by_format[gradient.format].append(own)
         all_parts += parts
         outputs.append((rows, listing, table))
     _launch(ADD, by_format, all_parts)

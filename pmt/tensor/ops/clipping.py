@@ -42,7 +42,7 @@ def _is_sparse(tensor: Tensor) -> bool:
     return dtype.is_floating_point and rows * dim > 0
 
 
-def _sort(tensors: Sequence[Any], keeps_zeros: bool = True) -> _Kinds:
+def _sort(tensors: Sequence[Any], keeps_zeros: bool) -> _Kinds:
     kinds = _Kinds(defaultdict(dict), {}, {})
     for number, tensor in enumerate(tensors):
         if keeps_zeros and _is_sparse(tensor):

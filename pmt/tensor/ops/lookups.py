@@ -79,7 +79,7 @@ def functional_embedding(function: Any, input: Any, weight: Any, **options: Any)
     usual = options["padding_idx"] is None and options["max_norm"] is None
     usual = usual and type(input) is Tensor and input.is_cpu and not left_to_torch(weight)
     if usual and weight._table.store.device is CPU:
-        lookup = tuple.__new__(Lookup, ([weight], input, *_ROWS))  # in half of `Lookup`'s time
+        lookup = tuple.__new__(Lookup, ([weight], input, *_ROWS))  # skips a call in Python
         return look_up(lookup, options["scale_grad_by_freq"], options["sparse"])[0]
     return check_before_max_norm(function, input, weight, **options)
 

@@ -10,11 +10,11 @@ import dis
 import gc
 import inspect
 import sys
-import threading
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from pmt.errors import Error
+from pmt.exporter.eval_mode import Changes, as_in_eval_mode
 from pmt.internals import bypass_wrappers, root_of
 from pmt.snapshot import identity
 from pmt.tensor import is_table
@@ -71,15 +72,12 @@ class Replica:
                 else:
                     others.append(value)
 
-        classes = list({type(module) for module in modules})
-        referrers = self._search([*others, *classes, *(value for _, _, value in self._slots)])
+        referrers = self._search([*others, *(value for _, _, value in self._slots)])
         # The model's own `train` method may switch modules that it has not registered.
         loose = [each for x in others if isinstance(x, nn.Module) for each in x.modules()]
         switched = [id(each) for each in loose if each.training and not _is_scripted(each)]
         self._stale = _leading_to([*self._copies, *switched], referrers)
-        self._in_training = _leading_to([id(each) for each in modules if each.training], referrers)
-        for each in classes:
-            self._share(each)
+        for each in {type(module) for module in modules}:
             # Its methods keep their globals, so a hook that writes to one must not get a copy.
             for value in (x for method in _methods_of(each) for x in _globals_of(method).values()):
                 if not (isinstance(value, nn.Module | Tensor) and id(value) in self._copies):
@@ -89,8 +87,23 @@ class Replica:
         for holder, name, value in self._slots:  # it grows as it is read
             object.__setattr__(holder, name, self._of(value))
         self.model: nn.Module = self._copies[id(model)]
-        with _ReadOnly([each for each in self._originals if self._copies.get(id(each)) is each]):
+        self._changes = self._switch_to_eval()
+
+    def running(self) -> AbstractContextManager[None]:
+        """Within this, code that finds the live model after all sees it in the copy's mode."""
+        return as_in_eval_mode(self._changes)
+
+    def _switch_to_eval(self) -> Changes:
+        pairs = [(x, self._copies[id(x)]) for x in self._originals if id(x) in self._copies]
+        modules = [(x, new, dict(vars(new))) for x, new in pairs if isinstance(new, nn.Module)]
+        with _ReadOnly([original for original, new in pairs if new is original]):
             self.model.eval()
+        changes = defaultdict[tuple[type[nn.Module], str], dict[int, Any]](dict)
+        for original, new, before in modules:
+            for name, value in vars(new).items():
+                if name not in before or value is not before[name]:
+                    changes[type(original), name][id(original)] = value
+        return changes
 
     def _note(self, original: Any, new: Any) -> Any:
         self._originals.append(original)
@@ -172,15 +185,12 @@ class Replica:
         try:
             attributes = self._new_object(value)
         except TypeError:  # its class is not written in Python
-            return self._share(value)
-        self._share(type(value))
+            return value
         self._refill(attributes)
         return self._copies[id(value)]
 
     def _function(self, function: types.FunctionType) -> types.FunctionType:
         names = _globals_of(function)
-        for value in _class_attributes_of(function):
-            self._share(value)
         stale = {name: value for name, value in names.items() if id(value) in self._stale}
         scope = function.__globals__.copy() if stale else function.__globals__
         closure = tuple(map(self._of, function.__closure__ or ()))
@@ -190,19 +200,6 @@ class Replica:
         for name in "__defaults__", "__kwdefaults__", "__dict__":
             setattr(new, name, self._of(getattr(function, name)))
         return new
-
-    def _share(self, value: Any) -> Any:
-        """Through what cannot be copied, the live model would run. It must then be in eval mode.
-
-        Iterators, queues and the like are let through, since they lead to it by way of a trainer.
-        """
-        has_names = isinstance(value, types.ModuleType | Mapping | threading.local)
-        if id(value) in self._in_training and (callable(value) or has_names):
-            raise Error(
-                f"{value!r} refers to the model itself, as through a global variable or a closure, "
-                "and would find it in training mode. Use `self` there, or call model.eval() first"
-            )
-        return value
 
 
 class _ReadOnly(TorchFunctionMode):
@@ -255,15 +252,11 @@ def _references(value: Any) -> list[Any]:
             return [value.__init__.__self__]
         except (ReferenceError, AttributeError):
             return []
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor | type | types.ModuleType):  # these are never copied
         return []
-    if isinstance(value, type):
-        return _methods_of(value)
-    if isinstance(value, types.ModuleType):
-        return [each for each in [*vars(value).values()] if issubclass(type(each), nn.Module)]
     if isinstance(value, types.FunctionType):
         own = value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)
-        return [*own, *_globals_of(value).values(), *_class_attributes_of(value)]
+        return [*own, *_globals_of(value).values()]
     if isinstance(value, weakref.ref):
         return [value()]
     return gc.get_referents(value)
@@ -292,12 +285,6 @@ def _globals_of(function: Any) -> dict[str, Any]:
         return {}
     ops = (op for code in _codes(function.__code__) for op in dis.get_instructions(code))
     return {x.argval: function.__globals__.get(x.argval) for x in ops if x.opname == "LOAD_GLOBAL"}
-
-
-def _class_attributes_of(function: types.FunctionType) -> list[Any]:
-    """The values that a user's function may read from global classes, as in `Registry.model`."""
-    classes = [vars(each) for each in _globals_of(function).values() if isinstance(each, type)]
-    return [own[name] for own in classes for name in _names_in(function.__code__) if name in own]
 
 
 def _names_in(code: types.CodeType) -> set[str]:

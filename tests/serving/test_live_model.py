@@ -164,15 +164,52 @@ class ReadsAGlobal(Model):
         return by_global(rows)
 
 
-@pytest.mark.parametrize("cached", [False, True])
-def test_code_that_cannot_be_copied_needs_the_model_in_eval_mode(cached, tmp_path, monkeypatch):
-    model = Model() if cached else ReadsAGlobal()
+class Registry:
+    model = None
+
+
+def buried(model):
+    for _ in range(20):
+        model = [model]
+    return lambda rows: functools.reduce(lambda x, _: x[0], range(20), model).drop(rows)
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        None,
+        buried,
+        lambda model: functools.lru_cache(0)(model.drop),
+        lambda model: lambda rows: rows * (1 + Registry.model.training),
+        lambda model: lambda rows: rows * (1 + globals()["MO" + "DEL"].training),
+        lambda model: functools.partial(lambda all, rows: all[-1].drop(rows), [model] * 2000),
+    ],
+)
+def test_code_that_finds_the_live_model_sees_it_in_eval_mode(way, tmp_path, monkeypatch):
+    model = ReadsAGlobal() if way is None else Model()
     monkeypatch.setitem(globals(), "MODEL", model)
-    if cached:
-        model.use(functools.lru_cache(0)(model.drop))
-    with pytest.raises(pmt.Error, match=r"refers to the model itself.*model\.eval\(\)"):
-        pmt.export(model, (IDS,), tmp_path, check=False)
-    pmt.export(model.eval(), (IDS,), tmp_path)
+    monkeypatch.setattr(Registry, "model", model)
+    before = state_of(model.use(way and way(model)))
+    assert not pmt.export(model, (IDS,), tmp_path).random
+    assert state_of(model) == before and "training" not in vars(Model) | vars(nn.Dropout)
+    assert_serves(pmt.load_exported(tmp_path), model, IDS)
+
+
+def test_it_also_sees_what_the_models_own_train_method_sets(tmp_path, monkeypatch):
+    class Scaled(Model):
+        scale = 2
+
+        def train(self, mode=True):
+            self.scale = 2 if mode else 1
+            return super().train(mode)
+
+        def forward(self, ids):
+            rows = self.table(ids).sum(1) * MODEL.scale * Scaled.scale
+            return torch.cond(rows.sum() > 0, self.drop, lambda x: self.drop(-x), (rows,))
+
+    monkeypatch.setitem(globals(), "MODEL", model := Scaled())
+    assert not pmt.export(model, (IDS,), tmp_path).random
+    assert model.scale == vars(Scaled)["scale"] == 2
     assert_serves(pmt.load_exported(tmp_path), model, IDS)
 
 
@@ -273,17 +310,6 @@ def test_a_cached_method_is_no_reference_to_the_model(tmp_path):
     (model := Cached())(IDS)
     assert not pmt.export(model, (IDS,), tmp_path).random
     assert_serves(pmt.load_exported(tmp_path), model, IDS)
-
-
-class Registry:
-    model = None
-
-
-def test_a_model_that_is_found_through_a_class_must_be_in_eval_mode(tmp_path, monkeypatch):
-    model = Model().use(lambda rows: rows * (1 + Registry.model.training))
-    monkeypatch.setattr(Registry, "model", model)
-    with pytest.raises(pmt.Error, match="refers to the model itself"):
-        pmt.export(model, (IDS,), tmp_path)
 
 
 def test_a_hook_and_a_method_use_the_same_global(tmp_path, monkeypatch):

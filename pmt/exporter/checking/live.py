@@ -71,7 +71,7 @@ class Live:
             lambda _, x: variant.dense(x.detach().cpu()) if isinstance(x, Tensor) else x,
         )
         with same_random_numbers() as has_drawn:
-            with _KeepRows(self._members):
+            with variant.replica.running(), _KeepRows(self._members):
                 output = variant.replica.model(*args, **kwargs)
             return flatten(output, has_drawn())
 

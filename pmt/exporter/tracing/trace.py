@@ -89,7 +89,7 @@ def trace(
             args = tuple(map(named.pop, positional))
             redirect = Redirect(others[0], banks, target)
             loops, squeezes = sizes.WatchLoops(inputs), GuardSqueezes(target.eager)
-            with loops, squeezes, redirect, escapes:
+            with replica.running(), loops, squeezes, redirect, escapes:
                 result = torch.func.functional_call(replica.model, dense, args, named)
             found["unrolled"], found["sizes"], found["redirect"] = loops.fixed, own, redirect
             found["output"], outputs = flatten_output(result)

@@ -37,8 +37,9 @@ class InProcessLinks(Links):
 
     def send(self, shard, message):
         self.messages += 1
-        reply = self.workers[shard].serve(self._deliver(shard, message))
-        self._replies[shard] = self._deliver(shard, reply)
+        if reply := self.workers[shard].serve(self._deliver(shard, message)):
+            assert self._replies[shard] is None
+            self._replies[shard] = self._deliver(shard, reply)
 
     def wait(self, shards):
         pass

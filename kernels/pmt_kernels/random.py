@@ -34,8 +34,16 @@ def mix64(x: Any) -> Any:
 
 
 @inline
+def rotation(block: int, shards: int) -> Any:
+    """The shard that has the first of a block's `shards` rows. The next shard has the second."""
+    return (mix64(block) >> 32 & 0xFFFFFFFF) * shards >> 32
+
+
+@inline
 def row_key(table: Any, id: int, seed: int) -> Any:
-    return mix64(np.uint64(table.first + id * table.step) * _GOLDEN_64 + np.uint64(seed))
+    place = table.shard - rotation(id, table.shards)
+    global_id = id * table.shards + place + (table.shards if place < 0 else 0)
+    return mix64(np.uint64(global_id) * _GOLDEN_64 + np.uint64(seed))
 
 
 @inline

@@ -50,9 +50,9 @@ class Packed:
 
 
 # Slot s is at `address + s * stride`. A dense table has `index` 0, and an id is its own slot. In a
-# lazy one it points to an INDEX record. Rows without a slot are computed, from the outer row number
-# `first + id * step`.
-TABLE = record("address stride width index first step distribution seed", "shift scale")
+# lazy one it points to an INDEX record. Rows without a slot are computed, from their ids in the
+# whole table, of which this is one of `shards`.
+TABLE = record("address stride width index shard shards distribution seed", "shift scale")
 pack_table = packer(TABLE)
 
 

@@ -1,7 +1,8 @@
 """Sorts the ids of a lookup by the shard that holds their rows.
 
-Of a table that is spread over m shards, row r is row r // m on the (r % m)th of them. Both kernels
-take a lookup's `ids` and `offsets`, and work on the `batch` bags of each of `features` [k] in turn.
+Of a table that is spread over m shards, row r is row r // m on one of them, which `rotation`
+decides. Both kernels take a lookup's `ids` and `offsets`, and work on the `batch` bags of each of
+`features` [k] in turn.
 """
 
 from typing import Any
@@ -9,14 +10,15 @@ from typing import Any
 import numpy as np
 
 from pmt_kernels.compiler import inline, kernel
-from pmt_kernels.random import mix64
+from pmt_kernels.random import mix64, rotation
 
 
 @inline
 def _locate(id: int, spread: int) -> Any:
     """The shard and the row on it. Unsigned division is the faster kind."""
     row = np.int64(np.uint64(id) // np.uint64(spread))
-    return id - row * spread, row
+    shard = id - row * spread + rotation(row, spread)
+    return shard - (spread if shard >= spread else 0), row
 
 
 @kernel

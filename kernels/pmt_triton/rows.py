@@ -118,14 +118,25 @@ def store_rows(
 
 
 @triton.jit
+def _mix(key: tl.tensor) -> tl.tensor:
+    key = (key ^ key >> 30) * _MIX_A
+    key = (key ^ key >> 27) * _MIX_B
+    return key ^ key >> 31
+
+
+@triton.jit
+def global_ids(ids: tl.tensor, shard: tl.tensor, shards: tl.tensor) -> tl.tensor:
+    """As `Spec.global_ids`."""
+    place = shard - ((_mix(ids.to(tl.uint64)) >> 32).to(tl.int64) * shards >> 32)
+    return ids.to(tl.int64) * shards + tl.where(place < 0, place + shards, place)
+
+
+@triton.jit
 def round_randomly(
     tile: tl.tensor, ids: tl.tensor, seeds: tl.tensor, DTYPE: tl.constexpr
 ) -> tl.tensor:
     """Round to a 16-bit dtype with the CPU's noise. Rows whose seed is 0 stay as they are."""
-    key = ids.to(tl.uint64) * _GOLDEN + seeds.to(tl.uint64)
-    key = (key ^ key >> 30) * _MIX_A
-    key = (key ^ key >> 27) * _MIX_B
-    key = (key ^ key >> 31)[:, None]
+    key = _mix(ids.to(tl.uint64) * _GOLDEN + seeds.to(tl.uint64))[:, None]
     columns = tl.arange(0, tile.shape[1]).to(tl.uint32)[None, :]
     noise = (columns * ((key >> 32).to(tl.uint32) | 1) + key.to(tl.uint32)) >> 16
     if tl.bfloat16 == DTYPE:

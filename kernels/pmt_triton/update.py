@@ -10,6 +10,7 @@ from pmt_triton.rows import (
     array,
     block,
     divide,
+    global_ids,
     kernel,
     last_at_most,
     load_rows,
@@ -23,10 +24,10 @@ from pmt_triton.rows import (
 from pmt_triton.terms import sum_runs
 
 # A table's first key, the addresses of its rows and of two states, its rounding seed, and the
-# `first` and `step` of its spec. `kept` is the share of a row that Adam's decay leaves, and each
+# `shard` and `shards` of its spec. `kept` is the share of a row that Adam's decay leaves, and each
 # `blend` is 1 - beta for one of its moments.
 pack_table = packer(
-    record("first_key rows state state2 seed first step", "rate eps decay kept blend blend2")
+    record("first_key rows state state2 seed shard shards", "rate eps decay kept blend blend2")
 )
 
 
@@ -77,7 +78,7 @@ def _step(
 
     row -= change * _setting(table, 0, WIDE)
     if size_of(STORED) == 2:
-        outer = tl.load(table + 5) + id * tl.load(table + 6)
+        outer = global_ids(id, tl.load(table + 5), tl.load(table + 6))
         row = round_randomly(row, outer, tl.load(table + 4), STORED)
     store_rows(rows, live, row, STORED, DIM, ALIGN)
 

@@ -1,8 +1,8 @@
 """A table as a checkpoint holds it: chunks of rows, which any number of shards can read."""
 
-import math
+from bisect import bisect_left
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,24 +11,33 @@ from pmt.errors import CheckpointError
 from pmt.files import Location, tensor_file
 from pmt.files.tensor_file import Stored
 from pmt.snapshot import Blocks, Scan
-from pmt.store.base import Spec
+from pmt.store.base import Ids, Spec
 from pmt.store.blocks import as_tensor, split
 from pmt.store.init import Init
+
+EXTENT = "start", "stop", "step", "held", "shard", "shards"  # a chunk's numbers in a manifest
 
 
 class Chunk(NamedTuple):
     """A file with `held` of the rows in range(start, stop, step). If not all, it has their ids.
 
-    One that `removes` rows of earlier chunks has nothing but their ids.
+    They are the local ids of the shard that wrote it. A chunk that `removes` rows of earlier ones
+    has nothing but their ids.
     """
 
     folder: Location
     file: str
+    removes: bool
     start: int
     stop: int
     step: int
     held: int
-    removes: bool = False
+    shard: int = 0
+    shards: int = 1
+
+    def writer(self, spec: Spec) -> Spec:
+        """What turns its ids into global ones."""
+        return spec._replace(shard=self.shard, shards=self.shards)
 
     @property
     def span(self) -> range:
@@ -44,7 +53,8 @@ class Chunk(NamedTuple):
             expected["ids"] = ((self.held,), torch.int64)
         valid = (
             {name: (t.shape, t.dtype) for name, t in tensors.items()} == expected
-            and 0 <= self.start < self.stop <= spec.rows
+            and 0 <= self.shard < self.shards < 2**31
+            and 0 <= self.start < self.stop <= self.writer(spec).rows_below(spec.rows)
             and min(self.held, self.step) > 0
         )
         if valid and not self.removes:
@@ -57,18 +67,6 @@ class Chunk(NamedTuple):
             raise CheckpointError(
                 f"{self.folder}/{self.file} does not hold the rows that its manifest lists"
             )
-
-
-def _intersect(a: range, b: range) -> range:
-    step = math.lcm(a.step, b.step)
-    a = a[max(0, -((a.start - b.start) // a.step)) :]
-    start = next((i for i in a[: step // a.step] if i in b), None)
-    return range(0) if start is None else range(start, min(a.stop, b.stop), step)
-
-
-def _positions(ids: range, first: int, step: int) -> range:
-    """Where ids come in the sequence first, first + step, ..., which has them all."""
-    return range((ids[0] - first) // step, (ids[-1] - first) // step + 1, ids.step // step)
 
 
 class SavedTable(NamedTuple):
@@ -100,42 +98,42 @@ class _Scanner:
 
     def __init__(self, table: SavedTable, shard: Spec) -> None:
         self.chunks, self.shard = table.chunks, shard
-        self.next = shard.first  # the first id that has not been read
-        self.open: dict[Chunk, tuple[Stored, Tensor | None]] = {}  # their rows and ids
+        self.next = 0  # the first local id that has not been read
+        self.open: dict[Chunk, tuple[Stored, Ids]] = {}  # their rows and ids
         self.removed, self.removed_by = _last_removals(table.chunks, shard)
 
     def up_to(self, row: int) -> Blocks:
         """The shard's rows below `row` that have not been read yet."""
-        stop = self.shard.first + row * self.shard.step
-        wanted, self.next = range(self.next, stop, self.shard.step), stop
+        wanted, self.next = range(self.next, row), row
         for number, chunk in enumerate(self.chunks):
-            if not chunk.removes and (common := _intersect(chunk.span, wanted)):
-                yield from self._surviving(number, self._select(chunk, common))
-            if self.open and chunk.stop <= stop:
+            # The chunk's own ids for the blocks of rows that the wanted ones are from.
+            start = wanted.start * self.shard.shards // chunk.shards
+            stop = -(-wanted.stop * self.shard.shards // chunk.shards)
+            is_anothers = chunk.shards == self.shard.shards and chunk.shard != self.shard.shard
+            if not (chunk.removes or is_anothers) and start < chunk.stop and chunk.start < stop:
+                yield from self._surviving(number, self._select(chunk, start, stop, wanted))
+            if self.open and chunk.stop < stop:
                 self.open.pop(chunk, None)
 
-    def _select(self, chunk: Chunk, common: range) -> Blocks:
-        """The rows in `common`, a range that both the chunk and the shard cover, by local ids."""
+    def _select(self, chunk: Chunk, start: int, stop: int, wanted: range) -> Blocks:
+        """The `wanted` rows, by local ids, among those that the chunk numbers `start` to `stop`."""
         if chunk not in self.open:
             tensors = tensor_file.index(chunk.folder, chunk.file)
-            ids = tensors["ids"].read(0, chunk.held) if "ids" in tensors else None
-            self.open[chunk] = tensors["rows"], ids
-        (rows, ids), shard = self.open[chunk], self.shard
-        if ids is None:
-            # A block is read together with the other shards' rows that lie between its own.
-            for block in split(common, shard.dim * (common.step // chunk.step)):
-                assert isinstance(block, range)
-                at = _positions(block, chunk.start, chunk.step)
-                own = _positions(block, shard.first, shard.step)
-                yield own, rows.read(at.start, at.stop)[:: at.step]
-            return
-        first, last = torch.searchsorted(ids, torch.tensor([common[0], common[-1] + 1])).tolist()
-        for block in split(range(first, last), shard.dim):
-            start, stop = int(block[0]), int(block[-1]) + 1
-            offsets = ids[start:stop] - shard.first
-            ours = offsets % shard.step == 0
-            if ours.any():
-                yield offsets[ours] // shard.step, rows.read(start, stop)[ours]
+            listed = tensors["ids"].read(0, chunk.held) if "ids" in tensors else chunk.span
+            self.open[chunk] = tensors["rows"], listed
+        (rows, listed), shard = self.open[chunk], self.shard
+        sequence: Any = listed if isinstance(listed, range) else listed.numpy()
+        for block in split(range(*(bisect_left(sequence, x) for x in (start, stop))), shard.dim):
+            first, end = int(block[0]), int(block[-1]) + 1
+            if chunk.shards == shard.shards:
+                yield listed[first:end], rows.read(first, end)
+                continue
+            # The block is read together with the other shards' rows that lie between its own.
+            ours, ids = shard.local_ids(
+                chunk.writer(shard).global_ids(as_tensor(listed[first:end]))
+            )
+            if (within := (ids >= wanted.start) & (ids < wanted.stop)).any():
+                yield ids[within], rows.read(first, end)[ours.nonzero()[within, 0]]
 
     def _surviving(self, number: int, blocks: Blocks) -> Blocks:
         for ids, rows in blocks:
@@ -154,8 +152,7 @@ def _last_removals(chunks: Sequence[Chunk], shard: Spec) -> tuple[Tensor, Tensor
     for number, chunk in enumerate(chunks):
         if chunk.removes:
             ids = tensor_file.index(chunk.folder, chunk.file)["ids"].read(0, chunk.held)
-            offsets = ids - shard.first
-            found.append(offsets[offsets % shard.step == 0] // shard.step)
+            found.append(shard.local_ids(chunk.writer(shard).global_ids(ids))[1])
             numbers.append(torch.full_like(found[-1], number))
     ids, inverse = torch.cat(found).unique(return_inverse=True)
     return ids, torch.zeros_like(ids).scatter_reduce_(0, inverse, torch.cat(numbers), "amax")

@@ -3,14 +3,15 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from pmt.checkpoint.chunks import Chunk, SavedTable
+from pmt.checkpoint.chunks import EXTENT, Chunk, SavedTable
 from pmt.files import Location, PathLike, location_of, schema, tensor_file, tree
 from pmt.files.manifest import Description, FolderFormat, Link, Summary, TableDescription, reading
 from pmt.files.parallel import in_parallel
 from pmt.snapshot import mark_of
 from pmt.store.base import Spec
 
-_CHUNKS = [{"file": str, "start": int, "stop": int, "step": int, "held": int}]
+_CHUNK = {"file": str, "start": int, "stop": int, "step": int, "held": int}
+_CHUNKS = [_CHUNK | {"shard?": int, "shards?": int}]
 _TABLE = {
     "rows": int,
     "dim": int,
@@ -29,7 +30,7 @@ _FIELDS = {
 }
 _OPTIMIZER = {"type": str, "state": {str: dict}, "param_groups": [{"params": [str]}]}
 
-FORMAT = FolderFormat("checkpoint", version=2, writer="save", fields=_FIELDS)
+FORMAT = FolderFormat("checkpoint", version=3, writer="save", fields=_FIELDS)
 CHECKS_AT_ONCE = 4
 
 
@@ -151,7 +152,7 @@ def _table(
     spec = Spec(entry["rows"], entry["dim"], tree.dtype_named(entry["dtype"]))
     init = None if entry["init"] is None else schema.decode_init(entry["init"])
     chunks = tuple(
-        Chunk(folder, c["file"], c["start"], c["stop"], c["step"], c["held"], key == "removed")
+        Chunk(folder, c["file"], key == "removed", **{f: c[f] for f in EXTENT if f in c})
         for key in ("removed", "chunks")
         for c in (entry[key] if key == "chunks" or manifest["version"] > 1 else ())
     )

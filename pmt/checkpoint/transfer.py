@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pmt.checkpoint.chunks import Chunk, SavedTable
+from pmt.checkpoint.chunks import EXTENT, Chunk, SavedTable
 from pmt.checkpoint.folder import BaseCheckpoint
 from pmt.files import Digest, Location, tensor_file, tree
 from pmt.files.commit import Draft
@@ -46,10 +46,10 @@ def write_table(
     }
     write, files = partial(_write_shard, draft.data, stem, mark_of(draft.name, name), old), {}
     for chunks in on_shards(table, partial(_sees, compared, draft.data), write):
-        for (_, file, start, stop, step, held, removes), digest in chunks.items():
-            extent = {"start": start, "stop": stop, "step": step, "held": held}
-            files[path := f"{draft.name}/{file}"] = digest
-            entry["removed" if removes else "chunks"].append({"file": path, **extent})
+        for chunk, digest in chunks.items():
+            files[path := f"{draft.name}/{chunk.file}"] = digest
+            extent = {field: getattr(chunk, field) for field in EXTENT}
+            entry["removed" if chunk.removes else "chunks"].append({"file": path, **extent})
     return entry, files
 
 
@@ -81,7 +81,7 @@ def _clear(table: Table, saved: SavedTable | Tensor) -> None:
 
 
 def _clear_below(rows: int, init: Init, shard: Table) -> None:
-    own = len(range(shard.spec.first, rows, shard.spec.step))
+    own = shard.spec.rows_below(rows)
     if shard.lazy:
         held = as_tensor(shard.written())
         shard.remove(held[held < own])
@@ -130,17 +130,18 @@ def _read_shard(saved: SavedTable, shard: Table) -> None:
 def _write_shard(
     data: Location, stem: str, mark: str, base: SavedTable | None, shard: Table
 ) -> dict[Chunk, Digest]:
-    _, dim, dtype, first, step = shard.spec
+    _, dim, dtype, *split_as = shard.spec
     snapshot, chunks = Snapshot(shard, mark, base), {}
 
     def write(ids: Ids, removes: bool) -> None:
-        start, stop = first + int(ids[0]) * step, first + int(ids[-1]) * step + 1
-        file = f"{stem}-{'removed-' * removes}{start}.safetensors"
-        chunk, streams = Chunk(data, file, start, stop, step, len(ids), removes), {}
+        first = int(shard.spec.global_ids(as_tensor(ids[:1])))
+        file = f"{stem}-{'removed-' * removes}{first}.safetensors"
+        chunk = Chunk(data, file, removes, int(ids[0]), int(ids[-1]) + 1, 1, len(ids), *split_as)
+        streams = {}
         if not removes:
             streams["rows"] = Stream(dtype, (len(ids), dim), (r for _, r in snapshot.blocks(ids)))
         if removes or len(ids) != len(chunk.span):
-            streams["ids"] = Stream.of(as_tensor(ids) * step + first)
+            streams["ids"] = Stream.of(as_tensor(ids))
         chunks[chunk] = tensor_file.write(data, file, streams)
 
     size = max(1, min(CHUNK_ROWS, CHUNK_BYTES // max(1, dim * dtype.itemsize)))

@@ -68,7 +68,7 @@ class _ExportedTable(NamedTuple):
     open_bank: Callable[[], StoredBank]
 
     def scan(self, spec: Spec) -> Scan:
-        assert (spec.first, spec.step) == (0, 1), "an export is written from whole tables"
+        assert spec.shards == 1, "an export is written from whole tables"
         bank, stop = self.open_bank(), self.first_key
 
         def up_to(row: int) -> Blocks:

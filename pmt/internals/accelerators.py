@@ -37,3 +37,10 @@ def current_streams() -> list[torch.Stream]:
         devices = [*range(torch.accelerator.device_count())] if is_started and is_started() else []
     devices.sort(key=lambda index: index == torch.accelerator.current_device_index())
     return [torch.accelerator.current_stream(index) for index in devices]
+
+
+def stream_of(device: torch.device) -> torch.Stream | None:
+    """This thread's stream on a device that has streams."""
+    accelerator = None if device.type == "cpu" else torch.accelerator.current_accelerator()
+    is_ours = accelerator is not None and accelerator.type == device.type
+    return torch.accelerator.current_stream(device.index) if is_ours else None

@@ -1,6 +1,6 @@
 """The insides of modules and optimizers."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -32,6 +32,18 @@ def children_of(module: nn.Module) -> dict[str, Any]:
 def has_forward_hooks(module: nn.Module) -> bool:
     """Hooks can be registered and removed, but not listed."""
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_forward_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
+    return hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+
+
+def remove_forward_hooks(module: nn.Module, unwanted: Sequence[Callable[..., Any]]) -> None:
+    """Their handles do not survive pickling."""
+    for hooks in module._forward_pre_hooks, module._forward_hooks:
+        for key in [key for key, hook in hooks.items() if hook in unwanted]:
+            del hooks[key]
+            module._forward_hooks_always_called.pop(key, None)
 
 
 def load_hooks_of(module: nn.Module) -> dict[int, Any]:

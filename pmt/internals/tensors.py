@@ -1,7 +1,8 @@
 """Making a tensor subclass, and reaching a tensor's memory."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
 
@@ -29,6 +30,44 @@ without_overrides = torch._C.DisableTorchFunctionSubclass
 
 # Likewise, but it also hides the call from modes.
 without_overrides_or_modes = torch._C.DisableTorchFunction
+
+# A subclass with this as its `__torch_function__` sees only the dispatcher's ops.
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+# The number of modes that see the dispatcher's ops.
+dispatch_mode_is_active = torch._C._len_torch_dispatch_stack
+
+
+@contextlib.contextmanager
+def without_any_hooks() -> Iterator[None]:
+    """Run ops as they are, unseen by subclasses, modes, autograd and `torch.func`."""
+    c: Any = torch._C
+    with (
+        c.DisableTorchFunction(),
+        c._DisableTorchDispatch(),
+        c._DisableFuncTorch(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+# What `torch.utils.swap_tensors` does, but whatever C++ code holds a content keeps that content.
+swap_contents = torch._C._swap_tensor_impl
+
+
+def is_only_in_python(tensor: Tensor) -> bool:
+    """Whether no C++ code, such as a running op or a view, holds a tensor."""
+    return bool(tensor._use_count() == 1)  # type: ignore[attr-defined]
+
+
+shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
+
+
+def version_counter_of(tensor: Tensor) -> Tensor:
+    """`as_plain`, which also shares the version counter when it is called below autograd."""
+    with torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.ADInplaceOrView, False):
+        return as_plain(tensor)
+
 
 # `has_torch_function` cannot tell a mode, such as export's, from a subclass.
 function_mode_is_active = torch._C._is_torch_function_mode_enabled

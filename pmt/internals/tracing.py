@@ -1,6 +1,7 @@
 """Compiling, tracing and exporting."""
 
 import contextlib
+import sys
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -34,6 +35,18 @@ def inlined_or_eager(function: Function, *, recursive: bool = True) -> Function:
 def call_outside_graph(function: Callable[..., Any], *args: Any) -> Any:
     """Break the graph, and make the call in eager mode."""
     return function(*args)
+
+
+# True while a compiled function runs, also between its graphs.
+compiler_is_on = eval_frame.get_eval_frame_callback
+
+
+def before_compiling(callback: Callable[..., None]) -> None:
+    """Call a function before the compiler looks at any frame. A reset of the compiler ends that."""
+    module = sys.modules.get("torch._dynamo.callback")
+    handler = getattr(module, "callback_handler", None)
+    if handler is not None and callback not in handler.start_callbacks:
+        handler.register_start_callback(callback)
 
 
 def run_while_tracing(function: Function) -> Function:

@@ -22,8 +22,9 @@ from pmt.store.bags import as_integers, check_weights, checked_offsets
 from pmt.store.base import Store
 from pmt.store.lookup import Lookup
 from pmt.tensor import table_of
+from pmt.tensor.deferring import look_up_one
 from pmt.tensor.graph import fits_in_graph, look_up_in_graph
-from pmt.tensor.lookup import in_one_store, left_to_torch, look_up, refuse_tracing
+from pmt.tensor.lookup import in_one_store, left_to_torch, refuse_tracing
 from pmt.tensor.tensor import fetch
 
 
@@ -143,7 +144,7 @@ def pool_features(
         arguments = weights, ids, offsets, scales, mode
         return torch.overrides.handle_torch_function(pool_features, weights, *arguments)
     if in_one_store(weights) and not left_to_torch(weights[0]):
-        return look_up(Lookup(weights, ids, offsets, scales, mode))[0]
+        return look_up_one(Lookup(weights, ids, offsets, scales, mode))
     refuse_tracing()
     as_integers("ids", fetch(ids))
     ends, _ = checked_offsets(Lookup(weights, ids, fetch(offsets)))

@@ -14,6 +14,7 @@ from pmt.nn.initial import count_writes, initialise
 from pmt.nn.ties import Ties, is_repeated
 from pmt.store.base import Store
 from pmt.tensor import ManagedTensor, from_tensor, is_table, table, table_of
+from pmt.tensor.deferring import defer_lookups, stop_deferring
 from pmt.tensor.plain import in_ram, is_streamed
 from pmt.tensor.tables import blank
 from pmt.tensor.tensor import attributes, note_padding, respec
@@ -26,7 +27,8 @@ def manage(model: Model, storage: Store | Chooser | None = None) -> Model:
     """Move the weight of each `nn.Embedding` and `nn.EmbeddingBag` to a storage, in place.
 
     Call this before the model runs or is compiled. Each parameter stays the same Python object,
-    so tied weights and existing optimizers keep working.
+    so tied weights and existing optimizers keep working. If the model has sharded tables, the
+    lookups in each of its forward passes then go to the shards together.
 
     A weight on the meta device is initialised in the storage, by its module's `reset_parameters`,
     and in a TorchRec collection by its config's `init_fn`. Run any other initialisation after this
@@ -81,6 +83,11 @@ def manage(model: Model, storage: Store | Chooser | None = None) -> Model:
     if modules:
         _check_loads(model)  # only a hook on the whole model sees all of its ties
     watch(model)
+    weights = (
+        parameters_of(m).get("weight") for m in _embeddings(model).values() if m is not model
+    )
+    if any(is_table(weight) and table_of(weight).store.remote for weight in weights):
+        defer_lookups(model)
     if unset:
         initialise(model, unset)
     return model
@@ -135,6 +142,7 @@ def unmanage(model: Model) -> Model:
     _swap([(weight, copies[table_of(weight)]) for weight in managed])
     watch(model)
     for module in model.modules():
+        stop_deferring(module)
         hooks = load_hooks_of(module)
         for key in [key for key, hook in hooks.items() if is_hook(hook, _adopt)]:
             del hooks[key]

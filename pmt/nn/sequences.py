@@ -18,6 +18,8 @@ from pmt.nn.embedding import Embedding, only_looks_up
 from pmt.nn.jagged import by_feature, positions_of
 from pmt.store.base import Store
 from pmt.store.lookup import Lookup
+from pmt.tensor import table_of
+from pmt.tensor.deferring import defers
 from pmt.tensor.lookup import in_one_store, left_to_torch, look_up
 
 
@@ -86,7 +88,8 @@ class EmbeddingCollection(nn.Module):
         traced = torch.compiler.is_dynamo_compiling() or function_mode_is_active()
         if not traced and all(map(_can_be_skipped, modules)) and _can_be_joined(ids):
             weights = weights_of(modules)
-            if in_one_store(weights) and not any(map(left_to_torch, weights)):
+            together = in_one_store(weights) and not any(map(left_to_torch, weights))
+            if together and not defers(table_of(weights[0]).store):  # which joins them with others
                 return _look_up_together(weights, ids)
         return [module(own) for module, own in zip(modules, ids, strict=True)]
 

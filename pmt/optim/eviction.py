@@ -242,12 +242,8 @@ def _state_tables(optimizer: Optimizer, parameter: ManagedTensor) -> list[Table]
 # The rest runs where the rows are, on the tables' local shards. Ids there are local too.
 
 
-def _global_ids(shard: Table, ids: Tensor) -> Tensor:
-    return ids * shard.spec.step + shard.spec.first
-
-
 def _is_among(shard: Table, ids: Tensor, global_ids: list[int]) -> Tensor:
-    return torch.isin(_global_ids(shard, ids), ids.new_tensor(global_ids))
+    return torch.isin(shard.spec.global_ids(ids), ids.new_tensor(global_ids))
 
 
 def _row_ages(padding: list[int], weight: Table, ages: Table, *_: Table) -> tuple[Tensor, Tensor]:
@@ -267,12 +263,12 @@ def _count_by_step(ages: Ages, *shards: Table) -> tuple[Tensor, Tensor]:
 
 def _lowest_ids(ages: Ages, step: int, count: int, *shards: Table) -> Tensor:
     ids, steps = ages(*shards)
-    return _global_ids(shards[0], ids[steps == step][:count])
+    return shards[0].spec.global_ids(ids[steps == step][:count])
 
 
 def _past_cutoff(ages: Ages, cutoff: _Cutoff, *shards: Table) -> Tensor:
     ids, steps = ages(*shards)
-    loses_tie = (steps == cutoff.step) & (_global_ids(shards[0], ids) > cutoff.id)
+    loses_tie = (steps == cutoff.step) & (shards[0].spec.global_ids(ids) > cutoff.id)
     return ids[(steps < cutoff.step) | loses_tie]
 
 
@@ -295,8 +291,7 @@ def _remove_state_without_rows(first: int, *shards: Any) -> int:
 
 def _remove_ids(global_ids: Tensor, padding: list[int], weight: Table, *state: Table) -> int:
     """A padding row starts as zeros, which is not what the table's initialiser would give it."""
-    offsets, step = global_ids - weight.spec.first, weight.spec.step
-    ids = offsets[offsets % step == 0] // step
+    _, ids = weight.spec.local_ids(global_ids)
     pads = _is_among(weight, ids, padding)
     for row in ids[pads].split(1) if pads.any() else ():
         if _remove(row, weight, *state):

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from pmt.store.bags import Bags, RowsAsBags, RowsByFeature, checked_bags
-from pmt.store.init import ZEROS, Init
+from pmt.store.init import ZEROS, Init, mix64
 from pmt.store.lookup import Forward, Lookup
 from pmt.store.transfer import CPU
 
@@ -39,14 +39,42 @@ class Spec(NamedTuple):
     rows: int
     dim: int
     dtype: torch.dtype
-    # A shard holds rows first, first + step, ... of a larger table as its own rows 0, 1, ...
-    # Initial values and rounding noise depend on those outer numbers, so no split changes them.
-    first: int = 0
-    step: int = 1
+    # A table that is split by row has blocks of `shards` consecutive rows, and each shard holds one
+    # row of every block, under the block's number. A hash of that number decides which, so no
+    # pattern of ids favours a shard. Initial values and rounding noise follow the global ids.
+    shard: int = 0
+    shards: int = 1
 
     @property
     def nbytes(self) -> int:
         return self.rows * self.dim * self.dtype.itemsize
+
+    def global_ids(self, ids: Tensor) -> Tensor:
+        """The whole table's numbers for some of this shard's rows. They are in the same order."""
+        if self.shards == 1:
+            return ids
+        return ids * self.shards + (self.shard - _rotation(ids, self.shards)) % self.shards
+
+    def local_ids(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Which of some global ids are on this shard, and its own numbers for those."""
+        owners, local = locate(ids, self.shards)
+        return (ours := owners == self.shard), local[ours]
+
+    def rows_below(self, id: int) -> int:
+        """How many of this shard's rows have a smaller global id."""
+        block = id // self.shards
+        return block + int(self.global_ids(torch.tensor(block, device=CPU)) < id)
+
+
+def locate(ids: Tensor, shards: int) -> tuple[Tensor, Tensor]:
+    """For each id of a table that is split by row, its shard and its number there."""
+    blocks = ids // shards
+    return (ids + _rotation(blocks, shards)) % shards, blocks
+
+
+def _rotation(blocks: Tensor, shards: int) -> Tensor:
+    """Checkpoints depend on this, so it must never change. The kernels have it too."""
+    return (mix64(blocks) >> 32 & 0xFFFFFFFF) * shards >> 32
 
 
 class Rule(NamedTuple):
@@ -218,6 +246,9 @@ class Store(ABC):
 
     device = CPU
     addressable = False  # its weights have buffers, so their gradients and state could be dense
+    # Its rows are in other processes. Lookups then cost less if all are started before any is
+    # waited for, and each that a step will follow needs a call of `expect_update`.
+    remote = False
 
     @abstractmethod
     def create(
@@ -243,7 +274,7 @@ class Store(ABC):
         """Start to reduce each bag to one row, for a result on `device`. `start` calls this."""
 
     def expect_update(self, tables: Sequence[Table]) -> None:  # noqa: B027
-        """A hint that a step will follow, for which kernels can be compiled in the meantime."""
+        """A hint that a step will follow, so that kernels or memory can be made ready."""
 
     @abstractmethod
     def prepare(self, rule: Rule, updates: Sequence[Update]) -> Callable[[], None]:
@@ -272,7 +303,7 @@ class Store(ABC):
 
         Each argument is a local table whose `spec` says which rows it stands for. The task must
         pickle, and changes only the tables in `writes`, never by `fill`. Results come in the order
-        of the shards' first rows.
+        of the shards.
         """
         return [task(*tables)]
 

@@ -41,7 +41,7 @@ def initial_rows(init: Init, ids: Tensor, dim: int, dtype: torch.dtype) -> Tenso
 
 def row_keys(seed: int, ids: Tensor) -> Tensor:
     """64 random bits for each row."""
-    return _mix64(ids * _signed(constants.GOLDEN_64) + seed)
+    return mix64(ids * _signed(constants.GOLDEN_64) + seed)
 
 
 def _signed(value: int) -> int:
@@ -53,7 +53,7 @@ def _shift_right(x: Tensor, bits: int) -> Tensor:
     return (x >> bits) & ((1 << 64 - bits) - 1)
 
 
-def _mix64(x: Tensor) -> Tensor:
+def mix64(x: Tensor) -> Tensor:
     x = (x ^ _shift_right(x, 30)) * _signed(constants.MIX_64_A)
     x = (x ^ _shift_right(x, 27)) * _signed(constants.MIX_64_B)
     return x ^ _shift_right(x, 31)

@@ -1,7 +1,7 @@
 """A lookup as autograd sees it. Modules, collections and indexing all call `look_up`."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,20 +14,24 @@ from pmt.internals import is_profiling, is_traced, without_overrides
 from pmt.store import blocks
 from pmt.store.bags import Bags, checked_bags
 from pmt.store.base import Table, wide_dtype
-from pmt.store.lookup import Lookup
+from pmt.store.lookup import Forward, Lookup
 from pmt.store.profiling import profiled
 from pmt.tensor.plain import has_buffer
 from pmt.tensor.tables import DTYPES
 from pmt.tensor.taps import NoSecondDerivative
 from pmt.tensor.tensor import ManagedTensor, fetch, note_padding, wrap
 
-_Call = tuple[Lookup[Table], list[Table], bool, bool]  # with the distinct tables, and the options
+_Start = Callable[[Lookup[Table]], Forward[Table]]
+_Call = tuple[Lookup[Table], list[Table], bool, bool, _Start]  # the list has the distinct tables
 
 
-def look_up(lookup: Lookup[Any], by_frequency: bool = False, coo: bool = False) -> Any:
+def look_up(
+    lookup: Lookup[Any], by_frequency: bool = False, coo: bool = False, start: _Start | None = None
+) -> Any:
     """Run a lookup in weights that are `in_one_store`, and give the tuple of its results.
 
     The options are torch's `scale_grad_by_freq`, which takes one feature, and `sparse`.
+    `start` takes the place of the store's.
     """
     if is_traced():
         refuse_tracing()
@@ -41,7 +45,7 @@ def look_up(lookup: Lookup[Any], by_frequency: bool = False, coo: bool = False) 
     if (dtype := tables[0].spec.dtype) not in DTYPES:
         raise Error(f"a lookup needs a table of floats, not of {dtype}")
     if not tables[0].expects_update and torch.is_grad_enabled():
-        tables[0].expects_update = True
+        tables[0].expects_update = not tables[0].store.remote
         tables[0].store.expect_update([w._table for w in weights if w.requires_grad])
     for weight in () if padding is None else weights:
         note_padding(weight, padding)
@@ -51,7 +55,7 @@ def look_up(lookup: Lookup[Any], by_frequency: bool = False, coo: bool = False) 
         if type(ids) is not Tensor or type(offsets) is ManagedTensor:
             ids, offsets = fetch(ids), fetch(offsets)  # type: ignore[arg-type]
         lookup = tuple.__new__(Lookup, (tables, ids, offsets, scales) + lookup[4:])  # noqa: RUF005
-        call = lookup, owners, by_frequency, coo
+        call = lookup, owners, by_frequency, coo, start or tables[0].store.start
         if is_profiling():
             return profiled("lookup", tables, _apply, call, scales, *weights)
         return _apply(call, scales, *weights)
@@ -90,8 +94,8 @@ def refuse_tracing() -> None:
 class _LookUp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, scales: Tensor | None, *weights: ManagedTensor) -> Any:
-        lookup, tables, by_frequency, coo = call
-        forward = lookup.tables[0].store.start(lookup)
+        lookup, tables, by_frequency, coo, start = call
+        forward = start(lookup)
         counted = checked_bags(lookup).ids if by_frequency else None
         scaled = None
         if scales is not None and ctx.needs_input_grad[1]:

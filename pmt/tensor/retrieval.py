@@ -118,7 +118,7 @@ def _search(queries: Tensor, k: int, shard: Table) -> TopK:
         if doubtful.any():
             again = _scan(shard, held, queries[doubtful], k, exact=True)
             best.scores[doubtful], best.ids[doubtful] = again
-    return TopK(best.scores.cpu(), best.ids.cpu() * shard.spec.step + shard.spec.first)
+    return TopK(best.scores.cpu(), shard.spec.global_ids(best.ids.cpu()))
 
 
 def _scan(shard: Table, held: Ids, queries: Tensor, k: int, *, exact: bool) -> TopK:

@@ -26,6 +26,7 @@ from pmt.store import blocks
 from pmt.store.base import CPU, Table
 from pmt.tensor.checkpointable import Checkpointable
 from pmt.tensor.handlers import ACROSS_DEVICES, ANY_OP, COMPILED, FUNCTIONS, OPS, aten, find_handler
+from pmt.tensor.placeholder import Placeholder
 from pmt.tensor.strided import StridedView, TensorSpec, whole_spec
 from pmt.tensor.taps import new_tap
 
@@ -86,6 +87,8 @@ class ManagedTensor(Checkpointable, Tensor):
         """Catch the calls for which torch's backward would make a gradient of the whole table."""
         if is_dynamo_compiling():
             return _in_graph(func, types, args, kwargs)
+        if len(types) > 1 and Placeholder in types:  # which calls again, once it has its values
+            return NotImplemented
         in_python = isinstance(func, FunctionType)
         if not in_python and (_off_cpu(args) or (kwargs and _off_cpu(kwargs.values()))):
             result = FUNCTIONS[ACROSS_DEVICES](func, *args, **(kwargs or {}))

@@ -62,8 +62,8 @@ def test_an_edited_manifest_is_refused(folder):
 
 def test_a_newer_version_is_refused(folder):
     path = folder / "checkpoint.json"
-    path.write_text(json.dumps({**json.loads(path.read_text()), "version": 3}))
-    assert_refused(folder, "version 3, which is newer")
+    path.write_text(json.dumps({**json.loads(path.read_text()), "version": 4}))
+    assert_refused(folder, "version 4, which is newer")
 
 
 def test_a_path_without_a_checkpoint_is_refused(tmp_path):

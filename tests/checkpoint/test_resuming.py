@@ -129,9 +129,16 @@ def test_each_shard_writes_its_own_chunk_which_safetensors_can_read(tmp_path):
     pmt.save(tmp_path, model)
     manifest = json.loads((tmp_path / "checkpoint.json").read_text())
     chunks = manifest["tables"]["model.user.weight"]["chunks"]
-    assert [(chunk["start"], chunk["step"]) for chunk in chunks] == [(0, 2), (1, 2)]
+    assert [(chunk["shard"], chunk["shards"]) for chunk in chunks] == [(0, 2), (1, 2)]
     rows = safetensors.torch.load_file(tmp_path / chunks[1]["file"])["rows"]
-    assert_same(rows, snapshot(model)["user.weight"][1::2])
+    ids = [documented_id(local, 1, 2) for local in range(len(rows))]
+    assert_same(rows, snapshot(model)["user.weight"][ids])
+
+
+def documented_id(local, shard, shards):
+    x = (local ^ local >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+    return local * shards + (shard - (((x ^ x >> 31) >> 32) * shards >> 32)) % shards
 
 
 def test_a_huge_lazy_table_stores_only_its_written_rows_and_its_initialiser(tmp_path):

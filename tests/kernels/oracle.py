@@ -58,14 +58,12 @@ class Table:
 
     def read(self, ids):
         ids, inverse = torch.as_tensor(ids, dtype=torch.int64).unique(return_inverse=True)
-        ids, (_, dim, dtype, first, step) = ids.tolist(), self.spec
+        ids, (_, dim, dtype, _, _) = ids.tolist(), self.spec
         held = [at for at, id in enumerate(ids) if id in self.rows]
         fresh = [at for at, id in enumerate(ids) if id not in self.rows]
         out = torch.zeros(len(ids), dim, dtype=dtype)
         if self.init != ZEROS:
-            out[fresh] = initial_values(
-                self.init, [first + ids[i] * step for i in fresh], dim, dtype
-            )
+            out[fresh] = initial_values(self.init, [ids[i] for i in fresh], dim, dtype)
         if held:
             out[held] = torch.stack([self.rows[ids[at]] for at in held])
         return out[inverse]

@@ -69,7 +69,7 @@ def test_shared_memory_is_used_again(ray_shards):
 @pytest.mark.alone
 def test_ctrl_c_during_a_call_leaves_the_shards_in_step(ray_shards):
     def add_one_slowly(local):
-        time.sleep(local.spec.first)
+        time.sleep(local.spec.shard)
         local.write(range(local.spec.rows), local.read(range(local.spec.rows)) + 1)
 
     w = pmt.table(6, 4, storage=ray_shards(2))

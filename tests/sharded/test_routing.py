@@ -113,7 +113,7 @@ def test_a_step_over_many_tables_is_one_message_per_shard_and_phase():
     _, more = train_step(store, tables, bags)
     for gradient, other in zip(gradients, more, strict=True):
         gradient.accumulate(other)
-    assert links.messages - before == 3 * 3
+    assert links.messages - before == 3 * 2 + 1  # and the gradient, for the one on another node
 
 
 @pytest.mark.parametrize(
@@ -182,7 +182,7 @@ def test_a_shards_own_error_arrives_as_it_is_and_loses_nothing():
     store = in_process(2)
     table = make(store, 6)
     with pytest.raises(ZeroDivisionError) as caught:
-        store.visit(lambda piece: 1 / piece.spec.first, [table])
+        store.visit(lambda piece: 1 / piece.spec.shard, [table])
     assert "shard 0" in caught.value.__notes__[-1]
     assert torch.equal(whole(table), whole(make(Host(), 6)))
 
@@ -199,10 +199,9 @@ def test_a_failure_that_nobody_waited_for_stops_all_use():
     store = in_process(2)
     table = make(store, 6)
     table.accumulate(make(store, 6, lazy=True))  # which no dense table can do
-    with pytest.raises(TypeError):
-        whole(table)
-    with pytest.raises(ShardError, match="out of step"):
-        whole(table)
+    for _ in range(2):
+        with pytest.raises(ShardError, match="out of step through TypeError"):
+            whole(table)
 
 
 def test_only_restored_tables_come_back_after_a_loss():

@@ -40,6 +40,13 @@ def test_threads_get_their_own_rows(table):
         list(pool.map(look_up, range(4)))
 
 
+def test_a_lookup_reads_the_rows_as_they_were_at_its_start(table):
+    early, late = start(table), start(table, IDS - 1)
+    table.write(range(9), -VALUES)
+    assert torch.equal(late.wait()[0], VALUES[IDS - 1])
+    assert torch.equal(early.wait()[0], VALUES[IDS])
+
+
 def test_an_interrupted_lookup_does_not_answer_the_next(table):
     forward = start(table)
     interrupt = mock.patch.object(table.store.session.links, "wait", side_effect=KeyboardInterrupt)
@@ -52,6 +59,7 @@ def test_a_shards_error_is_raised_by_the_lookup_that_caused_it(table):
     worker = table.store.session.links.workers[1]
     with mock.patch.object(worker._store, "pool_into", side_effect=OSError("bad sector")):
         forward = start(table)
+        table.store.session.send_queue()
     assert torch.equal(table.read(range(9)), VALUES)
     with pytest.raises(OSError, match="bad sector"):
         forward.wait()

@@ -63,7 +63,7 @@ with pmt.Sharded(2, by="row") as storage:
 
     def overfill(local):  # with memory that is no table's
         held = []
-        for _ in range(300 * local.spec.first):
+        for _ in range(300 * local.spec.shard):
             if used() < threshold + 200 * MIB and len(held) < 40:  # others may free some meanwhile
                 held.append(torch.ones(100 * MIB, dtype=torch.uint8))
             time.sleep(0.1)

@@ -16,6 +16,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import debugging_hooks, default
 import pmt
 from pmt.trainers import once
 from tests.ray_fixtures import in_process
+from tests.sharded import test_round_trips as round_trips
 from tests.sharded.trainers import two_trainers  # noqa: F401
 
 pytestmark = pytest.mark.slow
@@ -127,6 +128,46 @@ def test_clipping_a_mean_together_with_a_local_gradient_keeps_that_local(both, b
     both(check, by)
 
 
+@PLACEMENTS
+@pytest.mark.parametrize("optimizer", [pmt.optim.Adagrad, torch.optim.RMSprop])
+def test_one_rank_may_read_a_clipped_gradient_and_each_step_applies_it_once(both, optimizer, by):
+    def check(rank, storage):
+        models = twins(storage)
+        own = [optimizer(model.parameters(), lr=0.01) for model in models]
+        for step in range(4):
+            for model in models:
+                model.zero_grad(set_to_none=False) if step == 1 else None
+                model(ids_for(rank, step), rare=True).backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+                if rank == step % 2:
+                    model.module.rare.weight.grad.norm()
+                nn.utils.clip_grad_value_(model.parameters(), 0.02)
+            if rank == step // 2:
+                assert_same(*models)
+            for each in own * 2:
+                each.step()
+            assert_same(*models)
+
+    both(check, by)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_step_waits_for_the_shards_twice_and_clipping_once_more(both, lazy):
+    def check(rank, _):
+        with pmt.Sharded(2, pmt.Host(lazy=lazy), "row") as storage:
+            modules = pmt.manage(round_trips.Modules(), storage)
+            return [
+                round_trips.waits_in_a_step(storage, model, own(model.parameters(), 0.1), clip=clip)
+                for model, own in [
+                    (pmt.DistributedDataParallel(round_trips.Collection(storage)), pmt.optim.SGD),
+                    (pmt.DistributedDataParallel(modules), torch.optim.Adagrad),
+                ]
+                for clip in (False, True)
+            ]
+
+    assert both(check) == [[2, 3, 2, 3]] * 2
+
+
 def test_zero_grad_frees_the_mean_on_every_shard(both):
     def check(rank, storage):
         model = twins(storage)[1]
@@ -175,7 +216,7 @@ def test_an_empty_batch_a_skipped_step_and_one_dense_gradient(both, by):
 
 @PLACEMENTS
 @pytest.mark.parametrize("optimizer", [pmt.optim.LazyAdam, torch.optim.RMSprop])
-def test_a_step_has_at_most_two_small_all_reduces(both, optimizer, by):
+def test_a_step_has_at_most_three_small_all_reduces(both, optimizer, by):
     def check(rank, storage):
         module = pmt.manage(Model(), storage)
         module.register_buffer("count", torch.zeros(1))  # which torch broadcasts in every forward
@@ -194,7 +235,7 @@ def test_a_step_has_at_most_two_small_all_reduces(both, optimizer, by):
                 own.zero_grad(set_to_none=False)
         return [call.args[0].numel() for call in reduce.call_args_list], gather.call_count
 
-    assert both(check, by) == [([3, 3], 0)] * 2
+    assert both(check, by) == [([3, 3, 3], 0)] * 2
 
 
 @PLACEMENTS
@@ -226,8 +267,12 @@ def test_so_are_different_clipping_factors_and_storages(both):
     def check(rank, storage):
         model = twins(storage)[1]
         model(ids_for(rank)).backward()
-        with pytest.raises(pmt.Error, match="same settings"):
-            nn.utils.clip_grad_norm_(model.parameters(), 0.01 + rank / 100)
+        before = [*map(dense, model.parameters())]
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01 + rank / 100)
+        for optimizer in pmt.optim.SGD, torch.optim.SGD, torch.optim.RMSprop:
+            with pytest.raises(pmt.Error, match="same settings"):
+                optimizer(model.parameters(), lr=0.1).step()
+        torch.testing.assert_close([*map(dense, model.parameters())], before, rtol=0, atol=0)
         with pytest.raises(pmt.Error, match=r"trainer 1 wants to start 2 shards on Host\(lazy"):
             pmt.table(5, 4, storage=pmt.Sharded(2, pmt.Host(lazy=rank == 1)))
         with pytest.raises(pmt.Error, match=r"trainer 1 wants to make a table .*float64"):

@@ -263,10 +263,9 @@ def test_a_dense_gradient_updates_every_row(store):
 
 def test_a_visit_reaches_each_row_once(store):
     def number_the_rows(piece):
-        rows, dim, _, first, step = piece.spec
-        piece.write(
-            range(rows), (first + torch.arange(rows) * step).float()[:, None].repeat(1, dim)
-        )
+        rows, dim = piece.spec[:2]
+        numbers = piece.spec.global_ids(torch.arange(rows))
+        piece.write(range(rows), numbers.float()[:, None].repeat(1, dim))
         return rows
 
     table, _ = filled(store)

@@ -152,7 +152,7 @@ def test_all_gradients_are_summed_in_one_launch_and_stepped_in_another(monkeypat
     assert len(launches) == 2
 
 
-@pytest.mark.parametrize(("name", "each"), [("norm", 2), ("value", 2), ("unscale", 2), ("loop", 1)])
+@pytest.mark.parametrize(("name", "each"), [("norm", 1), ("value", 0), ("unscale", 1), ("loop", 1)])
 def test_shards_get_the_same_few_messages_for_any_number_of_tables(monkeypatch, name, each):
     parameters = collection_with_gradients(storage := in_process(2))
     links, sent = storage.session.links, []

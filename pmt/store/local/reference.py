@@ -131,7 +131,7 @@ def apply(rule: Rule, job: Update, ids: Tensor, change: Tensor) -> None:
     rows -= change * rule.rate(job.step)
     spec = job.table.spec
     if job.seed and spec.dtype.itemsize == 2:
-        keys = row_keys(job.seed, spec.first + ids * spec.step).to(rows.device)
+        keys = row_keys(job.seed, spec.global_ids(ids)).to(rows.device)
         rows = _round_randomly(rows, keys[:, None], spec.dtype)
     for table, values in zip((job.table, *job.state), (rows, *state), strict=True):
         table.write(ids, values.to(table.spec.dtype))

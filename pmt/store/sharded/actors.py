@@ -57,7 +57,9 @@ class Shard:
         try:
             with contextlib.suppress(OSError), contextlib.closing(trainer):
                 while True:
-                    trainer.send(self._worker.serve(trainer.receive()))
+                    if reply := self._worker.serve(trainer.receive()):
+                        trainer.send(reply)
+                    del reply
         finally:
             self.notify(("abort", f"trainer {rank} is lost, or has closed its storage"))
 

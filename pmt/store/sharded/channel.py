@@ -1,4 +1,4 @@
-"""The socket between one trainer and one shard, on which requests and replies alternate.
+"""The socket between one trainer and one shard, which carries messages in order.
 
 Between nodes it is TCP. Within a node it is a Unix socket, and tensors stay in shared memory.
 A shard listens only until its trainer has connected with the secret that it sent through Ray.
@@ -13,6 +13,7 @@ import struct
 import time
 from array import array
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -45,6 +46,8 @@ class Channel:
         self._lent: dict[int, list[Tensor]] = defaultdict(list)
         self._poll = select.poll()
         self._poll.register(connection, select.POLLIN)
+        self._poll_out = select.poll()
+        self._poll_out.register(connection, select.POLLOUT)
         if connection.family != socket.AF_UNIX:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
@@ -58,7 +61,8 @@ class Channel:
             self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Message, wait_for_room: Callable[[], None] | None = None) -> None:
+        """`wait_for_room` is called whenever the other end has yet to read earlier bytes."""
         shared, inline = message.shared, message.size
         if self._arena is not None and inline > _MAX_INLINE:
             shared, inline = [self._arena.empty([inline], torch.uint8), *shared], -1
@@ -72,10 +76,13 @@ class Channel:
         returned = len(numbers) - 2 * len(shared)
         frame = _FRAME.pack(len(message.header), inline, len(shared), returned)
         head = b"".join([frame, numbers, message.header])
-        self._write([head, *message.buffers()] if inline > 0 else [head])
+        self._write([head, *message.buffers()] if inline > 0 else [head], wait_for_room)
 
     def arrived(self, seconds: float) -> bool:
         return bool(self._poll.poll(1000 * seconds))
+
+    def has_room(self, seconds: float) -> bool:
+        return bool(self._poll_out.poll(1000 * seconds))
 
     def receive(self) -> Unpacker:
         header, inline, lent, returned = _FRAME.unpack(self._read(bytearray(_FRAME.size)))
@@ -93,9 +100,11 @@ class Channel:
             self._lent[offset].pop()
         return Unpacker(head[end:], blocks)
 
-    def _write(self, buffers: list[Any]) -> None:
+    def _write(self, buffers: list[Any], wait_for_room: Callable[[], None] | None) -> None:
         first = 0
         while first < len(buffers):
+            if wait_for_room and not self.has_room(0):
+                wait_for_room()
             sent = self._socket.sendmsg(buffers[first : first + _MAX_BUFFERS])
             while first < len(buffers) and sent >= len(buffers[first]):
                 sent, first = sent - len(buffers[first]), first + 1

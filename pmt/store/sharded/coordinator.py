@@ -31,6 +31,7 @@ from pmt.store.sharded.group.barrier import TrainerGroup
 from pmt.store.sharded.outcomes import result_or_error
 from pmt.store.sharded.session import Handle, Links, Session, by_shard
 from pmt.store.sharded.table import Change, ShardedTable
+from pmt.store.sharded.traffic import Traffic
 from pmt.store.sharded.voting import OutOfStep, Proposal, Voter
 
 T = TypeVar("T")
@@ -43,7 +44,11 @@ class Coordinator(TrainerGroup):
     same_node: bool  # whether the trainers and the shards all started on one node
 
     def open(
-        self, settings: str, start: Callable[[], T], link: Callable[[T, int], Links]
+        self,
+        settings: str,
+        start: Callable[[], T],
+        link: Callable[[T, int], Links],
+        traffic: Traffic,
     ) -> Session:
         """Start one set of shards, and link every rank to them."""
         if self.size > 1:
@@ -60,7 +65,7 @@ class Coordinator(TrainerGroup):
         if not hasattr(self, "same_node"):  # it affects rounding, so new shards must not change it
             self.same_node = all(same_node)
         assert isinstance(links, Links)
-        session = Session(links, self.rank, self.size)
+        session = Session(links, self.rank, self.size, traffic)
         if self.size > 1:  # this also keeps the shards for the others, if rank 0 drops its storage
             self._session = session
         return session
@@ -122,7 +127,7 @@ class Coordinator(TrainerGroup):
     def apply(self, change: Change) -> list[Any]:
         """Make a change, and return the result of each of its calls."""
         session = (change.writes or change.reads)[0].handle.session
-        if not self._is_shared(change):
+        if not self.shares(change.writes):
             return session.call(change.calls)
         # The trainers' private tables may match on one shard and differ on another, so a change
         # that reads any needs a second phase. Otherwise all shards decide alike and can commit now.
@@ -137,10 +142,10 @@ class Coordinator(TrainerGroup):
     def prepare(self, change: Change) -> Callable[[], Any]:
         """Run a change's checks, and return a function that commits it."""
         session = change.writes[0].handle.session
-        if not self._is_shared(change):
+        if not self.shares(change.writes):
             if change.checks:
                 session.call(change.checks)
-            return lambda: session.call(change.calls)
+            return lambda: session.post(change.calls)
         handle, sequence, _ = self._propose(session, change, one_phase=False)
 
         def commit() -> None:
@@ -152,8 +157,9 @@ class Coordinator(TrainerGroup):
 
         return commit
 
-    def _is_shared(self, change: Change) -> bool:
-        return not self.alone and any(table.name is not None for table in change.writes)
+    def shares(self, tables: Tables) -> bool:
+        """Whether all trainers must take part in a change to some tables."""
+        return not self.alone and any(table.name is not None for table in tables)
 
     def _propose(
         self, session: Session, change: Change, one_phase: bool
@@ -184,29 +190,43 @@ class Coordinator(TrainerGroup):
     def average(
         self, weights: Tables, gradients: Sequence[ShardedTable | None]
     ) -> list[ShardedTable | None]:
+        """The trainers meet while the layers' gradients travel, so that none waits for a shard."""
         session = weights[0].handle.session
-        means = [own or w.new_gradient() for w, own in zip(weights, gradients, strict=True)]
-        keys = session.keys_of(means)
+        digest = zlib.crc32(repr([weight.name for weight in weights]).encode())
+        purpose = f"average the gradients of {len(weights)} tables (checksum {digest})"
+        forms = "".join(["-" if g is None else "s" if g.sparse else "d" for g in gradients])
+        by_rank = {*self.barrier(session, purpose, forms, expect_equal=True)}
+        for gradient in gradients:
+            if gradient is not None and gradient.row_changes:
+                gradient.unshare()
+        means = {
+            number: own or weight.new_gradient()
+            for number, (weight, own) in enumerate(zip(weights, gradients, strict=True))
+            if any(forms[number] != "-" for forms in by_rank)
+        }
+        keys = session.keys_of(means.values())
         numbers: list[list[int]] = [[] for _ in session.shards]  # of the tables on each shard
-        for number, mean in enumerate(means):
+        for number, mean in means.items():
             for shard in mean.handle.shards:
                 numbers[shard].append(number)
         votes = [
             ([keys[means[n]] for n in own], [gradients[n] is not None for n in own])
             for own in numbers
         ]
-        digest = zlib.crc32(repr([weight.name for weight in weights]).encode())
-        purpose = f"average the gradients of {len(weights)} tables (checksum {digest})"
-        sequence, replies = self._vote(session, purpose, "average", votes)
-        results: list[ShardedTable | None] = [None] * len(means)
-        for own, reply in zip(numbers, replies, strict=True):
-            for number, lazy in zip(own, reply, strict=True):
-                if lazy is not None:
-                    mean = results[number] = means[number]
-                    mean.name, mean.is_mean, mean.trained = (sequence, number), True, True
-                    mean.lazy, mean.init = lazy, ZEROS
-                    session.unread.add(mean)
-        return results
+        lazy = dict.fromkeys(means, True)
+        if any("d" in forms for forms in by_rank):  # such a mean takes memory, and so can fail
+            sequence, replies = self._vote(session, purpose, "average", votes)
+            for own, reply in zip(numbers, replies, strict=True):
+                lazy.update(zip(own, reply, strict=True))
+        else:
+            voter: Voter = (sequence := next(session.sequence)), self.rank, self.size, purpose
+            session.post([(shard, ("average", voter, *vote)) for shard, vote in enumerate(votes)])
+        for number, mean in means.items():
+            mean.name, mean.is_mean, mean.trained = (sequence, number), True, True
+            mean.lazy, mean.init = lazy[number], ZEROS
+            mean.note_write()
+        session.unread.update(means.values())
+        return [means.get(number) for number in range(len(weights))]
 
 
 def _find_nodes() -> set[str]:

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import ray
@@ -14,6 +14,7 @@ from ray.exceptions import ActorDiedError, ActorUnavailableError, OutOfMemoryErr
 from pmt.errors import ShardError
 from pmt.store.sharded import arena, channel
 from pmt.store.sharded.actors import START_SECONDS, ShardInfo, find, kill
+from pmt.store.sharded.channel import Channel
 from pmt.store.sharded.nodes import here, reason_in
 from pmt.store.sharded.session import Links
 from pmt.store.sharded.wire import Message, Shared, Unpacker
@@ -22,6 +23,8 @@ from pmt.store.sharded.worker import Call
 _pause_openmp = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
 _OMP_PAUSE_SOFT = 1
 _DEATH_NOTICE_SECONDS = 5
+
+_Ready = Callable[[Channel, float], bool]  # waits up to so many seconds for something
 
 
 class RayLinks(Links):
@@ -40,8 +43,8 @@ class RayLinks(Links):
     def describe(self, shard: int) -> str:
         return f"{super().describe(shard)} ({self._addresses[shard]})"
 
-    def _connect(self, shard: int) -> channel.Channel:
-        def connect(same_node: bool) -> channel.Channel:
+    def _connect(self, shard: int) -> Channel:
+        def connect(same_node: bool) -> Channel:
             secret = secrets.token_bytes(32)
             listening = self._actors[shard].listen.remote(self._rank, secret, same_node)
             address = ray.get(listening, timeout=START_SECONDS)
@@ -59,6 +62,8 @@ class RayLinks(Links):
             if not ray.is_initialized():  # any Ray call would now start a new, default Ray
                 raise ConnectionError("Ray has been shut down")
             yield
+        except ShardError:
+            raise
         except (RayError, RuntimeError, ValueError, OSError) as error:
             death = self._death(shard) if isinstance(error, ConnectionError) else None
             cause = self._cause(death or error)
@@ -98,15 +103,18 @@ class RayLinks(Links):
 
     def send(self, shard: int, message: Message) -> None:
         with self._as_lost_shard(shard):
-            self._channels[shard].send(message)
+            self._channels[shard].send(message, lambda: self._until(Channel.has_room, [shard]))
 
     def wait(self, shards: Sequence[int]) -> None:
-        """Wait for as long as the shards answer pings, however long their work takes."""
         if _pause_openmp and self._here in self.nodes:
             _pause_openmp(_OMP_PAUSE_SOFT)  # torch's idle threads would spin on the shards' cores
+        self._until(Channel.arrived, shards)
+
+    def _until(self, ready: _Ready, shards: Sequence[int]) -> None:
+        """Wait for as long as the shards answer pings, however long their work takes."""
         interval = min(self._timeout / 10, 0.25)
         pings: dict[int, tuple[Any, float]] = {}
-        while shards := self._still_busy(shards, time.monotonic() + interval):
+        while shards := self._still_busy(ready, shards, time.monotonic() + interval):
             for shard in shards:
                 with self._as_lost_shard(shard):
                     if shard not in pings or ray.wait([pings[shard][0]], timeout=0)[0]:
@@ -116,11 +124,11 @@ class RayLinks(Links):
                     elif time.monotonic() - pings[shard][1] > self._timeout - 3 * interval:
                         raise TimeoutError
 
-    def _still_busy(self, shards: Sequence[int], deadline: float) -> list[int]:
+    def _still_busy(self, ready: _Ready, shards: Sequence[int], deadline: float) -> list[int]:
         busy = []
         for shard in shards:
             with self._as_lost_shard(shard):
-                if not self._channels[shard].arrived(max(0, deadline - time.monotonic())):
+                if not ready(self._channels[shard], max(0, deadline - time.monotonic())):
                     busy.append(shard)
         return busy
 

@@ -1,14 +1,13 @@
 """The norms of gradients on shards, with one message to each shard for all of them."""
 
 import contextlib
-from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from pmt.store.sharded.session import Session
-from pmt.store.sharded.table import ShardedTable
+from pmt.store.sharded.table import ShardedTable, keys_by_shard
 
 
 class Norms:
@@ -29,27 +28,23 @@ class Norms:
         return torch.tensor([known[keys[t]] for t in tables], dtype=torch.float64, device="cpu")
 
 
-def keys_by_shard(session: Session, tables: Sequence[ShardedTable]) -> dict[int, list[int]]:
-    keys, by_shard = session.keys_of(tables), defaultdict(list)
-    for table in tables:
-        for shard in table.shards:
-            by_shard[shard].append(keys[table])
-    return by_shard
-
-
 def _take_unread(session: Session) -> list[ShardedTable]:
     """Gradients of 16 bits are left alone, since summing them rounds them."""
     tables = []
     with contextlib.suppress(KeyError):  # not a loop over the set, to which other threads may add
         while True:
             tables.append(session.unread.pop())
-    return [table for table in tables if table.sparse and table.spec.dtype.itemsize > 2]
+    return [
+        table
+        for table in tables
+        if table.sparse and table.spec.dtype.itemsize > 2 and not table.row_changes
+    ]
 
 
 def _fetch(session: Session, tables: Sequence[ShardedTable], order: float) -> dict[int, float]:
-    by_shard = keys_by_shard(session, tables)
+    by_shard = keys_by_shard(all_keys := session.keys_of(tables))
     replies = session.call([(shard, ("norms", keys, order)) for shard, keys in by_shard.items()])
-    columns = {table.handle.key: number for number, table in enumerate(tables)}
+    columns = {key: number for number, key in enumerate(all_keys.values())}
     parts = torch.zeros(len(session.shards), len(tables), dtype=torch.float64, device="cpu")
     for (shard, keys), reply in zip(by_shard.items(), replies, strict=True):
         parts.numpy()[shard, [columns[key] for key in keys]] = reply

@@ -1,15 +1,16 @@
 """Which shards hold a table, and which of them holds a row.
 
-A table is on a range of n shards. The ith holds rows i, i + n, ... as its own rows 0, 1, ...
+A table is on a range of shards. `Spec` says which rows each of them holds.
 """
 
-import math
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 import torch
 
-from pmt.store.base import Ids, Spec
+from pmt.store.base import Ids, Spec, locate
+from pmt.store.blocks import as_tensor
 
 # Below this size a split saves too little memory to pay for a reply from every shard.
 SPLIT_BYTES = 64 << 20
@@ -28,26 +29,23 @@ def choose(spec: Spec, by: str, num_shards: int, placed: Iterable[tuple[Spec, ra
     return range(least, least + 1)
 
 
-def local_spec(spec: Spec, index: int, count: int) -> Spec:
-    """The rows that the `index`th of a table's `count` shards holds."""
-    rows = len(range(index, spec.rows, count))
-    return spec._replace(rows=rows, first=spec.first + index * spec.step, step=spec.step * count)
+@functools.lru_cache(maxsize=4096)
+def local_specs(spec: Spec, shards: range) -> Mapping[int, Spec]:
+    """The rows that each of a table's shards holds."""
+    specs = {s: spec._replace(shard=s - shards.start, shards=len(shards)) for s in shards}
+    return {shard: own._replace(rows=own.rows_below(spec.rows)) for shard, own in specs.items()}
 
 
 def route(ids: Ids, shards: range) -> Iterator[tuple[int, np.ndarray | slice, Ids]]:
     """For each shard that has some of `ids`: their positions, and its own numbers for them."""
-    n = len(shards)
-    if n == 1:
+    if len(shards) == 1:
         yield shards[0], slice(None), ids
-    elif isinstance(ids, range):
-        period = n // math.gcd(ids.step, n)
-        for start in range(min(period, len(ids))):
-            own = ids[start::period]
-            rows = range(own[0] // n, own[-1] // n + 1, own.step // n)
-            yield shards[own[0] % n], slice(start, None, period), rows
-    else:
-        owners = ids % n
-        groups = owners.argsort(stable=True).split(torch.bincount(owners, minlength=n).tolist())
-        for shard, positions in zip(shards, groups, strict=True):
-            if len(positions):
-                yield shard, positions.numpy(), ids[positions] // n
+        return
+    owners, local = locate(as_tensor(ids), len(shards))
+    counts = torch.bincount(owners, minlength=len(shards)).tolist()
+    for shard, positions in zip(shards, owners.argsort(stable=True).split(counts), strict=True):
+        if len(positions):
+            own: Ids = local[positions]
+            if isinstance(ids, range) and ids.step == 1:  # a shard has a row of every block
+                own = range(int(own[0]), int(own[-1]) + 1)
+            yield shard, positions.numpy(), own

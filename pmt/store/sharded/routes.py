@@ -17,13 +17,11 @@ from torch import Tensor
 
 from pmt.store import host
 from pmt.store.bags import Bags
-from pmt.store.base import ADD, CPU, Table, Update
-from pmt.store.lookup import Forward
+from pmt.store.base import ADD, CPU, Update
 from pmt.store.sharded.batch import Batch, Columns, Features
 from pmt.store.sharded.session import Calls, Handle, Session
-from pmt.store.sharded.table import ShardedTable, sharded
+from pmt.store.sharded.table import ShardedTable
 from pmt.store.sharded.wire import Joined, Shared
-from pmt.store.transfer import moved
 from pmt_kernels import routing
 
 Gradients = dict[ShardedTable, int]  # the key of each one that is wanted
@@ -34,36 +32,33 @@ _MAX_REPEATS = 4
 _MIN_SAVED_BYTES, _MIN_SAVED_SHARE = 32 << 10, 0.25
 
 
-class Routed(Forward[Table]):
-    """One message to each shard pools all the bags, and one more carries their gradient."""
+class Routed:
+    """The calls that pool all the bags of a lookup, and those that carry its gradient."""
 
-    def __init__(
-        self, session: Session, batch: Batch, same_node: bool, device: torch.device
-    ) -> None:
-        self._session, self._device = session, device
-        self._routes = routes = list(_plan(session, batch, same_node))
+    def __init__(self, session: Session, batch: Batch, same_node: bool) -> None:
+        self._batch, self._links = batch, session.links
+        self._routes = list(_plan(session, batch, same_node))
+
+    def request(self) -> Calls:
+        batch, routes = vars(self).pop("_batch"), self._routes
         shape, dtype = (batch.size, batch.columns[-1]), batch.tables[0].spec.dtype
-        shared = session.links.empty(shape, dtype) if type(routes[0]) is _InPlace else None
+        shared = self._links.empty(shape, dtype) if type(routes[0]) is _InPlace else None
         self._output = shared.tensor if shared else torch.empty(shape, dtype=dtype, device=CPU)
         requests = [route.request(batch, shared) for route in routes]
         self._counts = [len(calls) for calls in requests]
-        self._replies = session.start([call for calls in requests for call in calls])
+        self.shards = {shard for calls in requests for shard, _ in calls}
+        return [call for calls in requests for call in calls]
 
-    def wait(self) -> list[Tensor]:
-        output, replies = self._output, iter(self._replies())
-        del self._output, self._replies
+    def assemble(self, replies: Sequence[Any]) -> Tensor:
+        output, rest = vars(self).pop("_output"), iter(replies)
         for route, count in zip(self._routes, self._counts, strict=True):
-            route.assemble(list(itertools.islice(replies, count)), output)
-        return [moved(output, self._device)]
+            route.assemble(list(itertools.islice(rest, count)), output)
+        return output
 
-    def backward(self, gradients: Sequence[Any], tables: Sequence[Table]) -> dict[Table, Table]:
-        results: dict[Any, Any] = {table: sharded(table).new_gradient() for table in tables}
-        keys = {table: gradient.handle.key for table, gradient in results.items()}
-        grad = moved(gradients[0], CPU)
+    def backward(self, grad: Tensor, keys: Gradients) -> Calls:
+        """Only the calls for another node may still refer to `grad`."""
         needed = [route for route in self._routes if not keys.keys().isdisjoint(route.keys)]
-        self._session.deliver([call for route in needed for call in route.backward(grad, keys)])
-        self._session.unread.update(results.values())
-        return results
+        return [call for route in needed for call in route.backward(grad, keys)]
 
 
 def _plan(session: Session, batch: Batch, same_node: bool) -> Iterator[_Route]:

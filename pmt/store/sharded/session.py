@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import logging
 import os
+import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -16,6 +17,7 @@ import torch
 from pmt.atomic import check_consistent, uninterrupted
 from pmt.errors import Error, ShardError
 from pmt.store.locks import Lockable, locked
+from pmt.store.sharded.traffic import Traffic
 from pmt.store.sharded.wire import Joined, Message, Shared, Unpacker
 from pmt.store.sharded.worker import Call, Failure
 
@@ -26,16 +28,21 @@ logger = logging.getLogger("pmt.shards")
 Calls = Sequence[tuple[int, Call]]
 """Calls, each with the number of the shard that is to run it."""
 
+Deferred = Call | Callable[[int], list[Call]]
+"""A call, or what gives a shard's calls once a message is about to leave for it."""
+
 Inbox = dict[int, Any]
 """Replies that have been received, by shard."""
 
 _LOST = "The tables cannot be used until pmt.load restores them from a checkpoint"
+_MAX_POSTS = 64  # in a row; only a reply tells which blocks of shared memory are free again
 
 
 class Links(ABC):
-    """The transport to each shard's `Worker`. Each link has at most one unanswered message.
+    """The transport to each shard's `Worker`. Each link awaits at most one reply at a time.
 
-    A method that cannot reach a shard raises `ShardError`.
+    Messages that are posted get none, so any number of those may be on their way. A method that
+    cannot reach a shard raises `ShardError`.
     """
 
     nodes: Sequence[str]
@@ -79,14 +86,17 @@ class Links(ABC):
 class Session:
     """Sends each shard its calls in order and exactly once, or else refuses all further calls."""
 
-    def __init__(self, links: Links, rank: int, trainers: int) -> None:
-        self.links = links
+    def __init__(self, links: Links, rank: int, trainers: int, traffic: Traffic) -> None:
+        self.links, self._traffic = links, traffic
         self.shards = range(len(links.nodes))
         self.keys = itertools.count(rank, trainers)  # no two trainers draw the same key
         self.sequence = itertools.count()  # numbers the barriers and the rounds of voting
         self.loss: str | None = None
         self.freed: list[list[int]] = [[] for _ in self.shards]  # keys, for the next message
-        self._deferred: list[list[Call]] = [[] for _ in self.shards]
+        self._deferred: list[list[Deferred]] = [[] for _ in self.shards]
+        self._posts = [0 for _ in self.shards]  # since the last message that asked for a reply
+        self._queue: list[Any] = []  # lookups that have been started and not sent
+        self._queue_lock = threading.RLock()
         self._locks = [Lockable() for _ in self.shards]
         # The shards that owe a reply. One to a call from `start` is kept in that call's inbox.
         self._unanswered: dict[int, Inbox | None] = {}
@@ -104,7 +114,10 @@ class Session:
         """Each table's `key`, but faster, since the checks run once for all of them."""
         self.check()
         check_consistent(tables)
-        return {t: t.handle.key if t.handle.session is self else t.key for t in tables}
+        return {
+            t: t.handle.key if t.handle.session is self and not t.row_changes else t.key
+            for t in tables
+        }
 
     def lose(self, cause: object) -> None:
         if self.loss is None:
@@ -117,34 +130,49 @@ class Session:
         if self._pid == os.getpid():
             self.links.close()
 
-    def defer(self, shards: Iterable[int], call: Call) -> None:
-        """Queue a call, to be sent with each shard's next message."""
+    def enqueue(self, lookup: T, send: Callable[[Sequence[T]], None]) -> None:
+        """Keep a lookup until any call is made. Then `send` gets all that were kept."""
+        with self._queue_lock:
+            self._queue.append(lookup)
+            self._send_lookups = send
+
+    def send_queue(self) -> None:
+        if self._pid == os.getpid():  # a fork may have inherited the lock while it was held
+            with self._queue_lock:
+                queue, self._queue = self._queue, []
+                if queue:
+                    self._send_lookups(queue)
+
+    def defer(self, shards: Iterable[int], call: Deferred) -> None:
+        """Keep a call for each shard's next message."""
+        self.send_queue()
         for shard in shards:
             self._deferred[shard].append(call)
         self.epoch += 1
 
-    def deliver(self, calls: Calls) -> None:
-        """Send calls without waiting. Those whose tensors are in shared memory are deferred."""
-        remote = []
+    def defer_all(self, calls: Calls) -> None:
         for shard, call in calls:
-            if any(type(argument) is Shared for argument in call):
-                self.defer([shard], call)
-            else:
-                remote.append((shard, call))
-        if remote:
-            self.post(remote)
+            self.defer([shard], call)
 
-    def post(self, calls: Calls) -> None:
-        """Send calls whose results nobody needs. A loss is raised by the next call that waits."""
-        grouped = by_shard(calls)
-        with contextlib.suppress(ShardError):
-            self._holding(grouped, lambda: self._send(grouped, posted=True))
+    def post(self, calls: Calls, also: Iterable[int] = ()) -> None:
+        """Send calls whose results nobody needs, and what has been deferred for `also` some shards.
+
+        A failure is raised by the next call that waits.
+        """
+        self.send_queue()
+        if grouped := {shard: list[Call]() for shard in also} | by_shard(calls):
+            with contextlib.suppress(ShardError):
+                self._holding(grouped, lambda: self._send(grouped, posted=True))
 
     def call(self, calls: Calls, *, flush: bool = False) -> list[Any]:
-        """Run calls on their shards in parallel. `flush` also sends all shards' queued calls."""
+        """Run calls on their shards in parallel. `flush` also waits for all the earlier ones."""
+        self.send_queue()
         grouped = by_shard(calls)
         if flush:
-            grouped = {s: [] for s in self.shards if self._deferred[s] or self.freed[s]} | grouped
+            behind = (
+                s for s in self.shards if self._deferred[s] or self.freed[s] or self._posts[s]
+            )
+            grouped = {shard: [] for shard in behind} | grouped
         shards = self.shards if flush else grouped
 
         def converse() -> list[Any]:
@@ -189,14 +217,20 @@ class Session:
         for shard, own in calls.items():
             freed = self.freed[shard][:]  # copied first, so no call that uses a key is missed
             taken = self._deferred[shard][:]
-            deferred = [*taken, ("free", freed)]
-            message = Message(deferred + own, []) if posted else Message(deferred, own)
-            packed[shard] = message, len(taken), len(freed)
+            deferred = [c for each in taken for c in (each(shard) if callable(each) else [each])]
+            deferred.append(("free", freed))
+            asks = not posted or self._posts[shard] >= _MAX_POSTS
+            message = Message(asks, deferred + own, []) if posted else Message(asks, deferred, own)
+            packed[shard] = message, asks, len(taken), len(freed)
 
         def send() -> None:
-            for shard, (message, taken, freed) in packed.items():
+            for shard, (message, asks, taken, freed) in packed.items():
                 self.links.send(shard, message)
-                self._unanswered[shard] = inbox
+                self._traffic.messages += 1
+                self._traffic.bytes_sent += len(message.header) + message.size
+                self._posts[shard] = 0 if asks else self._posts[shard] + 1
+                if asks:
+                    self._unanswered[shard] = inbox
                 del self._deferred[shard][:taken], self.freed[shard][:freed]
 
         self._indivisibly(send)
@@ -206,6 +240,7 @@ class Session:
         expected = [shard for shard in shards if shard in self._unanswered]
         if not expected:
             return {}
+        self._traffic.waits += 1
         try:
             self.links.wait(expected)
         except ShardError as error:
@@ -215,8 +250,10 @@ class Session:
 
     def _receive(self, shards: list[int]) -> Inbox:
         """Put replies in their inboxes, and give those that the caller has to deal with."""
-        replies = {shard: self.links.receive(shard).load() for shard in shards}
-        for shard, reply in replies.items():
+        messages = {shard: self.links.receive(shard) for shard in shards}
+        self._traffic.bytes_received += sum([message.nbytes for message in messages.values()])
+        replies = {shard: message.load() for shard, message in messages.items()}
+        for shard, reply in list(replies.items()):
             if isinstance(reply, Failure):
                 where = self.links.describe(shard)
                 reply.error.add_note(f"That process is {where}.")
@@ -224,6 +261,8 @@ class Session:
                     self.loss = self.loss or str(reply.error)
                 elif reply.deferred:
                     self.lose(f"{where} fell out of step through {reply.error!r}")
+                    replies[shard] = reply._replace(error=ShardError(self.loss))
+                    replies[shard].error.__cause__ = reply.error
         for shard in shards:
             if (inbox := self._unanswered.pop(shard)) is not None:
                 inbox[shard] = replies[shard] if self.loss else replies.pop(shard)

@@ -1,15 +1,20 @@
 """The store that spreads tables over shards."""
 
+import contextlib
+import dataclasses
 import functools
 import logging
+import sys
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, Self, TypeVar
 
 import torch
 from torch import Tensor
 
+from pmt.atomic import uninterrupted
 from pmt.errors import Error
 from pmt.store.bags import Bags
 from pmt.store.base import CPU, RowOp, Rule, Spec, Stats, Store, Table
@@ -17,15 +22,16 @@ from pmt.store.host import ALWAYS_FITS, Host
 from pmt.store.init import ZEROS
 from pmt.store.local.store import LocalStore
 from pmt.store.sharded import placement
-from pmt.store.sharded.batch import Batch
 from pmt.store.sharded.cluster import connect
 from pmt.store.sharded.coordinator import Coordinator
 from pmt.store.sharded.group import watchdog
 from pmt.store.sharded.group.barrier import TIMEOUT
-from pmt.store.sharded.norms import Norms, keys_by_shard
-from pmt.store.sharded.routes import Routed
+from pmt.store.sharded.lookups import QueuedLookup
+from pmt.store.sharded.norms import Norms
+from pmt.store.sharded.reservations import NO_ROWS, Reservation, is_reserved
 from pmt.store.sharded.session import Handle, Links, Session
-from pmt.store.sharded.table import Change, ShardedTable, sharded
+from pmt.store.sharded.table import Change, ShardedTable, Unsettled, keys_by_shard, settle, sharded
+from pmt.store.sharded.traffic import Traffic
 from pmt.store.sharded.wire import Task
 from pmt.store.sharded.worker import Call
 
@@ -64,6 +70,8 @@ class Sharded(Store):
         ...     bags = pmt.EmbeddingBag(2**40, 16, storage=storage)
     """
 
+    remote = True
+
     def __init__(
         self,
         num_shards: int,
@@ -88,7 +96,8 @@ class Sharded(Store):
         self._closed = False
         self._starting = threading.RLock()
         self._placed: weakref.WeakSet[ShardedTable] = weakref.WeakSet()
-        self._norms = Norms()
+        self._norms, self._traffic = Norms(), Traffic()
+        self._expected: set[Any] = set()  # the widths and dtypes whose updates have been compiled
         watchdog.start()  # so that this rank can already tell the others if it is blocked
 
     def __repr__(self) -> str:
@@ -114,10 +123,29 @@ class Sharded(Store):
         if session is None:
             return
         try:
+            if sys.exception() is None:
+                with contextlib.suppress(Error):  # a loss is logged, and the tables end anyway
+                    session.flush()
             self.coordinator.leave(session)
         finally:
             session.close(_CLOSED)
             logger.info("closed %d shards", self.num_shards)
+
+    def traffic(self) -> Traffic:
+        """Count what this trainer has exchanged with the shards so far.
+
+        Returns:
+            A record of the `messages` sent, the `waits` for replies, `bytes_sent` and
+            `bytes_received`. Tensors that a shard on this node reads or writes in place add no
+            bytes. Subtract an earlier record to get the traffic in between.
+
+        Example:
+            >>> before = storage.traffic()  # doctest: +SKIP
+            >>> bags(torch.tensor([[3, 7]]))  # doctest: +SKIP
+            >>> (storage.traffic() - before).waits  # doctest: +SKIP
+            1
+        """
+        return dataclasses.replace(self._traffic)
 
     @functools.cached_property
     def coordinator(self) -> Coordinator:
@@ -135,7 +163,7 @@ class Sharded(Store):
     def _open(self) -> Session:
         on = f"{type(self.on).__name__}({'lazy=True' * getattr(self.on, 'lazy', False)})"
         settings = f"{self.num_shards} shards on {on}"
-        session = self.coordinator.open(settings, self._start, self._link)
+        session = self.coordinator.open(settings, self._start, self._link, self._traffic)
         where = ", ".join(map(session.links.describe, session.shards))
         logger.info("%s started: %s", settings, where)
         return session
@@ -158,7 +186,17 @@ class Sharded(Store):
         if isinstance(other := colocate_with, ShardedTable) and other.store is self:
             table = ShardedTable(self, coordinator.apply, Handle(session, other.shards), spec)
             alive = other.handle.session is session and other.spec.rows == spec.rows
-            self._allocate(table, lazy, other.handle.key if alive else None)
+            if (
+                alive and lazy and other.is_gradient
+            ):  # as when autograd adds two; it takes no memory
+                table.is_gradient, table.covered_by = True, NO_ROWS
+                session.check()
+                for shard, own in placement.local_specs(spec, table.shards).items():
+                    session.defer(
+                        [shard], ("create", table.handle.key, own, lazy, other.handle.key)
+                    )
+            else:
+                self._allocate(table, lazy, other.handle.key if alive else None)
             table.label = other.label
             return table
         placed = [(table.spec, table.shards) for table in self._placed]
@@ -172,8 +210,7 @@ class Sharded(Store):
 
     def _allocate(self, table: ShardedTable, lazy: bool | None, like: int | None = None) -> None:
         """Put a table of zeros on its shards, colocated with the one whose key is `like`."""
-        session, n = self.session, len(table.shards)
-        specs = {s: placement.local_spec(table.spec, i, n) for i, s in enumerate(table.shards)}
+        session, specs = self.session, placement.local_specs(table.spec, table.shards)
         calls: list[tuple[int, Call]] = []
         if isinstance(self.on, Host) and not (self.on.lazy if lazy is None else lazy):
             if table.spec.nbytes >= ALWAYS_FITS:
@@ -187,17 +224,23 @@ class Sharded(Store):
         calls += [(s, ("create", table.key, spec, lazy, like)) for s, spec in specs.items()]
         table.lazy = session.call(calls, flush=True)[-1]  # dropped tables are freed first
 
-    def pool(self, tables: Sequence[Any], bags: Bags, device: torch.device) -> Routed:
-        return Routed(self.session, Batch(tables, bags), self.coordinator.same_node, device)
+    def pool(self, tables: Sequence[Any], bags: Bags, device: torch.device) -> QueuedLookup:
+        return QueuedLookup(self.session, tables, bags, device, self.coordinator.same_node)
 
-    def expect_update(self, tables: Sequence[Table]) -> None:
-        if any(self.session.links.same_node):  # such a shard reads this node's cache of kernels
-            self.on.expect_update(tables)
+    def expect_update(self, tables: Sequence[Any]) -> None:
+        for table in tables:
+            table.will_train = True
+            if table.spec[1:3] not in self._expected and any(self.session.links.same_node):
+                self._expected.update(each.spec[1:3] for each in tables)
+                self.on.expect_update(tables)  # such a shard reads this node's cache of kernels
 
     def prepare(self, rule: Rule, updates: Sequence[Any]) -> Callable[[], None]:
         writes = [table for update in updates for table in update.changed]
         reads = [update.gradient for update in updates]
-        keys = self.session.keys_of(writes + reads)
+        shared = self.coordinator.shares(writes)
+        unsettled = Unsettled(reads if shared else [])
+        keys = self.session.keys_of([t for t in writes + reads if t not in unsettled.tables])
+        keys |= {mean: mean.own_key for mean in unsettled.tables}
         by_shard: dict[int, list[Any]] = {}
         for table, gradient, state, step, seed, usage in updates:
             table.trained = True
@@ -207,28 +250,49 @@ class Sharded(Store):
                 by_shard.setdefault(shard, []).append(work)
         calls = [(shard, ("update", tuple(rule), own)) for shard, own in by_shard.items()]
         # Dense tables have all their memory, but a GPU's kernels need scratch memory.
-        can_fail = self.on.device != CPU or any(update.grows for update in updates)
+        growing = [update for update in updates if update.grows]
+        can_fail = self.on.device != CPU or not all(is_reserved(rule, u) for u in growing)
         checks = [(shard, ("reserve", *call[1:])) for shard, call in calls if can_fail]
-        steps = [update.step for update in updates]
-        change = Change(f"step by {rule}", calls, writes, reads, steps, checks)
-        return self.coordinator.prepare(change)
+        terms = [update.step for update in updates], unsettled.terms
+        change = Change(f"step by {rule}", calls, writes, reads, terms, unsettled.calls + checks)
+        launch = self.coordinator.prepare(change)
+        unsettled.done()
+
+        def commit() -> None:
+            launch()
+            for update in updates:
+                update.table.note_write()
+            for update in () if shared else growing:  # several trainers vote on each step anyway
+                update.table.reservation = Reservation(rule, update)
+
+        return commit
 
     def norms(self, tables: Sequence[Any], order: float) -> Tensor:
         return self._norms.of(self.session, tables, order)
 
     def change_rows(self, tables: Sequence[Any], op: RowOp, value: float) -> None:
-        # In one change with shared tables, every trainer's private ones would become rank 0's.
-        shared = [table for table in tables if table.name is not None]
-        private = [table for table in tables if table.name is None]
-        for own in filter(None, (shared, private)):
-            by_shard = keys_by_shard(self.session, own)
+        session, others = self.session, defaultdict(list)
+        for table in tables:
+            if table.is_mean:
+                table.row_changes += ((op, value),)
+            else:  # in one change with shared tables, every private one would become rank 0's
+                others[table.name is None, table.is_gradient].append(table)
+        for kind, own in others.items():
+            by_shard = keys_by_shard(session.keys_of(own))
             calls = [(shard, ("change_rows", keys, op, value)) for shard, keys in by_shard.items()]
-            self.coordinator.apply(Change(f"{op} some tables", calls, own, own, value))
+            if all(kind):
+                uninterrupted(functools.partial(session.defer_all, calls))
+            else:
+                self.coordinator.apply(Change(f"{op} some tables", calls, own, own, value))
 
     def visit(
         self, task: Callable[..., T], tables: Sequence[Table], *, writes: Sequence[Table] = ()
     ) -> list[T]:
         visited, changed = [sharded(t) for t in tables], [sharded(t) for t in writes]
+        if self.coordinator.shares(changed):
+            settle(visited)
+        for table in changed:
+            table.note_write()
         keys = [table.key for table in visited], [table.key for table in changed]
         calls = visited[0].for_each_shard(("visit", Task(task), *keys))
         return self.coordinator.apply(Change("change a table", calls, changed, visited, task))
@@ -287,6 +351,7 @@ class Sharded(Store):
             for table in lost:
                 table.handle, table.init = Handle(session, table.shards), ZEROS
                 table.name, table.is_mean = None, False
+                table.note_write()
             self.coordinator.share(session, purpose, restored, allocate_and_rewrite)
         except BaseException:
             for table, handle in lost.items():

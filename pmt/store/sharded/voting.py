@@ -4,9 +4,8 @@ Rounds average gradients, and are the first phase of a commit. A trainer gives e
 barrier the next sequence number, so equal numbers must mean the same thing on all trainers.
 """
 
-import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -15,9 +14,6 @@ from torch import Tensor
 from pmt.errors import Error, ShardError
 from pmt.store import blocks
 from pmt.store.base import Table
-from pmt.store.local.backward import Backward, Part
-from pmt.store.local.gradient import Gradient
-from pmt.store.local.store import LocalStore
 from pmt.store.sharded.outcomes import memoised
 
 T = TypeVar("T")
@@ -84,7 +80,9 @@ class Rounds:
         current.purposes.add(purpose)
         current.votes[rank] = vote
         if len(current.votes) == size:
-            self._open = {later: other for later, other in self._open.items() if later > sequence}
+            del self._open[sequence]
+            if current.purposes != {None}:  # a notice of a barrier may overtake an earlier vote
+                self._open = {n: other for n, other in self._open.items() if n > sequence}
             self._changed.notify_all()
         return current
 
@@ -120,52 +118,3 @@ def _close_tables(a: Table, b: Table) -> bool:
         if not same_rows or not _close(a.read(ids), b.read(ids)):
             return False
     return True
-
-
-def means(
-    store: LocalStore, gradients: Sequence[Sequence[Table]], trainers: int
-) -> Iterator[Table | None]:
-    """For each table, the mean of the gradients that some of the trainers have, in rank order.
-
-    A sparse mean only lists their parts, which a step then sums and applies in one pass.
-    """
-    divided = functools.cache(lambda backward: backward.divided(trainers))
-    for own in gradients:
-        if not own:
-            yield None
-        elif own.count(own[0]) == trainers:  # all still hold an earlier mean, unchanged
-            yield own[0]
-        elif all(gradient.sparse for gradient in own):
-            parts = [(divided(b), feature) for each in own for b, feature in _parts_of(each)]
-            yield store.gradient_of(own[0], tuple(parts))
-        else:
-            yield _dense_mean(store, own, trainers)
-
-
-def _parts_of(gradient: Table) -> Sequence[Part]:
-    if isinstance(gradient, Gradient) and (parts := gradient.share_parts()) is not None:
-        return parts
-    ids = blocks.as_tensor(gradient.written())
-    return [(Backward.of_rows(ids, gradient.read(ids)), 0)]
-
-
-def _dense_mean(store: LocalStore, gradients: Sequence[Table], trainers: int) -> Table:
-    rows, dim = gradients[0].spec[:2]
-    blocks.check_walk("averaging this gradient", rows * dim, *gradients)
-    total = store.create(gradients[0].spec, lazy=False, colocate_with=gradients[0])
-    for ids in blocks.split(range(rows), dim):
-        shares = (gradient.read(ids) / trainers for gradient in gradients)
-        total.write(ids, functools.reduce(Tensor.add_, shares))
-    return total
-
-
-def private_copy(store: LocalStore, mean: Table, keep_rows: bool) -> Table:
-    """A gradient that one trainer may change, while the others still hold the mean."""
-    own = store.gradient_of(mean, ()) if mean.lazy else store.create(mean.spec, lazy=False)
-    if keep_rows and mean.sparse:
-        # Sum its parts now, or rounding would depend on whether another trainer had read it yet.
-        mean.written()
-        own.accumulate(mean)
-    elif keep_rows:
-        blocks.copy(own, mean)
-    return own

@@ -112,6 +112,7 @@ class Unpacker(pickle.Unpickler):
     def __init__(self, header: bytes | memoryview, blocks: Sequence[Tensor]) -> None:
         super().__init__(io.BytesIO(header))
         self._blocks = blocks
+        self.nbytes = len(header) + blocks[0].nbytes
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) != (__name__, _view.__name__):

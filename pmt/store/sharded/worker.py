@@ -14,8 +14,10 @@ from pmt.store.base import Ids, RowOp, Rule, Spec, Stats, Update
 from pmt.store.init import Init
 from pmt.store.local.backward import Backward
 from pmt.store.local.store import LocalStore
+from pmt.store.sharded import means
 from pmt.store.sharded.outcomes import memoised, picklable
-from pmt.store.sharded.voting import Proposal, Rounds, Voter, check_agreement, means, private_copy
+from pmt.store.sharded.reservations import Expected
+from pmt.store.sharded.voting import Proposal, Rounds, Voter, check_agreement
 from pmt.store.sharded.wire import Message, Unpacker
 
 Call = tuple[Any, ...]
@@ -41,17 +43,28 @@ class Worker:
         self._lock = threading.Lock()
         self._prepared: dict[int, tuple[Any, Callable[[], None]]] = {}  # by the first gradient
         self._rounds = Rounds(self._lock)
+        self._ids: dict[int, list[tuple[int, int]]] = {}  # of each lookup, how many for each table
+        self._expected = Expected()
+        self._broken: Failure | None = None
 
-    def serve(self, message: Unpacker) -> Message:
-        """Run a message's deferred calls and then the others, whose results make the reply."""
-        deferred = True
-        try:
-            with self._lock:
-                self._run(message.load())
-                deferred = False
-                return Message(self._run(message.load()))
-        except Exception as error:
-            return Message(Failure(picklable(error), deferred))
+    def serve(self, message: Unpacker) -> Message | None:
+        """Run a message's deferred calls and then the others, whose results make the reply.
+
+        The sender assumes that the deferred ones have worked, so once one fails, all later do.
+        """
+        wants_reply, deferred = message.load(), True
+        with self._lock:
+            try:
+                if self._broken is None:
+                    self._run(message.load())
+                    deferred = False
+                    return Message(self._run(message.load())) if wants_reply else None
+            except Exception as error:
+                if not deferred:
+                    return Message(Failure(picklable(error), deferred))
+                self._broken = Failure(picklable(error), deferred)
+                self._rounds.abort(f"a shard fell out of step through {error!r}")
+            return Message(self._broken) if wants_reply else None
 
     def notify(self, call: Call) -> None:
         """Run a method of `Rounds`, whose call arrived out of band through `Links.notify`."""
@@ -79,6 +92,8 @@ class Worker:
         for key in keys:
             self._held.pop(key, None)  # the call that was to make it may have failed
             self._prepared.pop(key, None)
+            self._ids.pop(key, None)
+            self._expected.forget(key)
 
     def ask(self, key: int, method: str, *arguments: Any) -> Any:
         """Call a table's method whose arguments need no translation."""
@@ -107,6 +122,8 @@ class Worker:
             shape = (len(bags.offsets) - 1) // len(dims), sum(dims)
             out = reply = torch.empty(shape, dtype=self._held[tables[0]].spec.dtype)
         self._held[key] = self._store.pool_into(out, features, bags)
+        starts = bags.starts(len(dims))
+        self._ids[key] = [(table, starts[f + 1] - starts[f]) for f, table in tables.items()]
         return reply
 
     def backward(self, key: int, grad: Tensor, gradients: dict[int, int]) -> None:
@@ -119,6 +136,7 @@ class Worker:
         _, dim, dtype, _, _ = self._held[tables[0]].spec
         rows, offsets = torch.empty(len(ids), dim, dtype=dtype), torch.arange(max(counts) + 1)
         self._held[key] = fetched = dict(zip(tables, ids.split(counts), strict=True))
+        self._ids[key] = list(zip(tables, counts, strict=True))
         for (table, own), out in zip(fetched.items(), rows.split(counts), strict=True):
             self._store.pool_into(out, [self._held[table]], Bags(own, offsets[: len(own) + 1]))
         return rows
@@ -132,6 +150,17 @@ class Worker:
                 part = Backward.of_rows(ids, rows), 0
                 self._held[gradients[table]] = self._store.gradient_of(self._held[table], (part,))
 
+    def reserve_ahead(self, lookups: Sequence[int], growing: dict[int, list[int]]) -> bool:
+        """Make room for some lookups' ids in each weight, and in the tables that grow with it."""
+        counts = [
+            (key, count) for own in lookups for key, count in self._ids[own] if key in growing
+        ]
+        return all(
+            self._held.keys() >= {*growing[key]}  # its optimizer may be gone
+            and self._expected.reserve(key, count, self._all(growing[key]))
+            for key, count in counts
+        )
+
     def reserve(self, rule: tuple[Any, ...], updates: Sequence[Work]) -> None:
         self._prepared.pop(key := updates[0][1], None)  # of a step that failed elsewhere
         launch = self._store.prepare(Rule(*rule), self._updates(updates))
@@ -142,6 +171,8 @@ class Worker:
         if launch is None or step != (rule, updates):
             launch = self._store.prepare(Rule(*rule), self._updates(updates))
         launch()
+        for update in updates:
+            self._expected.forget(update[0])
 
     def _updates(self, updates: Sequence[Work]) -> list[Update]:
         held = self._held
@@ -163,26 +194,28 @@ class Worker:
         grad = None if gradient is None else self._held[gradient]
         return self._store.stats(self._held[key], grad)[0]
 
-    def average(self, voter: Voter, keys: list[int], given: list[bool]) -> list[bool | None]:
+    def average(self, voter: Voter, keys: list[int], given: list[bool]) -> list[bool]:
         """Put the mean of each table's gradients under every trainer's key, and say if it is lazy.
 
-        `given` says for which keys this trainer has a gradient. If no trainer has one for a table,
-        the answer for it is None.
+        `given` says for which keys this trainer has a gradient. Some trainer has one for each.
         """
 
-        def decide(votes: list[Any]) -> list[bool | None]:
+        def decide(votes: list[Any]) -> list[bool]:
             by_table = list(zip(*[zip(*vote, strict=True) for vote in votes], strict=True))
             gradients = [[self._held[key] for key, has in own if has] for own in by_table]
-            results = list(means(self._store, gradients, len(votes)))
+            results = list(means.average(self._store, gradients, len(votes)))
             for own, mean in zip(by_table, results, strict=True):
-                for key, _ in own if mean else ():
+                for key, _ in own:
                     self._held[key] = mean
-            return [None if mean is None else mean.lazy for mean in results]
+            return [mean.lazy for mean in results]
 
         return self._rounds.vote(voter, (keys, given), decide)
 
-    def unshare(self, key: int, keep_rows: bool) -> None:
-        self._held[key] = private_copy(self._store, self._held[key], keep_rows)
+    def change_means(self, keys: Sequence[int], changes: means.RowChanges) -> None:
+        means.change(self._store, self._all(keys), changes)
+
+    def copy_mean(self, key: int, mean: int, keep_rows: bool, changes: means.RowChanges) -> None:
+        self._held[key] = means.private_copy(self._store, self._held[mean], keep_rows, changes)
 
     def prepare(
         self, voter: Voter, proposal: Proposal, checks: list[Call], calls: list[Call], commit: bool

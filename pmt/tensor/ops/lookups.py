@@ -11,9 +11,10 @@ from pmt.internals import without_overrides
 from pmt.store.bags import advice_for, as_integers
 from pmt.store.base import CPU
 from pmt.store.lookup import Lookup, Mode
+from pmt.tensor.deferring import look_up_one
 from pmt.tensor.graph import fits_in_graph, look_up_in_graph
 from pmt.tensor.handlers import compiles, overrides
-from pmt.tensor.lookup import left_to_torch, look_up
+from pmt.tensor.lookup import left_to_torch
 from pmt.tensor.plain import has_buffer
 from pmt.tensor.tensor import ManagedTensor, is_slice, refuse
 
@@ -43,7 +44,7 @@ def embedding(
     if left_to_torch(weight):
         return _in_torch(function, weight, indices, padding_idx, scale_grad_by_freq, sparse)
     lookup = Lookup([weight], indices, padding_idx=None if padding_idx < 0 else padding_idx)
-    return look_up(lookup, scale_grad_by_freq, sparse)[0]
+    return look_up_one(lookup, scale_grad_by_freq, sparse)
 
 
 @overrides(torch.embedding_bag)
@@ -70,7 +71,7 @@ def embedding_bag(
         padding_idx %= rows
     bags = [weight], indices, offsets, per_sample_weights, _MODES[mode], None, padding_idx
     lookup = Lookup(*bags, include_last_offset, allow_trailing_ids=True)
-    return look_up(lookup, scale_grad_by_freq, sparse)[0], None, None, None
+    return look_up_one(lookup, scale_grad_by_freq, sparse), None, None, None
 
 
 @overrides(F.embedding)
@@ -80,7 +81,7 @@ def functional_embedding(function: Any, input: Any, weight: Any, **options: Any)
     usual = usual and type(input) is Tensor and input.is_cpu and not left_to_torch(weight)
     if usual and weight._table.store.device is CPU:
         lookup = tuple.__new__(Lookup, ([weight], input, *_ROWS))  # skips a call in Python
-        return look_up(lookup, options["scale_grad_by_freq"], options["sparse"])[0]
+        return look_up_one(lookup, options["scale_grad_by_freq"], options["sparse"])
     return check_before_max_norm(function, input, weight, **options)
 
 

@@ -10,6 +10,7 @@ from pmt import internals
 from pmt.errors import Error
 from pmt.internals import OpOverload, format_values, may_share_data
 from pmt.tensor.handlers import aten, implements, overrides
+from pmt.tensor.placeholder import ready
 from pmt.tensor.plain import alias, can_be_plain, can_borrow, has_buffer, in_ram, values_of
 from pmt.tensor.tables import like
 from pmt.tensor.tensor import ManagedTensor, fetch, is_table, note_padding, rebind, refuse, wrap
@@ -67,6 +68,7 @@ def _guard_plain_data(tensor: Tensor, source: Tensor) -> bool:
 
     That assignment calls no hook of the subclass, only this op.
     """
+    ready(source)
     if isinstance(source, ManagedTensor) and not isinstance(tensor, ManagedTensor):
         if not has_buffer(source):
             _refuse_sharing()

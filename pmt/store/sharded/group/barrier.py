@@ -5,8 +5,8 @@ whether any has an error or a value for the others. Only then do they also excha
 """
 
 import contextlib
+import hashlib
 import threading
-import zlib
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -66,21 +66,25 @@ class TrainerGroup:
         *,
         despite_loss: bool = False,
         sequence: int | None = None,
+        expect_equal: bool = False,
     ) -> list[Any]:
         """Wait for all trainers, and return their values. If one is an exception, all raise it.
 
         If any trainer has lost a shard, all raise `ShardError`, except those that came with
         `despite_loss`. Those keep waiting until the others have caught the error and joined them.
+
+        With `expect_equal`, the value is a string, and is sent only if the trainers' differ.
         """
         if self.alone:
             return [raise_or_return(value)]
+        usual = value if expect_equal else None
         with self._lock:
             if sequence is None and session is not None:
                 sequence = next(session.sequence)
             while True:
-                records = self._gather(session, sequence, purpose, value, despite_loss)
+                records = self._gather(session, sequence, purpose, value, despite_loss, usual)
                 if records is None:
-                    return [None] * self.size
+                    return [usual] * self.size
                 purposes, values, losses, staying = zip(*records, strict=True)
                 if session is None or not any(losses):
                     break
@@ -100,11 +104,18 @@ class TrainerGroup:
         return list(values)
 
     def _gather(
-        self, session: Session | None, sequence: int | None, purpose: str, value: Any, stays: bool
+        self,
+        session: Session | None,
+        sequence: int | None,
+        purpose: str,
+        value: Any,
+        stays: bool,
+        usual: str | None,
     ) -> list[Any] | None:
         """Every trainer's record, or None if all have the same purpose and nothing to report."""
-        loss, digest = session and session.loss, zlib.crc32(purpose.encode())
-        summary = torch.tensor([digest, -digest, bool(loss) or value is not None], device="cpu")
+        loss, hashed = session and session.loss, hashlib.blake2b(f"{purpose}{usual}".encode())
+        digest = int.from_bytes(hashed.digest()[:7])
+        summary = torch.tensor([digest, -digest, bool(loss) or value is not usual], device="cpu")
         wait = self._wait(purpose, in_session=session is not None)
         self._barriers, self._votes = self._barriers + 1, 0
         with rendezvous.as_lost_trainer(purpose), watchdog.waiting(wait, self.timeout):

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import logging
 import multiprocessing
 import os
 import re
 import sys
+import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -54,3 +57,21 @@ def run_parts(*parts: Callable[[], None]) -> None:
     for name in sys.argv[1:] or by_name:
         print(f"\n{by_name[name].__doc__}", flush=True)
         by_name[name]()
+
+
+def join_two_nodes(stack: ExitStack) -> None:
+    """One Ray node for the trainers and one for the shards, so that no memory is shared."""
+    import ray
+    import torch
+    from ray.cluster_utils import Cluster
+
+    from pmt.store.sharded import embedded
+
+    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="pmt-", dir="/tmp"))
+    head = {"num_cpus": torch.get_num_threads(), "temp_dir": folder}
+    with embedded.quiet_options() as options, mock.patch("ray._private.utils.write_ray_address"):
+        cluster = Cluster(True, head_node_args=head | options)
+        stack.callback(cluster.shutdown)
+        cluster.add_node(num_cpus=0, resources={"shards": 2})
+        ray.init(cluster.address, logging_level=logging.ERROR)
+    stack.callback(ray.shutdown)

@@ -1,6 +1,6 @@
-"""A step on two shards beside TorchRec's on two gloo ranks, and memory over a long run.
+"""A step on two shards beside TorchRec's on two gloo ranks, behind a network, and in a long run.
 
-    python -m bench.sharded [speed] [creep]
+    python -m bench.sharded [speed] [network] [modules] [creep]
 
 Both libraries get the same tables, the same global batches, one linear layer on top and row-wise
 Adagrad. They take turns in the same two processes.
@@ -13,20 +13,18 @@ import itertools
 import logging
 import os
 import statistics
-import tempfile
 import time
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 import pmt
-from bench.processes import PEERS_BEST, in_fresh_process, memory, run_parts
+from bench.processes import PEERS_BEST, in_fresh_process, join_two_nodes, memory, run_parts
 from bench.workloads import LR, WORKLOADS, Workload
 
 COMPARED = {name: WORKLOADS[name] for name in ("one-hot", "multi-hot", "small")}
@@ -123,23 +121,6 @@ def time_both(apart: bool) -> tuple[dict[str, Times], dict[str, Times]]:
         return pmt.launch(run, 2), run()
 
 
-def join_two_nodes(stack: ExitStack) -> None:
-    """One Ray node for the trainers and one for the shards, so that no memory is shared."""
-    import ray
-    from ray.cluster_utils import Cluster
-
-    from pmt.store.sharded import embedded
-
-    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="pmt-", dir="/tmp"))
-    head = {"num_cpus": torch.get_num_threads(), "temp_dir": folder}
-    with embedded.quiet_options() as options, mock.patch("ray._private.utils.write_ray_address"):
-        cluster = Cluster(True, head_node_args=head | options)
-        stack.callback(cluster.shutdown)
-        cluster.add_node(num_cpus=0, resources={"shards": 2})
-        ray.init(cluster.address, logging_level=logging.ERROR)
-    stack.callback(ray.shutdown)
-
-
 def speed() -> None:
     """A step beside TorchRec's: median ms (quartiles), and speed relative to TorchRec"""
     for place, apart in ("One node", False), ("Shards on another node", True):
@@ -179,6 +160,6 @@ def creep(steps: int = 2000) -> None:
 
 
 if __name__ == "__main__":
-    from bench import sharded  # under the name by which Ray's workers can import it too
+    from bench import round_trips, sharded  # under the names by which Ray's workers can import them
 
-    run_parts(sharded.speed, sharded.creep)
+    run_parts(sharded.speed, round_trips.network, round_trips.modules, sharded.creep)

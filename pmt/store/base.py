@@ -182,6 +182,11 @@ class Table(ABC):
         Both tables are sparse, colocated and of one dtype.
         """
 
+    def divide_rows(self, ids: Tensor, divisors: Tensor) -> None:
+        """Divide each of some distinct rows, which a new gradient holds, by a number of its own."""
+        rows = self.read(ids)
+        self.write(ids, (rows / divisors[:, None].to(rows.device)).to(rows.dtype))
+
     def remove(self, ids: Tensor) -> int:
         """Let a local, lazy table forget some distinct rows, and say how many of them it held.
 

@@ -134,7 +134,7 @@ def _backward(ctx: Any, given: Sequence[Any], saved: Sequence[Tensor]) -> tuple[
     else:
         results = forward.backward(gradients, wanted)
     if counted is not None and results:
-        _divide_by_frequency(results[tables[0]], counted)
+        results[tables[0]].divide_rows(*counted.cpu().unique(return_counts=True))
     for_scales = _gradient_of_scales(saved[0], gradients[0], *scaled) if scaled else None
     if not internals.graph_is_kept():
         del ctx.state  # as torch frees saved tensors, although the loss may be kept
@@ -151,12 +151,6 @@ def _in_memory(gradient: Any) -> Any:
     if gradient is not None and (internals.has_no_memory(gradient) or gradient.is_neg()):
         return torch.empty_like(gradient).copy_(gradient)
     return gradient
-
-
-def _divide_by_frequency(gradient: Table, ids: Tensor) -> None:
-    distinct, counts = ids.cpu().unique(return_counts=True)
-    rows = gradient.read(distinct)
-    gradient.write(distinct, (rows / counts[:, None].to(rows.device)).to(rows.dtype))
 
 
 def _gradient_of_scales(

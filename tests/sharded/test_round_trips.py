@@ -91,6 +91,7 @@ def test_a_step_waits_for_its_lookups_and_for_the_norms(lazy, by, optimizer, opt
     [
         (nn.Embedding, lambda table, ids: table(ids)),
         (partial(nn.Embedding, padding_idx=3), lambda table, ids: table(ids % 5)),
+        (partial(nn.Embedding, scale_grad_by_freq=True), lambda table, ids: table(ids % 5)),
         (partial(nn.Embedding, sparse=True), lambda table, ids: table(ids[:, None]).squeeze(1)),
         (nn.Embedding, lambda table, ids: table(ids.view(-1, 2)).sum(1)[:, None].float()),
         (partial(nn.EmbeddingBag, mode="max"), lambda table, ids: table(ids.view(-1, 2))),
@@ -249,7 +250,7 @@ def test_an_update_that_fails_unseen_stops_all_use_and_names_its_cause(tmp_path)
         optimizer.step()
     with pytest.raises(pmt.ShardError, match="bad sector"):
         pmt.save(tmp_path, model, optimizer)
-    with pytest.raises(pmt.ShardError, match=r"shard 1 .* bad sector"):
+    with pytest.raises(pmt.ShardError, match=r"shard 1 .*bad sector"):
         model(torch.arange(10))
     pmt.load(tmp_path, model, optimizer)
     assert torch.equal(model.weight[:10], before)

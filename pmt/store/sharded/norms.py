@@ -42,7 +42,7 @@ def _take_unread(session: Session) -> list[ShardedTable]:
 
 
 def _fetch(session: Session, tables: Sequence[ShardedTable], order: float) -> dict[int, float]:
-    by_shard = keys_by_shard(all_keys := session.keys_of(tables))
+    by_shard = keys_by_shard((all_keys := session.keys_of(tables)).items())
     replies = session.call([(shard, ("norms", keys, order)) for shard, keys in by_shard.items()])
     columns = {key: number for number, key in enumerate(all_keys.values())}
     parts = torch.zeros(len(session.shards), len(tables), dtype=torch.float64, device="cpu")

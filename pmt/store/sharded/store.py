@@ -278,7 +278,8 @@ class Sharded(Store):
             else:  # in one change with shared tables, every private one would become rank 0's
                 others[table.name is None, table.is_gradient].append(table)
         for kind, own in others.items():
-            by_shard = keys_by_shard(session.keys_of(own))
+            known = session.keys_of(own)
+            by_shard = keys_by_shard((table, known[table]) for table in own)  # one may come twice
             calls = [(shard, ("change_rows", keys, op, value)) for shard, keys in by_shard.items()]
             if all(kind):
                 uninterrupted(functools.partial(session.defer_all, calls))

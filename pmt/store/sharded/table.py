@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -188,6 +188,13 @@ class ShardedTable(Table):
         else:
             self._apply(Change("add to a table", self.for_each_shard(call), [self], [addend]))
 
+    def divide_rows(self, ids: Tensor, divisors: Tensor) -> None:
+        routes = placement.route(ids, self.shards)
+        calls = [
+            (s, ("ask", self.handle.key, "divide_rows", own, divisors[at])) for s, at, own in routes
+        ]
+        self.handle.session.defer_all(calls)
+
     def _take_reservation(self, addend: ShardedTable) -> None:
         """Room was reserved for the addend's rows once, so it passes to this gradient."""
         ours, theirs = self.covered_by, addend.covered_by
@@ -230,9 +237,9 @@ def sharded(table: Table) -> ShardedTable:
     return table
 
 
-def keys_by_shard(keys: Mapping[ShardedTable, int]) -> dict[int, list[int]]:
+def keys_by_shard(keys: Iterable[tuple[ShardedTable, int]]) -> dict[int, list[int]]:
     by_shard = defaultdict(list)
-    for table, key in keys.items():
+    for table, key in keys:
         for shard in table.handle.shards:
             by_shard[shard].append(key)
     return by_shard
@@ -250,7 +257,7 @@ class Unsettled:
         self.calls = [
             (shard, ("change_means", keys, changes))
             for changes, own in groups.items()
-            for shard, keys in keys_by_shard(own).items()
+            for shard, keys in keys_by_shard(own.items()).items()
         ]
 
     def done(self) -> None:

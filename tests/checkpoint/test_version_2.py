@@ -12,6 +12,7 @@ import torch
 
 import pmt
 from tests.helpers import assert_same
+from tests.ray_fixtures import in_process
 
 FIXTURE = Path(__file__).parent / "version_2"
 IDS = torch.tensor([0, 1, 2, 5, 7, 2**39])
@@ -31,8 +32,10 @@ def numbers(model, optimizer):
 @pytest.mark.parametrize(
     ("name", "last_steps"), [("base", [2, 3, 0, 0, 0, 0]), ("delta", [0, 3, 0, 4, 0, 0])]
 )
-def test_a_version_2_checkpoint_still_loads(name, last_steps):
-    model, optimizer = build(pmt.Host(lazy=True))
+@pytest.mark.parametrize("shards", [0, 2, 3])
+def test_a_version_2_checkpoint_still_loads(name, last_steps, shards):
+    storage = pmt.Host(lazy=True)
+    model, optimizer = build(in_process(shards, storage) if shards else storage)
     pmt.load(FIXTURE / name, model, optimizer)
     found = numbers(model, optimizer)
     assert found["last_step"] == [[step] for step in last_steps]

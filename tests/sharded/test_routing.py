@@ -125,7 +125,7 @@ def test_a_step_over_many_tables_is_one_message_per_shard_and_phase():
     ],
 )
 def test_rows_or_sums_travel_whichever_are_fewer(ids, rows_sent):
-    store, dim = in_process(4), 1024
+    store, dim = in_process(4, same_node=[False] * 4), 1024
     table, links = make(store, 2000, dim), store.session.links
     before = links.bytes
     pool(store, [table], Bags(ids, torch.arange(101) * (len(ids) // 100)))

@@ -67,6 +67,7 @@ class Columns:
     def __init__(self, starts: list[int], features: list[int]) -> None:
         self._spans = [(starts[first], starts[end]) for first, end in _runs(features)]
         self._widths = [end - start for start, end in self._spans]
+        self.is_whole = self._spans == [(0, starts[-1])]
         gaps = {b[0] - a[0] for a, b in itertools.pairwise(self._spans)}
         # Equal tables go to the shards round-robin, so a shard's spans are often evenly spaced.
         # One strided view then covers them all, and copies faster.

@@ -6,6 +6,7 @@ memory write their sums straight into its output.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -28,6 +29,8 @@ Gradients = dict[ShardedTable, int]  # the key of each one that is wanted
 
 # With this many times more ids than sums, send sums without counting the distinct rows.
 _MAX_REPEATS = 4
+# Within a node, adding up the sums of this many shards takes less time than fetching rows.
+_FEW_SHARDS = 4
 # Fetching rows makes the trainer pool them, so for an unsplit table they must save this much.
 _MIN_SAVED_BYTES, _MIN_SAVED_SHARE = 32 << 10, 0.25
 
@@ -41,18 +44,26 @@ class Routed:
 
     def request(self) -> Calls:
         batch, routes = vars(self).pop("_batch"), self._routes
-        shape, dtype = (batch.size, batch.columns[-1]), batch.tables[0].spec.dtype
-        shared = self._links.empty(shape, dtype) if type(routes[0]) is _InPlace else None
-        self._output = shared.tensor if shared else torch.empty(shape, dtype=dtype, device=CPU)
-        requests = [route.request(batch, shared) for route in routes]
+        self._shape = shape = batch.size, batch.columns[-1]
+        self._dtype = dtype = batch.tables[0].spec.dtype
+        self._shared = self._links.empty(shape, dtype) if type(routes[0]) is _InPlace else None
+        requests = [route.request(batch, self._shared) for route in routes]
         self._counts = [len(calls) for calls in requests]
         self.shards = {shard for calls in requests for shard, _ in calls}
         return [call for calls in requests for call in calls]
 
     def assemble(self, replies: Sequence[Any]) -> Tensor:
-        output, rest = vars(self).pop("_output"), iter(replies)
+        shared, self._shared, rest = self._shared, None, iter(replies)
+        output = None if shared is None else shared.tensor
         for route, count in zip(self._routes, self._counts, strict=True):
-            route.assemble(list(itertools.islice(rest, count)), output)
+            if (part := route.assemble(list(itertools.islice(rest, count)))) is None:
+                continue
+            if route.columns.is_whole:
+                return part
+            if output is None:
+                output = torch.empty(self._shape, dtype=self._dtype, device=CPU)
+            route.columns.put(part, output)
+        assert output is not None
         return output
 
     def backward(self, grad: Tensor, keys: Gradients) -> Calls:
@@ -95,11 +106,11 @@ def _better_as_rows(
     chosen, doubtful, worth = set(), {}, []
     for table, own in features.items():
         spread = len(table.handle.shards)
-        if spread == 1 and same_node:
-            continue
         rows, dim, dtype, _, _ = table.spec
         # A maximum's gradient must know which row won, and 16-bit sums must be rounded only once.
         inexact = batch.bags.mode == "max" or dtype.itemsize < 4
+        if same_node and (spread == 1 or (spread <= _FEW_SHARDS and not inexact)):
+            continue
         limit: float = len(own) * batch.size * spread  # fewer rows than this beat the sums
         if spread == 1:
             saving = max(_MIN_SAVED_BYTES / (dim * dtype.itemsize), _MIN_SAVED_SHARE * limit)
@@ -118,6 +129,8 @@ def _better_as_rows(
 class _Route(ABC):
     """How some tables' features are sent to the shards, and how their results come back."""
 
+    columns: Columns
+
     def __init__(self, handle: Handle, features: Features) -> None:
         self.keys = handle.session.keys_of(features)
         self._handle, self._links, self._group = handle, handle.session.links, features
@@ -125,8 +138,9 @@ class _Route(ABC):
     @abstractmethod
     def request(self, batch: Batch, output: Shared | None) -> Calls: ...
 
-    def assemble(self, replies: list[Any], output: Tensor) -> None:  # noqa: B027
-        """Write this route's columns of the output, unless the shards have."""
+    def assemble(self, replies: list[Any]) -> Tensor | None:
+        """Give this route's `columns` of the output, unless the shards have written them."""
+        return None
 
     @abstractmethod
     def backward(self, grad: Tensor, gradients: Gradients) -> Calls: ...
@@ -162,14 +176,19 @@ class _Sums(_Route):
     def request(self, batch: Batch, output: Shared | None) -> Calls:
         features = [feature for own in self._group.values() for feature in own]
         shards, tables = self._handle.shards, [batch.tables[feature] for feature in features]
-        self._columns = Columns(batch.columns, features)
+        self.columns = Columns(batch.columns, features)
         dims = [table.spec.dim for table in tables]
         head = "pool", self._handle.key, dict(enumerate([self.keys[t] for t in tables])), dims
         ids, _, weights, mode = batch.bags
+        shape, links = (batch.size, sum(dims)), self._links
+        self._sums = [
+            links.empty(shape, tables[0].spec.dtype) if links.same_node[s] and batch.size else None
+            for s in shards
+        ]
         if len(shards) == 1:
             own = Joined(batch.slices(ids, features)), batch.offsets_of(features)
             scales = None if weights is None else Joined(batch.slices(weights, features))
-            return [(shards[0], (*head, None, *own, scales, mode))]
+            return [(shards[0], (*head, self._sums[0], *own, scales, mode))]
         if mode == "mean":
             lengths = batch.offsets_of(features).diff().view(len(features), batch.size)
             self._lengths, self._dims = lengths.clamp_(min=1).T, torch.tensor(dims, device="cpu")
@@ -178,19 +197,18 @@ class _Sums(_Route):
         rows, offsets, sources = map(torch.from_numpy, split)
         counts = offsets[:, -1].tolist()
         shares = [None] * len(shards) if weights is None else weights[sources].split(counts)
-        parts = zip(shards, rows.split(counts), offsets, shares, strict=True)
-        return [(shard, (*head, None, *bags, "sum")) for shard, *bags in parts]
+        parts = zip(shards, self._sums, rows.split(counts), offsets, shares, strict=True)
+        return [(shard, (*head, *arguments, "sum")) for shard, *arguments in parts]
 
-    def assemble(self, replies: list[Tensor], output: Tensor) -> None:
-        total = replies[0]
-        for reply in replies[1:]:
-            total += reply
-        self._columns.put(self._divided(total), output)
+    def assemble(self, replies: list[Tensor]) -> Tensor:
+        pairs = zip(vars(self).pop("_sums"), replies, strict=True)
+        sums = [reply if shared is None else shared.tensor for shared, reply in pairs]
+        return self._divided(functools.reduce(Tensor.add_, sums))
 
     def backward(self, grad: Tensor, gradients: Gradients) -> Calls:
-        own = self._columns.pack(grad)
+        own = self.columns.pack(grad)
         if self._lengths is not None:
-            own = Joined([self._divided(self._columns.take(grad))])
+            own = Joined([self._divided(self.columns.take(grad))])
         shards, same_node, key = self._handle.shards, self._links.same_node, self._handle.key
         shared = self._links.share(own) if any(same_node[shard] for shard in shards) else own
         wanted = self._wanted(self.keys, gradients)
@@ -207,8 +225,8 @@ class _Rows(_Route):
 
     def request(self, batch: Batch, output: Shared | None) -> Calls:
         self._features = features = [feature for own in self._group.values() for feature in own]
-        self._columns, shards = Columns(batch.columns, features), self._handle.shards
-        self._all = features == list(range(len(batch.tables)))
+        self.columns, shards = Columns(batch.columns, features), self._handle.shards
+        self._size = batch.size
         rows, counts, positions = batch.distinct_rows(self._group, len(shards))
         _, _, weights, mode = batch.bags
         scales = None if weights is None else torch.cat(batch.slices(weights, features))
@@ -222,17 +240,15 @@ class _Rows(_Route):
         self._asked = [shard for shard, _ in calls]
         return calls
 
-    def assemble(self, replies: list[Tensor], output: Tensor) -> None:
-        self._rows = host.DEFAULT.borrow(torch.cat(replies))
+    def assemble(self, replies: list[Tensor]) -> Tensor:
+        self._rows = host.DEFAULT.borrow(rows := torch.cat(replies))
         tables = [self._rows] * len(self._features)
-        width = len(tables) * self._rows.spec.dim
-        pooled = output if self._all else output.new_empty(len(output), width)
+        pooled = rows.new_empty(self._size, len(tables) * self._rows.spec.dim)
         self._pooled = host.DEFAULT.pool_into(pooled, tables, self._bags)
-        if not self._all:
-            self._columns.put(pooled, output)
+        return pooled
 
     def backward(self, grad: Tensor, gradients: Gradients) -> Calls:
-        own = self._columns.take(grad).contiguous()
+        own = self.columns.take(grad).contiguous()
         gradient = self._pooled.backward([own], [self._rows])[self._rows]
         summed = torch.zeros_like(self._rows.expose())
         host.DEFAULT.update(ADD, [Update(host.DEFAULT.borrow(summed), gradient)])

@@ -39,19 +39,32 @@ def find(index_address: int, ids: Any, slots: Any) -> Any:
     entries = pointer(address, np.int64)
     for i in range(len(ids)):  # on its own, this loop is vectorised
         slots[i] = mix64(ids[i]) & mask
-    # Most ids are at their first position. Setting the others aside takes no branch to mispredict.
-    others, count, last = np.empty(len(ids), np.uint64), np.uint64(0), len(ids) - 1
+    # Each round tries one position for the ids that are left, and so has no branch to mispredict.
+    # Until an id is settled, its entry in `slots` is that position.
+    left, count, last = np.empty(len(ids), np.uint64), np.uint64(0), len(ids) - 1
+    for i in range(min(_AHEAD, len(ids))):
+        prefetch(address + 16 * slots[i])
     for i in range(len(ids)):
         prefetch(address + 16 * slots[np.uint64(min(i + _AHEAD, last))])
         at = slots[i]
-        slots[i], others[count] = entries[2 * at + 1], i
-        count += np.uint64(entries[2 * at] != ids[i] + 1)
-    missing = 0
-    for other in others[:count]:
-        at = probe(entries, mask, ids[other])
-        absent = entries[2 * at] != ids[other] + 1
-        slots[other] = entries[2 * at + 1] | -np.int64(absent)
-        missing += absent
+        differs = np.int64(entries[2 * at] != ids[i] + 1)
+        prefetch(address + 16 * (at + 2 * differs))
+        slots[i], left[count] = entries[2 * at + 1] * (1 - differs) + at * differs, i
+        count += np.uint64(differs)
+    missing = np.int64(0)
+    while count:
+        tried, count = count, np.uint64(0)
+        for k in range(tried):
+            own = left[k]
+            at = slots[own]
+            key = entries[2 * at]
+            found, empty = np.int64(key == ids[own] + 1), np.int64(key == 0)
+            goes_on = 1 - found - empty
+            prefetch(address + 16 * (at + 2 * goes_on))
+            slots[own] = (entries[2 * at + 1] & -found) | ((at + 1) & mask & -goes_on) | -empty
+            left[count] = own
+            count += np.uint64(goes_on)
+            missing += empty
     return missing
 
 

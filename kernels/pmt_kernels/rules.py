@@ -10,7 +10,7 @@ from typing import Any
 from pmt_kernels.compiler import helper, inline
 from pmt_kernels.random import round_randomly, row_key
 from pmt_kernels.records import TABLE, packer, record, record_at
-from pmt_kernels.rows import lanes, prefetch_tile, row_at, single, sum_columns, widened
+from pmt_kernels.rows import lanes, prefetch, prefetch_tile, row_at, single, sum_columns, widened
 from pmt_kernels.tiles import sqrt
 
 SGD, ADAGRAD, ROWWISE_ADAGRAD, ADAM = range(4)
@@ -43,6 +43,7 @@ def rowwise_adagrad(
 ) -> None:
     """Update the state, and divide each row's entry of `rates` by its root."""
     for k in range(count):
+        prefetch(at(state, places[k + AHEAD]))
         gradient, squares = row_at(wide, at(sums, k), width), 0.0
         for column in range(0, width, lanes(wide)):
             squares += sum_columns(gradient, column, gradient[column] * gradient[column])

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pmt_kernels.compiler import helper
+from pmt_kernels.compiler import as_helper, helper
 from pmt_kernels.constants import COUNT_BITS
 from pmt_kernels.index import INDEX, find, probe, vacate
 from pmt_kernels.journal import note
@@ -19,6 +19,8 @@ from pmt_kernels.rows import prefetch
 _AHEAD = 16
 _WAITS = -2
 _LOCK = INDEX.fields["lock"][1]  # type: ignore[index]
+
+_note = as_helper(note)
 
 
 @helper
@@ -76,4 +78,4 @@ def _count(counters: int, needed: int, step: int, ids: Any, new: Any, slots: Any
             record.count -= 1
         new[k] = -1  # from here on, the slot that a counter does not have
     if record.journal:
-        note(record.journal, own, new)
+        _note(record.journal, own, new)

@@ -23,6 +23,7 @@ from pmt_kernels.update import update
 _PROGRAM = """
 import json, sys
 sys.path[:], parent, formats = json.loads(sys.argv[1])
+sys.modules["scipy"] = None  # Numba would import it, and no kernel needs it
 from pmt_kernels import ahead
 ahead.work(parent, formats)
 """

@@ -167,6 +167,12 @@ def helper(function: Callable[..., Any], **options: bool) -> Any:
     return compiled
 
 
+@functools.cache
+def as_helper(kernel: Any) -> Any:
+    """A kernel for another one to call, without first compiling machine code of its own."""
+    return helper(kernel.py_func)
+
+
 def inline(function: Callable[..., Any]) -> Any:
     """Compile a function that only kernels call, as a part of each caller."""
     return helper(function, forceinline=True)

@@ -12,7 +12,7 @@ from numba import carray
 
 from pmt_kernels import rules
 from pmt_kernels.admission import admit
-from pmt_kernels.compiler import helper, inline, parallel
+from pmt_kernels.compiler import as_helper, helper, inline, parallel
 from pmt_kernels.grouping import group
 from pmt_kernels.index import INDEX, find, insert_missing
 from pmt_kernels.journal import note
@@ -38,6 +38,8 @@ pack_step = packer(STEP)
 _BLOCK = 4  # rows that go through each stage together
 _BURST = 64  # rows whose pages are looked up together
 _PADDING = rules.AHEAD + 3 * _BURST
+
+_insert_missing, _note = as_helper(insert_missing), as_helper(note)
 
 
 @inline
@@ -105,12 +107,12 @@ def _claim(format: Any, table_address: int, ids: Any, is_weight: bool) -> Any:
             slots[i] = ids[i]
         return slots
     if find(table.index, ids, slots):
-        new = insert_missing(table.index, ids, slots)
+        new = _insert_missing(table.index, ids, slots)
         for i in new[: len(new) if is_weight else 0]:
             initialise(format, table_address, ids[i], table.address + slots[i] * table.stride)
     index = record_at(table.index, INDEX)
     if index.journal:
-        note(index.journal, ids, slots)
+        _note(index.journal, ids, slots)
     return slots
 
 

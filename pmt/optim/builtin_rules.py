@@ -6,6 +6,7 @@ a parameter's first step, in which torch makes its state.
 """
 
 import math
+import weakref
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from typing import Any
@@ -30,6 +31,10 @@ Tensors = list[Tensor]
 
 # Gradients are made dense for so many bytes of tables at a time, and so stay in the cache.
 _BATCH_BYTES = 4 << 20
+
+# Making a small table's dense gradient takes longer than filling it, so each table keeps its own.
+_KEPT_BYTES = 256 << 10
+_dense_gradients = weakref.WeakKeyDictionary[Table, Table]()
 
 
 class Kind(ABC):
@@ -141,7 +146,7 @@ class GroupStep:
         self._counted: list[State] = []
         self._changed: list[Any] = []
         self._batch: dict[Table, Tensors] = {}  # for `Kind.whole`: rows, a dense gradient and state
-        self._sums: list[Update] = []  # which fill those gradients
+        self._sums: dict[Table, Update] = {}  # which fill those gradients
         self._bytes = 0
 
     def take(self, weight: ManagedTensor, gradient: Tensor, state: State) -> bool:
@@ -209,8 +214,8 @@ class GroupStep:
         if self._bytes + rows.nbytes > _BATCH_BYTES or table in self._batch:
             self._run_batch()
         if is_table(gradient) and (sparse := gradient._table).sparse:
-            gradient = torch.zeros_like(rows)
-            self._sums.append(Update(table.store.borrow(gradient), sparse))
+            self._sums[table] = Update(dense := _zeros_for(table), sparse)
+            gradient = dense.expose()
         for name in self._names:
             if is_table(state[name]) and not in_ram(state[name]):  # a copy of a sparse gradient
                 rebind(state[name], table.store.borrow(values_of(state[name]), table))
@@ -222,12 +227,24 @@ class GroupStep:
     def _run_batch(self) -> None:
         if self._batch:
             profiled("update", self._batch, self._update_whole)
-        self._batch, self._sums, self._bytes = {}, [], 0
+        for table, (dense, *_) in self._sums.items():
+            if dense.spec.nbytes <= _KEPT_BYTES:
+                _dense_gradients[table] = dense
+        self._batch, self._sums, self._bytes = {}, {}, 0
 
     def _update_whole(self) -> None:
-        for store, sums in by_store(self._sums):
+        for store, sums in by_store([*self._sums.values()]):
             store.update(ADD, sums)
         self._kind.whole(self._group, *map(list, zip(*self._batch.values(), strict=True)))
+
+
+def _zeros_for(table: Table) -> Table:
+    """A dense gradient of zeros, which no other thread has."""
+    if (kept := _dense_gradients.pop(table, None)) is not None:
+        kept.expose(writes=True).zero_()
+        return kept
+    with torch.inference_mode(False):
+        return table.store.borrow(torch.zeros_like(table.expose()))
 
 
 def _plain(values: Any) -> Tensor:

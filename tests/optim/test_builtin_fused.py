@@ -216,3 +216,17 @@ def test_a_compiled_step_updates_once_each_time(kind):
             loss_of(model, number).backward()
             step()
     assert_same_models(managed, plain)
+
+
+@pytest.mark.parametrize("rows", [9, 20_000])
+def test_a_dense_gradient_keeps_nothing_from_the_step_before(rows):
+    plain = torch.nn.Embedding(rows, 4)
+    models = plain, pmt.manage(copy.deepcopy(plain))
+    for model in models:
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
+        for step in range(4):
+            optimizer.zero_grad()
+            model(torch.tensor([step, 8])).square().sum().backward()
+            with torch.inference_mode(step == 1):
+                optimizer.step()
+    torch.testing.assert_close(models[1].weight.full_tensor(), plain.weight.detach())

@@ -19,7 +19,7 @@ from pmt.store.profiling import profiled
 from pmt.tensor.plain import has_buffer
 from pmt.tensor.tables import DTYPES
 from pmt.tensor.taps import NoSecondDerivative
-from pmt.tensor.tensor import ManagedTensor, fetch, note_padding, wrap
+from pmt.tensor.tensor import ManagedTensor, fetch, is_table, note_padding, wrap
 
 _Call = tuple[Lookup[Table], list[Table], bool, bool]  # with the distinct tables, and the options
 
@@ -72,7 +72,7 @@ def in_one_store(weights: Sequence[Any]) -> bool:
 
 def left_to_torch(weight: Tensor) -> bool:
     """Whether torch must do a lookup: in a view, or for its own DDP, which needs its gradients."""
-    if not isinstance(weight, ManagedTensor) or not weight._spec.whole:
+    if not is_table(weight):
         return True
     ddp = internals.active_ddp()
     return ddp is not None and has_buffer(weight) and not getattr(ddp, "shares_tables", False)
@@ -121,7 +121,7 @@ def _backward(ctx: Any, given: Sequence[Any], saved: Sequence[Tensor]) -> tuple[
         return (None,) * len(ctx.needs_input_grad)
     forward, tables, coo, counted, scaled = ctx.state
     gradients, wanted = [*map(_in_memory, given)], tables
-    if False in (needed := ctx.needs_input_grad[2:]):
+    if (scaled or len(tables) > 1) and False in (needed := ctx.needs_input_grad[2:]):
         wanted = list(itertools.compress(tables, needed))
     if not wanted:
         results = {}

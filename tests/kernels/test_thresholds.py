@@ -37,15 +37,17 @@ def test_grouping_is_a_stable_sort_but_for_the_order_of_the_ids(count, id_bits, 
     } == expected
 
 
-# A gradient is shared above 64 KiB and summed on the heap up to 256. Lookups change at 1 MiB.
+# A gradient is shared above 64 KiB, or if it is a slice of at most 2 MiB. It is summed on the heap
+# up to 256 KiB. Lookups change at 1 MiB.
 @pytest.mark.parametrize("count", [256, 257, 1024, 1025, 4096, 4097])
 @pytest.mark.parametrize("read_first", [False, True])
-def test_a_step_is_the_same_on_either_side_of_each_size(count, read_first):
+@pytest.mark.parametrize("width", [64, 128, 2112])
+def test_a_step_is_the_same_on_either_side_of_each_size(count, read_first, width):
     w, plain = twin_tables(rows=5000, dim=64, requires_grad=True)
-    ids, upstream = torch.randperm(5000)[:count], torch.randn(count, 128)
+    ids, upstream = torch.randperm(5000)[:count], torch.randn(count, width)
     outs = [F.embedding(ids, weight) for weight in (w, plain)]
     assert torch.equal(*outs)
-    torch.autograd.backward(outs, [upstream[:, 64:]] * 2)
+    torch.autograd.backward(outs, [upstream[:, -64:]] * 2)
     upstream.zero_()
     if read_first:
         assert_same(w.grad.norm(), plain.grad.double().norm().float())

@@ -175,6 +175,80 @@ def test_reading_one_norm_changes_no_bit_of_another_tables_step(dtype):
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
+def modules(sparse=False, storages=(None,) * 4):
+    torch.manual_seed(0)
+    kinds = pmt.Embedding, pmt.EmbeddingBag
+    return [kinds[n % 2](9, 4, sparse=sparse, storage=each) for n, each in enumerate(storages)]
+
+
+def backward_through(tables):
+    sum(table(IDS).sin().sum() for table in tables).backward()
+
+
+@pytest.mark.parametrize("name", ["loop", "unscale"])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_separate_modules_are_summed_in_one_launch_too(monkeypatch, name, sparse):
+    tables, launches, run = modules(sparse), [], threads.run
+    optimizer = pmt.optim.SGD(parameters := [table.weight for table in tables], lr=0.1)
+    monkeypatch.setattr(threads, "run", lambda *args: launches.append(run(*args)))
+    for _ in range(2):  # the first step shows that there is a loop
+        optimizer.zero_grad()
+        backward_through(tables)
+        launches.clear()
+        READS[name](parameters)
+        optimizer.step()
+    assert len(launches) == 2
+
+
+@pytest.mark.parametrize("in_hooks", [False, True])
+def test_a_loop_changes_no_bit_of_accumulated_gradients(in_hooks):
+    def read_others(_):
+        for other in tables:
+            if other.weight.grad is not None:
+                other.weight.grad.norm()
+
+    results = []
+    for reads in (False, True):
+        tables = modules(storages=[None, None, None, pmt.Host(lazy=True)])
+        for table in tables if reads and in_hooks else ():
+            table.weight.register_hook(read_others)
+        for _ in range(3):
+            backward_through(tables)
+            if reads and not in_hooks:
+                tables[0].weight.grad.norm()
+        results.append([table.weight.grad.full_tensor() for table in tables])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"p": 1}, {"p": 0}, {"p": -1.0}, {"dim": 0}, {"keepdim": True}, {"dtype": torch.float64}],
+    ids=str,
+)
+def test_the_norm_method_takes_torchs_options(options):
+    backward_through([table := modules()[0]])
+    gradient = table.weight.grad
+    torch.testing.assert_close(gradient.norm(**options), gradient.full_tensor().norm(**options))
+
+
+@pytest.mark.parametrize("part", [..., slice(2), (slice(None), slice(2)), "earlier"], ids=str)
+@pytest.mark.parametrize("factor", [0.5, torch.inf])
+def test_unscaling_values_changes_only_those_values(storage, part, factor):
+    backward_through([table := pmt.Embedding(9, 4, sparse=True, storage=storage)])
+    values, held = table.weight.grad._values(), IDS.unique()
+    if part == "earlier":
+        table(torch.tensor([8])).sum().backward()
+        part = ...
+    found, inverse = torch.zeros(()), torch.tensor(factor)
+    view = values if part is ... else values[part]
+    expected = table.weight.grad.full_tensor()
+    rows = expected[held]
+    rows[part] *= factor
+    expected[held] = rows
+    torch._amp_foreach_non_finite_check_and_unscale_([view], found, inverse)
+    assert not found and torch.equal(table.weight.grad.full_tensor(), expected)
+
+
 def test_many_ids_in_one_table_are_summed_by_several_threads():
     torch.manual_seed(0)
     plain, ids = nn.Embedding(50_000, 4), torch.randint(50_000, (100_000,))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import weakref
 from array import array
@@ -21,8 +20,9 @@ from pmt_kernels import records, terms
 MODES = {"sum": records.SUM, "mean": records.MEAN, "max": records.MAX}
 
 _ONE_FEATURE = array("q", [0])
-_COPIED_AT_ONCE = 64 << 10  # bytes; up to here, a copy is faster than copy-on-write
-_MAX_SHARED = 64 << 20  # bytes of a storage that a small view of it may keep alive
+_COPIED_AT_ONCE = 64 << 10  # bytes; up to here, a contiguous copy is faster than copy-on-write
+_MAX_SHARED = 64 << 20  # bytes of a storage that a view of it may keep alive
+_MAX_SHARED_BY_SMALL = 2 << 20  # the same for a view of at most `_COPIED_AT_ONCE`
 
 
 class Backward:
@@ -77,6 +77,12 @@ class Backward:
     def starts(self) -> list[int]:
         return self.bags.starts(len(self.columns)) if len(self.columns) > 1 else [0, self.size]
 
+    def count(self, feature: int) -> int:
+        """The number of a feature's ids."""
+        if len(self.columns) == 1:
+            return self.size
+        return self.starts[feature + 1] - self.starts[feature]
+
     def offsets(self, feature: int) -> Tensor:
         """A feature's own batch + 1 positions in the ids."""
         return self.bags.offsets[feature * self.batch : (feature + 1) * self.batch + 1]
@@ -90,7 +96,7 @@ Part = tuple[Backward, int]
 
 
 def count_ids(parts: Sequence[Part]) -> int:
-    return sum([each.starts[feature + 1] - each.starts[feature] for each, feature in parts])
+    return sum([backward.count(feature) for backward, feature in parts])
 
 
 def ids_of(parts: Sequence[Part]) -> Tensor:
@@ -105,21 +111,19 @@ def cheap_copy(tensor: Tensor) -> Tensor:
     Where it can, torch shares the memory until either side writes, which hardly ever happens.
     Read it by `address`: `data_ptr` and `numpy` count as writes, and so make the copy.
     """
-    size = tensor.nbytes
-    if (
-        size > _COPIED_AT_ONCE
-        and type(tensor) is Tensor
-        and tensor.is_cpu
-        and tensor.stride(1) == 1
-    ):
-        memory = tensor.untyped_storage()
+    own, size = tensor.detach() if tensor.requires_grad else tensor, tensor.nbytes
+    large = size > _COPIED_AT_ONCE
+    worth_sharing = large or not own.is_contiguous()
+    if worth_sharing and type(own) is Tensor and own.is_cpu and own.stride()[1] == 1:
+        memory = own.untyped_storage()
         # Memory that NumPy can see is not resizable, and could be written behind torch's back.
         # And a write to a whole data set must not copy it for the sake of one batch.
-        small = memory.nbytes() <= max(2 * size, _MAX_SHARED)
-        if small and memory.resizable() and not memory.is_shared():
-            with contextlib.suppress(RuntimeError):  # memory of an allocator that cannot share
-                return copy_on_write(tensor.detach())
-    own = tensor.detach() if tensor.requires_grad else tensor
+        fits = memory.nbytes() <= (max(2 * size, _MAX_SHARED) if large else _MAX_SHARED_BY_SMALL)
+        if fits and memory.resizable() and not memory.is_shared():
+            try:
+                return copy_on_write(own)
+            except RuntimeError:  # memory of an allocator that cannot share
+                pass
     return own.clone(memory_format=torch.contiguous_format)
 
 

@@ -14,14 +14,16 @@ from torch import Tensor
 
 from pmt.internals import read_address
 from pmt.store.bags import Bags, out_of_range
-from pmt.store.base import CPU, Table
+from pmt.store.base import Table
 from pmt.store.local.backward import Backward, cheap_copy
+from pmt.store.local.gradient import recent
 from pmt.store.lookup import Forward, Lookup
 from pmt.store.transfer import moved
 from pmt_kernels import copying
 
 _ID_DTYPES = torch.int64, torch.int32
 _MAX_GATHERED = 1 << 20  # bytes; more are worth the threads of a pooled lookup
+_FEW_IDS = 4096  # up to here, summing a gradient is mostly the cost of a launch
 
 
 @dataclass(eq=False, repr=False)
@@ -34,7 +36,7 @@ class Pooled(Forward[Table]):
     columns: array[int]
     winners: Tensor | None
     output: Tensor = field(init=False)
-    copies_gradient = False
+    copies_gradient = False  # true for autograd's lookups, and false for a shard's
 
     def wait(self) -> list[Tensor]:
         return [vars(self).pop("output")]
@@ -51,6 +53,8 @@ class Pooled(Forward[Table]):
         results = dict(zip(parts, map(self.store.gradient_of, parts, parts.values()), strict=True))
         if len(results) > 1:
             backward.gradients = list(map(weakref.ref, results.values()))
+        elif recent.wanted and self.copies_gradient and backward.size <= _FEW_IDS:
+            recent.gradients += map(weakref.ref, results.values())
         return results
 
 
@@ -76,11 +80,11 @@ class Gather(Forward[Table]):
         rows, dim, dtype, _, _ = table.spec
         if given.dtype is not torch.int64 or len(shape) != 1:
             given = given.reshape(-1).long()
-        ids = np.empty(shape.numel(), np.int64)
-        buffer, size, [step] = table.expose(), dim * dtype.itemsize, given.stride()
-        out, first = torch.empty(*shape, dim, dtype=dtype, device=CPU), read_address(given)
-        if not copying.gather(buffer.data_ptr(), rows, size, first, step, ids, out.data_ptr()):
-            raise out_of_range(ids[(ids < 0) | (ids >= rows)][0], table, rows)
+        buffer, size, count = table.expose(), dim * dtype.itemsize, shape.numel()
+        ids, out = given.new_empty(count), buffer.new_empty(*shape, dim)
+        source = buffer.data_ptr(), rows, size, read_address(given), given.stride()[0]
+        if not copying.gather(*source, ids.data_ptr(), count, out.data_ptr()):
+            raise out_of_range(int(ids[(ids < 0) | (ids >= rows)][0]), table, rows)
         self._table, self._ids, self._padding, self._results = table, ids, lookup.padding_idx, [out]
 
     def wait(self) -> list[Tensor]:
@@ -88,11 +92,15 @@ class Gather(Forward[Table]):
 
     def backward(self, gradients: Sequence[Any], tables: Sequence[Table]) -> dict[Table, Table]:
         table, ids, [rows] = self._table, self._ids, gradients
-        rows = cheap_copy(rows if rows.dim() == 2 else rows.reshape(len(ids), table.spec.dim))
+        rows = cheap_copy(rows if rows.dim() == 2 else rows.reshape(ids.numel(), table.spec.dim))
         if self._padding is None:
-            backward = Backward.of_rows(torch.from_numpy(ids), rows)
+            backward = Backward.of_rows(ids, rows)
         else:  # padding is an empty bag
-            kept = ids != self._padding
+            kept = ids.numpy() != self._padding
             offsets = torch.from_numpy(np.cumsum(np.append(0, kept)))
-            backward = Backward(Bags(torch.from_numpy(ids[kept]), offsets), array("q", [0]), rows)
-        return {table: table.store.gradient_of(table, ((backward, 0),))}
+            bags = Bags(torch.from_numpy(ids.numpy()[kept]), offsets)
+            backward = Backward(bags, array("q", [0]), rows)
+        gradient = table.store.gradient_of(table, ((backward, 0),))
+        if recent.wanted:
+            recent.gradients.append(weakref.ref(gradient))
+        return {table: gradient}

@@ -1,5 +1,9 @@
 """A sparse gradient, which keeps one row for each bag for as long as it can."""
 
+import collections
+import threading
+import weakref
+
 from torch import Tensor
 
 from pmt.store.base import Spec, Store, Table
@@ -13,6 +17,18 @@ from pmt.store.locks import locked, locking
 Parts = tuple[Part, ...]
 
 _MAX_PARTS = 256  # a gradient that is never cleared must not grow for ever
+
+
+class _Recent(threading.local):
+    """A thread's last gradients from small lookups in single tables, as separate modules make."""
+
+    wanted = False  # until the thread reads one gradient's norm, listing them would be a waste
+
+    def __init__(self) -> None:
+        self.gradients = collections.deque[weakref.ref[Table]](maxlen=256)
+
+
+recent = _Recent()
 
 
 class Gradient(LazyTable):

@@ -1,7 +1,7 @@
 """Reading and scaling many sparse tables at once, as clipping does with gradients."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -9,9 +9,10 @@ from torch.linalg import vector_norm
 
 from pmt import internals
 from pmt.store.base import CPU, RowOp, Table, wide_dtype
-from pmt.store.blocks import split
+from pmt.store.blocks import as_tensor, split
 from pmt.store.local import compiled
-from pmt.store.local.gradient import Gradient
+from pmt.store.local.backward import ids_of
+from pmt.store.local.gradient import Gradient, recent
 from pmt.store.locks import locked
 
 
@@ -21,7 +22,8 @@ def norms(store: Any, tables: Sequence[Any], order: float) -> Tensor:
         each = [_row_norms(table, order) for table in tables]
         return torch.stack(internals.foreach_norm(each, order, torch.float64))
 
-    return locked(related := [*tables, *_siblings(tables)], run, related)
+    recent.wanted |= len(tables) == 1
+    return locked(related := [*tables, *_siblings(store, tables)], run, related)
 
 
 def change_rows(store: Any, tables: Sequence[Any], op: RowOp, value: float) -> None:
@@ -43,23 +45,33 @@ def change_rows(store: Any, tables: Sequence[Any], op: RowOp, value: float) -> N
         locked(tables, run)
 
 
-def _siblings(tables: Sequence[Table]) -> list[Any]:
-    """The other gradients from the same lookups, which a loop is likely to read next.
+def distinct_ids(table: Table) -> Tensor:
+    """The ids that any table has `written`, without summing a gradient to find them."""
+    parts = table.parts if isinstance(table, Gradient) else None
+    return ids_of(parts).unique() if parts else as_tensor(table.written())
 
-    Those of 16 bits are left alone, since summing them rounds them.
+
+def _siblings(store: Any, tables: Sequence[Table]) -> list[Any]:
+    """The gradients that a loop is likely to read next: of the same lookups, or small and recent.
+
+    Those of 16 bits are left alone, since summing them rounds them. So are other lookups' during a
+    backward pass, which may still add them to `.grad`, and would do that in another order.
     """
-    first = {parts[0][0] for table in tables if (parts := getattr(table, "parts", None))}
-    alive = (reference() for backward in first for reference in backward.gradients)
-    return [table for table in alive if table is not None and table.spec.dtype.itemsize > 2]
+    first = {parts[0][0] for table in filter(_is_unsummed, tables) if (parts := table.parts)}
+    known = [reference for backward in first for reference in backward.gradients]
+    if first and internals.backward_pass() < 0:
+        known += recent.gradients
+    alive = filter(_is_unsummed, [reference() for reference in known])
+    return [table for table in alive if table.store is store and table.spec.dtype.itemsize > 2]
+
+
+def _is_unsummed(table: Table | None) -> TypeGuard[Any]:
+    return isinstance(table, Gradient) and bool(table.parts) and table.rows is None
 
 
 def _coalesce(store: Any, tables: Sequence[Table]) -> None:
     """Sum gradients by id, in one launch. With another backend, `Gradient.column` does that."""
-    gradients = [
-        table
-        for table in dict.fromkeys(tables)
-        if isinstance(table, Gradient) and table.parts and table.rows is None
-    ]
+    gradients = filter(_is_unsummed, dict.fromkeys(tables))
     if own := [each for each in gradients if store.backend(each.format) is compiled]:
         for gradient, backward in zip(own, compiled.coalesce(own), strict=True):
             gradient.parts, gradient.rows = ((backward, 0),), backward.gradient

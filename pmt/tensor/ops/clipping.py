@@ -13,13 +13,15 @@ import torch
 from torch import Tensor
 
 from pmt import internals
-from pmt.internals import OpOverload, without_overrides
+from pmt.internals import OpOverload, is_traced, without_overrides
 from pmt.store.base import RowOp, Store
+from pmt.store.local.held_rows import distinct_ids
 from pmt.store.profiling import profiled
 from pmt.tensor.handlers import aten, implements, overrides
 from pmt.tensor.ops.reductions import reduce
 from pmt.tensor.ops.sparse import multiply
-from pmt.tensor.tensor import ManagedTensor, is_table
+from pmt.tensor.strided import StridedView
+from pmt.tensor.tensor import ManagedTensor, is_table, wrap
 
 internals.allow_foreach(ManagedTensor)
 
@@ -117,6 +119,18 @@ def change_each(function: Any, tensors: Sequence[Tensor], /, *args: Any, **optio
     return tensors
 
 
+@overrides(Tensor.norm)
+def norm_method(function: Any, tensor: Tensor, /, p: Any = "fro", **options: Any) -> Any:
+    """The call in a user's loop, which this spares two more rounds of dispatch."""
+    order = 2 if p == "fro" else p
+    with without_overrides():
+        usual = all(value is None or value is False for value in options.values())
+        usual = usual and type(order) in (int, float) and order > 0 and tensor.is_cpu
+        if usual and _is_sparse(tensor) and not _is_recorded([tensor]) and not is_traced():
+            return torch.squeeze_copy(_norms([tensor], order))
+    return NotImplemented
+
+
 @implements(aten.linalg_vector_norm.default)
 def norm(op: OpOverload, tensor: Tensor, /, order: Any = 2, *args: Any, **kwargs: Any) -> Any:
     if _is_sparse(tensor) and order > 0 and not any(args) and not any(kwargs.values()):
@@ -132,11 +146,23 @@ def scale(op: OpOverload, tensor: Tensor, factor: Any) -> Any:
     return tensor
 
 
+def _behind_values(tensor: Tensor) -> Tensor:
+    """The sparse gradient whose `_values()` a tensor is, or else that tensor."""
+    if isinstance(tensor, ManagedTensor) and (ids := tensor._spec.ids) is not None:
+        table = tensor._table
+        whole_rows = tensor._spec[:3] == StridedView.of(table, ids)[1:4]
+        if whole_rows and table.sparse and torch.equal(ids, distinct_ids(table)):
+            return wrap(table)
+    return tensor
+
+
 @implements(aten._amp_foreach_non_finite_check_and_unscale_.default)
 def unscale(op: OpOverload, gradients: list[Tensor], found: Tensor, inverse: Tensor) -> None:
     """The check sees each row's sum, which may overflow although none of its terms does."""
     factor = inverse.reshape(())
-    sparse, managed, plain = _sort(gradients, _keeps_zeros("mul", factor))
+    if keeps_zeros := _keeps_zeros("mul", factor):
+        gradients = [*map(_behind_values, gradients)]
+    sparse, managed, plain = _sort(gradients, keeps_zeros)
     if plain:
         op([*plain.values()], found, inverse)
     for gradient in filter(torch.numel, managed.values()):

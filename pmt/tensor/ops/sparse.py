@@ -12,6 +12,7 @@ from pmt.internals import OpOverload, count_entries, is_mutable, raw_indices, ra
 from pmt.store import blocks
 from pmt.store.base import Rule, Table, Update
 from pmt.store.host import ALWAYS_FITS, Host
+from pmt.store.local.held_rows import distinct_ids
 from pmt.tensor.blockwise import map_blocks
 from pmt.tensor.handlers import aten, implements, overrides
 from pmt.tensor.ops.pointwise import OpCall, pointwise
@@ -128,10 +129,14 @@ def _multiply_rows(out: Table, table: Table, factor: Tensor) -> None:
         out.write(ids, product.to(out.spec.dtype))
 
 
-def _held(function: Any, gradient: Tensor) -> Tensor:
+def _sparse_table(function: Any, gradient: Tensor) -> Table:
     if not is_table(gradient) or not gradient._table.sparse:
         raise Error(f"{function.__name__}() needs a sparse gradient, and not some other table")
-    return blocks.as_tensor(gradient._table.written())
+    return gradient._table
+
+
+def _held(function: Any, gradient: Tensor) -> Tensor:
+    return blocks.as_tensor(_sparse_table(function, gradient).written())
 
 
 def _coo(ids: Tensor, rows: Tensor, shape: torch.Size) -> Tensor:
@@ -153,7 +158,7 @@ def indices(function: Any, gradient: Tensor) -> Tensor:
 @overrides(Tensor.values, raw_values)
 def values(function: Any, gradient: ManagedTensor) -> Tensor:
     """A view, since GradScaler unscales a sparse gradient by writing to its values."""
-    strided = StridedView.of(gradient._table, _held(function, gradient))
+    strided = StridedView.of(table := _sparse_table(function, gradient), distinct_ids(table))
     return ManagedTensor(strided.table, TensorSpec.of(strided, sliced=True))
 
 

@@ -41,6 +41,6 @@ def current_streams() -> list[torch.Stream]:
 
 def stream_of(device: torch.device) -> torch.Stream | None:
     """This thread's stream on a device that has streams."""
-    accelerator = None if device.type == "cpu" else torch.accelerator.current_accelerator()
+    accelerator = torch.accelerator.current_accelerator()
     is_ours = accelerator is not None and accelerator.type == device.type
     return torch.accelerator.current_stream(device.index) if is_ours else None

@@ -6,6 +6,7 @@ Unpooled lookups become bags too, so that a store has to implement only pooled o
 from __future__ import annotations
 
 import functools
+import math
 from array import array
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
@@ -65,7 +66,7 @@ def checked_bags(lookup: Lookup[Any]) -> Bags:
         count, size = (ids.numel(), 1) if mode == "rows" else ids.shape
         shared = size == 1 and device == CPU
         offsets = one_per_bag(count) if shared else torch.arange(count + 1, device=device) * size
-        ids, end = as_integers("ids", ids.reshape(-1), device), None
+        ids, end = as_integers("ids", ids if ids.dim() == 1 else ids.reshape(-1), device), None
     else:
         ids = as_integers("ids", ids, device)
         offsets, end = checked_offsets(lookup, device)
@@ -235,11 +236,12 @@ class RowsAsBags(Forward[Any]):
             (positions, row), self._padding = self._padding, None
             padding = row.wait()[0].expand(len(positions), -1)
             rows.index_copy_(0, moved(positions, rows.device), padding)
-        return [reshaped(rows, self._shape)]
+        return [rows if len(self._shape) == 2 else reshaped(rows, self._shape)]
 
     def backward(self, gradients: Sequence[Any], tables: Sequence[Any]) -> dict[Any, Any]:
-        shape = torch.Size(self._shape[:-1]).numel(), self._shape[-1]
-        return self._pooled.backward([gradients[0].reshape(shape)], tables)
+        if len(self._shape) != 2:
+            gradients = [gradients[0].reshape(math.prod(self._shape[:-1]), self._shape[-1])]
+        return self._pooled.backward(gradients, tables)
 
 
 class RowsByFeature(Forward[Any]):

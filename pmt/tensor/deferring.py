@@ -18,7 +18,7 @@ from pmt.internals import compiler_is_on, pytree
 from pmt.store.base import Store, Table
 from pmt.store.lookup import Forward, Lookup
 from pmt.tensor.lookup import look_up
-from pmt.tensor.placeholder import Filled, Waiting
+from pmt.tensor.placeholder import Filled, Waiting, overwrite
 
 # The compiler cannot take a placeholder. For each model, the numbers of the lookups after which it
 # has been found to run. Those wait at once, or else every pass would be compiled again.
@@ -128,12 +128,12 @@ class _Deferred(Forward[Table]):
         if lookup.mode == "rows":
             batch = tuple(ids.shape)
         elif offsets is None:
-            batch = (len(ids),)
+            batch = (ids.shape[0],)
         else:
-            batch = ((len(offsets) - lookup.include_last_offset) // len(tables),)
+            batch = ((offsets.numel() - lookup.include_last_offset) // len(tables),)
         shape = *batch, sum([table.spec.dim for table in tables])
-        self._result = torch.empty(shape, dtype=tables[0].spec.dtype, device=ids.device)
-        self._stream = internals.stream_of(ids.device)
+        self._result = ids.new_empty(shape, dtype=tables[0].spec.dtype)
+        self._stream = None if ids.is_cpu else internals.stream_of(ids.device)
         return self
 
     def wait(self) -> list[Tensor]:
@@ -142,11 +142,11 @@ class _Deferred(Forward[Table]):
 
     def fill(self) -> None:
         """On a GPU, the copy is waited for, since another stream may think that it has happened."""
-        with self._stream or contextlib.nullcontext():
-            [values] = self._forward.wait()
-            with torch.inference_mode(self._result.is_inference()):
-                self._result.copy_(values)
-        if self._stream:
+        if self._stream is None:
+            overwrite(self._result, *self._forward.wait())
+        else:
+            with self._stream:
+                overwrite(self._result, *self._forward.wait())
             self._stream.synchronize()
         del self._result
         self._waiting = None

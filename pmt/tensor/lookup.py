@@ -44,14 +44,14 @@ def look_up(
         owners, weights = list(by_table), list(by_table.values())
     if (dtype := tables[0].spec.dtype) not in DTYPES:
         raise Error(f"a lookup needs a table of floats, not of {dtype}")
-    if not tables[0].expects_update and torch.is_grad_enabled():
-        tables[0].expects_update = not tables[0].store.remote
-        tables[0].store.expect_update([w._table for w in weights if w.requires_grad])
     for weight in () if padding is None else weights:
         note_padding(weight, padding)
     if type(scales) is ManagedTensor:
         scales = scales.full_tensor()
     with without_overrides():
+        if not tables[0].expects_update and torch.is_grad_enabled():
+            tables[0].expects_update = not tables[0].store.remote
+            tables[0].store.expect_update([w._table for w in weights if w.requires_grad])
         if type(ids) is not Tensor or type(offsets) is ManagedTensor:
             ids, offsets = fetch(ids), fetch(offsets)  # type: ignore[arg-type]
         lookup = tuple.__new__(Lookup, (tables, ids, offsets, scales) + lookup[4:])  # noqa: RUF005

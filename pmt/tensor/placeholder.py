@@ -102,8 +102,7 @@ class Waiting:
             if not (result.is_cpu and hidden.is_cpu):
                 return None
             target, values = result.data, hidden.data  # writing these does not concern autograd
-            write = torch.inference_mode(target.is_inference())(target.copy_)
-            return self.hide(result, lambda: write(op(values)))
+            return self.hide(result, lambda: overwrite(target, op(values)))
 
     def finish(self) -> None:
         """Fill all results, and turn their placeholders into them."""
@@ -220,6 +219,11 @@ def _finish_all(values: Any) -> bool:
             hides[0].finish()
         found = True
     return found
+
+
+def overwrite(result: Tensor, values: Tensor) -> None:
+    """Fill a result, which may have been made in another mode than the present one."""
+    (torch.inference_mode()(result.copy_) if result.is_inference() else result.copy_)(values)
 
 
 def ready(tensor: Tensor) -> None:

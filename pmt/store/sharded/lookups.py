@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from pmt.errors import Error
-from pmt.store.bags import Bags
+from pmt.store.bags import Bags, one_per_bag
 from pmt.store.base import CPU, Table
 from pmt.store.lookup import Forward
 from pmt.store.sharded.batch import Batch
@@ -103,14 +103,15 @@ def _alike(lookups: Sequence[QueuedLookup]) -> list[list[QueuedLookup]]:
 def _concatenated(parts: Sequence[Bags]) -> Bags:
     if len(parts) == 1:
         return parts[0]
-    ends = np.stack([part.offsets.numpy()[-1:] for part in parts]).cumsum()
-    own = [part.offsets.numpy()[1:] for part in parts]
-    offsets = np.concatenate([[0], *own])
-    offsets[1:] += np.repeat(np.append(0, ends[:-1]), list(map(len, own)))
+    ids = torch.cat([part.ids for part in parts])
+    if all(part.offsets is one_per_bag(part.ids.numel()) for part in parts):
+        offsets = one_per_bag(len(ids))
+    else:
+        lengths = np.concatenate([[0], *(np.diff(part.offsets.numpy()) for part in parts)])
+        offsets = torch.from_numpy(lengths.cumsum())
     scales: Any = [part.weights for part in parts]
     weights = None if scales[0] is None else torch.cat(scales)
-    ids = torch.cat([part.ids for part in parts])
-    return Bags(ids, torch.from_numpy(offsets), weights, parts[0].mode)
+    return Bags(ids, offsets, weights, parts[0].mode)
 
 
 class _Joined:
@@ -121,7 +122,7 @@ class _Joined:
         tables = [table for lookup in lookups for table in lookup._tables]
         batch = Batch(tables, _concatenated([lookup._bags for lookup in lookups]))
         firsts = itertools.accumulate([len(lookup._tables) for lookup in lookups], initial=0)
-        self._columns = [batch.columns[feature] for feature in firsts]
+        self._widths = np.diff([batch.columns[feature] for feature in firsts]).tolist()
         self._routed = Routed(session, batch, lookups[0]._same_node)
         self._reserving = Reserving([table for lookup in lookups for table in lookup._trains])
         self._count = len(calls := self._routed.request())
@@ -149,8 +150,8 @@ class _Joined:
                     replies = self._replies()
                     self._reserving.check(replies[self._count :])
                     parts = [output := self._routed.assemble(replies[: self._count])]
-                    if len(self._columns) > 2:
-                        parts = _split(output, np.diff(self._columns).tolist(), 1)
+                    if len(self._widths) > 1:
+                        parts = _split(output, self._widths, 1)
                 self._outputs = dict(enumerate(parts))
                 del self._replies
             return self._outputs
@@ -159,7 +160,7 @@ class _Joined:
         return self._assembled().pop(number)
 
     def backward(self, number: int, grad: Tensor, tables: Sequence[ShardedTable]) -> Any:
-        session, count = self._session, len(self._columns) - 1
+        session, count = self._session, len(self._widths)
         results = {table: table.new_gradient() for table in tables}
         self._reserving.cover(results)
         keys = {table: gradient.handle.key for table, gradient in results.items()}
@@ -167,10 +168,9 @@ class _Joined:
             session.defer_all(self._routed.backward(grad, keys))
         else:
             with self._lock:
-                columns = slice(*self._columns[number : number + 2])
-                if not (self._gradient and self._gradient.add(number, columns, grad, keys)):
-                    new = _Gradient(self._routed, grad, self._columns[-1])
-                    new.add(number, columns, grad, keys)
+                if not (self._gradient and self._gradient.add(number, grad, keys)):
+                    new = _Gradient(self._routed, grad, self._widths)
+                    new.add(number, grad, keys)
                     session.defer(self._routed.shards, new.calls)
                     self._gradient = new
                 count -= len(self._gradient.numbers) - 1
@@ -183,18 +183,19 @@ class _Joined:
 class _Gradient:
     """The gradient of joined lookups. It takes one after another, until a message needs it."""
 
-    def __init__(self, routed: Routed, like: Tensor, width: int) -> None:
-        self._routed, self._grad = routed, like.new_zeros(len(like), width)
+    def __init__(self, routed: Routed, like: Tensor, widths: list[int]) -> None:
+        self._routed, self._grad = routed, like.new_zeros(len(like), sum(widths))
+        self._columns = self._grad.split_with_sizes(widths, 1)
         self._keys: Gradients = {}
         self._calls: dict[int, list[Call]] | None = None
         self._lock = threading.Lock()
         self.numbers: set[int] = set()
 
-    def add(self, number: int, columns: slice, grad: Tensor, keys: Gradients) -> bool:
+    def add(self, number: int, grad: Tensor, keys: Gradients) -> bool:
         with self._lock:
             if self._calls is not None or number in self.numbers:
                 return False
-            self._grad[:, columns] = grad
+            self._columns[number].copy_(grad)
             self._keys |= keys
             self.numbers.add(number)
             return True
@@ -203,5 +204,5 @@ class _Gradient:
         with self._lock:
             if self._calls is None:
                 self._calls = by_shard(self._routed.backward(self._grad, self._keys))
-                del self._grad
+                del self._grad, self._columns
             return self._calls.get(shard, [])

@@ -15,6 +15,7 @@ import pytest
 import torch
 
 import pmt
+from pmt.store.sharded.wire import Task
 from pmt.tensor import table_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="looks at processes through /proc")
@@ -78,6 +79,17 @@ def test_ctrl_c_during_a_call_leaves_the_shards_in_step(ray_shards):
     with pytest.raises(KeyboardInterrupt):
         table.store.visit(add_one_slowly, [table], writes=[table])
     assert torch.equal(w.full_tensor(), torch.ones(6, 4))
+
+
+@pytest.mark.alone
+def test_a_shard_that_is_too_busy_to_read_a_message_is_not_lost(monkeypatch):
+    monkeypatch.setattr("pmt.store.sharded.arena.AVAILABLE", False)  # so that it fills the socket
+    with pmt.Sharded(1, timeout=2) as storage:
+        w = pmt.table(100_000, 64, storage=storage)
+        task = Task(lambda local: time.sleep(3))
+        storage.session.post([(0, ("visit", task, [table_of(w).key], []))])
+        table_of(w).write(range(100_000), torch.ones(100_000, 64))
+        assert w.sum() == w.numel()
 
 
 @pytest.mark.alone

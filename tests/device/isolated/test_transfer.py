@@ -1,5 +1,6 @@
 """What crosses between the host and the device in a step, and the Triton backend on the device."""
 
+import copy
 import dataclasses
 
 import pytest
@@ -44,6 +45,22 @@ def test_ids_outputs_and_gradients_cross_once(make):
     assert (counted.to_host, counted.to_device) == (3, 1)
     assert counted.bytes_to_host == ids.nbytes + offsets.nbytes + out.nbytes
     assert counted.waits == 3  # the output's copy is not waited for
+
+
+def test_deferred_lookups_fill_their_results_on_the_device():
+    class Model(torch.nn.ModuleList):
+        def forward(self, ids):
+            rows = [table(ids).unsqueeze(1) for table in self]
+            return torch.cat(rows, 1) * self[0](ids).sum(1)[:, None, None]
+
+    plain, ids = Model(torch.nn.Embedding(50, 4) for _ in range(3)), torch.randint(50, (6,))
+    managed = pmt.manage(copy.deepcopy(plain), storage := in_process(2))
+    before, out = storage.traffic(), managed(ids.to(DEVICE))
+    assert (storage.traffic() - before).waits == 1 and out.device.type == torch.device(DEVICE).type
+    out.square().sum().backward()
+    plain(ids).square().sum().backward()
+    assert_same(out.cpu(), plain(ids))
+    assert_same([p.grad for p in managed.parameters()], [p.grad for p in plain.parameters()])
 
 
 def test_ids_stay_on_the_device_that_has_the_rows():

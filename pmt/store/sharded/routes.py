@@ -201,9 +201,10 @@ class _Sums(_Route):
         return [(shard, (*head, *arguments, "sum")) for shard, *arguments in parts]
 
     def assemble(self, replies: list[Tensor]) -> Tensor:
-        pairs = zip(vars(self).pop("_sums"), replies, strict=True)
-        sums = [reply if shared is None else shared.tensor for shared, reply in pairs]
-        return self._divided(functools.reduce(Tensor.add_, sums))
+        shared = vars(self).pop("_sums")
+        first, *rest = [r if s is None else s.tensor for s, r in zip(shared, replies, strict=True)]
+        total = first if shared[0] else first.clone()  # a reply is a view of its whole message
+        return self._divided(functools.reduce(Tensor.add_, rest, total))
 
     def backward(self, grad: Tensor, gradients: Gradients) -> Calls:
         own = self.columns.pack(grad)

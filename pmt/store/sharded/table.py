@@ -59,7 +59,7 @@ class ShardedTable(Table):
     def __init__(
         self, store: Store, apply: Callable[[Change], list[Any]], handle: Handle, spec: Spec
     ) -> None:
-        self.store, self._apply, self.handle, self.spec = store, apply, handle, spec
+        self.store, self.apply, self.handle, self.spec = store, apply, handle, spec
         self.lazy = True  # as a gradient is; the shards decide for other tables
 
     @property
@@ -91,7 +91,7 @@ class ShardedTable(Table):
     def new_gradient(self) -> ShardedTable:
         """A handle for a gradient of this table. A later call creates it on the shards."""
         self.trained, own = True, self.handle
-        gradient = ShardedTable(self.store, self._apply, Handle(own.session, own.shards), self.spec)
+        gradient = ShardedTable(self.store, self.apply, Handle(own.session, own.shards), self.spec)
         gradient.label, gradient.is_gradient = self.label, True
         return gradient
 
@@ -122,7 +122,7 @@ class ShardedTable(Table):
             self.handle.session.call(calls)
             return
         purpose = f"write rows (checksum {_checksum(ids)})"
-        self._apply(Change(purpose, calls, [self], terms=self.trained and _checksum(rows)))
+        self.apply(Change(purpose, calls, [self], terms=self.trained and _checksum(rows)))
 
     def fill(self, init: Init, *, keep_written: bool = False) -> None:
         if not keep_written:
@@ -141,7 +141,7 @@ class ShardedTable(Table):
             # Trainers draw different seeds, so those are not compared, and rank 0's is used.
             terms = tuple(init._replace(seed=0)), keep_written
             change = Change("fill a table", self.for_each_shard(call), [self], terms=terms)
-            self.init = self._apply(change)[0]
+            self.init = self.apply(change)[0]
             return
         uninterrupted(record)
         if not self.lazy:  # this takes memory or disk space, and so it can fail
@@ -186,7 +186,7 @@ class ShardedTable(Table):
         if self.name is None:
             self._defer(call)
         else:
-            self._apply(Change("add to a table", self.for_each_shard(call), [self], [addend]))
+            self.apply(Change("add to a table", self.for_each_shard(call), [self], [addend]))
 
     def divide_rows(self, ids: Tensor, divisors: Tensor) -> None:
         routes = placement.route(ids, self.shards)
@@ -268,7 +268,7 @@ class Unsettled:
 def settle(tables: Sequence[ShardedTable]) -> None:
     """Bring some means up to date, before a change that all trainers make with them."""
     if means := list((unsettled := Unsettled(tables)).tables):
-        means[0]._apply(Change("scale some gradients", unsettled.calls, means, (), unsettled.terms))
+        means[0].apply(Change("scale some gradients", unsettled.calls, means, (), unsettled.terms))
         unsettled.done()
 
 

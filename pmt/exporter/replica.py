@@ -7,6 +7,7 @@ those: hooks, bound methods, partials, closures and plain objects. All the rest 
 
 import copy
 import dis
+import enum
 import gc
 import inspect
 import sys
@@ -23,7 +24,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from pmt.errors import Error
-from pmt.exporter.eval_mode import Changes, as_in_eval_mode
+from pmt.exporter.eval_mode import Attributes, as_in_eval_mode
 from pmt.internals import bypass_wrappers, root_of
 from pmt.snapshot import identity
 from pmt.tensor import is_table
@@ -76,7 +77,8 @@ class Replica:
         # The model's own `train` method may switch modules that it has not registered.
         loose = [each for x in others if isinstance(x, nn.Module) for each in x.modules()]
         switched = [id(each) for each in loose if each.training and not _is_scripted(each)]
-        self._stale = _leading_to([*self._copies, *switched], referrers)
+        touched, assigned = _touched_by_eval(modules)
+        self._stale = _leading_to([*self._copies, *switched, *map(id, assigned)], referrers)
         for each in {type(module) for module in modules}:
             # Its methods keep their globals, so a hook that writes to one must not get a copy.
             for value in (x for method in _methods_of(each) for x in _globals_of(method).values()):
@@ -87,23 +89,30 @@ class Replica:
         for holder, name, value in self._slots:  # it grows as it is read
             object.__setattr__(holder, name, self._of(value))
         self.model: nn.Module = self._copies[id(model)]
-        self._changes = self._switch_to_eval()
+        originals = (x for x in self._originals if self._copies.get(id(x), x) is not x)
+        live = [x for x in originals if isinstance(x, nn.Module) and not _is_scripted(x)]
+        self._modules = {id(each): self._copies[id(each)] for each in live}
+        self._attributes = self._switch_to_eval(live, touched)
 
     def running(self) -> AbstractContextManager[None]:
         """Within this, code that finds the live model after all sees it in the copy's mode."""
-        return as_in_eval_mode(self._changes)
+        return as_in_eval_mode(self._modules, self._attributes)
 
-    def _switch_to_eval(self) -> Changes:
-        pairs = [(x, self._copies[id(x)]) for x in self._originals if id(x) in self._copies]
-        modules = [(x, new, dict(vars(new))) for x, new in pairs if isinstance(new, nn.Module)]
-        with _ReadOnly([original for original, new in pairs if new is original]):
+    def _switch_to_eval(self, live: list[nn.Module], touched: set[str]) -> Attributes:
+        """Gives the attributes in which the copy may now differ from the live modules."""
+        before = {key: _attributes_of(new) for key, new in self._modules.items()}
+        with _ReadOnly([x for x in self._originals if self._copies.get(id(x)) is x]):
             self.model.eval()
-        changes = defaultdict[tuple[type[nn.Module], str], dict[int, Any]](dict)
-        for original, new, before in modules:
-            for name, value in vars(new).items():
-                if name not in before or value is not before[name]:
-                    changes[type(original), name][id(original)] = value
-        return changes
+        found = set()
+        for module in live:
+            old, new = before[id(module)], _attributes_of(self._modules[id(module)])
+            for name in old | new:
+                value = new.get(name)
+                # A submodule shows its own attributes, unless those are in C++.
+                inside = _is_scripted(value) if isinstance(value, nn.Module) else name in touched
+                if inside or value is not old.get(name):
+                    found.add((type(module), name))
+        return found
 
     def _note(self, original: Any, new: Any) -> Any:
         self._originals.append(original)
@@ -262,9 +271,42 @@ def _references(value: Any) -> list[Any]:
     return gc.get_referents(value)
 
 
-def _methods_of(kind: type) -> list[Any]:
-    """The methods and class attributes that a call of an instance may use."""
-    found, names = [], ["__call__", "forward"]
+def _attributes_of(module: nn.Module) -> dict[str, Any]:
+    options = {"recurse": False, "remove_duplicate": False}
+    tensors = *module.named_parameters("", **options), *module.named_buffers("", **options)
+    return dict([*vars(module).items(), *module.named_children(), *tensors])
+
+
+def _touched_by_eval(modules: list[nn.Module]) -> tuple[set[str], list[Any]]:
+    """The names in the modules' own `train` and `eval`, and the objects that those assign to."""
+    names, stored = set[str](), set[str]()
+
+    def read(kind: type, entries: Iterable[str]) -> None:
+        methods = (x for x in _methods_of(kind, entries) if isinstance(x, types.FunctionType))
+        for code in (code for method in methods for code in _codes(method.__code__)):
+            names.update(code.co_names)
+            stored.update(x.argval for x in dis.get_instructions(code) if x.opname == "STORE_ATTR")
+
+    for kind in {type(module) for module in modules}:
+        read(kind, ["train", "eval"])
+    values = [value for each in modules for name, value in vars(each).items() if name in names]
+    seen, plain = set[int](), []
+    for value in values:  # it grows as it is read
+        if id(value) in seen or isinstance(value, nn.Module | Tensor | type | types.ModuleType):
+            continue
+        seen.add(id(value))
+        if isinstance(value, (tuple, *_CONTAINERS)):
+            values += _references(value) if len(value) <= _MAX_WIDTH else ()
+        elif type(value).__dictoffset__ and not isinstance(value, enum.Enum):
+            read(type(value), names)
+            plain.append(value)
+            values += [part for name, part in vars(value).items() if name in names]
+    return names, [each for each in plain if not stored.isdisjoint(dir(each))]
+
+
+def _methods_of(kind: type, entries: Iterable[str] = ("__call__", "forward")) -> list[Any]:
+    """The methods and class attributes that a call of some methods of an instance may use."""
+    found, names = [], list(entries)
     bases = [vars(base) for base in kind.__mro__ if not _is_library(base)]
     for name in names:  # it grows as it is read
         for method in (base[name] for base in bases if name in base):

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import gc
 import queue
+import signal
 import threading
 import types
 import weakref
@@ -213,6 +214,98 @@ def test_it_also_sees_what_the_models_own_train_method_sets(tmp_path, monkeypatc
     assert_serves(pmt.load_exported(tmp_path), model, IDS)
 
 
+def test_code_that_switches_the_live_model_and_back_switches_the_copy(tmp_path, monkeypatch):
+    class Restoring(Model):
+        def forward(self, ids):
+            was_training = MODEL.training
+            rows = self.table(ids) * (2 + MODEL.train().training + self.training)
+            MODEL.train(was_training)
+            return self.drop(rows)
+
+    monkeypatch.setitem(globals(), "MODEL", model := Restoring())
+    pmt.export(model, (IDS,), tmp_path)
+    assert model.training and model.dropout.training
+    assert_serves(pmt.load_exported(tmp_path), model, IDS)
+
+
+@pytest.mark.parametrize("part", ["top", "options", "then"])
+def test_the_live_model_shows_all_that_eval_has_changed(part, tmp_path, monkeypatch):
+    class Switching(Model):
+        def train(self, mode=True):
+            if part == "top" and mode != self.training:
+                self.top.weight.data += -1 if mode else 1
+            elif part == "options":
+                self.options["scale"] = 2 if mode else 1
+            elif part == "then":
+                self.then = nn.Identity() if mode else nn.Sigmoid()
+            return super().train(mode)
+
+        def forward(self, ids):
+            rows = MODEL.then(MODEL.top(self.table(ids))).sum(1) * MODEL.options["scale"]
+            return torch.cond(rows.sum() > 0, self.top, lambda x: self.top(-x), (rows,))
+
+    monkeypatch.setitem(globals(), "MODEL", model := Switching())
+    model.options = {"scale": 2}
+    before = state_of(model)
+    pmt.export(model, (IDS,), tmp_path)
+    assert state_of(model) == before
+    assert_serves(pmt.load_exported(tmp_path), model, IDS)
+
+
+def test_a_branch_of_cond_sees_the_live_model_in_eval_mode(tmp_path, monkeypatch):
+    class Branching(Model):
+        def forward(self, ids):
+            def scale(rows):
+                return rows * (2 if MODEL.training else 1)
+
+            return torch.cond(ids.sum() > 0, scale, lambda x: -x, (self.table(ids).sum(1),))
+
+    monkeypatch.setitem(globals(), "MODEL", model := Branching())
+    pmt.export(model, (IDS,), tmp_path)
+    assert torch.equal(model(IDS), 2 * model.table(IDS).sum(1))
+    assert_serves(pmt.load_exported(tmp_path), model, IDS)
+
+
+def test_plain_objects_that_eval_switches_change_only_in_the_copy(tmp_path):
+    class Boost:
+        enabled = True
+
+        def switch(self, mode):
+            self.enabled = mode
+
+    class Switching(Model):
+        def train(self, mode=True):
+            self.config.inner.scale = 2 if mode else 1
+            for boost in self.boosts:
+                boost.switch(mode)
+            return super().train(mode)
+
+        def forward(self, ids):
+            return self.table(ids) * (self.config.inner.scale + self.boosts[0].enabled)
+
+    model = Switching()
+    model.config = types.SimpleNamespace(inner=types.SimpleNamespace(scale=2))
+    model.boosts = [Boost()]
+    pmt.export(model, (IDS,), tmp_path)
+    assert model.config.inner.scale == 2 and model.boosts[0].enabled
+    assert_serves(pmt.load_exported(tmp_path), model, IDS)
+
+
+@pytest.mark.parametrize("when", ["__setattr__", "__delattr__"])
+def test_ctrl_c_leaves_nothing_on_the_models_classes(when, tmp_path):
+    def interrupt(kind, *args):
+        if when == "__delattr__":
+            signal.raise_signal(signal.SIGINT)
+        getattr(type, when)(kind, *args)
+        if when == "__setattr__":
+            signal.raise_signal(signal.SIGINT)
+
+    kind = type("Meta", (type,), {when: interrupt})("Interrupted", (Model,), {})
+    with pytest.raises(KeyboardInterrupt):
+        pmt.export(model := kind(), (IDS,), tmp_path)
+    assert model.training and "training" not in vars(kind) | vars(nn.Dropout)
+
+
 @pytest.mark.filterwarnings("ignore")  # TorchScript is deprecated, and fixes sizes
 def test_tied_parametrized_compiled_and_scripted_modules(tmp_path):
     def block():
@@ -227,6 +320,18 @@ def test_tied_parametrized_compiled_and_scripted_modules(tmp_path):
     report = pmt.export(model, (IDS,), tmp_path)
     assert report.requests and not report.random and state_of(model) == before
     assert scripted.training and all(map(torch.equal, values, model.buffers()))
+    assert_serves(pmt.load_exported(tmp_path), model, IDS)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_scripted_part_of_the_live_model_is_in_eval_mode_too(tmp_path, monkeypatch):
+    class Scripted(Model):
+        def forward(self, ids):
+            return MODEL.then(self.table(ids).sum(1))
+
+    monkeypatch.setitem(globals(), "MODEL", model := Scripted())
+    model.then = torch.jit.script(nn.Dropout())
+    assert not pmt.export(model, (IDS,), tmp_path).random and model.then.training
     assert_serves(pmt.load_exported(tmp_path), model, IDS)
 
 

@@ -16,6 +16,8 @@ from pmt.errors import Error
 
 T = TypeVar("T")
 
+_STOPS = _signal.SIGINT, _signal.SIGTERM, _signal.SIGUSR1
+
 _inconsistent = weakref.WeakKeyDictionary[object, str]()  # each with its cause
 _running: dict[int, tuple[str, Sequence[object]]] = {}  # by thread
 
@@ -66,12 +68,11 @@ os.register_at_fork(after_in_child=_after_fork)
 def uninterrupted(action: Callable[[], T]) -> T:
     """Defer Ctrl-C until an action has ended, unless it is pressed a second time.
 
-    A SIGTERM handler is deferred too, since it is likely to save the model.
+    Handlers of SIGTERM and SIGUSR1 are deferred too, since they are likely to save the model.
     """
     if threading.get_ident() != threading.main_thread().ident:
         return action()
-    stops = _signal.SIGINT, _signal.SIGTERM
-    handlers = {stop: own for stop in stops if callable(own := _signal.getsignal(stop))}
+    handlers = {stop: own for stop in _STOPS if callable(own := _signal.getsignal(stop))}
     held: dict[int, Any] = {}
     holding = True
 

@@ -3,13 +3,25 @@
 import pickle
 import tempfile
 
+import cloudpickle
 import pytest
 import torch
 
 from pmt.store.sharded import Sharded
 from pmt.store.sharded.session import Links
+from pmt.store.sharded.traffic import size_of
 from pmt.store.sharded.wire import Shared, Unpacker
 from pmt.store.sharded.worker import Worker
+
+
+class InProcessPeer:
+    def __init__(self, traffic):
+        self.traffic = traffic
+
+    def __call__(self, function):
+        reply = pickle.loads(pickle.dumps(pickle.loads(cloudpickle.dumps(function))()))
+        self.traffic.bytes_received += size_of(reply)
+        return reply
 
 
 class InProcessLinks(Links):
@@ -50,6 +62,9 @@ class InProcessLinks(Links):
 
     def notify(self, call):
         pass
+
+    def peer(self, shard, traffic):
+        return InProcessPeer(traffic)
 
     def close(self):
         self.workers = []

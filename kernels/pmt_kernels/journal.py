@@ -1,4 +1,4 @@
-"""The log of the ids whose rows a lazy table has written or removed."""
+"""The log of the ids whose rows a table has written or removed."""
 
 from typing import Any
 

@@ -51,8 +51,8 @@ class Packed:
 
 # Slot s is at `address + s * stride`. A dense table has `index` 0, and an id is its own slot. In a
 # lazy one it points to an INDEX record. Rows without a slot are computed, from their ids in the
-# whole table, of which this is one of `shards`.
-TABLE = record("address stride width index shard shards distribution seed", "shift scale")
+# whole table, of which this is one of `shards`. A dense table may point to a JOURNAL record.
+TABLE = record("address stride width index journal shard shards distribution seed", "shift scale")
 pack_table = packer(TABLE)
 
 

@@ -159,6 +159,9 @@ def _update_rows(
         claimed = for_state = _claim(format, task.table, ids, np.bool_(True))
     if task.state and record_at(task.state, TABLE).index != table.index:
         for_state = _claim(format, task.state, ids, np.bool_(False))
+    for own_table in (task.table, task.state, task.state2):
+        if own_table and record_at(own_table, TABLE).journal:
+            _note(record_at(own_table, TABLE).journal, ids, claimed)
     if task.last:
         last_steps = record_at(task.last, TABLE).address
         for i in range(len(ids)):

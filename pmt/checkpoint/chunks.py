@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pmt.errors import CheckpointError
-from pmt.files import Location, tensor_file
+from pmt.files import Digest, Location, tensor_file
 from pmt.files.tensor_file import Stored
 from pmt.snapshot import Blocks, Scan
 from pmt.store.base import Ids, Spec
@@ -34,6 +34,12 @@ class Chunk(NamedTuple):
     held: int
     shard: int = 0
     shards: int = 1
+    size: int = 0  # of its file, once that is in a manifest
+    crc32: int = 0
+
+    @property
+    def digest(self) -> Digest:
+        return Digest(bytes=self.size, crc32=self.crc32)
 
     def writer(self, spec: Spec) -> Spec:
         """What turns its ids into global ones."""
@@ -76,7 +82,7 @@ class SavedTable(NamedTuple):
     spec: Spec
     init: Init | None  # None if the chunks hold every row
     chunks: tuple[Chunk, ...]
-    mark: str  # with `scan`, this makes it a snapshot's `Base`
+    mark: str  # that the live table got when the two were equal
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -86,7 +92,19 @@ class SavedTable(NamedTuple):
     def dtype(self) -> torch.dtype:
         return self.spec.dtype
 
+    @property
+    def nbytes(self) -> int:
+        return sum(chunk.size for chunk in self.chunks)
+
+    def is_readable(self, *_: object) -> bool:
+        """Whether this process, which may be a shard elsewhere, sees the chunks."""
+        files: dict[Location, list[str]] = {}
+        for chunk in self.chunks:
+            files.setdefault(chunk.folder, []).append(chunk.file)
+        return all(folder.can_read(names) for folder, names in files.items())
+
     def scan(self, spec: Spec) -> Scan:
+        """Start to read the rows that `spec` stands for, by its own ids."""
         return _Scanner(self, spec).up_to
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from pmt import progress
 from pmt.checkpoint.chunks import EXTENT, Chunk, SavedTable
-from pmt.files import Location, PathLike, location_of, schema, tensor_file, tree
+from pmt.files import Bucket, Location, PathLike, location_of, schema, tensor_file, tree
 from pmt.files.manifest import Description, FolderFormat, Link, Summary, TableDescription, reading
 from pmt.files.parallel import in_parallel
 from pmt.snapshot import mark_of
@@ -62,7 +63,7 @@ def describe(path: PathLike) -> Description:
 
 
 def _summarize(links: list[Link]) -> Summary:
-    manifest, _, optimizers, extra = _decode(links)
+    manifest, _, optimizers, extra, _ = _decode(links)
     tables = [
         TableDescription(
             name=name.removeprefix("model."),
@@ -87,18 +88,28 @@ class Checkpoint(NamedTuple):
     model: dict[str, Any]
     optimizers: list[dict[str, Any]]
     extra: Any
+    unverified: list[SavedTable]  # those in a bucket, whose readers verify what they download
 
 
 def open_checkpoint(folder: Location) -> Checkpoint:
-    """Verify every byte of a checkpoint and of its bases."""
+    """Verify every byte of a checkpoint and of its bases, but for its `unverified` tables."""
     with FORMAT.opened(folder) as links:
-        FORMAT.verify(links)
-        return _decode(links)
+        if not isinstance(folder, Bucket):
+            total = sum(each["bytes"] for _, own in links for each in own["files"].values())
+            with progress.showing(f"verifying {folder}", "verified", total):
+                FORMAT.verify(links)
+            return _decode(links)
+        later = {(chunk.folder, chunk.file) for t in _tables(links).values() for chunk in t.chunks}
+        later.add((folder, links[-1][1]["tensors"]))
+        for each, own in links:
+            each.verify({x: digest for x, digest in own["files"].items() if (each, x) not in later})
+        return _decode(links, is_verified=False)
 
 
-def _decode(links: list[Link]) -> Checkpoint:
+def _decode(links: list[Link], is_verified: bool = True) -> Checkpoint:
     tables, (folder, manifest) = _tables(links), links[-1]
-    _check_chunks(links, tables.values())
+    if is_verified:
+        _check_chunks(links, tables.values())
     with reading(folder, FORMAT.manifest):
         file = manifest["tensors"]
         with folder.on_disk({file: manifest["files"][file]}) as local:
@@ -110,7 +121,7 @@ def _decode(links: list[Link]) -> Checkpoint:
         model = schema.check(decode("model"), {str: object}, "model")
         optimizers = schema.check(decode("optimizers"), [_OPTIMIZER], "optimizers")
         extra = tree.decode(manifest["extra"], tensor=lambda name: tensors[name].clone())
-    return Checkpoint(manifest, model, optimizers, extra)
+    return Checkpoint(manifest, model, optimizers, extra, [] if is_verified else [*tables.values()])
 
 
 class BaseCheckpoint:
@@ -158,6 +169,9 @@ def _table(
     )
     if any(chunk.file not in manifest["files"] for chunk in chunks):
         raise ValueError(f"table '{name}' has a chunk without a checksum")
+    digests = (manifest["files"][chunk.file] for chunk in chunks)
+    pairs = zip(chunks, digests, strict=True)
+    chunks = tuple(chunk._replace(size=own["bytes"], crc32=own["crc32"]) for chunk, own in pairs)
     if init is None and any(chunk.removes for chunk in chunks):
         raise ValueError(f"table '{name}' is dense, and so cannot lose rows")
     if entry["delta"]:

@@ -2,21 +2,25 @@
 
 import logging
 import warnings
+from contextlib import closing
 from functools import partial
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
-from pmt import atomic, trainers
+from pmt import atomic, background, trainers
 from pmt.checkpoint import live
 from pmt.checkpoint.chunks import Chunk, SavedTable
 from pmt.checkpoint.folder import Checkpoint, open_checkpoint
 from pmt.checkpoint.plan import LoadPlan
 from pmt.files import Location, PathLike, location_of
 from pmt.files.manifest import again_if_replaced
+from pmt.pauses import changing
 from pmt.snapshot import unwrap
 from pmt.trainers import messages
+
+_PURPOSE = "load a checkpoint"
 
 # The first rank opens a checkpoint and describes it to the others, who need not see its files.
 messages.register(Checkpoint)
@@ -30,9 +34,10 @@ def load(
 ) -> Any:
     """Restore a model and its optimizers, and return the `extra` that was saved.
 
-    Gradients are dropped, and lost shards are replaced. A load that stops halfway leaves tables
-    that refuse all use until the next one. If a save replaces the checkpoint meanwhile, the load
-    starts again with the new one. With several trainers, every rank calls this.
+    It first waits for this process's background writes. Gradients are dropped, and lost shards are
+    replaced. A load that stops halfway leaves tables that refuse all use until the next one. If a
+    save replaces the checkpoint meanwhile, the load starts again with the new one. With several
+    trainers, every rank calls this.
 
     Args:
         path: The folder or URL of a checkpoint, which may be a delta.
@@ -51,6 +56,7 @@ def load(
         {'step': 7}
     """
     model, optimizers = unwrap(model), live.as_list(optimizer)
+    background.wait()
     return again_if_replaced(partial(_load, location_of(path), model, optimizers, strict))
 
 
@@ -59,17 +65,33 @@ def _load(folder: Location, model: nn.Module, optimizers: list[Optimizer], stric
     stores = live.stores_of(state.values())
     for store in stores:
         store.restore([], lambda: None)  # so that state can be made on new shards
-    checkpoint = trainers.once(stores, partial(open_checkpoint, folder), "load a checkpoint")
-
+    checkpoint = trainers.once(stores, partial(open_checkpoint, folder), _PURPOSE)
     plan = LoadPlan(folder, checkpoint.manifest, strict)
+    with closing(plan.staging):
+        _restore(plan, checkpoint, model, state, optimizers)
+    logging.getLogger("pmt.checkpoint").info("loaded the checkpoint in %s", folder)
+    return checkpoint.extra
+
+
+def _restore(
+    plan: LoadPlan,
+    checkpoint: Checkpoint,
+    model: nn.Module,
+    state: dict[str, Any],
+    optimizers: list[Optimizer],
+) -> None:
+    folder, stores = plan.folder, live.stores_of(state.values())
     plan.match_model(model, state, checkpoint.model)
     if optimizers and len(optimizers) != len(checkpoint.optimizers):
         saved, given = len(checkpoint.optimizers), len(optimizers)
         raise plan.mismatch(f"it has the state of {saved} optimizers, and {given} were given")
     states = list(map(partial(plan.match_optimizer, model), optimizers, checkpoint.optimizers))
+    if checkpoint.unverified:
+        trainers.once(stores, partial(plan.fetch, checkpoint.unverified, True), _PURPOSE)
+        plan.fetch(checkpoint.unverified, False)
     if plan.differences:  # first, in case warnings are errors
         text = f"the checkpoint {folder} differs from the model: {'; '.join(plan.differences)}"
-        warnings.warn(text, stacklevel=4)
+        warnings.warn(text, stacklevel=5)
 
     changed = [*(table for table, _ in plan.tables()), *optimizers]
 
@@ -81,6 +103,4 @@ def _load(folder: Location, model: nn.Module, optimizers: list[Optimizer], stric
         for each, its_state in zip(optimizers, states, strict=True):
             each.load_state_dict(its_state)
 
-    atomic.commit("pmt.load", changed, rewrite)
-    logging.getLogger("pmt.checkpoint").info("loaded the checkpoint in %s", folder)
-    return checkpoint.extra
+    atomic.commit("pmt.load", changed, partial(changing, (model, changed), rewrite))

@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from pmt.checkpoint import live, transfer
+from pmt import progress
+from pmt.checkpoint import live, staging, transfer
 from pmt.checkpoint.chunks import SavedTable
 from pmt.checkpoint.folder import FORMAT
 from pmt.errors import CheckpointError, Error
 from pmt.files import Location, schema
 from pmt.files.manifest import reading
+from pmt.files.parallel import in_parallel
 from pmt.internals import parameters_of, pytree
 from pmt.optim import RowWiseAdagrad, usage
 from pmt.optim.base import FusedOptimizer
@@ -30,8 +32,10 @@ class LoadPlan:
     def __init__(self, folder: Location, manifest: dict[str, Any], strict: bool) -> None:
         self.folder, self.strict = folder, strict
         self.differences: list[str] = []
+        self.staging = staging.Staging()
         self.following = partial(FORMAT.following, folder, manifest)
         self.rows: list[tuple[Tensor, Saved]] = []  # pairs that have a table on either side
+        self._read_early: set[str] = set()  # the tables that became plain tensors while matching
         self._listed: set[str] = set()  # the names that `differences` mentions
         self.resized: dict[int, int] = {}  # by id(), the saved row count of each resized parameter
         # Puts lazy optimizer state on its weight's index, so that the next step need not move it.
@@ -41,8 +45,37 @@ class LoadPlan:
     def tables(self) -> list[tuple[Table, Saved]]:
         return [(table_of(t), saved) for t, saved in self.rows if isinstance(t, ManagedTensor)]
 
-    @torch.no_grad()
+    def fetch(self, unverified: list[SavedTable], for_all: bool) -> None:
+        """Verify tables in a bucket, and stage those that this rank will read.
+
+        One rank does so `for_all`, also on the shards and for the tables that nothing takes.
+        """
+        rows = [(saved, t) for t, saved in self.rows if isinstance(saved, SavedTable)]
+        wanted = [
+            (saved, table_of(t) if isinstance(t, ManagedTensor) else None) for saved, t in rows
+        ]
+        stores = {table.store for _, table in wanted if table}
+        wanted = [(saved, t) for saved, t in wanted if for_all or not (t and t.store.remote)]
+        taken = {saved.name for saved, _ in rows} | self._read_early
+        others = [
+            (saved, saved.chunks) for saved in unverified if for_all and saved.name not in taken
+        ]
+        total = sum(saved.nbytes for saved, _ in (*wanted, *others))
+        peers = [peer for store in stores if for_all for peer in store.peers]
+        with (
+            self.following(),
+            progress.showing(f"fetching {self.folder}", "verified", total, peers),
+        ):
+            in_parallel(self.staging.fetch, wanted, transfer.TABLES_AT_ONCE)
+            in_parallel(staging.verify, others, transfer.TABLES_AT_ONCE)
+
     def read_rows(self, stores: list[Store]) -> None:
+        total = sum(saved.nbytes for _, saved in self.rows if isinstance(saved, SavedTable))
+        peers = [peer for store in stores for peer in store.peers]
+        with torch.no_grad(), progress.showing(f"loading {self.folder}", "loaded", total, peers):
+            self._read_rows(stores)
+
+    def _read_rows(self, stores: list[Store]) -> None:
         for store in stores:
             rows = [(table, saved) for table, saved in self.tables() if table.store is store]
             store.restore([table for table, _ in rows], partial(self._read_tables, rows))
@@ -54,18 +87,21 @@ class LoadPlan:
 
     def _read_tables(self, rows: list[tuple[Table, Saved]]) -> None:
         with self.following():
-            transfer.read_tables(rows, self.layouts)
+            transfer.read_tables(rows, self.layouts, self.staging.name)
         for table, _ in rows:
             if table in self.ages:
                 usage.date_after_load(table, *self.ages[table])
 
     def _read_tensor(self, target: Tensor, saved: SavedTable) -> Tensor:
         with self.following():
-            return transfer.read_tensor(target, saved)
+            return transfer.read_tensor(target, saved, self.staging.name)
 
     def _whole(self, saved: Any) -> Any:
         if not isinstance(saved, SavedTable):
             return saved
+        with self.following():
+            self.staging.fetch(saved, None)
+        self._read_early.add(saved.name)
         return self._read_tensor(torch.empty(saved.shape, dtype=saved.dtype, device="cpu"), saved)
 
     def mismatch(self, reason: str) -> CheckpointError:

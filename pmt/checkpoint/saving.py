@@ -1,31 +1,33 @@
 """Writing a checkpoint."""
 
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from pmt import trainers
+from pmt import background, trainers
 from pmt.atomic import check_consistent
+from pmt.capture import Capture
 from pmt.checkpoint import live, transfer
 from pmt.checkpoint.folder import FORMAT, BaseCheckpoint
 from pmt.errors import CheckpointError
-from pmt.files import Directory, PathLike, location_of, tensor_file, tree
-from pmt.files.commit import Draft, drafting
-from pmt.files.parallel import in_parallel
+from pmt.files import Directory, Location, PathLike, location_of, tensor_file, tree
+from pmt.files.commit import drafting, new_name
 from pmt.files.tensor_file import Stream
 from pmt.optim.base import FusedOptimizer
-from pmt.snapshot import plain_name, unwrap
-from pmt.store.base import Table
+from pmt.snapshot import mark_of, plain_name, unwrap
+from pmt.store.base import Marks, Table
 from pmt.tensor import ManagedTensor, table_of
-from pmt.trainers import driver
+from pmt.trainers import driver, outcome
 
 _TENSORS = "tensors.safetensors"
 _PURPOSE = "save a checkpoint"
 
 
+@overload
 def save(
     path: PathLike,
     model: nn.Module,
@@ -33,10 +35,31 @@ def save(
     *,
     extra: Any = None,
     base: PathLike | None = None,
-) -> None:
+    wait: Literal[True] = True,
+) -> None: ...
+@overload
+def save(
+    path: PathLike,
+    model: nn.Module,
+    optimizer: live.Optimizers = None,
+    *,
+    extra: Any = None,
+    base: PathLike | None = None,
+    wait: Literal[False],
+) -> Future[None]: ...
+def save(
+    path: PathLike,
+    model: nn.Module,
+    optimizer: live.Optimizers = None,
+    *,
+    extra: Any = None,
+    base: PathLike | None = None,
+    wait: bool = True,
+) -> Future[None] | None:
     """Save a model and its optimizers, atomically and durably, also over an older checkpoint.
 
-    With several trainers, every rank calls this and the first one's state is saved.
+    The checkpoint holds the state of one instant, whatever other threads do meanwhile. With several
+    trainers, every rank calls this in its training thread, and the first one's state is saved.
 
     Args:
         path: A folder or a URL.
@@ -44,48 +67,85 @@ def save(
         optimizer: One optimizer, or a list of them.
         extra: What `load` returns: numbers, strings and plain tensors, in lists, tuples and dicts.
         base: An earlier checkpoint, which must be kept. Only what has changed since is written.
+        wait: If false, return once the state is fixed, and write it while training goes on. A
+            process's writes commit in the order of their calls.
+
+    Returns:
+        With `wait=False`, a `concurrent.futures.Future` that ends with the commit or its error.
 
     Raises:
         pmt.CheckpointError: `path` cannot be written, or `base` is missing or damaged.
+        pmt.Error: The call has interrupted a step, as a signal's handler may.
         TypeError: A value cannot be stored without pickle.
 
     Example:
         >>> model = pmt.Embedding(100, 8)
         >>> pmt.save("monday", model, extra={"step": 7})
-        >>> pmt.save("tuesday", model, base="monday")
+        >>> saving = pmt.save("tuesday", model, base="monday", wait=False)
+        >>> saving.result()
     """
-    model = unwrap(model)
-    state = {plain_name(name): v for name, v in model.state_dict(keep_vars=True).items()}
-    folder = location_of(path)
-    optimizers = [_optimizer_state(model, each) for each in live.as_list(optimizer)]
+    model, folder, given = unwrap(model), location_of(path), live.as_list(optimizer)
+    held = [*model.parameters(), *model.buffers()]
+    is_split = any(map(live.is_dtensor, held)) and trainers.has_peers()
+    shared = is_split or any(store.trainers > 1 for store in live.stores_of(held))
+    title, results = f"saving {folder}", list[Any]()
+    if base is not None:
+        background.wait()
+    with Capture(model, given, wait, shared) as capture:
+        state = {plain_name(name): v for name, v in model.state_dict(keep_vars=True).items()}
+        optimizers = [_optimizer_state(model, each) for each in given]
+
+        def begin() -> str:
+            check_consistent(given)
+            name, trees = new_name(), {"model": state, "optimizers": optimizers, "extra": extra}
+            results.append(capture.write(title, _fix(capture, folder, name, trees, base)))
+            return name
+
+        stores = live.stores_of(state.values())
+        purpose = _PURPOSE if wait else f"{_PURPOSE} in the background"
+        if not any(map(live.is_dtensor, state.values())):
+            name = trainers.once(stores, begin, purpose)
+        else:  # all ranks must be here, or the all-gather could pair with another collective
+            with trainers.all_ranks(stores, purpose) as once:
+                state, optimizers = live.gathered((state, optimizers))
+                name = once(begin)
+    future = results[0] if results else None
+    return outcome.shared(name, title, future) if shared and not wait else future
+
+
+def _fix(
+    capture: Capture, folder: Location, name: str, values: dict[str, Any], base: PathLike | None
+) -> Callable[[], None]:
+    """Fix all that the checkpoint holds, and give what writes it to a data folder of that name."""
+    contents = _Contents()
+    trees = {
+        "model": tree.encode(values["model"], "model", contents.add),
+        "optimizers": tree.encode(values["optimizers"], "optimizer", contents.add),
+        "extra": tree.encode(values["extra"], "extra", contents.add_tensor),
+    }
+    previous, reference = None, None
+    if base is not None:
+        previous, reference = FORMAT.open_base(location_of(base), folder, BaseCheckpoint)
+    olds = {key: transfer.continued(previous, key, table) for key, table in contents.tables.items()}
+    marks = {key: Marks(mark_of(name, key), old.mark if old else None) for key, old in olds.items()}
+    tensors = capture.copies(contents.tensors)
+    tables = capture.take(contents.tables, marks)
 
     def write() -> None:
-        check_consistent(live.as_list(optimizer))
-        contents = _Contents()
-        trees = {
-            "model": tree.encode(state, "model", contents.add),
-            "optimizers": tree.encode(optimizers, "optimizer", contents.add),
-            "extra": tree.encode(extra, "extra", contents.add_tensor),
-        }
-        previous, reference = None, None
-        if base is not None:
-            previous, reference = FORMAT.open_base(location_of(base), folder, BaseCheckpoint)
-        with drafting(folder, FORMAT) as draft:
+        with drafting(folder, FORMAT, name) as draft:
             if isinstance(draft.data, Directory) and not driver.sees(draft.data.path):
                 raise CheckpointError(
                     f"the node that called pmt.launch had no room for the first trainer, and "
                     f"does not see that trainer's {folder}; save to a bucket or a shared file "
                     "system, or launch from a node with a free CPU"
                 )
-            draft.commit({"base": reference, **contents.write(draft, previous), **trees})
+            entries, files = transfer.write_tables(capture, draft, tables, olds, previous)
+            streams = {key: Stream.of(tensor) for key, tensor in tensors.items()}
+            files[file := f"{name}/{_TENSORS}"] = tensor_file.write(draft.data, _TENSORS, streams)
+            stored = {"files": files, "tensors": file, "tables": entries}
+            draft.commit({"base": reference, **stored, **trees})
 
-    stores = live.stores_of(state.values())
-    if not any(map(live.is_dtensor, state.values())):
-        return trainers.once(stores, write, _PURPOSE)
-    # Check first that all ranks are here, or the all-gather could pair with another collective.
-    with trainers.all_ranks(stores, _PURPOSE) as once:
-        state, optimizers = live.gathered((state, optimizers))
-        once(write)
+    return write
 
 
 def _optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
@@ -131,15 +191,3 @@ class _Contents:
                 name += "'"
             self.names[id(value)], entries[name] = name, value
         return self.names[id(value)]
-
-    def write(self, draft: Draft, base: BaseCheckpoint | None) -> dict[str, Any]:
-        """Fill the data folder, and return the manifest's fields for it."""
-        write = partial(transfer.write_table, draft, base)
-        calls = [(f"table{number}", *item) for number, item in enumerate(self.tables.items())]
-        written = in_parallel(write, calls, transfer.TABLES_AT_ONCE)
-        tables = {name: entry for name, (entry, _) in zip(self.tables, written, strict=True)}
-        files = {path: digest for _, digests in written for path, digest in digests.items()}
-        streams = {name: Stream.of(tensor) for name, tensor in self.tensors.items()}
-        tensors = f"{draft.name}/{_TENSORS}"
-        files[tensors] = tensor_file.write(draft.data, _TENSORS, streams)
-        return {"files": files, "tensors": tensors, "tables": tables}

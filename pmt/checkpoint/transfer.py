@@ -1,21 +1,23 @@
 """Moving rows between tables and chunks, in the processes that hold them where possible."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from pmt import progress
+from pmt.capture import Capture, TableSnapshot
 from pmt.checkpoint.chunks import EXTENT, Chunk, SavedTable
 from pmt.checkpoint.folder import BaseCheckpoint
-from pmt.files import Digest, Location, tensor_file, tree
+from pmt.checkpoint.staging import staged
+from pmt.files import Digest, Directory, Location, tensor_file, tree
 from pmt.files.commit import Draft
 from pmt.files.parallel import in_parallel
 from pmt.files.tensor_file import Stream
-from pmt.snapshot import Blocks, Snapshot, mark_of, on_shards
-from pmt.store.base import Ids, Spec, Table
+from pmt.snapshot import Blocks, compare, on_shards
+from pmt.store.base import Ids, Snapshot, Spec, Table
 from pmt.store.blocks import as_tensor, split
 from pmt.store.host import Host
 from pmt.store.init import Init
@@ -25,49 +27,86 @@ CHUNK_BYTES = 1 << 28
 CHUNK_ROWS = 1 << 20  # bounds the memory that a chunk's ids take
 
 
-def write_table(
-    draft: Draft, base: BaseCheckpoint | None, stem: str, name: str, table: Table
+def continued(base: BaseCheckpoint | None, name: str, table: Table) -> SavedTable | None:
+    """The table of a base against which a delta can be written, if there is one."""
+    old = base.tables.get(name) if base else None
+    return old if old and _is_like(old, table) else None
+
+
+def _is_like(saved: SavedTable, table: Table) -> bool:
+    return (saved.spec, saved.init) == (table.spec, table.init if table.lazy else None)
+
+
+def write_tables(
+    capture: Capture,
+    draft: Draft,
+    tables: Mapping[str, TableSnapshot],
+    olds: Mapping[str, SavedTable | None],
+    base: BaseCheckpoint | None,
 ) -> tuple[dict[str, Any], dict[str, Digest]]:
-    """Write a table, or only what has changed since `base`. Gives its manifest entry and files."""
-    init, old = table.init if table.lazy else None, base.tables.get(name) if base else None
-    if old and (old.spec, old.init) != (table.spec, init):
-        old = None
-    compared = old if old and not table.remembers(old.mark) else None
-    if base and compared:
-        base.verify(compared)
-    entry: dict[str, Any] = {
-        "rows": table.spec.rows,
-        "dim": table.spec.dim,
-        "dtype": tree.dtype_name(table.spec.dtype),
-        "init": init and tree.encode(init._asdict(), name),
-        "delta": old is not None,
-        "chunks": [],
-        "removed": [],
-    }
-    write, files = partial(_write_shard, draft.data, stem, mark_of(draft.name, name), old), {}
-    for chunks in on_shards(table, partial(_sees, compared, draft.data), write):
-        for chunk, digest in chunks.items():
+    """Write each table, or what has changed since its old one. Gives their entries and files."""
+    stems = {name: f"table{number}" for number, name in enumerate(tables)}
+    by_process: dict[int, list[tuple[str, Snapshot]]] = {}
+    # A finished table costs training nothing more, and the call may be waiting for the lent ones.
+    for name in sorted(
+        tables, key=lambda name: (not tables[name].is_lent, tables[name].spec.nbytes)
+    ):
+        if base and (old := olds[name]) and not all(x.journaled for x in tables[name].shards):
+            base.verify(old)
+        for shard in tables[name].shards:
+            by_process.setdefault(shard.process, []).append((name, shard))
+    chunks: dict[Snapshot, dict[Chunk, Digest]] = {}
+
+    @capture.stopping_all
+    def write(name: str, shard: Snapshot) -> None:
+        arguments = draft.data, stems[name], None if shard.journaled else olds[name]
+        found = shard.run(partial(_write_if_seen, *arguments)) if shard.process else None
+        chunks[shard] = _write_shard(*arguments, shard) if found is None else found
+        shard.close()
+
+    # In the background a process writes one table at a time, unless it mostly waits for a bucket.
+    at_once = 1 if capture.in_background and isinstance(draft.data, Directory) else TABLES_AT_ONCE
+    in_parallel(
+        in_parallel, [(write, own, at_once) for own in by_process.values()], len(by_process)
+    )
+
+    entries, files = {}, {}
+    for name, table in tables.items():
+        entry: dict[str, Any] = {
+            "rows": table.spec.rows,
+            "dim": table.spec.dim,
+            "dtype": tree.dtype_name(table.spec.dtype),
+            "init": table.init and tree.encode(table.init._asdict(), name),
+            "delta": olds[name] is not None,
+            "chunks": [],
+            "removed": [],
+        }
+        for chunk, digest in chain.from_iterable(chunks[shard].items() for shard in table.shards):
             files[path := f"{draft.name}/{chunk.file}"] = digest
             extent = {field: getattr(chunk, field) for field in EXTENT}
             entry["removed" if chunk.removes else "chunks"].append({"file": path, **extent})
-    return entry, files
+        entries[name] = entry
+    return entries, files
 
 
 def read_tables(
-    pairs: Sequence[tuple[Table, SavedTable | Tensor]], layouts: Mapping[Table, Callable[[], None]]
+    pairs: Sequence[tuple[Table, SavedTable | Tensor]],
+    layouts: Mapping[Table, Callable[[], None]],
+    staging: str,
 ) -> None:
     """Overwrite each table, as far as the saved one has rows.
 
     Those in `layouts` come last. Their function runs once they are empty and the others are read.
     """
+    read = partial(_read_table, staging)
     in_parallel(_clear, pairs, TABLES_AT_ONCE)
-    in_parallel(_read_table, [pair for pair in pairs if pair[0] not in layouts], TABLES_AT_ONCE)
+    in_parallel(read, [pair for pair in pairs if pair[0] not in layouts], TABLES_AT_ONCE)
     later = [pair for pair in pairs if pair[0] in layouts]
     for table, _ in later:
         layouts[table]()
-    in_parallel(_read_table, later, TABLES_AT_ONCE)
+    in_parallel(read, later, TABLES_AT_ONCE)
     for table, saved in pairs:  # after all of them, since some share one journal
-        if isinstance(saved, SavedTable) and (saved.spec, saved.init) == (table.spec, table.init):
+        if isinstance(saved, SavedTable) and _is_like(saved, table):
             table.mark(saved.mark)
 
 
@@ -97,68 +136,68 @@ def _initial_rows(spec: Spec, init: Init) -> Blocks:
     return ((ids, unwritten.read(ids)) for ids in split(range(spec.rows), spec.dim))
 
 
-def _read_table(table: Table, saved: SavedTable | Tensor) -> None:
+def _read_table(staging: str, table: Table, saved: SavedTable | Tensor) -> None:
     if isinstance(saved, Tensor):
         for ids in split(range(min(table.spec.rows, len(saved))), table.spec.dim):
             table.write(ids, saved[as_tensor(ids)])
         return
-    on_shards(table, partial(_sees, saved, None), partial(_read_shard, saved), writes=[table])
+    on_shards(table, saved.is_readable, partial(_read_shard, staging, saved), writes=[table])
 
 
-def read_tensor(tensor: Tensor, saved: SavedTable) -> Tensor:
+def read_tensor(tensor: Tensor, saved: SavedTable, staging: str) -> Tensor:
     """Overwrite a plain matrix, as far as the saved table has rows."""
     spec = saved.spec._replace(rows=min(len(tensor), saved.spec.rows))
     unwritten = () if saved.init is None else _initial_rows(spec, saved.init)
-    for ids, rows in chain(unwritten, saved.scan(spec)(spec.rows)):
+    for ids, rows in chain(unwritten, _saved_rows(staging, saved, spec)):
         tensor[as_tensor(ids)] = rows.to(tensor.device)
     return tensor
 
 
-def _sees(source: SavedTable | None, target: Location | None, shard: Table) -> bool:
-    files: dict[Location, list[str]] = {}
-    for chunk in source.chunks if source else ():
-        files.setdefault(chunk.folder, []).append(chunk.file)
-    readable = all(folder.can_read(names) for folder, names in files.items())
-    return readable and (target is None or target.can_write())
+def _saved_rows(staging: str, saved: SavedTable, spec: Spec) -> Blocks:
+    for ids, rows in staged(staging, saved, spec).scan(spec)(spec.rows):
+        progress.advance("loaded", rows.nbytes)
+        yield ids, rows
 
 
-def _read_shard(saved: SavedTable, shard: Table) -> None:
-    for ids, rows in saved.scan(shard.spec)(shard.spec.rows):
+def _read_shard(staging: str, saved: SavedTable, shard: Table) -> None:
+    for ids, rows in _saved_rows(staging, saved, shard.spec):
         shard.write(ids, rows.contiguous())
 
 
+def _write_if_seen(
+    data: Location, stem: str, base: SavedTable | None, shard: Snapshot
+) -> dict[Chunk, Digest] | None:
+    sees = (base is None or base.is_readable()) and data.can_write()
+    return _write_shard(data, stem, base, shard) if sees else None
+
+
 def _write_shard(
-    data: Location, stem: str, mark: str, base: SavedTable | None, shard: Table
+    data: Location, stem: str, base: SavedTable | None, shard: Snapshot
 ) -> dict[Chunk, Digest]:
+    """With a `base`, write only the rows that a comparison finds to differ."""
     _, dim, dtype, *split_as = shard.spec
-    snapshot, chunks = Snapshot(shard, mark, base), {}
+    chunks = {}
+
+    def rows(ids: Ids) -> Iterator[Tensor]:
+        for block in split(ids, dim):
+            values = shard.read(block)
+            shard.release(int(block[-1]) + 1)
+            yield values
 
     def write(ids: Ids, removes: bool) -> None:
         first = int(shard.spec.global_ids(as_tensor(ids[:1])))
         file = f"{stem}-{'removed-' * removes}{first}.safetensors"
         chunk = Chunk(data, file, removes, int(ids[0]), int(ids[-1]) + 1, 1, len(ids), *split_as)
-        streams = {}
-        if not removes:
-            streams["rows"] = Stream(dtype, (len(ids), dim), (r for _, r in snapshot.blocks(ids)))
+        streams = {} if removes else {"rows": Stream(dtype, (len(ids), dim), rows(ids))}
         if removes or len(ids) != len(chunk.span):
             streams["ids"] = Stream.of(as_tensor(ids))
         chunks[chunk] = tensor_file.write(data, file, streams)
 
-    size = max(1, min(CHUNK_ROWS, CHUNK_BYTES // max(1, dim * dtype.itemsize)))
-    for ids in _regroup(snapshot.written(), size):
-        write(ids, removes=False)
-    for ids in _regroup([snapshot.removed()], CHUNK_ROWS):
-        write(ids, removes=True)
+    if base:
+        compare(shard, base.scan(shard.spec))
+    rows_in_chunk = max(1, min(CHUNK_ROWS, CHUNK_BYTES // max(1, dim * dtype.itemsize)))
+    lists = (shard.written(), rows_in_chunk, False), (shard.removed(), CHUNK_ROWS, True)
+    for ids, size, removes in lists:
+        for start in range(0, len(ids), size):
+            write(ids[start : start + size], removes)
     return chunks
-
-
-def _regroup(groups: Iterable[Ids], size: int) -> Iterator[Ids]:
-    """Cut and join groups of ids so that each but the last has `size` of them."""
-    rest: Ids = range(0)
-    for ids in filter(len, groups):
-        rest = torch.cat([as_tensor(rest), as_tensor(ids)]) if len(rest) else ids
-        while len(rest) >= size:
-            yield rest[:size]
-            rest = rest[size:]
-    if len(rest):
-        yield rest

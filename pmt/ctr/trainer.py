@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -100,6 +101,7 @@ class Trainer:
         self.model = DLRM(job.log.schema, self.options.width, storage)
         self.optimizer = self.model.optimizer(self.options.lr, self.options.admit_after)
         self.step, self.waiting = 0, 0.0
+        self._saving: Future[None] | None = None
         self.inherited = self.evicted = 0  # rows of all tables, over the whole run and its resumes
         # Scoring continues the last epoch's pass, so the training rows are not parsed again.
         self._stream = job.batches(job.rows_train)
@@ -184,6 +186,7 @@ class Trainer:
         with (
             bar("Training", job.rows_before(last), job.rows_before(self.step)) as advance,
             _deferred_interrupt(enabled=not several) as interrupt,
+            self._finishing_saves(),
             stopwatch.running(),
         ):
             for number, batch in enumerate(self._batches(last)):
@@ -200,6 +203,8 @@ class Trainer:
                 if (stop := interrupt.is_set()) or job.saves_after(self.step):
                     self._save()
                     stopwatch.lap("save")
+                elif self._saving and self._saving.done() and not self.rank:
+                    self._finish_save()
                 if stop:
                     break
         if interrupt.is_set():
@@ -236,9 +241,28 @@ class Trainer:
             "inherited": self.inherited,
             "evicted": self.evicted,
         }
-        pmt.save(self.folder.checkpoint(self.step), self.model, self.optimizer, extra=extra)
-        if not self.rank:
-            self.folder.prune()
+        self._finish_save()
+        path = self.folder.checkpoint(self.step)
+        self._saving = pmt.save(path, self.model, self.optimizer, extra=extra, wait=False)
+
+    def _finish_save(self) -> None:
+        """Wait for the latest save. Pruning comes only then, since it removes unfinished ones."""
+        saving, self._saving = self._saving, None
+        if saving:
+            saving.result()
+            if not self.rank:
+                self.folder.prune()
+
+    @contextlib.contextmanager
+    def _finishing_saves(self) -> Iterator[None]:
+        """Also after an error, so that a recovery finds the last checkpoint."""
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(pmt.Error):
+                self._finish_save()
+            raise
+        self._finish_save()
 
     @torch.no_grad()
     def _score(self) -> tuple[Metrics, list[LogBatch]]:

@@ -1,66 +1,39 @@
 """Stacking a model's tables into banks, and writing them. `pmt.serving.stored` has the layout."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from pmt.errors import Error
-from pmt.exporter.quantize import Quantizer
+from pmt.exporter import assembly
+from pmt.exporter.quantize import Encoder, Quantizer
 from pmt.files import Digest, Location, tree
 from pmt.internals import buffers_of, parameters_of
 from pmt.serving.stored import LAST_KEY, Array
-from pmt.snapshot import Base, PlainTable, Snapshot, identity, mark_of, plain_name
-from pmt.store.base import Ids, Table
-from pmt.store.blocks import as_tensor, split
+from pmt.snapshot import PlainTable, identity, plain_name
+from pmt.store.base import Snapshot, Table
 from pmt.tensor import ManagedTensor, is_table, table_of
 
 
 class Changes(NamedTuple):
-    """A table's share of a delta, as ascending ids."""
+    """A table's share of a delta."""
 
-    written: Tensor
-    removed: Tensor
-
-
-@dataclass
-class Encoder:
-    """Turns a table's rows into their stored form, and refuses those that cannot be served."""
-
-    table: str
-    quantizer: Quantizer | None
-    max_error: float = 0.0
-
-    def __call__(self, ids: Ids, rows: Tensor) -> Tensor:
-        # A sum is finite unless a value is not or it overflows, and takes a tenth of the time.
-        if not rows.sum().isfinite() and not (finite := rows.isfinite().all(1)).all():
-            raise Error(
-                f"row {int(as_tensor(ids)[~finite][0])} of table '{self.table}' is not finite, as "
-                f"happens when training diverges: {rows[~finite][0, :8].tolist()}"
-            )
-        if self.quantizer is None:
-            return rows
-        packed, served = self.quantizer.pack(rows)
-        errors = served.float().sub_(rows).abs_().amax(1)
-        if not (finite := errors.isfinite()).all():
-            raise Error(
-                f"row {int(as_tensor(ids)[~finite][0])} of table '{self.table}' cannot be "
-                "quantised: its values, and their range, must be finite as "
-                f"{tree.dtype_name(self.quantizer.packing.scale)}"
-            )
-        self.max_error = max(self.max_error, float(errors.max()))
-        return packed
+    written: int
+    removed: Tensor  # ascending ids
 
 
 class Member:
     """A table in a bank. Its weight is managed, or the plain one of torch's own module."""
 
-    snapshot: Snapshot  # taken once the model has been traced
+    shards: list[Snapshot]  # taken once the model has been traced and run
     changes: Changes | None = None  # only in a delta
+    base_mark: str | None = None  # likewise
     first_key = 0
+    max_error = 0.0
 
     def __init__(self, name: str, weight: Tensor, quantizer: Quantizer | None) -> None:
         self.name, self.weight, self.encoder = name, weight, Encoder(name, quantizer)
@@ -73,18 +46,15 @@ class Member:
             if self._held_rows < self.spec.rows and not finite:
                 raise Error(f"the unwritten rows of table '{name}' are not finite")
 
-    def take_snapshot(self, export: str, base: Base | None = None) -> None:
-        self.snapshot = Snapshot(self.table, mark_of(export, self.name), base, self.encoder)
-
     @property
     def stored_rows(self) -> int:
-        return len(self.changes.written) if self.changes else self._held_rows
+        return self.changes.written if self.changes else self._held_rows
 
-    def stored_ids(self) -> Ids:
-        [ids] = [self.changes.written] if self.changes else self.snapshot.written()
-        if len(ids) != self.stored_rows:  # the program was traced for that number
+    def pieces(self) -> list[assembly.Piece]:
+        pieces = assembly.cut(self.shards, self.encoder, self.first_key)
+        if sum(piece.rows for piece in pieces) != self.stored_rows:  # as the program was traced for
             raise Error(f"table '{self.name}' changed while it was being exported")
-        return ids
+        return pieces
 
 
 @dataclass(eq=False)
@@ -112,22 +82,22 @@ class Bank:
         return arrays
 
     def write(self, folder: Location) -> dict[str, Digest]:
-        removed = (m.changes.removed + m.first_key for m in self.members if m.changes)
-        contents = zip(self.arrays(), [self._rows(), self._keys(), removed], strict=False)
-        return {a.file: folder.write(a.file, blocks, a.nbytes) for a, blocks in contents}
-
-    def _rows(self) -> Iterator[Tensor]:
+        """Write the arrays, and close the snapshots."""
+        (rows, *others), digests = self.arrays(), {}
+        tables = [member.pieces() for member in self.members]
+        if others:
+            last = np.int64(LAST_KEY).tobytes()
+            digests[others[0].file], _ = assembly.Job(folder, others[0], True, last).write(tables)
+        zeros = bytes(rows.shape[1] * rows.dtype.itemsize * bool(others))
+        digests[rows.file], errors = assembly.Job(folder, rows, False, zeros).write(tables)
         for member in self.members:
-            yield from (rows for _, rows in member.snapshot.blocks(member.stored_ids()))
-        (_, dtype, (_, width)), *keys = self.arrays()
-        if keys:
-            yield torch.zeros(width, dtype=dtype, device="cpu")
-
-    def _keys(self) -> Iterator[Tensor]:
-        for member in self.members:
-            for ids in split(member.stored_ids(), 1):
-                yield as_tensor(ids) + member.first_key
-        yield torch.tensor([LAST_KEY], device="cpu")
+            member.max_error = max(member.max_error, errors[member.name])
+            for shard in member.shards:
+                shard.close()
+        for array in others[1:]:
+            removed = (m.changes.removed + m.first_key for m in self.members if m.changes)
+            digests[array.file] = folder.write(array.file, removed, array.nbytes)
+        return digests
 
     def describe(self) -> dict[str, dict[str, Any]]:
         """The manifest's entries for the tables. Their errors are known once they are written."""
@@ -145,7 +115,7 @@ class Bank:
                 "stored_rows": member.stored_rows,
                 "removed_rows": len(member.changes.removed) if member.changes else 0,
                 "bytes": member.stored_rows * row_bytes,
-                "max_error": member.encoder.max_error,
+                "max_error": member.max_error,
             }
             for member in self.members
         }

@@ -1,20 +1,52 @@
 """An earlier export as the base of a delta."""
 
-from collections.abc import Callable, Sequence
-from functools import cache, partial, reduce
+from collections.abc import Sequence
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from pmt.errors import CheckpointError
+from pmt.exporter.assembly import on_each
 from pmt.exporter.banks import Bank, Changes
+from pmt.exporter.quantize import Encoder
 from pmt.files.manifest import Link
+from pmt.files.parallel import in_parallel
 from pmt.serving.files import Files
+from pmt.serving.folder import FORMAT
 from pmt.serving.stored import StoredBank
-from pmt.snapshot import Blocks, Scan, mark_of
-from pmt.store.base import Ids, Spec
+from pmt.snapshot import Blocks, compare, mark_of
+from pmt.store.base import Ids, Snapshot
 from pmt.store.blocks import as_tensor, split
+
+
+class _Comparison(NamedTuple):
+    """One shard of a table whose journal cannot tell what has changed."""
+
+    shard: Snapshot
+    encoder: Encoder
+    keys: range  # of the whole table
+
+    def run(self, bank: StoredBank) -> None:
+        spec, first, stop = self.shard.spec, self.keys.start, 0
+
+        def up_to(row: int) -> Blocks:
+            nonlocal stop
+            span, stop = self.keys[stop * spec.shards : row * spec.shards], row
+            for block in split(_keys_between(bank, span.start, span.stop), spec.dim):
+                ids = (keys := as_tensor(block)) - first
+                if spec.shards > 1:
+                    ours, ids = spec.local_ids(ids)
+                    keys = keys[ours]
+                held, rows = bank.read(keys.numpy())
+                if not held.all():
+                    ids, rows = ids[torch.from_numpy(held)], rows[held]
+                if len(ids):
+                    yield ids, torch.from_numpy(rows)
+
+        compare(self.shard, up_to, lambda ids, rows: self.encoder(spec, ids, rows)[0])
 
 
 class BaseExport:
@@ -43,44 +75,53 @@ class BaseExport:
                 f"the model does not continue {self._folder}: {problems[0]}; leave base= out"
             )
 
-    def find_changes(self, bank: Bank, mark: str) -> None:
-        """Take a snapshot of each table in a bank, against this export."""
-        stored = cache(partial(self._open, bank.arrays()[0].file))
+    def mark_of(self, table: str) -> str:
+        return mark_of(self._manifest.get("mark", ""), table)
+
+    def find_changes(self, bank: Bank) -> None:
+        """Have the snapshots of a bank's tables select what differs from this export."""
+        by_process: dict[int, list[_Comparison]] = {}
         for member in bank.members:
-            old = mark_of(self._manifest.get("mark", ""), member.name)
-            member.take_snapshot(mark, _ExportedTable(old, member.first_key, stored))
-            written = torch.cat([as_tensor(ids) for ids in (range(0), *member.snapshot.written())])
-            member.changes = Changes(written, member.snapshot.removed())
-            member.encoder.max_error = self._manifest["tables"][member.name]["max_error"]
+            keys = range(member.first_key, member.first_key + member.spec.rows)
+            for shard in (shard for shard in member.shards if not shard.journaled):
+                work = _Comparison(shard, member.encoder, keys)
+                by_process.setdefault(shard.process, []).append(work)
 
-    def _open(self, rows: str) -> StoredBank:
-        banks: dict[str, StoredBank] = {}
-        for link in self.links:
-            banks = Files(link, bank=rows).verified().banks(banks)
-        return banks[rows]
+        def compare_there(work: list[_Comparison]) -> None:
+            shard, task = work[0].shard, partial(_compare, self.links, bank.arrays()[0].file, work)
+            if shard.process and shard.run(partial(_can_read, self.links)):
+                return shard.run(task)
+            task(None)
+
+        in_parallel(compare_there, zip(by_process.values()), len(by_process))
+        for member in bank.members:
+            counts, removed = zip(*on_each(member.shards, _changes), strict=True)
+            member.changes = Changes(sum(counts), torch.cat(removed).sort().values)
+            member.max_error = self._manifest["tables"][member.name]["max_error"]
 
 
-class _ExportedTable(NamedTuple):
-    """A snapshot's `Base`. Its bank is opened and verified only if its rows are compared."""
+def _can_read(links: list[Link], _: object) -> bool:
+    """An export's files have fixed names, so only its manifest tells it from another."""
+    for folder, manifest in links:
+        if not FORMAT.files_of(folder, manifest).can_read([*manifest["files"]]):
+            return False
+        try:
+            FORMAT.check_current(folder, manifest)
+        except CheckpointError:
+            return False
+    return True
 
-    mark: str
-    first_key: int
-    open_bank: Callable[[], StoredBank]
 
-    def scan(self, spec: Spec) -> Scan:
-        assert spec.shards == 1, "an export is written from whole tables"
-        bank, stop = self.open_bank(), self.first_key
+def _compare(links: list[Link], rows: str, work: Sequence[_Comparison], _: object) -> None:
+    banks: dict[str, StoredBank] = {}
+    for link in links:
+        banks = Files(link, bank=rows).verified().banks(banks)
+    for each in work:
+        each.run(banks[rows])
 
-        def up_to(row: int) -> Blocks:
-            nonlocal stop
-            start, stop = stop, self.first_key + row
-            for block in split(_keys_between(bank, start, stop), spec.dim):
-                held, rows = bank.read(keys := as_tensor(block).numpy())
-                if not held.all():
-                    keys, rows = keys[held], rows[held]
-                yield torch.from_numpy(keys - self.first_key), torch.from_numpy(rows)
 
-        return up_to
+def _changes(shard: Snapshot) -> tuple[int, Tensor]:
+    return len(shard.written()), shard.spec.global_ids(shard.removed())
 
 
 def _keys_between(bank: StoredBank, start: int, stop: int) -> Ids:

@@ -7,7 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pmt.errors import Error
+from pmt.files import tree
 from pmt.serving.stored import PACKINGS, Packing
+from pmt.store.base import Ids, Spec
+from pmt.store.blocks import as_tensor
 
 
 class Quantizer(NamedTuple):
@@ -45,6 +49,39 @@ class Quantizer(NamedTuple):
         else:
             numbers = tail.clone(memory_format=torch.contiguous_format).view(scale).float()
         return codes * numbers[:, :1] + numbers[:, 1:]
+
+
+class Encoder(NamedTuple):
+    """Turns a table's rows into their stored form, and refuses those that cannot be served."""
+
+    table: str
+    quantizer: Quantizer | None
+
+    def __call__(self, shard: Spec, ids: Ids, rows: Tensor) -> tuple[Tensor, float]:
+        """Takes rows by a shard's own ids. Also gives the most that any value has moved."""
+
+        def first(bad: Tensor) -> str:
+            return f"row {int(shard.global_ids(as_tensor(ids)[bad])[0])} of table '{self.table}'"
+
+        # A sum is finite unless a value is not or it overflows, and takes a tenth of the time.
+        if not rows.sum().isfinite() and not (finite := rows.isfinite().all(1)).all():
+            raise Error(
+                f"{first(~finite)} is not finite, as happens when training diverges: "
+                f"{rows[~finite][0, :8].tolist()}"
+            )
+        if self.quantizer is None:
+            return rows, 0.0
+        if not len(rows):
+            width = self.quantizer.packing.width(shard.dim)
+            return rows.new_empty(0, width, dtype=torch.uint8), 0.0
+        packed, served = self.quantizer.pack(rows)
+        errors = served.float().sub_(rows).abs_().amax(1)
+        if not (finite := errors.isfinite()).all():
+            raise Error(
+                f"{first(~finite)} cannot be quantised: its values, and their range, must be "
+                f"finite as {tree.dtype_name(self.quantizer.packing.scale)}"
+            )
+        return packed, float(errors.max())
 
 
 @functools.cache

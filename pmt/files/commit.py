@@ -30,10 +30,15 @@ class Draft(NamedTuple):
     commit: Callable[[Mapping[str, Any]], int]  # takes the manifest's fields, and gives its size
 
 
+def new_name() -> str:
+    """For a data folder."""
+    return f"data-{secrets.token_hex(8)}"
+
+
 @contextmanager
-def drafting(folder: Location, form: FolderFormat) -> Iterator[Draft]:
+def drafting(folder: Location, form: FolderFormat, name: str | None = None) -> Iterator[Draft]:
     """Yield a draft of a folder's new contents. Unless it is committed, it is removed again."""
-    name, start = f"data-{secrets.token_hex(8)}", time.monotonic()
+    name, start = name or new_name(), time.monotonic()
     try:
         replaceable(folder, form)
         assert isinstance(folder, Bucket | Directory)

@@ -15,8 +15,9 @@ from typing import BinaryIO
 
 import torch
 
+from pmt import progress
 from pmt.errors import CheckpointError
-from pmt.files.location import Digest, Location, Missing, fastest_crc32
+from pmt.files.location import Block, Digest, Location, Missing, digested, fastest_crc32
 from pmt.files.parallel import in_parallel
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -69,6 +70,7 @@ class Directory(Location):
             with self._open(name) as file:
                 while data := file.read(1 << 20):
                     crc = fastest_crc32()(data, crc)
+                    progress.advance("verified", len(data))
             self._check_crc(name, expected, crc)
 
         for name, expected in files.items():
@@ -140,16 +142,23 @@ class Directory(Location):
                     aside.rename(old)
                 raise
 
+    def allocate(self, name: str, size: int) -> None:
+        """Make a file of zeros, which several processes may then fill with `write_at`."""
+        with (self.path / name).open("xb") as file:
+            file.truncate(size)
+
+    def write_at(self, name: str, start: int, blocks: Iterable[Block]) -> Digest:
+        """Write a part of a file durably."""
+        digest = Digest(bytes=0, crc32=0)
+        # Only for writing, or NFS would also send the rest of each page as this node last saw it.
+        with open(os.open(self.path / name, os.O_WRONLY), "wb") as file:
+            file.seek(start)
+            _fill(file, digested(blocks, digest))
+        return digest
+
     def _store(self, name: str, parts: Iterable[memoryview], size: int) -> None:
         with (self.path / name).open("xb") as file:
-            for data in parts:
-                start = file.tell()
-                file.write(data)
-                if hasattr(os, "posix_fadvise"):
-                    # On Linux this starts the disk's work now, so it overlaps with the next part's.
-                    os.posix_fadvise(file.fileno(), start, len(data), os.POSIX_FADV_DONTNEED)
-            file.flush()
-            os.fsync(file.fileno())
+            _fill(file, parts)
 
     @contextmanager
     def _open(self, name: str) -> Iterator[BinaryIO]:
@@ -165,3 +174,14 @@ class Directory(Location):
             raise Missing(f"{path} is missing") from None
         except OSError as error:
             raise CheckpointError(f"cannot read {path}: {error}") from error
+
+
+def _fill(file: BinaryIO, parts: Iterable[memoryview]) -> None:
+    for data in parts:
+        start = file.tell()
+        file.write(data)
+        if len(data) and hasattr(os, "posix_fadvise"):
+            # On Linux this starts the disk's work now, so it overlaps with the next part's.
+            os.posix_fadvise(file.fileno(), start, len(data), os.POSIX_FADV_DONTNEED)
+    file.flush()
+    os.fsync(file.fileno())

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from pmt.errors import CheckpointError
 
-Block = bytes | Tensor
+Block = bytes | memoryview | Tensor
 
 _NAMES_SHOWN = 20
 
@@ -95,14 +95,7 @@ class Location(ABC):
     def write(self, name: str, blocks: Iterable[Block], size: int = 0) -> Digest:
         """Write a new file, holding one block at a time. Give its `size` if it may be large."""
         digest = Digest(bytes=0, crc32=0)
-
-        def parts() -> Iterator[memoryview]:
-            for data in map(_bytes_of, blocks):
-                digest["bytes"] += len(data)
-                digest["crc32"] = fastest_crc32()(data, digest["crc32"])
-                yield data
-
-        self._store(name, parts(), size)
+        self._store(name, digested(blocks, digest), size)
         return digest
 
     def remove(self, names: Iterable[str]) -> None:
@@ -152,8 +145,16 @@ def fastest_crc32() -> Callable[[Any, int], int]:
     return crc32
 
 
+def digested(blocks: Iterable[Block], digest: Digest) -> Iterator[memoryview]:
+    """The bytes of each block, which are added to a digest as they are taken."""
+    for data in map(_bytes_of, blocks):
+        digest["bytes"] += len(data)
+        digest["crc32"] = fastest_crc32()(data, digest["crc32"])
+        yield data
+
+
 def _bytes_of(block: Block) -> memoryview:
-    if isinstance(block, bytes):
+    if isinstance(block, bytes | memoryview):
         return memoryview(block)
     if block.numel() == 0:
         return memoryview(b"")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import weakref
 from collections import defaultdict
@@ -16,8 +17,9 @@ from torch.optim.optimizer import ParamsT
 from pmt import atomic
 from pmt.errors import Error
 from pmt.internals import eager, without_overrides
-from pmt.optim import usage
+from pmt.optim import steps, usage
 from pmt.optim.state import State, fitted_to, is_counter, update_state, usable_table, without_blanks
+from pmt.pauses import changing
 from pmt.store import blocks
 from pmt.store.base import Rule, Store, Table, Update, wide_dtype
 from pmt.store.profiling import profiled
@@ -96,14 +98,19 @@ class FusedOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update all parameters, or none: all memory is reserved before any value changes."""
         loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        with without_overrides():
-            step = self._plan()
-            atomic.check_consistent(step.changed)
-            launches = [store.prepare(rule, updates) for store, rule, updates in step.fused]
-        atomic.commit("an optimizer step", step.changed, lambda: self._apply(step, launches))
+        try:
+            if closure is not None:
+                with torch.enable_grad():
+                    loss = closure()
+            with without_overrides():
+                step = self._plan()
+                atomic.check_consistent(step.changed)
+                launches = [store.prepare(rule, updates) for store, rule, updates in step.fused]
+            apply = functools.partial(changing, self, self._apply, step, launches)
+            atomic.commit("an optimizer step", step.changed, apply)
+        except BaseException:
+            steps.end_step()
+            raise
         return loss
 
     def _apply(self, step: _Step, launches: list[Callable[[], None]]) -> None:

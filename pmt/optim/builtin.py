@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -52,7 +53,7 @@ class _FusedStep(Optimizer):
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         step = super().step
-        if torch.compiler.is_compiling() or not _has_tables(self):
+        if is_dynamo_compiling() or not _has_tables(self):
             return step(*args, **kwargs)
         base, function = _builtin_base(type(self)), getattr(step, "__func__", None)
         if base is None or not _is_step_of(base, function):
@@ -81,7 +82,7 @@ def _insert_fused_step(cls: type[Optimizer], base: type[Optimizer]) -> None:
 
 def _before_any_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     """A global hook, which runs before the optimizer's own hooks."""
-    if torch.compiler.is_compiling():
+    if is_dynamo_compiling():
         return
     known_optimizers.setdefault(id(optimizer), optimizer)
     cls = type(optimizer)
@@ -116,7 +117,7 @@ def _refuse_endless_decay(optimizer: Optimizer, has_closure: bool) -> None:
 
 def _before_torchs_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     """This hook stays registered, so it checks that the class has not been given another step."""
-    base = None if torch.compiler.is_compiling() else _builtin_base(type(optimizer))
+    base = None if is_dynamo_compiling() else _builtin_base(type(optimizer))
     if base is None or not _is_step_of(base, type(optimizer).step):
         return None
     return _divert(optimizer, base, args, kwargs)

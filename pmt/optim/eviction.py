@@ -15,6 +15,7 @@ from pmt.errors import Error
 from pmt.internals import parameters_of, without_overrides
 from pmt.optim import usage
 from pmt.optim.base import FusedOptimizer, known_optimizers
+from pmt.pauses import changing
 from pmt.store.bags import as_integers, out_of_range
 from pmt.store.base import CPU, Table
 from pmt.store.blocks import as_tensor
@@ -89,13 +90,17 @@ def evict(
         optimizers = [] if by_age else _all_optimizers()
     else:
         optimizers = [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer)
-    with without_overrides():
+
+    def run() -> int:
         evictions = []
         for weights in _lazy_weights(target):
             frozen = isinstance(target, nn.Module) and not any(w.requires_grad for w in weights)
             if ids is not None or not frozen:
                 evictions.append(_Eviction(weights, optimizers, ids, by_age and not frozen))
-        return uninterrupted(lambda: sum(each.run(idle, keep) for each in evictions))
+        return sum(each.run(idle, keep) for each in evictions)
+
+    with without_overrides():
+        return uninterrupted(lambda: changing(target, run))
 
 
 def _all_optimizers() -> list[Optimizer]:

@@ -27,7 +27,7 @@ class Program:
         """`fields` are those of program.json. `check` replaces the assertions on sizes."""
         self.fields = fields
         self.groups = [[decode_lookup(**lookup) for lookup in group] for group in fields["groups"]]
-        module = _decode(fields["steps"], check, self.groups)
+        self.module = module = _decode(fields["steps"], check, self.groups)
         self._forward = module.forward
         nodes = (node for graph in graphs_of(module) for node in graph.nodes)
         self.whole_tables = {node.args[1] for node in nodes if node.target == "whole"}

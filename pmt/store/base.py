@@ -9,11 +9,13 @@ import math
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
 
+from pmt import pauses
+from pmt.progress import Peer
 from pmt.store.bags import Bags, RowsAsBags, RowsByFeature, checked_bags
 from pmt.store.init import ZEROS, Init, mix64
 from pmt.store.lookup import Forward, Lookup
@@ -135,6 +137,55 @@ class Stats(NamedTuple):
     pid: int
 
 
+class Marks(NamedTuple):
+    """Names for two instants in a table's journal."""
+
+    new: str  # is set with a snapshot
+    base: str | None = None  # was set with the snapshot that a delta continues
+
+
+class Snapshot(ABC):
+    """One local shard's rows at one instant, by its own ids, whatever happens to the table later.
+
+    Any thread may use it. Until it is closed, it keeps the old value of each row that changes.
+    """
+
+    spec: Spec
+    held: int  # the number of rows that the local shard held
+    nbytes: int  # about how many there are to read
+    journaled: bool  # whether a journal has told what changed since the base
+    process = 0  # the same for those in one process, and 0 for this one
+    in_background = False  # whether its reader should leave the cores to training
+
+    @abstractmethod
+    def run(self, task: Callable[[Any], T]) -> T:
+        """Call `task(snapshot)` in the process that has the rows. Both ends must pickle."""
+
+    @abstractmethod
+    def written(self) -> Ids:
+        """The ascending ids to store: those of all rows, unless it is `journaled`."""
+
+    @abstractmethod
+    def removed(self) -> Tensor:
+        """The ascending ids to remove from the base."""
+
+    @abstractmethod
+    def select(self, written: Ids, removed: Tensor) -> None:
+        """Replace those ids, by what a comparison with the base has found."""
+
+    @abstractmethod
+    def read(self, ids: Ids) -> Tensor:
+        """Copy some of the `written` rows to a contiguous tensor on the CPU."""
+
+    @abstractmethod
+    def release(self, below: int) -> None:
+        """Promise not to read any lower id again, so that those rows need not be kept."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Free it, and make any reader fail. It never raises, and may be called again."""
+
+
 class Table(ABC):
     """A matrix in a store, freed when the last reference to it goes.
 
@@ -152,6 +203,7 @@ class Table(ABC):
     trained = False  # whether it has had a gradient, after which all trainers must treat it alike
     expects_update = False  # whether a lookup has had its chance to call `Store.expect_update`
     has_max_norm = False  # whether it has had a lookup with `max_norm`, which writes rows
+    is_lent = False  # whether its buffer may be written without pmt's knowledge
     owner: weakref.ref[Table] | None = None  # the weight whose ages or counters it holds
     is_counters = False  # whether it counts ids for admission, and so has no dense form
 
@@ -212,21 +264,23 @@ class Table(ABC):
         """Keep a lazy table of counters in as little memory as can be. No value changes."""
 
     def mark(self, name: str) -> None:  # noqa: B027
-        """Let a lazy table record its changes from now on, for as long as they are not too many."""
+        """If pmt sees all writes to the table, record them from now on, while they are few."""
 
-    def remembers(self, mark: str) -> bool:
-        """Whether `changes` can tell what happened since a mark."""
-        return False
+    def holds(self, ids: Tensor) -> Tensor:
+        """For each id, whether this local table holds its row."""
+        return torch.ones_like(ids, dtype=torch.bool)
 
-    def changes(self, mark: str, then_mark: str) -> tuple[Tensor, Tensor] | None:
-        """The rising ids of all rows that may have been written since a mark, and of those removed.
-
-        It is None unless the table `remembers`. Either way, a new mark is set at the same moment.
-        """
-        return None
+    def sample(self, count: int, since: str | None = None) -> Tensor:
+        """Up to so many ids that this local table holds, if it can tell written `since` a mark."""
+        steps = torch.arange(count if self.spec.rows else 0, device=CPU)
+        return steps * (self.spec.rows - 1) // max(1, count - 1)
 
     def expose(self, *, writes: bool = False) -> Tensor:
-        """The buffer, once it is clear that it may be read, or written."""
+        """The buffer, once it is clear that it may be read, or written by the running op."""
+        raise NotImplementedError
+
+    def lend(self, to: object = None) -> None:
+        """Let the buffer be written without pmt's knowledge, while `to` lives or else for good."""
         raise NotImplementedError
 
     def rename(self, label: str | None) -> None:
@@ -270,6 +324,8 @@ class Store(ABC):
 
         The caller may then reuse its tensors. The results will be on the device of the ids.
         """
+        if pauses.pending:
+            pauses.stopping_point()
         if lookup.mode != "rows":
             return self.pool(lookup.tables, checked_bags(lookup), lookup.ids.device)
         return RowsAsBags(lookup) if len(lookup.tables) == 1 else RowsByFeature(lookup)
@@ -311,6 +367,17 @@ class Store(ABC):
         of the shards.
         """
         return [task(*tables)]
+
+    def snapshot(
+        self, tables: Sequence[Table], marks: Sequence[Marks], in_background: bool = False
+    ) -> list[list[Snapshot]]:
+        """Fix some tables' rows at one instant, and give a snapshot of each local shard."""
+        raise NotImplementedError
+
+    @property
+    def peers(self) -> Sequence[Peer]:
+        """A way into each other process that holds rows, which any thread may use at any time."""
+        return ()
 
     @abstractmethod
     def stats(self, table: Table, gradient: Table | None) -> list[Stats]:

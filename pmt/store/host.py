@@ -1,15 +1,11 @@
 """Rows in the RAM of this process."""
 
-import contextlib
-import os
 import weakref
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from pmt.errors import Error
 from pmt.store.base import Spec
-from pmt.store.local.memory import Memory, Ram, claim
+from pmt.store.local.memory import Memory, Ram, claim, memory_limits
 from pmt.store.local.store import LocalStore
 
 ALWAYS_FITS = 16 << 20  # bytes; not worth a look at the system's figures
@@ -109,34 +105,3 @@ def _check_free(size: int) -> None:
 
 # Tables in one store are looked up and updated together, so those that name none share these.
 DEFAULT, DEFAULT_LAZY = Host(), Host(lazy=True)
-
-
-def memory_limits(root: Path = Path("/")) -> Iterator[tuple[int, int]]:
-    """The total and the available bytes of the machine, and of each cgroup around this process."""
-    total = free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with contextlib.suppress(OSError, KeyError):
-        free = _figures(root / "proc/meminfo")["MemAvailable:"] * 1024
-    yield total, free
-    for folder, maximum, usage, prefix in _cgroups(root):
-        with contextlib.suppress(OSError, KeyError, ValueError):  # no limit here, or "max"
-            total, used = (int((folder / name).read_text()) for name in (maximum, usage))
-            stat = _figures(folder / "memory.stat")
-            cached = stat[f"{prefix}active_file"] + stat[f"{prefix}inactive_file"]
-            yield total, total - used + cached
-
-
-def _cgroups(root: Path) -> Iterator[tuple[Path, str, str, str]]:
-    with contextlib.suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, name = line.split(":", 2)
-            own = Path(name.lstrip("/"))
-            for group in (own, *own.parents):
-                if not controllers:
-                    yield root / "sys/fs/cgroup" / group, "memory.max", "memory.current", ""
-                elif "memory" in controllers.split(","):
-                    folder = root / "sys/fs/cgroup/memory" / group
-                    yield folder, "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
-
-
-def _figures(path: Path) -> dict[str, int]:
-    return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}

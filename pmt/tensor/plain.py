@@ -71,6 +71,12 @@ def alias(tensor: ManagedTensor, *, writes: bool = False) -> Tensor:
     return rows.as_strided(spec.size, spec.stride, spec.offset)
 
 
+def lent(tensor: ManagedTensor) -> Tensor:
+    """An `alias` that may leave pmt's hands, and so be written at any time."""
+    tensor._table.lend()
+    return alias(tensor, writes=True)
+
+
 def values_of(tensor: ManagedTensor, *, writes: bool = False) -> Tensor:
     """An alias if there is a buffer, and otherwise a copy."""
     table = tensor._table
@@ -170,9 +176,10 @@ def run_plainly(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
             raise refuse(op.overloadpacket.__name__, tensor)
     written = {id(tensor) for tensor in written_arguments(op, args, kwargs)}
     _check_capacity(op, args, kwargs, list(filter(is_large, managed.values())))
-    plain = {
-        key: values_of(tensor, writes=in_place or key in written) for key, tensor in managed.items()
-    }
+    for tensor in managed.values() if in_place else ():
+        tensor._table.lend()  # the result is a plain view
+    writes = in_place or op.namespace == "c10d"  # whose schemas do not say what they write
+    plain = {key: values_of(x, writes=writes or key in written) for key, x in managed.items()}
     if not written:  # some ops keep what their backward needs only if asked to
         for key, values in plain.items():
             values.requires_grad_(managed[key].requires_grad)

@@ -18,10 +18,12 @@ from pmt.internals import (
     OpOverload,
     eager,
     forbid_data_ptr,
+    is_mutable,
     make_wrapper,
     redispatch,
     without_overrides,
 )
+from pmt.pauses import changing
 from pmt.store import blocks
 from pmt.store.base import CPU, Table
 from pmt.tensor.checkpointable import Checkpointable
@@ -116,6 +118,8 @@ class ManagedTensor(Checkpointable, Tensor):
         kwargs = kwargs or {}
         handler = OPS.get(func) or OPS.setdefault(func, find_handler(func))
         with without_overrides():
+            if is_mutable(func):  # it may write block by block, which a save must not see halfway
+                return changing((*args[:1], *kwargs.values()), _handle, handler, func, args, kwargs)
             result = handler(func, *args, **kwargs)
             return OPS[ANY_OP](func, *args, **kwargs) if result is NotImplemented else result
 
@@ -168,6 +172,11 @@ class ManagedTensor(Checkpointable, Tensor):
     def is_sparse(self) -> bool:  # type: ignore[override]
         """Mirrors a module's `sparse=True`, by which torch's optimizers choose their path."""
         return self._spec.coo and self._table.sparse
+
+
+def _handle(handler: Any, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    result = handler(op, *args, **kwargs)
+    return OPS[ANY_OP](op, *args, **kwargs) if result is NotImplemented else result
 
 
 def _in_graph(func: Any, types: Any, args: Any, kwargs: dict[str, Any] | None) -> Any:

@@ -9,8 +9,9 @@ from pmt.store.base import Store
 from pmt.store.sharded import connect
 from pmt.store.sharded.group import messages
 from pmt.store.sharded.group.barrier import TIMEOUT, TrainerGroup
+from pmt.store.sharded.group.watchdog import has_peers
 
-__all__ = ["all_ranks", "launch", "messages", "once"]
+__all__ = ["all_ranks", "has_peers", "launch", "messages", "once"]
 
 T = TypeVar("T")
 

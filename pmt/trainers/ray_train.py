@@ -18,6 +18,7 @@ import torch.distributed as dist
 from ray.train import LoggingConfig, RunConfig, ScalingConfig, TrainingFailedError, WorkerGroupError
 from ray.train.torch import TorchConfig
 
+from pmt import background
 from pmt.errors import ShardError
 from pmt.store.sharded import channel, embedded, nodes, ray_internals
 from pmt.store.sharded.group import watchdog
@@ -53,6 +54,8 @@ def fit(function: Callable[[], T], trainers: int, gpu_share: float) -> T:
             raise _Failed(time.time(), picklable(error)) from None
         finally:
             watchdog.finished.set()
+            background.wait()  # Ray kills the process, so Python would not wait for its threads
+            background.warn_of_failures()
 
     # A trainer asks for less than one CPU only where there are too few, as on a laptop. Where there
     # are none, an autoscaler may yet add some.

@@ -13,14 +13,14 @@ import pmt
 from pmt.checkpoint import folder, is_checkpoint
 from pmt.files import location_of
 from pmt.files.commit import drafting
-from tests.checkpoint.models import Model, assert_same, row_wise, snapshot, trained
+from tests.checkpoint.models import Model, assert_same, row_wise, snapshot, train, trained
 
 
 def listing(path):
     return sorted(str(each.relative_to(path)) for each in path.rglob("*"))
 
 
-def kill_saves_at_every_point(path):
+def kill_saves_at_every_point(path, wait):
     """Fork a save over an old checkpoint, kill it at its nth call to the system, and load."""
     torch.set_num_threads(1)
     states = {"old": trained(steps=1), "new": trained(steps=5)}
@@ -36,7 +36,9 @@ def kill_saves_at_every_point(path):
         if (child := os.fork()) == 0:
             sys.addaudithook(lambda name, _: name.startswith(("open", "os.")) and count_and_die())
             os.fsync = count_and_die
-            pmt.save(path, *states["new"], extra="new")
+            if future := pmt.save(path, *states["new"], extra="new", wait=wait):
+                train(*states["new"], [5])
+                future.result()
             os._exit(0)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         which = pmt.load(path, *target)
@@ -46,8 +48,9 @@ def kill_saves_at_every_point(path):
             return
 
 
-def test_a_save_killed_at_any_point_leaves_the_old_or_the_new_checkpoint(tmp_path):
-    code = f"import sys, {__name__} as m; m.kill_saves_at_every_point(sys.argv[1])"
+@pytest.mark.parametrize("wait", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_save_killed_at_any_point_leaves_the_old_or_the_new_checkpoint(tmp_path, wait):
+    code = f"import sys, {__name__} as m; m.kill_saves_at_every_point(sys.argv[1], {wait})"
     root = Path(__file__).parents[2]
     run = subprocess.run([sys.executable, "-c", code, tmp_path], cwd=root, capture_output=True)
     assert run.returncode == 0, run.stderr.decode()

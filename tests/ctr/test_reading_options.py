@@ -97,10 +97,10 @@ def test_values_that_the_options_refuse(log, tmp_path, capsys, option):
 def test_a_run_that_records_none_of_these_options(reference, log, tmp_path, monkeypatch):
     save = pmt.save
 
-    def save_as_released(*arguments, extra):
+    def save_as_released(*arguments, extra, wait):
         new = "--threshold", "--list-separator", "the length of each vector"
         settings = {name: value for name, value in extra["settings"].items() if name not in new}
-        save(*arguments, extra=extra | {"settings": settings})
+        return save(*arguments, extra=extra | {"settings": settings}, wait=wait)
 
     with monkeypatch.context() as patch:
         patch.setattr(pmt, "save", save_as_released)

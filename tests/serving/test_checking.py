@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import pmt
-from pmt.exporter import banks, deltas
+from pmt.store.local.snapshots import LocalSnapshot
 from pmt.store.local.table import DenseTable
 from tests.helpers import assert_same
 from tests.ray_fixtures import in_process
@@ -140,7 +140,7 @@ def test_a_delta_is_checked_with_its_bases(lazy, tmp_path, monkeypatch):
         pmt.evict(model, ids=[1])
     assert pmt.export(model, (IDS,), tmp_path / "1", base=tmp_path / "0").max_difference < 1e-6
     model.table.weight.data[2] = 3.0
-    monkeypatch.setattr(deltas, "Changes", lambda written, gone: banks.Changes(written[:0], gone))
+    monkeypatch.setattr(LocalSnapshot, "written", lambda _: range(0))
     with pytest.raises(pmt.Error, match=r"is 3\.0, and 2\.0 as served"):
         pmt.export(model, (IDS,), tmp_path / "2", base=tmp_path / "1")
 
@@ -178,8 +178,12 @@ def test_other_random_numbers_are_reported_as_not_compared(tmp_path):
 
 
 def test_the_check_reads_only_the_rows_that_it_names(tmp_path, monkeypatch):
-    counts, read = [], DenseTable.read
-    monkeypatch.setattr(DenseTable, "read", lambda t, ids: counts.append(len(ids)) or read(t, ids))
+    def counted(read):
+        return lambda own, ids: counts.append(len(ids)) or read(own, ids)
+
+    counts = []
+    for kind in DenseTable, LocalSnapshot:
+        monkeypatch.setattr(kind, "read", counted(kind.read))
     model = Model(lambda model, ids: model.table(ids), 100_000)
     pmt.export(model, (IDS,), tmp_path, quantize="int8")
     assert 100_000 < sum(counts) < 100_200

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial, wraps
 from types import SimpleNamespace
 from unittest import mock
@@ -166,6 +167,33 @@ def test_a_step_waits_for_the_shards_twice_and_clipping_once_more(both, lazy):
             ]
 
     assert both(check) == [[2, 3, 2, 3]] * 2
+
+
+def test_a_background_save_ends_alike_on_every_rank(both, tmp_path):
+    def check(rank, storage):
+        from tests.background import held_up
+
+        model = twins(storage)[1]
+        optimizer = pmt.optim.Adagrad(model.parameters(), 0.1)
+
+        def step(number):
+            optimizer.zero_grad()
+            model(ids_for(rank, number)).backward()
+            optimizer.step()
+
+        step(0)
+        before = [dense(p).clone() for p in model.parameters()]
+        with held_up():
+            saved = pmt.save(tmp_path / "run", model, optimizer, wait=False)
+            refused = pmt.save(tmp_path, model, optimizer, wait=False)  # it holds the first
+            step(1), step(2)
+        assert isinstance(refused.exception(60), pmt.CheckpointError) and saved.result(0) is None
+        with ThreadPoolExecutor(1) as other, pytest.raises(pmt.Error, match="only the thread"):
+            other.submit(pmt.save, tmp_path / "run", model).result()
+        pmt.load(tmp_path / "run", model, optimizer)
+        torch.testing.assert_close([dense(p) for p in model.parameters()], before, rtol=0, atol=0)
+
+    both(check)
 
 
 def test_zero_grad_frees_the_mean_on_every_shard(both):

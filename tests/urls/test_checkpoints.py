@@ -3,13 +3,14 @@
 import json
 import os
 import re
+import tempfile
 from pathlib import Path
 
 import pytest
 import torch
 
 import pmt
-from pmt.checkpoint import describe, is_checkpoint, transfer
+from pmt.checkpoint import describe, is_checkpoint, staging, transfer
 from pmt.files.buckets import bucket
 from pmt.store import blocks
 from tests.checkpoint.models import STORAGES, Model, assert_same, snapshot, train, trained
@@ -69,9 +70,27 @@ def test_a_base_must_be_in_the_same_bucket(s3, tmp_path):
         pmt.save(s3, Model(), base=f"{s3}/")
 
 
-def test_damage_is_found_before_the_model_changes(s3):
+@pytest.mark.parametrize("shards", [0, 2, 3])
+def test_a_load_downloads_each_file_once_and_leaves_nothing(s3, proxy, monkeypatch, shards):
+    def count(method, path, forward):
+        downloads.extend([path] * (method == "GET" and "safetensors" in path))
+        return forward()
+
+    saved, downloads = trained(in_process(2)), []
+    loaded = trained(in_process(shards) if shards else None, steps=0)
+    pmt.save(s3, *saved, wait=False).result()
+    monkeypatch.setattr(tempfile, "tempdir", os.getcwd())
+    proxy.intercept = count
+    pmt.load(s3, *loaded)
+    assert len(downloads) == len(set(downloads)) == 9 and not os.listdir()
+    assert_same(snapshot(*loaded), snapshot(*saved))
+
+
+@pytest.mark.parametrize(("storage", "has_room"), [("host", True), ("3 by row", False)])
+def test_damage_is_found_before_the_model_changes(s3, monkeypatch, storage, has_room):
+    monkeypatch.setattr(staging, "has_room", lambda *_: has_room)
     pmt.save(s3, Model())
-    target = Model()
+    target = Model(STORAGES[storage]())
     before = snapshot(target)
     for name, intact in objects(s3).items():
         for damaged in (intact[:-5], intact[:-5] + bytes([intact[-5] ^ 1]) + intact[-4:]):
@@ -116,16 +135,19 @@ def test_ray_shards_use_the_bucket_if_they_can_and_else_the_caller(s3):
     """In a process of its own, so that Ray starts with this test's keys and endpoint."""
     code = f"""
         import os
-        import pmt
+        import torch, pmt
         from pmt.tensor import table_of
         from tests.checkpoint.models import assert_same, snapshot, trained
-        from tests.s3_fixtures import objects
 
         def round_trip(url, saved, loaded):
-            pmt.save(url, *saved)
+            before = storage.traffic()
+            pmt.save(url, *saved, wait=False).result()
+            print((storage.traffic() - before).bytes_received)
             pmt.load(url, *loaded)
             assert_same(snapshot(*loaded), snapshot(*saved))
-            print(sum("table0-" in name for name in objects(url)))
+            bag, ids = saved[0].item, torch.arange(31)[:, None]
+            pmt.export(bag, (ids,), url + "-export")
+            assert_same(pmt.load_exported(url + "-export")(ids), bag(ids))
 
         with pmt.Sharded(2, by="row") as storage:
             saved, loaded = trained(storage), trained(storage, steps=0)
@@ -134,4 +156,5 @@ def test_ray_shards_use_the_bucket_if_they_can_and_else_the_caller(s3):
             storage.visit(cut_off, [table_of(saved[0].user.weight)])
             round_trip("{s3}/relayed", trained(storage, steps=5), loaded)
     """
-    assert run_python(code, cwd=ROOT).split() == ["2", "1"]  # the chunks of the first table
+    direct, relayed = map(int, run_python(code, cwd=ROOT).split())
+    assert relayed - direct >= (50 + 31) * 4 * 4  # the rows

@@ -13,6 +13,7 @@ from pmt.files import Bucket
 from pmt.serving import describe, is_export
 from tests.ctr.logs import HEADER, as_text, write
 from tests.ctr.runs import ROWS, train
+from tests.ray_fixtures import in_process
 from tests.s3_fixtures import download, objects, put, top_names, upload
 
 IDS = torch.tensor([1, 2, 7])
@@ -68,6 +69,14 @@ def test_a_server_follows_deltas_in_a_bucket(s3):
     served.update(f"{s3}/1")
     assert torch.equal(served(IDS), second)
     assert torch.equal(pmt.load_exported(f"{s3}/1")(IDS), second)
+
+
+def test_a_shard_uploads_the_rows_of_all(s3):
+    model = pmt.Embedding(20_000, 16, storage=(storage := in_process(2)))
+    before = storage.traffic()
+    pmt.export(model, (IDS,), s3, quantize="int8", wait=False).result()
+    assert (storage.traffic() - before).bytes_received < model.weight.nbytes / 100
+    assert pmt.check_export(model, s3, [(torch.arange(20_000),)], atol=0.05).requests
 
 
 def test_an_export_is_described_and_verified(s3):

@@ -12,7 +12,8 @@ import pytest
 import torch
 
 import pmt
-from pmt.checkpoint import is_checkpoint
+from pmt.checkpoint import is_checkpoint, staging
+from pmt.checkpoint.plan import LoadPlan
 from pmt.files import manifest
 from tests.checkpoint.models import STORAGES, Model, assert_same, snapshot, trained
 from tests.helpers import run_python
@@ -42,7 +43,7 @@ def status_of(child):
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
-def kill_saves_at_every_request(url, folder):
+def kill_saves_at_every_request(url, folder, wait):
     """Fork a save over an old checkpoint, kill it after its nth request, and load."""
     torch.set_num_threads(1)
     proxy = Proxy(os.environ["AWS_ENDPOINT_URL"])
@@ -59,7 +60,9 @@ def kill_saves_at_every_request(url, folder):
 
     def save_new():
         os.environ["AWS_ENDPOINT_URL"] = proxy.endpoint
-        pmt.save(url, models["new"], extra="new")
+        if future := pmt.save(url, models["new"], extra="new", wait=wait):
+            models["new"].weight.data.zero_()
+            future.result()
 
     def save_old():
         pmt.save(url, models["old"], extra="old")
@@ -95,8 +98,9 @@ def test_a_process_that_was_forked_too_late_is_told_so(s3):
 
 
 @pytest.mark.slow
-def test_a_save_killed_at_any_request_leaves_the_old_or_the_new_checkpoint(s3):
-    code = f"import {__name__} as m; m.kill_saves_at_every_request({s3!r}, {os.getcwd()!r})"
+@pytest.mark.parametrize("wait", [True, False])
+def test_a_save_killed_at_any_request_leaves_the_old_or_the_new_checkpoint(s3, wait):
+    code = f"import {__name__} as m; m.kill_saves_at_every_request(*{(s3, os.getcwd(), wait)})"
     outcomes = run_python(code, cwd=Path(__file__).parents[2]).splitlines()
     assert outcomes.count("old -9") > 5 and outcomes.count("new -9") > 1
     assert outcomes[-1] == "new 0"
@@ -159,12 +163,18 @@ def test_a_commit_that_arrives_after_its_save_gave_up_finds_its_data(s3, proxy):
 
 @pytest.mark.parametrize("storage", ["plain", "host", "3 by row"])
 @pytest.mark.parametrize("stage", ["verifying", "restoring"])
-def test_a_load_that_a_save_overtakes_gives_the_new_checkpoint(s3, proxy, storage, stage):
+def test_a_load_that_a_save_overtakes_gives_the_new_checkpoint(
+    s3, proxy, monkeypatch, storage, stage
+):
     def overtakes(method, path):
-        # The file of plain tensors is fetched last before the rows are restored.
-        fetched.extend([path] * (method == "GET" and "tensors" in path))
-        return "table1" in path and method == "GET" and (stage == "verifying" or len(fetched) > 1)
+        return "table1" in path and method == "GET" and (stage == "verifying" or bool(fetched))
 
+    def read_rows(plan, stores, read=LoadPlan.read_rows):
+        fetched.append(plan)
+        read(plan, stores)
+
+    monkeypatch.setattr(LoadPlan, "read_rows", read_rows)
+    monkeypatch.setattr(staging, "has_room", lambda *_: stage == "verifying")
     new, fetched = Model(), []
     loaded = pmt.unmanage(Model()) if storage == "plain" else Model(STORAGES[storage]())
     pmt.save(s3, Model(), extra="old")

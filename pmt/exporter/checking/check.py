@@ -5,6 +5,7 @@ import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +13,12 @@ from torch import Tensor, nn
 
 from pmt.errors import CheckpointError, Error, ShardError
 from pmt.exporter.arguments import cloned, replace_leaves
-from pmt.exporter.banks import Bank, Member, find_banks
+from pmt.exporter.banks import Member, find_banks
 from pmt.exporter.checking.comparison import Result, Tally, flatten, mismatch, past_rounding
 from pmt.exporter.checking.derived import derive
 from pmt.exporter.checking.live import Live, same_random_numbers
-from pmt.exporter.checking.preview import Preview
+from pmt.exporter.checking.preview import DraftPreview
+from pmt.exporter.checking.rehearsal import Rehearsal
 from pmt.exporter.quantize import QUANTIZERS
 from pmt.exporter.report import Report, Request
 from pmt.exporter.targets import TARGETS
@@ -72,7 +74,7 @@ def check_export(
             with _answering("the export", request), same_random_numbers():
                 actual = flatten(served(*args, **kwargs))
             if limit is None:
-                noisy = live.noisy_runs(request, exact)
+                noisy = live.noisy_runs(request, None)
                 problem = past_rounding(expected, actual, noisy, approximates)
             else:
                 problem = mismatch(expected, actual, dict.fromkeys(expected.tensors, limit))
@@ -112,9 +114,9 @@ class _Trial:
     is_random: bool = False
 
 
-def try_out(preview: Preview, example: Request) -> None:
+def try_out(preview: DraftPreview, example: Request, may_draw: bool) -> None:
     """Run the example with no comparison, since a converter takes more than its runtime can run."""
-    with _answering(preview.target_name, example), same_random_numbers():
+    with _answering(preview.target_name, example), same_random_numbers(may_draw):
         inputs = preview.inputs.bind(example.args, example.kwargs)
         if preview.has_kernels:
             preview.run_program(cloned(inputs))
@@ -124,34 +126,61 @@ def try_out(preview: Preview, example: Request) -> None:
 class DraftCheck:
     """Raises if an export that is not yet committed differs from the model.
 
+    The model answers first, at the instant that the export holds. The files answer once they exist.
     A request goes first to the program with pmt's kernels, which checks every id and offset. The
     model and a compiled program may trust theirs, and so get only what that has answered.
     """
 
-    def __init__(self, model: nn.Module, banks: Sequence[Bank], preview: Preview) -> None:
-        self._live, self._preview = Live(model, banks), preview
+    def __init__(self, live: Live, preview: DraftPreview, may_draw: bool) -> None:
+        self._live, self._preview = live, preview
+        self._seeded = partial(same_random_numbers, may_draw)
         self._fields, self._trials = preview.manifest["signature"], list[_Trial]()
+        self._quantize, self._tally = preview.manifest["quantize"], Tally()
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def run(self, example: Request, requests: Sequence[Request]) -> Tally:
-        live, preview, tally = self._live, self._preview, Tally()
+    def ask_model(self, rehearsal: Rehearsal, example: Request, requests: list[Request]) -> None:
+        """Afterwards it needs nothing of the live model, unless the kernels cannot serve it."""
+        live = self._live
+
+        def as_stored(member: Member, ids: Tensor, rows: Tensor) -> Tensor:
+            """A lazy table's initial rows are computed, and not quantised."""
+            _, stored = QUANTIZERS[self._quantize].pack(rows)
+            return torch.where(rehearsal.holds(member.name, ids)[:, None], stored, rows)
+
+        def ask(request: Request, is_derived: bool) -> None:
+            with _answering("the export", request), self._seeded():
+                inputs = cloned(rehearsal.inputs.bind(request.args, request.kwargs))
+                if rehearsal.has_kernels:
+                    result_of(self._fields, rehearsal.run_program(cloned(inputs)))
+            with _answering("the model", request):
+                expected = live.run(request, exact)
+                reference = expected if stored is exact else live.run(request, stored)
+            self._trials.append(_Trial(request, is_derived, inputs, expected, reference))
+
         # Without the kernels, overlays do that checking.
-        self._exact = live.variant(None if preview.has_kernels else lambda _, ids, rows: rows)
-        quantized = preview.manifest["quantize"] is not None
-        self._stored = live.variant(self._as_stored) if quantized else self._exact
-
-        self._begin(example, is_derived=False)
-        for label, inputs in list(derive(self._trials[0].inputs, preview)):
+        exact = live.variant(None if rehearsal.has_kernels else _unchanged)
+        stored = live.variant(as_stored) if self._quantize else exact
+        ask(example, is_derived=False)
+        for label, inputs in list(derive(self._trials[0].inputs, rehearsal)):
             try:
-                self._begin(self._like(example, label, inputs), is_derived=True)
+                ask(self._like(example, label, inputs), is_derived=True)
             except UnansweredRequest:
-                tally.refused += 1
+                self._tally.refused += 1
         for request in requests:
-            self._begin(request, is_derived=False)
-        if not preview.manifest["base"]:  # last, since all the rows have been fetched by now
-            self._run_target(example)
+            ask(request, is_derived=False)
+        self._change = stored.change
+        if rehearsal.has_kernels:
+            self._live = live.fixed(self._preview.read)
+            self._change = _unchanged if self._quantize else None
 
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def ask_export(self) -> Tally:
+        preview, tally = self._preview, self._tally
+        trials = [x for x in self._trials if not preview.has_kernels or self._run_program(x)]
+        if not preview.manifest["base"]:  # last, since all the rows have been fetched by now
+            self._run_target(trials)
         for trial in self._trials:
             if trial.is_random:
                 tally.random += 1
@@ -161,46 +190,38 @@ class DraftCheck:
                 tally.refused += 1
         return tally
 
-    def _begin(self, request: Request, is_derived: bool) -> None:
-        live, preview, actual = self._live, self._preview, None
-        with _answering("the export", request), same_random_numbers():
-            inputs = cloned(preview.inputs.bind(request.args, request.kwargs))
-            if preview.has_kernels:
-                actual = flatten(result_of(self._fields, preview.run_program(cloned(inputs))))
-        with _answering("the model", request):
-            expected = reference = live.run(request, self._exact)
-            if self._stored is not self._exact:
-                reference = live.run(request, self._stored)
-        self._trials.append(trial := _Trial(request, is_derived, inputs, expected, reference))
-        if actual and preview.target.eager:  # the other targets do not serve that program
-            self._compare(trial, "the export", actual)
+    def _run_program(self, trial: _Trial) -> bool:
+        """Whether it is answered."""
+        with contextlib.suppress(*[UnansweredRequest] * trial.is_derived):
+            with _answering("the export", trial.request), self._seeded():
+                outputs = self._preview.run_program(cloned(trial.inputs))
+                actual = flatten(result_of(self._fields, outputs))
+            if self._preview.target.eager:  # the other targets do not serve that program
+                self._compare(trial, "the export", actual)
+            return True
+        return False
 
-    def _run_target(self, example: Request) -> None:
+    def _run_target(self, trials: list[_Trial]) -> None:
         name = self._preview.target_name
-        with _answering(name, example):
+        with _answering(name, trials[0].request):
             run = self._preview.open_target()
-        for trial in self._trials:
+        for trial in trials:
             with contextlib.suppress(*[UnansweredRequest] * trial.is_derived):
-                with _answering(name, trial.request), same_random_numbers():
+                with _answering(name, trial.request), self._seeded():
                     actual = flatten(result_of(self._fields, run(cloned(trial.inputs))))
                 self._compare(trial, name, actual)
 
     def _compare(self, trial: _Trial, name: str, actual: Result) -> None:
-        noisy = self._live.noisy_runs(trial.request, self._stored)
+        noisy = self._live.noisy_runs(trial.request, self._change)
         problem = past_rounding(trial.reference, actual, noisy, not self._preview.target.eager)
         if not problem:
             trial.answers.append(actual)
         elif trial.reference.is_random:
             trial.is_random = True
         else:
-            rows = " on its quantised rows" * (self._stored is not self._exact)
+            rows = " on its quantised rows" * bool(self._quantize)
             headline = f"nothing was exported, since {name} differs from the model{rows}"
             raise _differs(headline, trial.request, problem)
-
-    def _as_stored(self, member: Member, ids: Tensor, rows: Tensor) -> Tensor:
-        """A lazy table's initial rows are computed, and not quantised."""
-        _, stored = QUANTIZERS[self._preview.manifest["quantize"]].pack(rows)
-        return torch.where(self._preview.holds(member.name, ids)[:, None], stored, rows)
 
     def _like(self, example: Request, label: str, inputs: Sequence[Tensor]) -> Request:
         names = [entry["name"] for entry in self._fields["inputs"]]
@@ -208,6 +229,10 @@ class DraftCheck:
         positional = by_name(self._fields["positional"], example.args)
         named = replace_leaves(positional | example.kwargs, lambda at, x: new.get(name_of(at), x))
         return Request(f"the example with {label}", tuple(map(named.pop, positional)), named)
+
+
+def _unchanged(member: Member, ids: Tensor, rows: Tensor) -> Tensor:
+    return rows
 
 
 class UnansweredRequest(Error):

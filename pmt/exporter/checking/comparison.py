@@ -63,19 +63,21 @@ def past_rounding(
     """Describe the first output that differs by more than rounding explains, if there is one.
 
     Most results agree to their last few bits. Only for the others is `noisy` run, to see how far
-    this model magnifies rounding errors. Its first run has no noise, and shows that the model does
-    not vary by itself. A runtime that `approximates` functions such as the sigmoid is exact only to
-    the last bits of 1.
+    this model magnifies rounding errors. Its first two runs have no noise, and show that the model
+    does not vary by itself. A runtime that `approximates` functions such as the sigmoid is exact
+    only to the last bits of 1.
     """
     limits = {name: _last_bits(each, approximates) for name, each in expected.tensors.items()}
     if mismatch(expected, actual, limits) is None:
         return None
-    again = next(noisy, None)
-    repeats = again is not None and mismatch(expected, again, limits) is None
+    first, again = next(noisy, None), next(noisy, None)
+    if first is None or again is None or mismatch(expected, first, dict.fromkeys(limits, math.inf)):
+        return mismatch(expected, actual, limits)
+    repeats = mismatch(first, again, limits) is None
     excused: dict[str, Tensor] = {}
     for result in noisy if repeats else ():
         for name in limits.keys() & result.tensors.keys():
-            moved = _extent(expected.tensors[name], result.tensors[name], 0).nan_to_num(posinf=0)
+            moved = _extent(first.tensors[name], result.tensors[name], 0).nan_to_num(posinf=0)
             excused[name] = torch.maximum(excused.get(name, moved), moved)
     for name in excused.keys() & actual.tensors.keys():
         ours, moved = expected.tensors[name], excused[name]

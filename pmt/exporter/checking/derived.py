@@ -14,7 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pmt.exporter.checking.preview import Preview, ids_by_feature
+from pmt.exporter.checking.preview import ids_by_feature
+from pmt.exporter.checking.rehearsal import Rehearsal
 from pmt.exporter.lowering.bags import bounds_of
 from pmt.files import tree
 from pmt.serving.inputs import ID_DTYPES
@@ -26,7 +27,7 @@ _INVERSE = ".inverse_indices."
 _BATCH = -1  # the key of the group of sizes that count the rows of a request
 
 
-def derive(example: list[Tensor], preview: Preview) -> Iterator[tuple[str, list[Tensor]]]:
+def derive(example: list[Tensor], preview: Rehearsal) -> Iterator[tuple[str, list[Tensor]]]:
     """Yield a description and the inputs of each. The preview has just run the example."""
     sizes, ids = _Sizes(example, preview), _Ids(preview)
     small = min(sizes.batch, _SMALL_BATCH) or 1
@@ -57,7 +58,7 @@ class _Jagged(NamedTuple):
 
 
 class _Sizes:
-    def __init__(self, example: list[Tensor], preview: Preview) -> None:
+    def __init__(self, example: list[Tensor], preview: Rehearsal) -> None:
         self._example, entries = example, preview.manifest["signature"]["inputs"]
         # FBGEMM trusts the parts of a KeyedJaggedTensor to agree, and crashes if they do not. So
         # one that stores repeated bags once keeps its structure, and only its ids change.
@@ -117,7 +118,7 @@ def _repeated(values: Tensor, dim: int, size: int) -> Tensor:
     return values.index_select(dim, torch.arange(size, device="cpu") % values.shape[dim])
 
 
-def _find_jagged(example: list[Tensor], preview: Preview) -> list[_Jagged]:
+def _find_jagged(example: list[Tensor], preview: Rehearsal) -> list[_Jagged]:
     fields = preview.manifest["signature"]
     entries, constants = fields["inputs"], tree.decode(fields["constants"])
     numbers = {entry["name"]: number for number, entry in enumerate(entries)}
@@ -162,7 +163,7 @@ def _source(values: Tensor, inputs: Mapping[int, Tensor]) -> int | None:
 class _Ids:
     """Replaces the example's ids by others that fit the smallest table that each was used in."""
 
-    def __init__(self, preview: Preview) -> None:
+    def __init__(self, preview: Rehearsal) -> None:
         tables, stored = preview.manifest["tables"], preview.stored_ids(_STORED_IDS)
         names = sorted(tables, key=lambda name: tables[name]["rows"])
         numbers = {name: number for number, name in enumerate(names)}

@@ -1,9 +1,10 @@
 """Running copies of a live model for a check, in eval mode and on the CPU."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,11 +13,13 @@ from torch.overrides import TorchFunctionMode
 from pmt.exporter.arguments import replace_leaves
 from pmt.exporter.banks import Bank, Member
 from pmt.exporter.checking.comparison import Result, flatten, is_inexact
-from pmt.exporter.checking.overlay import Change, Overlay
+from pmt.exporter.checking.overlay import Change, Overlay, Source
 from pmt.exporter.replica import Copy, Replica
 from pmt.exporter.report import Request
+from pmt.serving.program import Program, graphs_of
 from pmt.snapshot import identity
 from pmt.tensor import wrap
+from pmt.tensor.handlers import named_arguments
 
 _NOISY_RUNS = 3
 
@@ -29,9 +32,27 @@ class Variant(NamedTuple):
     dense: Copy  # makes its dense weights and its inputs
 
 
+def draws_random_numbers(program: Program) -> bool:
+    """Dropout, attention and recurrent layers count only if their arguments turn that on."""
+    for node in (node for graph in graphs_of(program.module) for node in graph.nodes):
+        op: Any = node.target
+        if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
+            options = named_arguments(op, node.args, dict(node.kwargs))
+            is_off = options.get("train", options.get("training")) is False
+            if not is_off and options.get("dropout_p") != 0:
+                return True
+    return False
+
+
 @contextlib.contextmanager
-def same_random_numbers() -> Iterator[Callable[[], bool]]:
-    """Restore torch's generator afterwards. Yields a test of whether it has been used."""
+def same_random_numbers(may_draw: bool = True) -> Iterator[Callable[[], bool]]:
+    """Restore torch's generator afterwards. Yields a test of whether it has been used.
+
+    All threads share it, so it is left alone for code that is known not to draw from it.
+    """
+    if not may_draw:
+        yield lambda: False
+        return
     start = torch.get_rng_state()
 
     def has_drawn() -> bool:
@@ -51,17 +72,36 @@ class Live:
     be written by `max_norm`. Then an `Overlay` stands in.
     """
 
-    def __init__(self, model: nn.Module, banks: Sequence[Bank]) -> None:
-        self._model = model
-        self._members = {identity(each.weight): each for bank in banks for each in bank.members}
+    _copy: Replica | None = None  # of which `_model` is the model, if that is not the live one
+    _source: Source | None = None
+
+    def __init__(self, model: nn.Module, banks: Sequence[Bank], may_draw: bool = True) -> None:
+        self._model, self._banks, self._may_draw = model, banks, may_draw
+
+    @property
+    def _members(self) -> dict[int, Member]:
+        return {identity(each.weight): each for bank in self._banks for each in bank.members}
+
+    def fixed(self, source: Source) -> Self:
+        """The model as it is now, whatever happens to it later, with its rows from `source`."""
+        members, new = self._members, copy.copy(self)
+        new._copy = Replica(
+            self._model,
+            lambda x: x if x.is_meta or identity(x) in members else x.detach().to("cpu", copy=True),
+        )
+        new._model, new._source = new._copy.model, source
+        return new
 
     def variant(self, change: Change | None, dense: Copy = Tensor.clone) -> Variant:
+        members, source = self._members, self._source
+
         def own(tensor: Tensor) -> Tensor:
-            if (member := self._members.get(identity(tensor))) is None:
+            if (member := members.get(identity(tensor))) is None:
                 return tensor if tensor.is_meta else dense(tensor.detach().cpu())
             if not tensor.is_floating_point():
                 return tensor.cpu()
-            return wrap(Overlay(member, change)) if change or not tensor.is_cpu else tensor
+            is_real = not (change or source) and tensor.is_cpu
+            return tensor if is_real else wrap(Overlay(member, change, source))
 
         return Variant(Replica(self._model, own), change, dense)
 
@@ -70,13 +110,14 @@ class Live:
             (request.args, request.kwargs),
             lambda _, x: variant.dense(x.detach().cpu()) if isinstance(x, Tensor) else x,
         )
-        with same_random_numbers() as has_drawn:
-            with variant.replica.running(), _KeepRows(self._members):
+        in_eval_mode = self._copy.running() if self._copy else contextlib.nullcontext()
+        with same_random_numbers(self._may_draw) as has_drawn:
+            with variant.replica.running(), in_eval_mode, _KeepRows(self._members):
                 output = variant.replica.model(*args, **kwargs)
             return flatten(output, has_drawn())
 
-    def noisy_runs(self, request: Request, variant: Variant) -> Iterator[Result]:
-        """The result once more, and then with every weight and input off by its rounding error."""
+    def noisy_runs(self, request: Request, change: Change | None) -> Iterator[Result]:
+        """The result twice, and then with every weight and input off by its rounding error."""
         generator = torch.Generator().manual_seed(0)
 
         def noise(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -90,9 +131,9 @@ class Live:
             return torch.where(values == values.round(), values, moved)  # those may be ids
 
         def noisy_rows(member: Member, ids: Tensor, rows: Tensor, least: float = 0) -> Tensor:
-            rows = variant.change(member, ids, rows) if variant.change else rows
+            rows = change(member, ids, rows) if change else rows
             # Initial values and quantised rows are computed in float32, whatever the table's dtype.
-            narrow = rows.dtype is torch.float64 and (member.init or variant.change)
+            narrow = rows.dtype is torch.float64 and (member.init or change)
             dtype = torch.float32 if narrow else rows.dtype
             errors = noise(rows, dtype)
             if rows.itemsize > 2:  # in a sum of equal rows, the errors add up and do not cancel
@@ -101,7 +142,8 @@ class Live:
             return (rows + errors * rows.abs().amax(1, keepdim=True).clamp(least)).to(rows.dtype)
 
         with contextlib.suppress(Exception):  # the model may refuse such values
-            yield self.run(request, self.variant(variant.change))
+            for _ in range(2):
+                yield self.run(request, self.variant(change))
             for _ in range(_NOISY_RUNS):
                 yield self.run(request, self.variant(noisy_rows, noisy))
             # Rows of zeros give exact ties, which each runtime ranks in its own way. But a model

@@ -23,6 +23,9 @@ from pmt.store.local.plan import gap, plan_for
 Change = Callable[[Member, Tensor, Tensor], Tensor]
 """Takes a table, some ids and their rows, and gives what those are to read as."""
 
+Source = Callable[[str, Tensor], Tensor]
+"""Reads rows of the table of that name, in place of the live one."""
+
 
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
     raise Error("a model cannot train or reset its tables while its export is being checked")
@@ -51,16 +54,17 @@ class Overlay(Table):
     store, lazy, init = _Overlays(), False, ZEROS
     fill = accumulate = _refuse
 
-    def __init__(self, member: Member, change: Change | None) -> None:
+    def __init__(self, member: Member, change: Change | None, source: Source | None = None) -> None:
         self.spec, self.label = member.spec, member.name
-        self._member, self._change = member, change
+        self._member, self._change, self._source = member, change, source
         self._own: Table | None = None  # the rows that have been written
 
     def read(self, ids: Ids) -> Tensor:
         ids = as_tensor(ids)
-        rows = self._member.table.read(ids).cpu()
+        member = self._member
+        rows = self._source(member.name, ids) if self._source else member.table.read(ids).cpu()
         if self._change and len(ids):
-            rows = self._change(self._member, ids, rows)
+            rows = self._change(member, ids, rows)
         if self._own:
             written = torch.isin(ids, as_tensor(self._own.written()))
             rows[written] = self._own.read(ids[written])

@@ -6,6 +6,7 @@
 import contextlib
 import functools
 import tempfile
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -89,53 +90,24 @@ class _Arrays:
         return matrix.index_select(0, torch.from_numpy(positions))
 
 
-class Preview:
-    """Runs the programs of an uncommitted export. It is also the `Tables` of its `Program`."""
+class Preview(ABC):
+    """Runs the program of an uncommitted export. It is also the `Tables` of that `Program`."""
 
-    def __init__(
-        self,
-        chain: Sequence[tuple[Location, Mapping[str, Any]]],
-        traced: Traced,
-        lowered: ExportedProgram | None,
-        stack: contextlib.ExitStack,
-    ) -> None:
-        """`chain` has the files and the manifest of each base, and then those of the draft.
-
-        `lowered` is the program that the draft's target was made from. A delta has none.
-        """
-        self.manifest, self._program, self._lowered = chain[-1][1], traced.program, lowered
+    def __init__(self, manifest: Mapping[str, Any], traced: Traced) -> None:
+        self.manifest, self._program = manifest, traced.program
         self._weights = [each.clone() for each in traced.weights.values()]  # a program may write
-        self.inputs = Inputs(self.manifest["signature"])
+        self.inputs = Inputs(manifest["signature"])
         self.counts = traced.counts
-        name = self.manifest["target"]
-        self.target, self._runtime = TARGETS[name], RUNTIMES[name]
-        self.target_name = f"the {self._runtime.file} of target={name!r}"
-        self.has_kernels = obstacle(self.manifest) is None
+        self.has_kernels = obstacle(manifest) is None
         self.given: Sequence[Tensor] = []  # the inputs of the latest request
         self.seen: list[Lookup[str]] = []  # its lookups
-        self._tables = self.manifest["tables"]
+        self._tables = manifest["tables"]
         self._wholes: dict[str, Tensor] = {}
-        scratch = functools.partial(tempfile.TemporaryDirectory, prefix="pmt-")
-        self._layers = [_Arrays(*link, Path(stack.enter_context(scratch()))) for link in chain]
 
     def run_program(self, inputs: Sequence[Tensor]) -> Any:
         """Run the program as `load_exported` would, with pmt's kernels."""
         self.given, self.seen = inputs, []
         return self._program.bind(self, self._weights)(*inputs)
-
-    def open_target(self) -> Run:
-        """The target's program. It has the rows that `run_program` has named so far."""
-        [layer] = self._layers
-        for file in () if self.has_kernels else layer.arrays:
-            layer.fetch(file)
-        arrays = list(map(layer.mapped, layer.arrays))
-        if self._lowered and self.target.eager:  # reading its file would take as long as tracing it
-            module = self._lowered.module()
-            for name, weight in list(module.named_buffers()):  # which are the model's own
-                setattr(module, name, weight.clone())
-            return lambda inputs: module(*inputs, *arrays)
-        layer.fetch(self._runtime.file)
-        return self._runtime.open(layer.folder / self._runtime.file, arrays)
 
     def start(self, group: int, lookups: Sequence[Lookup[str]]) -> Finished:
         self.seen += lookups
@@ -154,39 +126,68 @@ class Preview:
 
     def whole(self, table: str) -> Tensor:
         if table not in self._wholes:
-            entry, layer = self._tables[table], self._layers[-1]
-            bank = entry["files"][0]
-            if layer.keys(bank) is None:
-                layer.fetch(bank)
-                stored = StoredBank.of(layer.mapped(bank))
-            else:
-                stored = self._sample(bank, np.arange(entry["rows"]) + entry["first_key"])
-            tables = CompiledTables(self._only({table}), {bank: stored}, [], {table})
-            self._wholes[table] = tables.whole(table)
+            entry = self._tables[table]
+            keys = range(entry["first_key"], entry["first_key"] + entry["rows"])
+            banks = {entry["files"][0]: self._with_all(entry["files"][0], keys)}
+            self._wholes[table] = CompiledTables(self._only({table}), banks, [], {table}).whole(
+                table
+            )
         return self._wholes[table]
-
-    def holds(self, table: str, ids: Tensor) -> Tensor:
-        """Which ids have a row in the files. The others read as their initial values."""
-        entry = self._tables[table]
-        if not entry["lazy"]:
-            return torch.ones_like(ids, dtype=torch.bool)
-        owners, _ = self._locate(entry["files"][0], ids.numpy() + entry["first_key"])
-        return torch.from_numpy(owners >= 0)
-
-    def stored_ids(self, count: int) -> dict[str, np.ndarray]:
-        """For each table that has rows in the draft, `count` of their ids, evenly spaced."""
-        found, starts = {}, defaultdict[str, int](int)
-        for name, entry in self._tables.items():
-            bank, stored = entry["files"][0], entry["stored_rows"]
-            positions = starts[bank] + np.arange(count) * (stored - 1) // (count - 1)
-            starts[bank] += stored
-            if stored:
-                keys = self._layers[-1].keys(bank)
-                found[name] = (positions if keys is None else keys[positions]) - entry["first_key"]
-        return found
 
     def _only(self, tables: set[str]) -> dict[str, Any]:
         return {**self.manifest, "tables": {name: self._tables[name] for name in tables}}
+
+    def _with_all(self, bank: str, keys: range) -> StoredBank:
+        return self._sample(bank, np.arange(keys.start, keys.stop))
+
+    @abstractmethod
+    def _sample(self, bank: str, keys: np.ndarray) -> StoredBank:
+        """A bank with the rows of some keys alone."""
+
+
+class DraftPreview(Preview):
+    """Takes its rows from the draft's files. Make it before the traced weights can change."""
+
+    def __init__(
+        self, manifest: Mapping[str, Any], traced: Traced, lowered: ExportedProgram | None
+    ) -> None:
+        """`lowered` is the program that the draft's target is made from. A delta has none."""
+        super().__init__(manifest, traced)
+        name = manifest["target"]
+        self.target, self._runtime = TARGETS[name], RUNTIMES[name]
+        self.target_name = f"the {self._runtime.file} of target={name!r}"
+        # Reading that program's file would take as long as tracing it.
+        self._module = lowered.module() if lowered and self.target.eager else None
+        for name, weight in list(self._module.named_buffers()) if self._module else ():
+            setattr(self._module, name, weight.clone())  # they were the model's own
+
+    def open(
+        self, chain: Sequence[tuple[Location, Mapping[str, Any]]], stack: contextlib.ExitStack
+    ) -> None:
+        """`chain` has the files and the manifest of each base, and then those of the draft."""
+        scratch = functools.partial(tempfile.TemporaryDirectory, prefix="pmt-")
+        self._layers = [_Arrays(*link, Path(stack.enter_context(scratch()))) for link in chain]
+
+    def open_target(self) -> Run:
+        """The target's program. It has the rows that `run_program` has named so far."""
+        [layer] = self._layers
+        for file in () if self.has_kernels else layer.arrays:
+            layer.fetch(file)
+        arrays = list(map(layer.mapped, layer.arrays))
+        if module := self._module:
+            return lambda inputs: module(*inputs, *arrays)
+        layer.fetch(self._runtime.file)
+        return self._runtime.open(layer.folder / self._runtime.file, arrays)
+
+    def read(self, table: str, ids: Tensor) -> Tensor:
+        """Rows as they will be served."""
+        return self.start(0, [Lookup([table], ids)]).wait()[0]
+
+    def _with_all(self, bank: str, keys: range) -> StoredBank:
+        if (layer := self._layers[-1]).keys(bank) is not None:
+            return super()._with_all(bank, keys)
+        layer.fetch(bank)
+        return StoredBank.of(layer.mapped(bank))
 
     def _locate(self, bank: str, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The layer that has each key's latest row, or -1, and the row's position there."""
@@ -199,7 +200,6 @@ class Preview:
         return owners, positions
 
     def _sample(self, bank: str, keys: np.ndarray) -> StoredBank:
-        """A bank with the rows of some keys alone."""
         keys = np.unique(keys)
         owners, positions = self._locate(bank, keys)
         keys, positions, owners = keys[owners >= 0], positions[owners >= 0], owners[owners >= 0]

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pmt import progress
 from pmt.errors import CheckpointError
 from pmt.files.buckets import client, environment, multipart
 from pmt.files.buckets.removal import Removal
@@ -71,23 +72,27 @@ class Bucket(Location):
     def on_disk(self, files: Mapping[str, Digest]) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix="pmt-", ignore_cleanup_errors=True) as temporary:
             folder = Path(temporary)
-
-            def keep(name: str, start: int, data: Any) -> None:
-                with (folder / name).open("r+b") as file:
-                    file.seek(start)
-                    file.write(data)
-
             try:
-                for name in files:
-                    self._check_name(name)
-                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                    (folder / name).touch()
-                self._scan(files, keep)
+                self.download(files, folder.joinpath)
             except OSError as error:
                 raise CheckpointError(
                     f"cannot download {self} to {folder.parent}, which TMPDIR can change: {error}"
                 ) from error
             yield folder
+
+    def download(self, files: Mapping[str, Digest], path_of: Callable[[str], Path]) -> None:
+        """Copy files to a disk, and verify them."""
+
+        def keep(name: str, start: int, data: Any) -> None:
+            with path_of(name).open("r+b") as file:
+                file.seek(start)
+                file.write(data)
+
+        for name in files:
+            self._check_name(name)
+            path_of(name).parent.mkdir(parents=True, exist_ok=True)
+            path_of(name).write_bytes(b"")
+        self._scan(files, keep)
 
     def try_remove(self, names: Iterable[str]) -> dict[str, str]:
         return Removal(str(self), self.settings).remove(names)
@@ -151,6 +156,7 @@ class Bucket(Location):
             with self._request("read", name) as store:
                 data = store.get_range(name, start=start, length=PART_BYTES)
             use(name, start, data)
+            progress.advance("verified", len(data))
             return name, crc32(data), len(data)
 
         in_parallel(self.check_size, files.items(), REQUESTS_AT_ONCE)

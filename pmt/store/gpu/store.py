@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pmt.errors import Error
 from pmt.store.base import Rule, Spec
+from pmt.store.local import snapshots
 from pmt.store.local.capacity import reserve
 from pmt.store.local.memory import Heap, Memory
 from pmt.store.local.store import LocalStore
@@ -25,7 +26,7 @@ class DeviceStore(LocalStore):
     They reach the CPU through torch's copies, which wait for the GPU's earlier work.
     """
 
-    exposes_rows = False
+    exposes_rows = journals_updates = False
 
     def __init__(self, device: str | torch.device = "cuda") -> None:
         self._asked = str(device)  # a copy on a shard finds its own "cuda"
@@ -63,7 +64,18 @@ class DeviceStore(LocalStore):
             reserve(rule, [update for update in updates if update.grows])
             return self.backend(None).prepare(rule, updates)
 
-        return functools.partial(locked, tables, locked(tables, prepare))
+        def update() -> None:
+            if not snapshots.active:
+                return launch()
+            parts = (
+                None if rule.moves_held else getattr(u.gradient, "parts", None) for u in updates
+            )
+            work = [pair for pair in zip(updates, parts, strict=True) if pair[1] != ()]
+            with snapshots.before_updates(rule, work):
+                launch()
+
+        launch = locked(tables, prepare)
+        return functools.partial(locked, tables, update)
 
     def backend(self, format: Format | None) -> ModuleType:
         try:

@@ -4,22 +4,24 @@ A lazy weight and its optimizer state are columns of one index, so that a step h
 That index has exactly the weight's rows, so state that has other rows needs an index of its own.
 Each column has its own memory. Unused slots hold zeros in every column.
 
-Callers hold the lock of a table that has the column.
+Callers hold the lock of a table that has the column, except for the readers of snapshots.
 """
 
 from __future__ import annotations
 
 import functools
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pmt.errors import Error
+from pmt.internals import wait_for_accelerators
 from pmt.store.base import Ids, Spec, wide_dtype
 from pmt.store.blocks import as_tensor, split
 from pmt.store.init import ZEROS, Init
@@ -43,12 +45,15 @@ def row_format(dtype: torch.dtype, dim: int) -> rows.Format | None:
     return rows.row_format(str(dtype).removeprefix("torch."), dim)
 
 
-def table_record(spec: Spec, init: Init, address: int = 0, index: int = 0) -> bytes:
+def table_record(
+    spec: Spec, init: Init, address: int = 0, index: int = 0, journal: int = 0
+) -> bytes:
     return records.pack_table(
         address=address,
         stride=spec.dim * spec.dtype.itemsize,
         width=spec.dim,
         index=index,
+        journal=journal,
         shard=spec.shard,
         shards=spec.shards,
         distribution=_DISTRIBUTIONS[init.distribution],
@@ -81,8 +86,21 @@ class Layout(NamedTuple):
     dim: int
 
 
+class Watched:
+    """A dense table or an index, which tells its snapshots of each change before it happens."""
+
+    snapshots: tuple[Any, ...] = ()
+
+    def before_change(self, ids: Ids | None) -> None:
+        """Some rows are about to be written, added or removed. None stands for all that it has."""
+        for snapshot in self.snapshots:
+            snapshot.set_aside(ids)
+
+
 class Column:
     """A row in each slot. Without an index, an id is its own slot."""
+
+    journal: Journal | None = None  # of a dense table; a lazy one's belongs to its index
 
     def __init__(self, spec: Spec, memory: Memory | None, index: Index | None = None) -> None:
         self.spec, self.memory, self.index, self.init = spec, memory, index, ZEROS
@@ -92,7 +110,12 @@ class Column:
 
     def _describe(self) -> bytes:
         address = 0 if self.memory is None else self.memory.address()
-        return table_record(self.spec, self.init, address, self.index.address if self.index else 0)
+        index, journal = (each.address if each else 0 for each in (self.index, self.journal))
+        return table_record(self.spec, self.init, address, index, journal)
+
+    def set_journal(self, journal: Journal | None) -> None:
+        earlier = self.journal  # noqa: F841  (the record points to it until it is published)
+        _published(self, lambda: setattr(self, "journal", journal))
 
     def publish(self) -> None:
         """Tell the kernels where the rows are now, and what unwritten ones read as."""
@@ -102,6 +125,21 @@ class Column:
         assert self.memory is not None
         data = self.memory.data()[: slots * self.stride]
         return data.view(self.spec.dtype).view(slots, self.spec.dim)
+
+    def at(self, slots: Tensor) -> Tensor:
+        """Copy the rows in some slots to the CPU. A slot that it lacks gives any row."""
+        assert self.memory is not None
+        held = self.matrix(self.memory.size() // self.stride)
+        slots = slots.clamp(0, len(held) - 1)
+        if self.memory.is_cold(slots[:: len(slots) // _READ_AHEAD_SAMPLE + 1], self.stride):
+            self.memory.read_ahead(slots, self.stride)
+        rows = held.index_select(0, slots.to(held.device)).cpu()
+        self.after_read()
+        return rows
+
+    def stored(self, ids: Ids) -> Tensor:
+        """Copy rows to the CPU, while others may be written or added. Callers know which hold."""
+        return self.at(self.slots(as_tensor(ids)))
 
     def slots(self, ids: Tensor) -> Tensor:
         """The slot of each id, or -1."""
@@ -184,6 +222,7 @@ class LazyColumn(Column):
 
     def write(self, ids: Tensor, slots: Tensor, rows: Tensor) -> None:
         """Write the rows of distinct ids. The index has room for those whose slot is -1."""
+        self.index.before_change(ids)
         if count := int((new := slots < 0).sum()):
             if count == len(ids):
                 return self.index.add(ids, self, rows)
@@ -198,7 +237,7 @@ class LazyColumn(Column):
         held.index_copy_(0, slots.to(held.device), rows.detach().to(held.device))
 
 
-class Index:
+class Index(Watched):
     """Gives ids their slots, in all its columns at once. Freed slots are used again."""
 
     has_slots = True
@@ -208,6 +247,7 @@ class Index:
         self.columns: weakref.WeakSet[LazyColumn] = weakref.WeakSet()
         self.capacity = 0  # the number of ids that the entries and every column can take
         self.journal: Journal | None = None
+        self.steady = threading.RLock()  # while a snapshot's reader holds it, nothing moves
         self._rows = rows
         self._entries, self._vacant = np.zeros((2, 2), np.int64), np.empty(0, np.int64)
         self._record = np.zeros(1, hashed.INDEX)
@@ -252,9 +292,15 @@ class Index:
     def ids(self) -> Tensor:
         """The ids that have a slot, in rising order."""
         keys = self._entries[:, 0]
-        ids = keys[keys != 0] - 1
+        ids = keys[keys != 0]
+        ids -= 1
         ids.sort()
         return torch.from_numpy(ids)
+
+    def sample(self, count: int) -> Tensor:
+        """Up to so many of those ids, in a time that does not grow with their number."""
+        keys = self._entries[: 4 * count * (len(self._entries) // max(1, self.count) + 1), 0]
+        return torch.from_numpy(keys[keys != 0][:count] - 1)
 
     def find(self, ids: Tensor) -> Tensor:
         slots = np.empty(len(ids), np.int64)
@@ -266,9 +312,13 @@ class Index:
 
     def reserve(self, more: int) -> None:
         """Make room for that many more ids, or raise one of `OUT_OF_SPACE` and lose nothing."""
-        if self.fits(more):
-            return
-        needed = min(self.count + more, self._rows)
+        if not self.fits(more):
+            with self.steady:
+                self._grow(min(self.count + more, self._rows))
+                if self.snapshots:  # their readers are on other streams
+                    wait_for_accelerators()
+
+    def _grow(self, needed: int) -> None:
         self.before_write()
         if needed > self.max_load * len(self._entries):
             larger = _empty_entries(1 << int(needed / self.max_load + 1).bit_length())
@@ -294,6 +344,7 @@ class Index:
         They hold `rows` in the `given` column, and their `first_values` in the others.
         """
         self.before_write()
+        self.before_change(ids)
         slots = torch.full_like(ids, -1)
         try:
             hashed.insert_missing(self.address, ids.contiguous().numpy(), slots.numpy())
@@ -316,12 +367,14 @@ class Index:
         if not len(ids):
             return 0
         self.before_write()
+        self.before_change(ids)
         size = self.extent - self.count + len(slots)
         if self.has_slots and size > len(self._vacant):
             _published(self, lambda: setattr(self, "_vacant", np.resize(self._vacant, 2 * size)))
         if self.journal is not None:
             self.journal.note_removal(ids, slots)
-        hashed.remove(self.address, ids.numpy())
+        with self.steady:
+            hashed.remove(self.address, ids.numpy())
         for column in self.columns if self.has_slots else ():
             held = column.matrix(self.capacity)
             held.index_fill_(0, slots.to(held.device), 0)
@@ -364,9 +417,12 @@ class Counters(LazyColumn):
         values = self.index.find(as_tensor(ids))
         return values.masked_fill_(values < 0, int(self.init.shift))[:, None]
 
+    stored = read
+
     def write(self, ids: Tensor, slots: Tensor, rows: Tensor) -> None:
         values = rows.detach().cpu()[:, 0].contiguous()
         if (values < 0).any():
             raise Error("the counters of ids that wait for admission cannot be negative")
+        self.index.before_change(ids)
         self.index.note(ids, torch.full_like(ids, -1))
         hashed.assign(self.index.address, ids.contiguous().numpy(), values.numpy())

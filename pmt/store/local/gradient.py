@@ -104,6 +104,7 @@ class Gradient(LazyTable):
         if column.memory is None or column.memory.on_disk or len(column.index.columns) > 1:
             return None
         if writes:
+            column.index.before_change(None)
             column.index.forget_marks()
         return column.matrix(column.index.extent)
 

@@ -1,4 +1,4 @@
-"""A log of the ids that were written to or removed from a lazy table, for deltas.
+"""A log of the ids that were written to or removed from a table, for deltas.
 
 A mark is a named position in the log, which starts at the first mark. Its size is bounded by the
 table's, so an old mark is forgotten once the changes since then are as many as the table's rows.
@@ -78,10 +78,8 @@ class Journal:
         self._marks = {name: at - start for name, at in kept.items()}
         self._length[0] = end - start
 
-    def knows(self, name: Hashable) -> bool:
-        return name in self._marks and self._length.item() <= len(self._log)
-
-    def since(self, name: Hashable) -> Tensor:
-        """The ids that were logged since a mark that it `knows`, each once and rising."""
-        ids = np.sort(self._log[self._marks[name] : self._length.item()])
-        return torch.from_numpy(ids[np.diff(ids, prepend=-1) != 0])
+    def since(self, name: Hashable) -> np.ndarray | None:
+        """A view of the ids that were logged since a mark, with repeats, unless it is forgotten."""
+        if name not in self._marks or self._length.item() > len(self._log):
+            return None
+        return self._log[self._marks[name] : self._length.item()]

@@ -2,8 +2,10 @@
 
 import contextlib
 import mmap
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -167,3 +169,39 @@ def claim(memory: Memory, start: int = 0, what: str = "that") -> None:
                 )
             _unchecked = 0
         step[:: mmap.PAGESIZE] = 0
+
+
+def free_memory() -> int:
+    """The bytes that this process can still take."""
+    return min([*(free for _, free in memory_limits()), *([_limit[0]()] if _limit else [])])
+
+
+def memory_limits(root: Path = Path("/")) -> Iterator[tuple[int, int]]:
+    """The total and the available bytes of the machine, and of each cgroup around this process."""
+    total = free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with contextlib.suppress(OSError, KeyError):
+        free = _figures(root / "proc/meminfo")["MemAvailable:"] * 1024
+    yield total, free
+    for folder, maximum, usage, prefix in _cgroups(root):
+        with contextlib.suppress(OSError, KeyError, ValueError):  # no limit here, or "max"
+            total, used = (int((folder / name).read_text()) for name in (maximum, usage))
+            stat = _figures(folder / "memory.stat")
+            cached = stat[f"{prefix}active_file"] + stat[f"{prefix}inactive_file"]
+            yield total, total - used + cached
+
+
+def _cgroups(root: Path) -> Iterator[tuple[Path, str, str, str]]:
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            own = Path(name.lstrip("/"))
+            for group in (own, *own.parents):
+                if not controllers:
+                    yield root / "sys/fs/cgroup" / group, "memory.max", "memory.current", ""
+                elif "memory" in controllers.split(","):
+                    folder = root / "sys/fs/cgroup/memory" / group
+                    yield folder, "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
+
+
+def _figures(path: Path) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}

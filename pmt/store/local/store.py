@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pmt import pauses
 from pmt.store.bags import Bags
-from pmt.store.base import CPU, RowOp, Rule, Spec, Stats, Store, Table
+from pmt.store.base import CPU, Marks, RowOp, Rule, Snapshot, Spec, Stats, Store, Table
 from pmt.store.blocks import as_tensor, split
-from pmt.store.local import compiled, held_rows, reference
+from pmt.store.local import compiled, held_rows, reference, snapshots
 from pmt.store.local.backward import Backward, ids_of
 from pmt.store.local.capacity import advance_clocks, reserve, rows_of
 from pmt.store.local.columns import row_format
@@ -24,6 +25,7 @@ from pmt.store.local.forward import Gather, Pooled
 from pmt.store.local.gradient import Gradient, Parts
 from pmt.store.local.memory import SMALL, Heap, Memory, Ram
 from pmt.store.local.plan import Plan, gap, plan_for
+from pmt.store.local.snapshots import LocalSnapshot
 from pmt.store.local.table import DenseTable, LazyTable
 from pmt.store.locks import locked
 from pmt.store.lookup import Forward, Lookup
@@ -38,6 +40,7 @@ class LocalStore(Store):
     lazy = False  # whether its weights are
     on_disk = False  # as its `Memory` is; lookups and updates then read ahead
     exposes_rows = True  # whether a dense table's rows are its tensors' storage
+    journals_updates = True  # whether its backends tell a dense table's journal what they write
 
     @property
     def addressable(self) -> bool:  # type: ignore[override]
@@ -82,6 +85,8 @@ class LocalStore(Store):
     def start(self, lookup: Lookup[Table]) -> Forward[Table]:
         tables = lookup.tables
         if lookup.mode == "rows" and len(tables) == 1 and Gather.serves(tables[0], lookup.ids):
+            if pauses.pending:
+                pauses.stopping_point()
             return Gather(lookup)
         return super().start(lookup)
 
@@ -170,7 +175,24 @@ class LocalStore(Store):
             ids = ids_of(parts)
             for table in update.changed:
                 table.column.read_ahead(ids)
-        backend.update(rule, work)
+        if not snapshots.active:
+            return backend.update(rule, work)
+        with snapshots.before_updates(rule, work):
+            backend.update(rule, work)
+
+    def snapshot(
+        self, tables: Sequence[Any], marks: Sequence[Marks], in_background: bool = False
+    ) -> list[list[Snapshot]]:
+        def take() -> list[list[Snapshot]]:
+            taken = []
+            for table, (new, base) in zip(tables, marks, strict=True):
+                logged = None if (view := table.logged(base)) is None else view.copy()
+                table.mark(new)
+                taken.append(LocalSnapshot(table.spec, table.watcher, table.reader(), logged))
+            snapshots.activate(taken, in_background)
+            return [[each] for each in taken]
+
+        return locked(tables, take)
 
     def norms(self, tables: Sequence[Table], order: float) -> Tensor:
         return held_rows.norms(self, tables, order)

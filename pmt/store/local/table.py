@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import weakref
+from abc import abstractmethod
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,9 +23,11 @@ from pmt.store.local.columns import (
     Counters,
     Index,
     LazyColumn,
+    Watched,
     initial_rows,
     row_format,
 )
+from pmt.store.local.journal import Journal
 from pmt.store.local.memory import Allocate, Borrowed, Memory
 from pmt.store.locks import Lockable, locked, locking
 from pmt_kernels.rows import Format
@@ -34,10 +39,35 @@ class LocalTable(Table, Lockable):
         """What the kernels are compiled for, or None if they cannot handle its rows."""
         return row_format(self.spec.dtype, self.spec.dim)
 
+    @property
+    @abstractmethod
+    def watcher(self) -> Watched:
+        """What reports the changes of its present rows."""
 
-class DenseTable(LocalTable):
+    @abstractmethod
+    def reader(self) -> Callable[[Ids], Tensor]:
+        """What reads the rows that it holds now, without its lock. Its `watcher` must be heeded."""
+
+    @abstractmethod
+    def logged(self, mark: str | None) -> np.ndarray | None:
+        """What its journal has `since` a mark. The caller holds the lock."""
+
+    @locking
+    def sample(self, count: int, since: str | None = None) -> Tensor:
+        if (logged := self.logged(since)) is not None:
+            ids = torch.from_numpy(logged[:: len(logged) // count + 1].copy())
+            if len(ids := ids[self.holds(ids)]):
+                return ids
+        return self.watcher.sample(count) if isinstance(self, LazyTable) else super().sample(count)
+
+
+class DenseTable(LocalTable, Watched):
     lazy = False
     init = ZEROS
+    # Whether all its writes are `write`s or the CPU's updates, as on a shard. Elsewhere even an
+    # extension in C++ may write to a tensor's memory, so a journal could miss rows.
+    has_journal = False
+    _loans: tuple[Callable[[], object], ...] = ()  # each gives None once it has ended
 
     def __init__(
         self, store: Store, spec: Spec, rows: Tensor, memory: Memory | None, *, exposed: bool = True
@@ -46,7 +76,9 @@ class DenseTable(LocalTable):
         self.store, self.spec, self._rows = store, spec, rows
         self._on_disk = memory is not None and memory.on_disk
         self._address = -1 if memory is None else rows.data_ptr()
-        if memory is not None:
+        if memory is None:
+            self._loans = (_for_good,)
+        else:
             self._column = Column(spec, memory)
         if exposed:
             self.buffer, self.in_ram = rows, not self._on_disk
@@ -63,7 +95,40 @@ class DenseTable(LocalTable):
         check_consistent([self])
         if self._on_disk:
             (self.column.before_write if writes else self.column.after_read)()
+        if writes and (self.snapshots or self.has_journal):
+            self._before_any_write()
         return self._rows
+
+    def _before_any_write(self) -> None:
+        self.before_change(None)
+        if self.has_journal:
+            self.column.set_journal(None)
+
+    def lend(self, to: object = None) -> None:
+        if _for_good not in self._loans:
+            running = [loan for loan in self._loans if loan() is not None]
+            self._loans = *running, _for_good if to is None else weakref.ref(to)
+        self._before_any_write()
+
+    @property
+    def is_lent(self) -> bool:  # type: ignore[override]
+        return any(loan() is not None for loan in self._loans)
+
+    @property
+    def watcher(self) -> Watched:
+        return self
+
+    def reader(self) -> Callable[[Ids], Tensor]:
+        return self.column.stored
+
+    @locking
+    def mark(self, name: str) -> None:
+        if self.has_journal:
+            self.column.set_journal(journal := self.column.journal or Journal(self.spec.rows, True))
+            journal.mark(name)
+
+    def logged(self, mark: str | None) -> np.ndarray | None:
+        return None if self.column.journal is None else self.column.journal.since(mark)
 
     def count(self) -> int:
         return self.spec.rows
@@ -85,9 +150,12 @@ class DenseTable(LocalTable):
     @locking
     def write(self, ids: Ids, rows: Tensor) -> None:
         rows = rows.detach().to(self._rows.device)
-        self.column.before_write()
+        (column := self.column).before_write()
+        self.before_change(ids)
+        if column.journal:
+            column.journal.note(as_tensor(ids), as_tensor(ids))
         if self._on_disk:
-            self.column.read_ahead(as_tensor(ids))
+            column.read_ahead(as_tensor(ids))
         if isinstance(ids, range):
             self._rows[_slice(ids)].copy_(rows)
         else:
@@ -246,20 +314,25 @@ class LazyTable(LocalTable):
     def mark(self, name: str) -> None:
         self.column.index.mark((self.column.identity, name))
 
-    @locking
-    def remembers(self, mark: str) -> bool:
+    def logged(self, mark: str | None) -> np.ndarray | None:
         journal = self.column.index.journal
-        return journal is not None and journal.knows((self.column.identity, mark))
+        return None if journal is None else journal.since((self.column.identity, mark))
+
+    @property
+    def watcher(self) -> Index:
+        return self.column.index
+
+    def reader(self) -> Callable[[Ids], Tensor]:
+        # A copy, which does not keep the column in its index once the table has dropped it.
+        return copy.copy(self.column).stored
 
     @locking
-    def changes(self, mark: str, then_mark: str) -> tuple[Tensor, Tensor] | None:
-        index, found = self.column.index, None
-        if index.journal is not None and self.remembers(mark):
-            ids = index.journal.since((self.column.identity, mark))
-            held = index.find(ids) >= 0
-            found = ids[held], ids[~held]
-        self.mark(then_mark)
-        return found
+    def holds(self, ids: Tensor) -> Tensor:
+        return self.column.index.find(ids) >= 0
+
+
+def _for_good() -> object:
+    return True
 
 
 def _slice(ids: range) -> slice:

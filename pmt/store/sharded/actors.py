@@ -6,7 +6,7 @@ import secrets
 import socket
 import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import ray
@@ -16,14 +16,18 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from pmt.errors import ShardError
 from pmt.store.base import Store
-from pmt.store.sharded import channel
+from pmt.store.sharded import channel, snapshots
 from pmt.store.sharded.nodes import cores_by_node, here, is_the_only_choice, stay_below_threshold
-from pmt.store.sharded.worker import Call, Worker
+from pmt.store.sharded.outcomes import picklable
+from pmt.store.sharded.worker import Call, Failure, Worker
 
 # A new process must import torch before it can answer, which `timeout` need not allow for.
 START_SECONDS = 120.0
 _SOME_CPU = 0.01  # enough to make an autoscaler add a node
-_NAMESPACE = "pmt"  # one for all jobs, since under torchrun each trainer is a Ray job of its own
+_PEER_THREADS = (
+    24  # well above the tables that are written at once, so that short calls get through
+)
+NAMESPACE = "pmt"  # one for all jobs, since under torchrun each trainer is a Ray job of its own
 
 Resources = Mapping[str, float]
 ShardInfo = tuple[str, str, str]
@@ -61,10 +65,19 @@ class Shard:
                         trainer.send(reply)
                     del reply
         finally:
+            snapshots.abandon()  # first, since a step that waits for one holds the worker's lock
             self.notify(("abort", f"trainer {rank} is lost, or has closed its storage"))
 
     def notify(self, call: Call) -> None:
         self._worker.notify(call)
+
+    @ray.method(concurrency_group="peers")
+    def run(self, function: Callable[[], Any]) -> Any:
+        """Serves a `RayPeer`, while the worker goes on."""
+        try:
+            return function()
+        except Exception as error:
+            return Failure(picklable(error), deferred=False)
 
     @ray.method(concurrency_group="ping")
     def ping(self) -> None:
@@ -93,10 +106,10 @@ def _start_on(
         "num_gpus": custom.pop("GPU", 0),
         "memory": custom.pop("memory", None),
         "resources": custom,
-        "namespace": _NAMESPACE,
+        "namespace": NAMESPACE,
         "max_restarts": 0,
         "max_task_retries": 0,
-        "concurrency_groups": {"ping": 1},
+        "concurrency_groups": {"ping": 1, "peers": _PEER_THREADS},
         "enable_task_events": False,
     }
     actor, store, per_node = ray.remote(**options)(Shard), pickle.dumps(on), Counter(nodes)
@@ -118,7 +131,7 @@ def _start_on(
 
 def find(name: str) -> Any:
     """A shard's handle. It comes from Ray, since the trainers' own messages cannot hold one."""
-    return _unclaimed.pop(name, None) or ray.get_actor(name, _NAMESPACE)
+    return _unclaimed.pop(name, None) or ray.get_actor(name, NAMESPACE)
 
 
 def _spread(num_shards: int, timeout: float) -> list[str]:

@@ -16,7 +16,9 @@ from pmt.store.sharded import arena, channel
 from pmt.store.sharded.actors import START_SECONDS, ShardInfo, find, kill
 from pmt.store.sharded.channel import Channel
 from pmt.store.sharded.nodes import here, reason_in
+from pmt.store.sharded.peers import RayPeer
 from pmt.store.sharded.session import Links
+from pmt.store.sharded.traffic import Traffic
 from pmt.store.sharded.wire import Message, Shared, Unpacker
 from pmt.store.sharded.worker import Call
 
@@ -30,7 +32,7 @@ _Ready = Callable[[Channel, float], bool]  # waits up to so many seconds for som
 class RayLinks(Links):
     def __init__(self, shards: Sequence[ShardInfo], rank: int, timeout: float) -> None:
         names, self.nodes, self._addresses = zip(*shards, strict=True)
-        self._rank, self._timeout = rank, timeout
+        self._rank, self._timeout, self._names = rank, timeout, names
         self._actors: list[Any] = []
         for shard, name in enumerate(names):
             with self._as_lost_shard(shard):
@@ -140,6 +142,11 @@ class RayLinks(Links):
         for shard, actor in enumerate(self._actors):
             with contextlib.suppress(ShardError), self._as_lost_shard(shard):
                 actor.notify.remote(call)
+
+    def peer(self, shard: int, traffic: Traffic) -> RayPeer:
+        return RayPeer(
+            self._names[shard], self.describe(shard), self._timeout, self._actors[shard], traffic
+        )
 
     def close(self) -> None:
         for each in self._channels:

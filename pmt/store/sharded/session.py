@@ -16,6 +16,7 @@ import torch
 
 from pmt.atomic import check_consistent, uninterrupted
 from pmt.errors import Error, ShardError
+from pmt.progress import Peer
 from pmt.store.locks import Lockable, locked
 from pmt.store.sharded.traffic import Traffic
 from pmt.store.sharded.wire import Joined, Message, Shared, Unpacker
@@ -34,7 +35,7 @@ Deferred = Call | Callable[[int], list[Call]]
 Inbox = dict[int, Any]
 """Replies that have been received, by shard."""
 
-_LOST = "The tables cannot be used until pmt.load restores them from a checkpoint"
+LOST = "The tables cannot be used until pmt.load restores them from a checkpoint"
 _MAX_POSTS = 64  # in a row; only a reply tells which blocks of shared memory are free again
 
 
@@ -79,6 +80,10 @@ class Links(ABC):
         """Send a call to every live shard out of band, so that it overtakes a blocked message."""
 
     @abstractmethod
+    def peer(self, shard: int, traffic: Traffic) -> Peer:
+        """A way into a shard's process beside its link. It pickles, so other shards can use it."""
+
+    @abstractmethod
     def close(self) -> None:
         """Disconnect from the shards, and kill them if this trainer started them."""
 
@@ -89,6 +94,7 @@ class Session:
     def __init__(self, links: Links, rank: int, trainers: int, traffic: Traffic) -> None:
         self.links, self._traffic = links, traffic
         self.shards = range(len(links.nodes))
+        self.peers = [links.peer(shard, traffic) for shard in self.shards]
         self.keys = itertools.count(rank, trainers)  # no two trainers draw the same key
         self.sequence = itertools.count()  # numbers the barriers and the rounds of voting
         self.loss: str | None = None
@@ -121,7 +127,7 @@ class Session:
 
     def lose(self, cause: object) -> None:
         if self.loss is None:
-            self.loss = f"{cause}. {_LOST}"
+            self.loss = f"{cause}. {LOST}"
             logger.warning("%s", self.loss)
             self.links.notify(("abort", self.loss))  # other trainers may be waiting for this one
 

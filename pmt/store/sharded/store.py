@@ -14,14 +14,16 @@ from typing import Any, Literal, Self, TypeVar
 import torch
 from torch import Tensor
 
+from pmt import background
 from pmt.atomic import uninterrupted
 from pmt.errors import Error
+from pmt.progress import Peer
 from pmt.store.bags import Bags
-from pmt.store.base import CPU, RowOp, Rule, Spec, Stats, Store, Table
+from pmt.store.base import CPU, Marks, RowOp, Rule, Snapshot, Spec, Stats, Store, Table
 from pmt.store.host import ALWAYS_FITS, Host
 from pmt.store.init import ZEROS
 from pmt.store.local.store import LocalStore
-from pmt.store.sharded import placement
+from pmt.store.sharded import placement, snapshots
 from pmt.store.sharded.cluster import connect
 from pmt.store.sharded.coordinator import Coordinator
 from pmt.store.sharded.group import watchdog
@@ -118,11 +120,12 @@ class Sharded(Store):
         self.close()
 
     def close(self) -> None:
-        """End the shards and all their tables. With several trainers, this waits for the others."""
+        """End the shards and all their tables, after any pending writes and the other trainers."""
         session, self._session, self._closed = self._session, None, True
         if session is None:
             return
         try:
+            background.wait()
             if sys.exception() is None:
                 with contextlib.suppress(Error):  # a loss is logged, and the tables end anyway
                     session.flush()
@@ -297,6 +300,15 @@ class Sharded(Store):
         keys = [table.key for table in visited], [table.key for table in changed]
         calls = visited[0].for_each_shard(("visit", Task(task), *keys))
         return self.coordinator.apply(Change("change a table", calls, changed, visited, task))
+
+    def snapshot(
+        self, tables: Sequence[Table], marks: Sequence[Marks], in_background: bool = False
+    ) -> list[list[Snapshot]]:
+        return snapshots.take(self.session, tables, marks, in_background)
+
+    @property
+    def peers(self) -> Sequence[Peer]:
+        return self.session.peers
 
     def stats(self, table: Table, gradient: Table | None) -> list[Stats]:
         shards, session = sharded(table).shards, self.session

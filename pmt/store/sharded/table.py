@@ -152,17 +152,7 @@ class ShardedTable(Table):
         return _merged(self._call_shards(call)) if self.lazy else range(self.spec.rows)
 
     def mark(self, name: str) -> None:
-        if self.lazy:
-            self._on_local_shards("mark", name)
-
-    def remembers(self, mark: str) -> bool:
-        return self.lazy and all(self._on_local_shards("remembers", mark))
-
-    def changes(self, mark: str, then_mark: str) -> tuple[Tensor, Tensor] | None:
-        if None in (by_shard := self._on_local_shards("changes", mark, then_mark)):
-            return None
-        written, removed = zip(*by_shard, strict=True)
-        return _merged(written), _merged(removed)
+        self._on_local_shards("mark", name)
 
     def pack(self) -> None:
         self.note_write()

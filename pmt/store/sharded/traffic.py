@@ -15,3 +15,8 @@ class Traffic:
 
     def __sub__(self, earlier: Self) -> Self:
         return type(self)(*(a - b for a, b in zip(astuple(self), astuple(earlier), strict=True)))
+
+
+def size_of(reply: object) -> int:
+    """The bytes of the arrays and tensors in a reply, which may be a tuple."""
+    return sum(map(size_of, reply)) if isinstance(reply, tuple) else getattr(reply, "nbytes", 0)

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from pmt.store import host
 from pmt.store.bags import Bags
-from pmt.store.base import Ids, RowOp, Rule, Spec, Stats, Update
+from pmt.store.base import Ids, Marks, RowOp, Rule, Spec, Stats, Update
 from pmt.store.init import Init
 from pmt.store.local.backward import Backward
 from pmt.store.local.store import LocalStore
-from pmt.store.sharded import means
+from pmt.store.local.table import DenseTable
+from pmt.store.sharded import means, snapshots
 from pmt.store.sharded.outcomes import memoised, picklable
 from pmt.store.sharded.reservations import Expected
 from pmt.store.sharded.voting import Proposal, Rounds, Voter, check_agreement
@@ -80,6 +81,8 @@ class Worker:
     def create(self, key: int, spec: Spec, lazy: bool | None, colocate_with: int | None) -> bool:
         neighbour = None if colocate_with is None else self._held[colocate_with]
         self._held[key] = table = self._store.create(spec, lazy=lazy, colocate_with=neighbour)
+        if isinstance(table, DenseTable):
+            table.has_journal = self._store.journals_updates
         return table.lazy
 
     def check_capacity(self, spec: Spec) -> None:
@@ -189,6 +192,14 @@ class Worker:
 
     def visit(self, task: Callable[..., Any], tables: Sequence[int], writes: Sequence[int]) -> Any:
         return self._store.visit(task, self._all(tables), writes=self._all(writes))[0]
+
+    def snapshot(
+        self, keys: list[str], tables: list[int], marks: list[Marks], in_background: bool
+    ) -> list[tuple[Any, ...]]:
+        taken = self._store.snapshot(self._all(tables), marks, in_background)
+        return [snapshots.hold(key, own) for key, [own] in zip(keys, taken, strict=True)]
+
+    close_snapshots = staticmethod(snapshots.close)
 
     def stats(self, key: int, gradient: int | None) -> Stats:
         grad = None if gradient is None else self._held[gradient]

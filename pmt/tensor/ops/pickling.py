@@ -91,6 +91,7 @@ def _send(tensor: ManagedTensor) -> Any:
             "same rows; make the model in that process, send pickle.dumps(model) for a copy, "
             "or let several trainers share pmt.Sharded"
         )
+    table.lend()
     rows = table.expose(writes=True).detach()
     return _receive, (rows, table.label, tensor._spec, tensor.requires_grad, attributes(tensor))
 

@@ -11,7 +11,7 @@ from pmt.errors import Error
 from pmt.internals import OpOverload, format_values, may_share_data
 from pmt.tensor.handlers import aten, implements, overrides
 from pmt.tensor.placeholder import ready
-from pmt.tensor.plain import alias, can_be_plain, can_borrow, has_buffer, in_ram, values_of
+from pmt.tensor.plain import can_be_plain, can_borrow, has_buffer, in_ram, lent, values_of
 from pmt.tensor.tables import like
 from pmt.tensor.tensor import ManagedTensor, fetch, is_table, note_padding, rebind, refuse, wrap
 
@@ -33,7 +33,7 @@ def assign_data(function: Any, tensor: ManagedTensor, value: Tensor) -> None:
         raise Error(f"a managed table's .data must be a matrix of floats, not {found}")
     rows, dim = value.shape
     if (own := tensor._table).in_ram:
-        shared = alias(value) if in_ram(value) else value.data
+        shared = lent(value) if in_ram(value) else value.data
         if type(shared) is Tensor and shared.layout == torch.strided and shared.storage_offset():
             shared = torch.from_dlpack(shared)  # the same memory, as a storage that starts there
         if can_borrow(shared, value.dtype):
@@ -51,7 +51,7 @@ def assign_data(function: Any, tensor: ManagedTensor, value: Tensor) -> None:
 @implements(aten.set_.source_Tensor)  # for parametrizations
 def set_to(op: OpOverload, tensor: Tensor, source: Tensor) -> Any:
     if not isinstance(tensor, ManagedTensor):
-        return op(tensor, alias(source, writes=True)) if has_buffer(source) else _refuse_sharing()
+        return op(tensor, lent(source)) if has_buffer(source) else _refuse_sharing()
     assign_data(op, tensor, source)
     return tensor
 
@@ -72,7 +72,7 @@ def _guard_plain_data(tensor: Tensor, source: Tensor) -> bool:
     if isinstance(source, ManagedTensor) and not isinstance(tensor, ManagedTensor):
         if not has_buffer(source):
             _refuse_sharing()
-        source._table.expose(writes=True)
+        lent(source)
     with internals.without_overrides_or_modes():
         return bool(may_share_data.decompose(tensor, source))
 
@@ -116,7 +116,9 @@ def convert(function: Any, tensor: ManagedTensor, *args: Any, **kwargs: Any) -> 
     shares = function in (Tensor.numpy, Tensor.__array__)
     values = values_of(tensor, writes=shares).requires_grad_(tensor.requires_grad)
     result = function(values, *args, **kwargs)
-    if shares and not has_buffer(tensor):
+    if shares and has_buffer(tensor):
+        tensor._table.lend(result)  # which its views keep alive
+    elif shares:
         result.setflags(write=False)  # it is a copy, so a write would be lost
     return result
 
@@ -131,7 +133,7 @@ def needs_memory(function: Any, *args: Any, **kwargs: Any) -> Any:
             raise refuse(f"{function.__name__}()", tensor)
         if function is Tensor.share_memory_ and not tensor._table.in_ram:
             raise Error(f"share_memory_() would move {tensor._table.title} from Disk to memory")
-        return alias(tensor, writes=True).requires_grad_(tensor.requires_grad)
+        return lent(tensor).requires_grad_(tensor.requires_grad)
 
     if function is Tensor.share_memory_:
         table = args[0]._table
@@ -139,6 +141,13 @@ def needs_memory(function: Any, *args: Any, **kwargs: Any) -> Any:
             return args[0]  # `Module.share_memory` passes gradients too, which stay private
     result = function(first := plain(args[0]), *map(plain, args[1:]), **kwargs)
     return args[0] if result is first else result
+
+
+@overrides(Tensor.untyped_storage)
+def storage(function: Any, tensor: ManagedTensor) -> Any:
+    if has_buffer(tensor):
+        tensor._table.lend()
+    return NotImplemented
 
 
 @internals.before_fully_shard

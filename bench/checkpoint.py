@@ -1,28 +1,36 @@
-"""Save, load and export from two shards: time against a plain write, and the memory that it adds.
+"""Saving and exporting while training goes on, on `Host` and on two shards, dense and lazy.
 
-    python -m bench.checkpoint [GB ...]
+    python -m bench.checkpoint [GB]
 
-It needs Linux, and free memory and disk for the largest size (8 GB by default).
+It needs Linux, and free memory and disk for twice the rows: 2.6 GB by default. `0.3` is quick.
 """
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import os
 import shutil
+import statistics
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import torch
 
 import pmt
 from bench.processes import memory
+from bench.workloads import Workload
+from pmt.exporter import exporting
 
-TABLES, DIM = 4, 128
+TABLES, DIM, IDS_PER_BAG = 4, 64, 5
+DENSE_SECONDS = 0.010
 
 
 def measure(action: Callable[[], object], pids: Sequence[int] = ()) -> tuple[float, int]:
@@ -68,40 +76,116 @@ def rows_that_fit(gigabytes: float, tables: int, dim: int, folder: Path) -> tupl
     return rows, size
 
 
-def run(gigabytes: float, storage: pmt.Sharded, folder: Path) -> None:
+def seconds(action: Callable[[], Any]) -> tuple[float, Any]:
+    start, result = time.perf_counter(), action()
+    return time.perf_counter() - start, result
+
+
+def without_tracing(action: Callable[[], Any]) -> tuple[float, Any]:
+    """The seconds of an export in this thread, apart from its tracing and its check."""
+    tracing, thread = [0.0], threading.get_ident()
+
+    class Timed:
+        def __enter__(self) -> None:
+            self.start = time.perf_counter()
+
+        def __exit__(self, *_: object) -> None:
+            tracing.append((time.perf_counter() - self.start) * (threading.get_ident() == thread))
+
+    with mock.patch.object(exporting, "_tracing", Timed()):
+        total, result = seconds(action)
+    return total - sum(tracing), result
+
+
+def dense_layers() -> Callable[[], object]:
+    """Products that take `DENSE_SECONDS`."""
+    product = partial(torch.mm, torch.randn(512, 512), torch.randn(512, 512))
+    count = round(DENSE_SECONDS / min(seconds(product)[0] for _ in range(20)))
+    return lambda: [product() for _ in range(max(1, count))]
+
+
+def run(gigabytes: float, storage: Any, lazy: bool, folder: Path) -> dict[str, str]:
     rows, size = rows_that_fit(gigabytes, TABLES, DIM, folder)
-    model = pmt.EmbeddingBagCollection(
-        {f"t{i}": (rows, DIM) for i in range(TABLES)}, storage=storage
-    )
-    weights = list(model.parameters())
-    pids = [os.getpid(), *(shard.pid for shard in pmt.stats(weights[0]))]
-    example = torch.arange(2 * TABLES) + rows - 2 * TABLES, torch.arange(2 * TABLES + 1)
+    work = Workload(TABLES, rows, DIM, IDS_PER_BAG)
+    shapes = {f"t{number}": (rows, DIM) for number in range(TABLES)}
+    model = pmt.EmbeddingBagCollection(shapes, storage=storage)
+    weights, optimizer = list(model.parameters()), pmt.optim.RowWiseAdagrad(model.parameters(), 0.01)
+    block = torch.randn(1 << 16, DIM)
+    for weight, start in itertools.product(weights, range(0, rows * lazy, len(block))):
+        weight.data[start : start + len(block)] = block[: rows - start]
+    batches, offsets, layers = itertools.cycle(work.batches(600)), work.offsets(), dense_layers()
+    upstream = torch.randn(work.batch, TABLES * DIM)
+    pids = list({os.getpid(), *(shard.pid for shard in pmt.stats(weights[0]))})
+    example = torch.arange(2 * TABLES), torch.arange(2 * TABLES + 1)
+    save = partial(pmt.save, model=model, optimizer=optimizer)
+    export: Any = partial(pmt.export, model, example)
 
-    plain_write(folder / "plain", size)  # the first use of that much cache can be slower
-    plain = [plain_write(folder / "plain", size)]
-    results = {"save": measure(partial(pmt.save, folder / "base", model), pids)}
-    results["load"] = measure(partial(pmt.load, folder / "base", model), pids)
-    for weight in weights:
-        weight.data[::100].zero_()
-    delta = partial(pmt.save, folder / "delta", model, base=folder / "base")
-    results["save a 1% delta"] = measure(delta, pids)
-    shutil.rmtree(folder / "base")
-    plain.append(plain_write(folder / "plain", size))
-    results["export"] = measure(partial(pmt.export, model, example, folder / "export"), pids)
-    torch.testing.assert_close(pmt.load_exported(folder / "export")(*example), model(*example))
+    def step() -> None:
+        pooled = model(next(batches).view(-1), offsets)
+        layers()
+        pooled.backward(upstream)
+        optimizer.step()
+        optimizer.zero_grad()
 
-    print(f"{size / 1e9:.1f} GB; a plain write and fsync took {plain[0]:.1f} and {plain[1]:.1f} s")
-    for name, (seconds, added) in results.items():
-        ratio = 2 * seconds / sum(plain)
-        print(f"  {name:16} {seconds:5.1f} s  {ratio:5.2f}x the write  +{added / 1e6:.0f} MB")
+    def used() -> int:
+        return sum(memory(pid=pid) for pid in pids)
+
+    @contextlib.contextmanager
+    def fresh(name: str) -> Iterator[Path]:
+        yield folder / name
+        shutil.rmtree(folder / name)
+
+    usual = statistics.mean([seconds(step)[0] for _ in range(50)][10:])
+    with fresh("background") as path:
+        before, peak, steps = used(), 0, []
+        pause, future = seconds(partial(save, path, wait=False))
+        while not future.done():
+            steps.append(seconds(step)[0])
+            peak = max(peak, used() - before)
+        future.result()
+    with fresh("base") as base, fresh("delta") as path:
+        full, _ = seconds(partial(save, base))
+        for weight in weights:
+            weight.data[torch.arange(0, rows, 100)] = 0.0
+        pmt.stats(model)  # which waits for the shards
+        delta, _ = seconds(partial(save, path, base=base))
+    sharded = isinstance(storage, pmt.Sharded)
+    with fresh("export") as path:
+        traffic = storage.traffic() if sharded else None
+        blocking, _ = without_tracing(partial(export, path))
+        through = (storage.traffic() - traffic).bytes_received if sharded else 0
+    with fresh("export") as path:
+        export_pause, exported = without_tracing(partial(export, path, wait=False))
+        exported.result()
+    return {
+        "A blocking save": f"{full:.2f} s",
+        "The pause for save(wait=False)": f"{pause / full:.1%}",
+        "A blocking export, without tracing": f"{blocking:.2f} s",
+        "The pause for export(wait=False)": f"{export_pause / blocking:.1%}",
+        "A step": f"{1000 * usual:.1f} ms",
+        "The mean step while it writes": f"{statistics.mean(steps) / usual - 1:+.0%}",
+        "The time for which it writes": f"{sum(steps):.2f} s",
+        "Memory that it adds, of the rows": f"{peak / size:.1%}",
+        "An export's bytes through the trainer": f"{through / size:.2%}" if sharded else "",
+        "A delta of 1%, against a full save": f"{delta / full:.1%}",
+    }
 
 
 def main() -> None:
-    with pmt.Sharded(2, by="row") as storage:
-        # The first is a warm-up, which imports torch's tracer and compiles the kernels.
-        for gigabytes in [0.1, *(map(float, sys.argv[1:]) if sys.argv[1:] else [0.8, 8])]:
-            with tempfile.TemporaryDirectory() as folder:
-                run(gigabytes, storage, Path(folder))
+    gigabytes, columns = float(sys.argv[1]) if sys.argv[1:] else 2.6, {}
+    torch.set_num_threads(max(1, torch.get_num_threads() - 1))  # one core is the writer's
+    for sharded, lazy in itertools.product([False, True], repeat=2):
+        with contextlib.ExitStack() as stack:
+            storage: Any = pmt.Host(lazy)
+            if sharded:
+                storage = stack.enter_context(pmt.Sharded(2, storage, by="row"))
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            name = f"{'Shards' if sharded else 'Host'}, {'lazy' if lazy else 'dense'}"
+            columns[name] = run(gigabytes, storage, lazy, folder)
+            print(name, *columns[name].values(), sep=" | ", file=sys.stderr, flush=True)
+    print(f"{f'{gigabytes} GB of rows':40}", *(f"{name:>14}" for name in columns))
+    for line in next(iter(columns.values())):
+        print(f"{line:40}", *(f"{column[line]:>14}" for column in columns.values()))
 
 
 if __name__ == "__main__":

@@ -188,8 +188,8 @@ def test_at_the_cap_a_write_waits_until_the_reader_has_passed(monkeypatch, lazy)
     monkeypatch.setattr(snapshots, "MIN_CAP", 1000)
     weight = pmt.from_tensor(rows := torch.randn(100, 4), pmt.Host(lazy))
     [snapshot] = take(weight)
-    weight[:10] = 0.0
-    writer = threading.Thread(target=weight.__setitem__, args=[torch.arange(100), 1.0])
+    table_of(weight).write(range(10), torch.zeros(10, 4))
+    writer = threading.Thread(target=weight.copy_, args=[torch.ones(100, 4)], daemon=True)
     writer.start()
     for start in range(0, 100, 10):
         writer.join(0.005)

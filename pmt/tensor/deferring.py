@@ -29,20 +29,27 @@ class _Pass:
     """One call of a model's `forward`."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model, self.lookups = model, 0
-        self.waits_after = _before_compiler.setdefault(model, set())
-        self.batches = [Waiting()]
+        self.lookups, self.waits_after = 0, _before_compiler.setdefault(model, set())
+        self.latest, self._left_subclasses = Waiting(), False
 
     @property
     def waiting(self) -> Waiting:
-        if not self.batches[-1].is_open:
-            self.batches.append(Waiting())
-        return self.batches[-1]
+        if not self.latest.is_open:
+            self._left_subclasses |= self.latest.left_subclasses
+            self.latest = Waiting()
+        return self.latest
+
+    def finish(self) -> bool:
+        """Wait for its lookups, and say whether any result is a `Filled`."""
+        if self.latest.is_open:
+            self.latest.finish()
+        return self._left_subclasses or self.latest.left_subclasses
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.passes: list[_Pass] = []
+        # The innermost is last. Torch calls no hook after Ctrl-C, so a pass may never end.
+        self.passes = weakref.WeakKeyDictionary[nn.Module, _Pass]()
 
 
 _thread = _Thread()
@@ -63,38 +70,36 @@ def _begin(model: nn.Module, args: Any) -> None:
     """Pickled models name this function and the next, so they may not move."""
     if torch.compiler.is_dynamo_compiling() or compiler_is_on():
         return
-    passes = _thread.passes
-    for number, earlier in enumerate(passes):
-        if earlier.model is model:  # torch calls no hook after Ctrl-C
-            del passes[number:]
+    for earlier in _take_passes(model):  # it was interrupted, or the model calls itself
+        with contextlib.suppress(Exception):  # whatever uses a result raises it again
+            earlier.finish()
     internals.before_compiling(_on_compile)
-    passes.append(_Pass(model))
+    _thread.passes[model] = _Pass(model)
 
 
 def _end(model: nn.Module, args: Any, output: Any) -> Any:
     if torch.compiler.is_dynamo_compiling() or compiler_is_on():
         return None
-    passes = _thread.passes
-    numbers = [number for number, each in enumerate(passes) if each.model is model]
-    if not numbers:
-        return None
-    batches = [batch for each in passes[numbers[0] :] for batch in each.batches]
-    del passes[numbers[0] :]
-    for batch in batches:
-        if batch.is_open:
-            batch.finish()
-    has_subclass = any(batch.left_subclasses for batch in batches)
-    if has_subclass and Filled in map(type, pytree.tree_leaves(output)):
+    left_subclasses = [each.finish() for each in _take_passes(model)]
+    if any(left_subclasses) and Filled in map(type, pytree.tree_leaves(output)):
         return pytree.tree_map_only(Filled, lambda each: each.view_as(each), output)
     return None
 
 
+def _take_passes(model: nn.Module) -> list[_Pass]:
+    """Remove a model's pass, and those that began within it."""
+    passes, taken = _thread.passes, []
+    while model in passes:
+        taken.append(passes.popitem()[1])
+    return taken
+
+
 def _on_compile(*_: Any) -> None:
-    for each in _thread.passes:
-        if each.lookups and each.batches[-1].is_open:
+    for each in _thread.passes.values():
+        if each.lookups and each.latest.is_open:
             each.waits_after.add(each.lookups)
             with contextlib.suppress(Exception):  # whatever uses a result raises it again
-                each.batches[-1].finish()
+                each.finish()
 
 
 def defers(store: Store) -> bool:
@@ -104,10 +109,10 @@ def defers(store: Store) -> bool:
 
 def look_up_one(lookup: Lookup[Any], by_frequency: bool = False, coo: bool = False) -> Tensor:
     """Like `look_up`, for a lookup with one result. That may be a placeholder."""
-    if not defers(lookup.tables[0]._table.store):
+    if not defers(lookup.tables[0]._table.store) or not (passes := [*_thread.passes.values()]):
         return look_up(lookup, by_frequency, coo)[0]
-    current = _thread.passes[-1]
-    deferred = _Deferred(waiting := current.waiting)
+    current = passes[-1]
+    deferred, waiting = _Deferred(), current.waiting
     [result] = look_up(lookup, by_frequency, coo, deferred.start)
     placeholder = waiting.hide(result, deferred.fill)
     current.lookups += 1
@@ -118,9 +123,6 @@ def look_up_one(lookup: Lookup[Any], by_frequency: bool = False, coo: bool = Fal
 
 class _Deferred(Forward[Table]):
     """A store's lookup, whose `wait` gives only the memory for its result."""
-
-    def __init__(self, waiting: Waiting) -> None:
-        self._waiting: Waiting | None = waiting
 
     def start(self, lookup: Lookup[Table]) -> Forward[Table]:
         tables, ids, offsets = lookup[:3]
@@ -149,9 +151,6 @@ class _Deferred(Forward[Table]):
                 overwrite(self._result, *self._forward.wait())
             self._stream.synchronize()
         del self._result
-        self._waiting = None
 
     def backward(self, gradients: Sequence[Any], tables: Sequence[Table]) -> dict[Table, Table]:
-        if self._waiting is not None:
-            self._waiting.finish()
         return self._forward.backward(gradients, tables)

@@ -34,10 +34,17 @@ _BLIND = {
         "squeeze",
         "unsqueeze",
         "transpose",
+        "t",
         "permute",
+        "movedim",
+        "unflatten",
+        "expand",
+        "narrow",
+        "select",
         "__getitem__",
         "contiguous",
         "to",
+        "cpu",
         "float",
         "double",
         "half",
@@ -46,6 +53,7 @@ _BLIND = {
         "mean",
     ]
 } - {torch.float, torch.double, torch.half, torch.bfloat16, None}
+_BLIND |= {getattr(Tensor, name).__get__ for name in ("T", "mT")}
 _LITERALS = {int, bool, str, type(None), type(...), torch.dtype, torch.device}
 
 
@@ -123,16 +131,19 @@ class Waiting:
                 self._fills, self._aliases = [], []
 
     def _reveal(self, aliases: list[_Hidden]) -> None:
+        """`_hides` goes last, since it leads other threads to the lock."""
         alive: Any = [(each, node) for ref, node in aliases if (each := ref()) is not None]
         if all(each.grad_fn is node and internals.is_only_in_python(each) for each, node in alive):
             for each, _ in alive:
-                internals.swap_contents(each, vars(each).pop("_hides")[1])
+                internals.swap_contents(each, each._hides[1])
                 each.__class__ = Tensor
+                del each._hides
             return
         self.left_subclasses = True
         for each, node in alive:
-            internals.share_storage(each, vars(each).pop("_hides")[1])
+            internals.share_storage(each, each._hides[1])
             each.__class__ = Filled
+            del each._hides
             if node is not None:
                 node.aliases = [internals.version_counter_of(x) for x, _ in alive if x is not each]
 
@@ -173,6 +184,16 @@ class Filled(Tensor):
         return torch.Tensor.__deepcopy__(self.view_as(self), memo)
 
 
+def _once_ready(name: str) -> Any:
+    """A method of the class that a placeholder turns into. Torch's own would refuse a `Filled`."""
+
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        ready(self)
+        return getattr(self, name)(*args, **kwargs)
+
+    return method
+
+
 class Placeholder(Filled):
     _hides: tuple[Waiting, Tensor, list[_Hidden], tuple[Any, bool, bool]]
 
@@ -190,8 +211,8 @@ class Placeholder(Filled):
                 return func(*args, **kwargs)
         return func(*args, **kwargs)
 
-    numpy, tolist = Tensor.numpy, Tensor.tolist
-    __reduce_ex__, __deepcopy__ = Tensor.__reduce_ex__, Tensor.__deepcopy__
+    numpy, tolist = _once_ready("numpy"), _once_ready("tolist")
+    __reduce_ex__, __deepcopy__ = _once_ready("__reduce_ex__"), _once_ready("__deepcopy__")
 
 
 def _are_literals(values: Any) -> bool:

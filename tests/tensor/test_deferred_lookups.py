@@ -67,6 +67,13 @@ class Reverse(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: -gradient)
 
 
+class Outside(torch.autograd.Function):
+    """Its values leave torch at their first use."""
+
+    forward = staticmethod(lambda ctx, x, leave: torch.tensor(leave(x), dtype=x.dtype))
+    backward = staticmethod(lambda ctx, gradient: (gradient, None))
+
+
 class DoubleInPlace(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -152,6 +159,8 @@ LOOKUPS = {
 USES = {
     "view": lambda m, x: x.view(2, 8).unsqueeze(0).reshape(4, 4),
     "transpose": lambda m, x: x.transpose(0, 1),
+    "other views": lambda m, x: x.t().T.mT.unflatten(1, (1, 4)).movedim(1, 0).select(0, 0).cpu(),
+    "expand": lambda m, x: x.narrow(0, 1, 1).expand(4, 4).contiguous(),
     "copying reshape": lambda m, x: x.permute(1, 0).flatten().view(x.shape),
     "cast": lambda m, x: x.float().to("cpu", torch.float64).contiguous(),
     "same": lambda m, x: x.double(),
@@ -169,6 +178,8 @@ USES = {
     "function": lambda m, x: Cube.apply(x).clone().tanh().clone(),
     "blind function": lambda m, x: Reverse.apply(x).clone(),
     "dirty function": lambda m, x: DoubleInPlace.apply(x),
+    "numpy function": lambda m, x: Outside.apply(x, lambda y: y.numpy()),
+    "list function": lambda m, x: Outside.apply(x, lambda y: y.tolist()),
     "script": lambda m, x: SCRIPTS.sine(x),
     "script in place": lambda m, x: SCRIPTS.triple(x),
     "script on sizes": lambda m, x: SCRIPTS.rearrange(x),
@@ -311,6 +322,70 @@ def test_a_pass_that_fails_leaves_right_results(error):
     assert torch.equal(kept[0], plain.a(IDS))
     managed()
     assert type(kept[1]) is type(managed.a(IDS)) is torch.Tensor
+
+
+def test_an_interrupted_pass_does_not_keep_its_model_or_tables():
+    def program(model):
+        model.a(IDS).sum(1)
+        raise KeyboardInterrupt
+
+    model = twins(program)[1]
+    with pytest.raises(KeyboardInterrupt):
+        model()
+    pmt.stats(model)  # which sends the lookup
+    table = weakref.ref(pmt.tensor.table_of(model.a.weight))
+    del model
+    gc.collect()
+    gc.collect()
+    assert table() is None
+
+
+def test_a_model_may_call_itself():
+    def program(model):
+        rows, model.program = model.a(IDS), lambda m: [m.b(IDS)]
+        return [rows, *model()]
+
+    torch.testing.assert_close(*(outcome(model, [0, 1]) for model in twins(program)))
+
+
+def test_views_fetch_nothing():
+    names = "view", "transpose", "other views", "expand", "copying reshape"
+    model = twins(lambda m: [USES[name](m, m.a(IDS[:, 0])) for name in names] + [m.b(IDS)])[1]
+    before = waits(model)
+    model()
+    assert waits(model) == before + 1
+
+
+@pytest.mark.parametrize("by", ["row", "table"])
+def test_a_table_of_16_bits_works_under_autocast_to_the_other_kind(by):
+    def program(model):
+        tables, options = [model.a, model.bags], {"mode": "sum", "per_sample_weights": model.scales}
+        with torch.autocast("cpu", torch.bfloat16):
+            return [2 * x for x in [F.embedding_bag(IDS, t.weight, **options) for t in tables]]
+
+    plain = Model(program).half()
+    managed = pmt.manage(copy.deepcopy(plain), in_process(2, by=by))
+    torch.testing.assert_close(*(outcome(m, [0, 1]) for m in (managed, plain)), atol=0.1, rtol=0.1)
+
+
+def test_a_gradient_that_cannot_be_sent_fails_its_backward_pass_alone():
+    plain, managed = twins(pair)
+    batch = torch.ones(3, 4, 2, 4, dtype=torch.float64)
+    with pytest.raises(RuntimeError):
+        torch.autograd.grad(managed(), managed.a.weight, batch, is_grads_batched=True)
+    torch.testing.assert_close(managed(), plain())
+
+
+def test_a_graph_from_before_a_loss_does_not_harm_the_new_shards(tmp_path):
+    plain, managed = twins(pair)
+    pmt.save(tmp_path, managed)
+    loss = managed().sum()
+    pmt.tensor.table_of(managed.a.weight).store.session.lose("shard 1 is lost")
+    pmt.load(tmp_path, managed)
+    with pytest.raises(pmt.ShardError, match="lost with its shards"):
+        loss.backward()
+    torch.optim.SGD(managed.parameters(), 0.1).step()
+    torch.testing.assert_close(managed(), plain())
 
 
 def test_threads_have_their_own_passes():

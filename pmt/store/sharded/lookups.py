@@ -6,11 +6,12 @@ the rows as they were at its start. Those that are alike become one lookup with 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,13 @@ from pmt.store.transfer import moved
 
 _MAX_JOINED = 1 << 24  # ids; copying more would cost more than joining them saves
 _split: Any = torch.split_with_sizes_copy
+
+
+@contextlib.contextmanager
+def _usual_modes() -> Iterator[None]:
+    """Any later call may send or complete a lookup, so that call's modes must not affect it."""
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        yield
 
 
 class QueuedLookup(Forward[Table]):
@@ -65,14 +73,14 @@ class QueuedLookup(Forward[Table]):
         return [moved(self._sent().output(self._number), self._device)]
 
     def backward(self, gradients: Sequence[Any], tables: Sequence[Any]) -> dict[Any, Any]:
-        assert isinstance(self._joined, _Joined)
-        return self._joined.backward(self._number, moved(gradients[0], CPU), tables)
+        """A deferred lookup may get its gradient before anything has waited for it."""
+        return self._sent().backward(self._number, moved(gradients[0], CPU), tables)
 
 
 def _send(lookups: Sequence[QueuedLookup]) -> None:
     """An error is kept for the lookups that it concerns, since any call may have led here."""
     try:
-        with torch.inference_mode(False):  # the results may be completed in another mode
+        with _usual_modes():
             groups = [_Joined(group) for group in _alike(lookups)]
         replies = functools.cache(lookups[0]._session.start([c for g in groups for c in g.calls]))
         start = 0
@@ -146,7 +154,7 @@ class _Joined:
     def _assembled(self) -> dict[int, Tensor]:
         with self._lock:
             if self._outputs is None:
-                with torch.inference_mode(False):
+                with _usual_modes():
                     replies = self._replies()
                     self._reserving.check(replies[self._count :])
                     parts = [output := self._routed.assemble(replies[: self._count])]
@@ -161,11 +169,16 @@ class _Joined:
 
     def backward(self, number: int, grad: Tensor, tables: Sequence[ShardedTable]) -> Any:
         session, count = self._session, len(self._widths)
+        if any(table.handle.session is not session for table in tables):  # on new shards
+            session.check()
+        if self._outputs is None:
+            self._assembled()
         results = {table: table.new_gradient() for table in tables}
         self._reserving.cover(results)
         keys = {table: gradient.handle.key for table, gradient in results.items()}
         if count == 1:
-            session.defer_all(self._routed.backward(grad, keys))
+            with _usual_modes():
+                session.defer_all(self._routed.backward(grad, keys))
         else:
             with self._lock:
                 if not (self._gradient and self._gradient.add(number, grad, keys)):
@@ -184,7 +197,9 @@ class _Gradient:
     """The gradient of joined lookups. It takes one after another, until a message needs it."""
 
     def __init__(self, routed: Routed, like: Tensor, widths: list[int]) -> None:
-        self._routed, self._grad = routed, like.new_zeros(len(like), sum(widths))
+        # Not `new_zeros`: a gradient that cannot be sent must fail in `add`, not in every message.
+        self._grad = torch.zeros(len(like), sum(widths), dtype=like.dtype, device=CPU)
+        self._routed = routed
         self._columns = self._grad.split_with_sizes(widths, 1)
         self._keys: Gradients = {}
         self._calls: dict[int, list[Call]] | None = None
@@ -203,6 +218,7 @@ class _Gradient:
     def calls(self, shard: int) -> list[Call]:
         with self._lock:
             if self._calls is None:
-                self._calls = by_shard(self._routed.backward(self._grad, self._keys))
+                with _usual_modes():
+                    self._calls = by_shard(self._routed.backward(self._grad, self._keys))
                 del self._grad, self._columns
             return self._calls.get(shard, [])

@@ -30,12 +30,12 @@ class _Pass:
 
     def __init__(self, model: nn.Module) -> None:
         self.lookups, self.waits_after = 0, _before_compiler.setdefault(model, set())
-        self.latest, self._left_subclasses = Waiting(), False
+        self.latest, self._earlier = Waiting(), list[Waiting]()
 
     @property
     def waiting(self) -> Waiting:
         if not self.latest.is_open:
-            self._left_subclasses |= self.latest.left_subclasses
+            self._earlier += [self.latest] * self.latest.left_subclasses
             self.latest = Waiting()
         return self.latest
 
@@ -43,7 +43,9 @@ class _Pass:
         """Wait for its lookups, and say whether any result is a `Filled`."""
         if self.latest.is_open:
             self.latest.finish()
-        return self._left_subclasses or self.latest.left_subclasses
+        for each in *self._earlier, self.latest:
+            each.check()
+        return bool(self._earlier) or self.latest.left_subclasses
 
 
 class _Thread(threading.local):

@@ -1,5 +1,6 @@
 """A lookup as autograd sees it. Modules, collections and indexing all call `look_up`."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,6 +22,7 @@ from pmt.tensor.tables import DTYPES
 from pmt.tensor.taps import NoSecondDerivative
 from pmt.tensor.tensor import ManagedTensor, fetch, is_table, note_padding, wrap
 
+_Rows = Callable[[], list[Tensor]]  # gives the rows of each feature's ids
 _Start = Callable[[Lookup[Table]], Forward[Table]]
 _Call = tuple[Lookup[Table], list[Table], bool, bool, _Start]  # the list has the distinct tables
 
@@ -100,8 +102,8 @@ class _LookUp(torch.autograd.Function):
         scaled = None
         if scales is not None and ctx.needs_input_grad[1]:
             ctx.save_for_backward(scales, *weights)  # its gradient reads the rows as they are now
-            unpadded = lookup._replace(padding_idx=None)
-            scaled = lookup.tables, checked_bags(unpadded), lookup.padding_idx
+            bags = checked_bags(lookup._replace(padding_idx=None))
+            scaled = lookup.tables, bags, lookup.padding_idx, _fetching(lookup.tables, bags)
         ctx.state = forward, tables, coo, counted, scaled
         ctx.set_materialize_grads(False)
         return tuple(forward.wait())
@@ -153,8 +155,21 @@ def _in_memory(gradient: Any) -> Any:
     return gradient
 
 
+def _fetching(tables: Sequence[Table], bags: Bags) -> _Rows | None:
+    """From a remote store, the rows come with the lookup, so that backward need not wait."""
+    if not tables[0].store.remote:
+        return None
+    lengths = [end - start for start, end in itertools.pairwise(bags.starts(len(tables)))]
+    return functools.cache(tables[0].store.start(Lookup(tables, bags.ids, lengths=lengths)).wait)
+
+
 def _gradient_of_scales(
-    scales: Tensor, gradient: Tensor, tables: Sequence[Table], bags: Bags, padding: int | None
+    scales: Tensor,
+    gradient: Tensor,
+    tables: Sequence[Table],
+    bags: Bags,
+    padding: int | None,
+    fetched: _Rows | None,
 ) -> Tensor:
     """The dot product of each id's row with its bag's gradient, or 0 for an id that was skipped."""
     batch, wide = len(gradient), wide_dtype(gradient.dtype)
@@ -166,8 +181,8 @@ def _gradient_of_scales(
         for run in blocks.split(range(*starts[feature : feature + 2]), table.spec.dim):
             at = torch.arange(int(run[0]), int(run[-1]) + 1, device=bags.ids.device)
             numbers = torch.searchsorted(ends, at, right=True).to(own.device) - 1
-            rows = table.read(bags.ids[at]).to(own.device, wide)
-            products.append((rows * own[numbers]).sum(1))
+            rows = fetched()[feature][at - starts[feature]] if fetched else table.read(bags.ids[at])
+            products.append((rows.to(own.device, wide) * own[numbers]).sum(1))
     result = torch.cat(products)
     if padding is not None:
         result.masked_fill_((bags.ids == padding).to(result.device), 0)

@@ -24,37 +24,21 @@ _FACTS = {Tensor.size, Tensor.dim, Tensor.ndimension, Tensor.numel, Tensor.__len
     for name in ("shape", "ndim", "dtype", "device", "is_cuda", "is_cpu", "requires_grad")
 }
 # Ops that can wait too, since neither their result's shape nor their backward needs the values.
+_VIEWS = "view reshape flatten unflatten squeeze unsqueeze expand narrow select __getitem__"
+_OTHERS = "t transpose permute movedim contiguous to cpu float double half bfloat16 sum mean"
 _BLIND = {
-    getattr(owner, name, None)
+    function
     for owner in (torch, Tensor)
-    for name in [
-        "view",
-        "reshape",
-        "flatten",
-        "squeeze",
-        "unsqueeze",
-        "transpose",
-        "t",
-        "permute",
-        "movedim",
-        "unflatten",
-        "expand",
-        "narrow",
-        "select",
-        "__getitem__",
-        "contiguous",
-        "to",
-        "cpu",
-        "float",
-        "double",
-        "half",
-        "bfloat16",
-        "sum",
-        "mean",
-    ]
-} - {torch.float, torch.double, torch.half, torch.bfloat16, None}
-_BLIND |= {getattr(Tensor, name).__get__ for name in ("T", "mT")}
+    for name in f"{_VIEWS} {_OTHERS}".split()
+    if callable(function := getattr(owner, name, None))
+} | {getattr(Tensor, name).__get__ for name in ("T", "mT")}
 _LITERALS = {int, bool, str, type(None), type(...), torch.dtype, torch.device}
+
+_UNTRACKED = (
+    "a lookup's result and a view of it were both in use when one of them went into an autograd "
+    "function or TorchScript, and one was then changed in place, which autograd cannot follow; "
+    "clone the result first"
+)
 
 
 class _Hidden(NamedTuple):
@@ -72,6 +56,7 @@ class Waiting:
         self._error: BaseException | None = None
         self.is_open = True
         self.left_subclasses = False  # whether any placeholder had to become a `Filled`
+        self._frozen_aliases: list[Tensor] = []  # which have no node to check them in backward
 
     def hide(self, result: Tensor, fill: Callable[[], object]) -> Tensor:
         """A placeholder for a result, into which `fill` will write the values."""
@@ -87,8 +72,7 @@ class Waiting:
         with without_overrides():
             own: Any = _hide(result) if result.requires_grad else _empty_like(result)
             aliases.append(_Hidden(weakref.ref(own), own.grad_fn))
-        modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-        own._hides = self, result, aliases, (aliases[-1].node, *modes)
+            own._hides = self, result, aliases, _state_of(own)
         return own
 
     def derive(self, source: Placeholder, op: Callable[[Tensor], Tensor]) -> Tensor | None:
@@ -97,11 +81,7 @@ class Waiting:
             if not self.is_open or internals.dispatch_mode_is_active() or internals.is_traced():
                 return None
             _, hidden, aliases, state = source._hides
-            if state != (
-                source.grad_fn,
-                torch.is_grad_enabled(),
-                torch.is_inference_mode_enabled(),
-            ):
+            if state != _state_of(source):
                 return None
             if (result := op(hidden)) is hidden:
                 return source
@@ -146,6 +126,17 @@ class Waiting:
             del each._hides
             if node is not None:
                 node.aliases = [internals.version_counter_of(x) for x, _ in alive if x is not each]
+            elif len(alive) > 1 and not each.requires_grad:
+                self._frozen_aliases.append(each)
+
+    def check(self) -> None:
+        """Raise if a write has given one alias a history that the others lack."""
+        if any(each.requires_grad for each in self._frozen_aliases):
+            raise Error(_UNTRACKED)
+
+
+def _state_of(tensor: Tensor) -> tuple[Any, bool, bool]:
+    return tensor.grad_fn, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
 
 
 class Filled(Tensor):
@@ -271,11 +262,7 @@ class _Hide(torch.autograd.Function):
     @eager
     def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:
         if any(map(version_of, getattr(ctx, "aliases", ()))):
-            raise Error(
-                "a lookup's result and a view of it were both in use when one of them went into an "
-                "autograd function or TorchScript, and one was then changed in place, which "
-                "autograd cannot follow; clone the result first"
-            )
+            raise Error(_UNTRACKED)
         return gradient
 
 

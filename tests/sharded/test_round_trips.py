@@ -38,6 +38,12 @@ class Modules(nn.Module):
         return self.top(torch.cat(rows, -1)).square().mean()
 
 
+class Weighted(nn.EmbeddingBag):
+    def __init__(self, rows, dim):
+        super().__init__(rows, dim, mode="sum", padding_idx=1)
+        self.scales = nn.Parameter(torch.randn(4, 2))
+
+
 def ids_for(step):
     return torch.randint(ROWS, (TABLES, BATCH), generator=torch.Generator().manual_seed(step))
 
@@ -100,6 +106,7 @@ def test_a_step_waits_for_its_lookups_and_for_the_norms(lazy, by, optimizer, opt
             partial(nn.EmbeddingBag, mode="sum", padding_idx=0),
             lambda table, ids: table(ids.view(4, 2) % 9, None, ids.view(4, 2) / ROWS),
         ),
+        (Weighted, lambda table, ids: table(ids.view(4, 2) % 9, None, table.scales)),
     ],
 )
 @pytest.mark.parametrize("by", ["row", "table"])

@@ -248,6 +248,18 @@ def test_a_write_to_an_alias_that_autograd_cannot_follow_is_never_missed():
             check(steps, used)
 
 
+def test_nor_is_one_to_the_result_of_a_frozen_table():
+    def program(model):
+        rows = model.frozen(IDS[:, 0])
+        view = rows.view(-1)
+        Reverse.apply(rows)
+        view.add_(model.scales.sum())
+        return rows * 1
+
+    with pytest.raises(pmt.Error, match="clone the result first"):
+        twins(program)[1]()
+
+
 def test_a_bad_id_raises_at_its_call_and_the_others_go_on():
     def program(model):
         first = model.a(IDS)

@@ -216,7 +216,7 @@ def test_an_empty_batch_a_skipped_step_and_one_dense_gradient(both, by):
 
 @PLACEMENTS
 @pytest.mark.parametrize("optimizer", [pmt.optim.LazyAdam, torch.optim.RMSprop])
-def test_a_step_has_at_most_three_small_all_reduces(both, optimizer, by):
+def test_a_step_has_at_most_three_small_collectives(both, optimizer, by):
     def check(rank, storage):
         module = pmt.manage(Model(), storage)
         module.register_buffer("count", torch.zeros(1))  # which torch broadcasts in every forward
@@ -224,6 +224,7 @@ def test_a_step_has_at_most_three_small_all_reduces(both, optimizer, by):
         own = optimizer([{"params": [p]} for p in model.parameters()], lr=0.01)
         for step in range(3):
             with (
+                mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as meet,
                 mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce,
                 mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather,
             ):
@@ -233,9 +234,10 @@ def test_a_step_has_at_most_three_small_all_reduces(both, optimizer, by):
                 nn.utils.clip_grad_norm_(model.parameters(), 0.01)
                 own.step()
                 own.zero_grad(set_to_none=False)
-        return [call.args[0].numel() for call in reduce.call_args_list], gather.call_count
+        others = reduce.call_count + gather.call_count
+        return [call.args[0].numel() for call in meet.call_args_list], others
 
-    assert both(check, by) == [([3, 3, 3], 0)] * 2
+    assert both(check, by) == [([2, 2, 2], 0)] * 2
 
 
 @PLACEMENTS

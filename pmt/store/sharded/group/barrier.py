@@ -1,7 +1,7 @@
 """Barriers among the trainers, which are the ranks of torch.distributed or just this process.
 
-A barrier is one small all-reduce. It shows whether all trainers came for the same purpose, and
-whether any has an error or a value for the others. Only then do they also exchange `messages`.
+At a barrier each trainer sends every other one number. It shows whether all came for the same
+purpose, with no error or value for the others. If not, they also exchange `messages`.
 """
 
 import contextlib
@@ -114,18 +114,19 @@ class TrainerGroup:
     ) -> list[Any] | None:
         """Every trainer's record, or None if all have the same purpose and nothing to report."""
         loss, hashed = session and session.loss, hashlib.blake2b(f"{purpose}{usual}".encode())
-        digest = int.from_bytes(hashed.digest()[:7])
-        summary = torch.tensor([digest, -digest, bool(loss) or value is not usual], device="cpu")
+        digest = -1 if loss or value is not usual else int.from_bytes(hashed.digest()[:7])
+        ours, theirs = torch.full((2, self.size), digest, device="cpu")
         wait = self._wait(purpose, in_session=session is not None)
         self._barriers, self._votes = self._barriers + 1, 0
         with rendezvous.as_lost_trainer(purpose), watchdog.waiting(wait, self.timeout):
-            work = dist.all_reduce(summary, dist.ReduceOp.MAX, self._group, async_op=True)
+            # An all-reduce would take two hops for each trainer, one after another.
+            work = dist.all_to_all_single(theirs, ours, group=self._group, async_op=True)
             with contextlib.suppress(RuntimeError):  # a real failure is raised again below
                 work.wait(self._notify_after)
             if session is not None and not work.is_completed():
                 session.links.notify(("enter", (sequence, self.rank, self.size, None)))
             work.wait()
-        if summary.tolist() == [digest, -digest, 0]:
+        if digest >= 0 and set(theirs.tolist()) == {digest}:
             return None
         own = purpose, value, loss, stays
         if isinstance(message := result_or_error(lambda: messages.encode(own)), Exception):

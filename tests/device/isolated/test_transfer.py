@@ -51,7 +51,7 @@ def test_deferred_lookups_fill_their_results_on_the_device():
     class Model(torch.nn.ModuleList):
         def forward(self, ids):
             rows = [table(ids).unsqueeze(1) for table in self]
-            return torch.cat(rows, 1) * self[0](ids).sum(1)[:, None, None]
+            return self[0](ids).sum(1)[:, None, None] * torch.cat(rows, 1)
 
     plain, ids = Model(torch.nn.Embedding(50, 4) for _ in range(3)), torch.randint(50, (6,))
     managed = pmt.manage(copy.deepcopy(plain), storage := in_process(2))

@@ -24,29 +24,21 @@ _FACTS = {Tensor.size, Tensor.dim, Tensor.ndimension, Tensor.numel, Tensor.__len
     for name in ("shape", "ndim", "dtype", "device", "is_cuda", "is_cpu", "requires_grad")
 }
 # Ops that can wait too, since neither their result's shape nor their backward needs the values.
+_VIEWS = "view reshape flatten unflatten squeeze unsqueeze expand narrow select __getitem__"
+_OTHERS = "t transpose permute movedim contiguous to cpu float double half bfloat16 sum mean"
 _BLIND = {
-    getattr(owner, name, None)
+    function
     for owner in (torch, Tensor)
-    for name in [
-        "view",
-        "reshape",
-        "flatten",
-        "squeeze",
-        "unsqueeze",
-        "transpose",
-        "permute",
-        "__getitem__",
-        "contiguous",
-        "to",
-        "float",
-        "double",
-        "half",
-        "bfloat16",
-        "sum",
-        "mean",
-    ]
-} - {torch.float, torch.double, torch.half, torch.bfloat16, None}
+    for name in f"{_VIEWS} {_OTHERS}".split()
+    if callable(function := getattr(owner, name, None))
+} | {getattr(Tensor, name).__get__ for name in ("T", "mT")}
 _LITERALS = {int, bool, str, type(None), type(...), torch.dtype, torch.device}
+
+_UNTRACKED = (
+    "a lookup's result and a view of it were both in use when one of them went into an autograd "
+    "function or TorchScript, and one was then changed in place, which autograd cannot follow; "
+    "clone the result first"
+)
 
 
 class _Hidden(NamedTuple):
@@ -64,6 +56,7 @@ class Waiting:
         self._error: BaseException | None = None
         self.is_open = True
         self.left_subclasses = False  # whether any placeholder had to become a `Filled`
+        self._frozen_aliases: list[Tensor] = []  # which have no node to check them in backward
 
     def hide(self, result: Tensor, fill: Callable[[], object]) -> Tensor:
         """A placeholder for a result, into which `fill` will write the values."""
@@ -79,8 +72,7 @@ class Waiting:
         with without_overrides():
             own: Any = _hide(result) if result.requires_grad else _empty_like(result)
             aliases.append(_Hidden(weakref.ref(own), own.grad_fn))
-        modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-        own._hides = self, result, aliases, (aliases[-1].node, *modes)
+            own._hides = self, result, aliases, _state_of(own)
         return own
 
     def derive(self, source: Placeholder, op: Callable[[Tensor], Tensor]) -> Tensor | None:
@@ -89,11 +81,7 @@ class Waiting:
             if not self.is_open or internals.dispatch_mode_is_active() or internals.is_traced():
                 return None
             _, hidden, aliases, state = source._hides
-            if state != (
-                source.grad_fn,
-                torch.is_grad_enabled(),
-                torch.is_inference_mode_enabled(),
-            ):
+            if state != _state_of(source):
                 return None
             if (result := op(hidden)) is hidden:
                 return source
@@ -123,18 +111,32 @@ class Waiting:
                 self._fills, self._aliases = [], []
 
     def _reveal(self, aliases: list[_Hidden]) -> None:
+        """`_hides` goes last, since it leads other threads to the lock."""
         alive: Any = [(each, node) for ref, node in aliases if (each := ref()) is not None]
         if all(each.grad_fn is node and internals.is_only_in_python(each) for each, node in alive):
             for each, _ in alive:
-                internals.swap_contents(each, vars(each).pop("_hides")[1])
+                internals.swap_contents(each, each._hides[1])
                 each.__class__ = Tensor
+                del each._hides
             return
         self.left_subclasses = True
         for each, node in alive:
-            internals.share_storage(each, vars(each).pop("_hides")[1])
+            internals.share_storage(each, each._hides[1])
             each.__class__ = Filled
+            del each._hides
             if node is not None:
                 node.aliases = [internals.version_counter_of(x) for x, _ in alive if x is not each]
+            elif len(alive) > 1 and not each.requires_grad:
+                self._frozen_aliases.append(each)
+
+    def check(self) -> None:
+        """Raise if a write has given one alias a history that the others lack."""
+        if any(each.requires_grad for each in self._frozen_aliases):
+            raise Error(_UNTRACKED)
+
+
+def _state_of(tensor: Tensor) -> tuple[Any, bool, bool]:
+    return tensor.grad_fn, torch.is_grad_enabled(), torch.is_inference_mode_enabled()
 
 
 class Filled(Tensor):
@@ -173,6 +175,16 @@ class Filled(Tensor):
         return torch.Tensor.__deepcopy__(self.view_as(self), memo)
 
 
+def _once_ready(name: str) -> Any:
+    """A method of the class that a placeholder turns into. Torch's own would refuse a `Filled`."""
+
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        ready(self)
+        return getattr(self, name)(*args, **kwargs)
+
+    return method
+
+
 class Placeholder(Filled):
     _hides: tuple[Waiting, Tensor, list[_Hidden], tuple[Any, bool, bool]]
 
@@ -190,8 +202,8 @@ class Placeholder(Filled):
                 return func(*args, **kwargs)
         return func(*args, **kwargs)
 
-    numpy, tolist = Tensor.numpy, Tensor.tolist
-    __reduce_ex__, __deepcopy__ = Tensor.__reduce_ex__, Tensor.__deepcopy__
+    numpy, tolist = _once_ready("numpy"), _once_ready("tolist")
+    __reduce_ex__, __deepcopy__ = _once_ready("__reduce_ex__"), _once_ready("__deepcopy__")
 
 
 def _are_literals(values: Any) -> bool:
@@ -250,11 +262,7 @@ class _Hide(torch.autograd.Function):
     @eager
     def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:
         if any(map(version_of, getattr(ctx, "aliases", ()))):
-            raise Error(
-                "a lookup's result and a view of it were both in use when one of them went into an "
-                "autograd function or TorchScript, and one was then changed in place, which "
-                "autograd cannot follow; clone the result first"
-            )
+            raise Error(_UNTRACKED)
         return gradient
 
 

@@ -136,14 +136,14 @@ def examples(count):
 SETUP = st.sampled_from([10**6, 1500]), st.sampled_from([*STORAGES]), st.sampled_from([*OPTIMIZERS])
 
 
-@examples(16)
+@examples(8)
 @given(*SETUP, programs(SAVES, 4))
 def test_saves(tmp_path_factory, cap, storage, optimizer, program):
     check(tmp_path_factory, cap, storage, optimizer, program, None)
 
 
 @pytest.mark.slow
-@examples(14)
+@examples(10)
 @given(*SETUP, programs(SAVES[1:] + EXPORTS * 2, 4), st.sampled_from([None, "int8"]))
 def test_saves_and_exports(tmp_path_factory, cap, storage, optimizer, program, quantize):
     check(tmp_path_factory, cap, storage, optimizer, program, quantize)

@@ -12,7 +12,7 @@ from torch import nn
 
 import pmt
 from pmt.store.local.snapshots import LocalSnapshot
-from pmt.store.local.table import DenseTable
+from pmt.store.local.table import DenseTable, LazyTable
 from tests.helpers import assert_same
 from tests.ray_fixtures import in_process
 from tests.serving.models import Ranker, batch
@@ -140,7 +140,9 @@ def test_a_delta_is_checked_with_its_bases(lazy, tmp_path, monkeypatch):
         pmt.evict(model, ids=[1])
     assert pmt.export(model, (IDS,), tmp_path / "1", base=tmp_path / "0").max_difference < 1e-6
     model.table.weight.data[2] = 3.0
-    monkeypatch.setattr(LocalSnapshot, "written", lambda _: range(0))
+    select = LocalSnapshot.select
+    monkeypatch.setattr(LazyTable, "logged", lambda *_: None)  # so that it is compared too
+    monkeypatch.setattr(LocalSnapshot, "select", lambda own, ids, gone: select(own, ids[:0], gone))
     with pytest.raises(pmt.Error, match=r"is 3\.0, and 2\.0 as served"):
         pmt.export(model, (IDS,), tmp_path / "2", base=tmp_path / "1")
 

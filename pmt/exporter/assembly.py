@@ -68,7 +68,7 @@ def _count_below(bounds: np.ndarray, shard: Snapshot) -> np.ndarray:
     return bounds.clip(max=len(ids)) if isinstance(ids, range) else ids.numpy().searchsorted(bounds)
 
 
-class Job(NamedTuple):
+class ArrayFile(NamedTuple):
     """One file: the rows or the keys of some tables, and then a `tail`."""
 
     folder: Location

@@ -107,7 +107,7 @@ def test_shards_write_the_files_of_one_process(tmp_path, monkeypatch, lazy, quan
     monkeypatch.setattr("pmt.store.blocks.BLOCK_ELEMENTS", 64)
     monkeypatch.setattr(assembly, "PIECES_IN_STRIPE", 2)
     if blind:
-        monkeypatch.setattr(assembly.Job, "_can_write", lambda *_: False)
+        monkeypatch.setattr(assembly.ArrayFile, "_can_write", lambda *_: False)
         monkeypatch.setattr(Directory, "can_read", lambda *_: False)
     for name, storage in ("one", pmt.Host(lazy)), ("shards", in_process(3, pmt.Host(lazy))):
         torch.manual_seed(0)

@@ -109,7 +109,10 @@ def run(gigabytes: float, storage: Any, lazy: bool, folder: Path) -> dict[str, s
     work = Workload(TABLES, rows, DIM, IDS_PER_BAG)
     shapes = {f"t{number}": (rows, DIM) for number in range(TABLES)}
     model = pmt.EmbeddingBagCollection(shapes, storage=storage)
-    weights, optimizer = list(model.parameters()), pmt.optim.RowWiseAdagrad(model.parameters(), 0.01)
+    weights, optimizer = (
+        list(model.parameters()),
+        pmt.optim.RowWiseAdagrad(model.parameters(), 0.01),
+    )
     block = torch.randn(1 << 16, DIM)
     for weight, start in itertools.product(weights, range(0, rows * lazy, len(block))):
         weight.data[start : start + len(block)] = block[: rows - start]

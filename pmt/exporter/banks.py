@@ -87,7 +87,9 @@ class Bank:
         tables = [member.pieces() for member in self.members]
         if others:
             last = np.int64(LAST_KEY).tobytes()
-            digests[others[0].file], _ = assembly.ArrayFile(folder, others[0], True, last).write(tables)
+            digests[others[0].file], _ = assembly.ArrayFile(folder, others[0], True, last).write(
+                tables
+            )
         zeros = bytes(rows.shape[1] * rows.dtype.itemsize * bool(others))
         digests[rows.file], errors = assembly.ArrayFile(folder, rows, False, zeros).write(tables)
         for member in self.members:

@@ -10,6 +10,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from pmt.errors import Error
@@ -63,6 +64,16 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
+
+
+def holding(lock: AbstractContextManager[Any], action: Callable[[], T]) -> T:
+    """Run an action under a lock that the threads of a save in a signal's handler would need."""
+
+    def run() -> T:
+        with lock:
+            return action()
+
+    return uninterrupted(run)
 
 
 def uninterrupted(action: Callable[[], T]) -> T:

@@ -16,7 +16,7 @@ import pmt
 from pmt import capture, progress
 from pmt.checkpoint import describe, is_checkpoint
 from pmt.files import Directory
-from pmt.store.local import snapshots
+from pmt.store.local import columns, snapshots
 from pmt.tensor import table_of
 from tests.atomic.test_processes import forked
 from tests.background import held_up, while_repeating
@@ -226,6 +226,31 @@ def test_a_save_in_the_middle_of_a_step_is_refused_and_one_in_its_hooks_is_not(t
     optimizer.register_step_pre_hook(save), optimizer.register_step_post_hook(save)
     optimizer.step(save)
     assert len(saves) == 3
+
+
+@pytest.mark.parametrize("method", ["ids", "find", "_grow"])
+def test_a_signals_handler_can_save_while_a_lazy_table_is_read(tmp_path, monkeypatch, method):
+    def signalled(*arguments, call=getattr(columns.Index, method)):
+        if threading.current_thread() is threading.main_thread():
+            monkeypatch.undo()
+            signal.raise_signal(signal.SIGTERM)
+        return call(*arguments)
+
+    def handler(*_):
+        errors.append(pmt.save(tmp_path / "last", model, wait=False).exception(20))
+
+    model, errors = pmt.Embedding(10**6, 4, storage=pmt.Host(lazy=True)), []
+    model.weight.data[3] = 1
+    earlier = signal.signal(signal.SIGTERM, handler)
+    try:
+        monkeypatch.setattr(columns.Index, method, signalled)
+        if method == "_grow":
+            table_of(model.weight).hold(torch.arange(10_000))
+        else:
+            pmt.save(tmp_path / "regular", model)
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+    assert errors == [None]
 
 
 def test_a_step_that_has_raised_holds_up_no_other_threads_save(tmp_path):

@@ -20,6 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pmt.atomic import holding
 from pmt.errors import Error
 from pmt.internals import wait_for_accelerators
 from pmt.store.base import Ids, Spec, wide_dtype
@@ -313,10 +314,7 @@ class Index(Watched):
     def reserve(self, more: int) -> None:
         """Make room for that many more ids, or raise one of `OUT_OF_SPACE` and lose nothing."""
         if not self.fits(more):
-            with self.steady:
-                self._grow(min(self.count + more, self._rows))
-                if self.snapshots:  # their readers are on other streams
-                    wait_for_accelerators()
+            holding(self.steady, functools.partial(self._grow, min(self.count + more, self._rows)))
 
     def _grow(self, needed: int) -> None:
         self.before_write()
@@ -333,6 +331,8 @@ class Index(Watched):
         if self.journal is not None:
             self.journal.fit(capacity)
         self.capacity = capacity
+        if self.snapshots:  # their readers are on other streams
+            wait_for_accelerators()
 
     def before_write(self) -> None:
         for column in self.columns:

@@ -22,6 +22,7 @@ import torch
 from torch import Tensor
 
 from pmt import background, progress
+from pmt.atomic import holding
 from pmt.errors import Error
 from pmt.store.base import Ids, Rule, Snapshot, Spec
 from pmt.store.blocks import as_tensor, split
@@ -97,8 +98,9 @@ class LocalSnapshot(Snapshot):
         ids = None if self._logged is None else torch.from_numpy(_distinct(self._logged))
         if index is None:
             return range(self.spec.rows) if ids is None else ids, none
-        with self._steady:
-            present = index.ids() if ids is None else ids[index.find(ids) >= 0]
+        present = holding(
+            self._steady, lambda: index.ids() if ids is None else ids[index.find(ids) >= 0]
+        )
         with self._lock:
             added, aside = (x.index.ids() if x else none for x in (self._added, self._aside))
         held = present.numpy()
@@ -112,13 +114,14 @@ class LocalSnapshot(Snapshot):
         return torch.from_numpy(held), removed
 
     def read(self, ids: Ids) -> Tensor:
+        def current() -> Tensor:
+            if (live := self._live) and len(ids):
+                return live(ids)
+            return torch.empty(len(ids), self.spec.dim, dtype=self.spec.dtype, device="cpu")
+
         if self.in_background:
             background.use_one_core()
-        with self._steady:
-            if (live := self._live) and len(ids):
-                rows = live(ids)
-            else:
-                rows = torch.empty(len(ids), self.spec.dim, dtype=self.spec.dtype, device="cpu")
+        rows = holding(self._steady, current)
         with self._lock:
             self._check_open()
             if aside := self._aside:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pmt import background, progress
+from pmt.atomic import uninterrupted
 from pmt.errors import Error
 from pmt.optim.steps import paused
 from pmt.snapshot import PlainTable
@@ -99,6 +100,12 @@ class Capture:
         self, tables: Mapping[str, Table], marks: Mapping[str, Marks]
     ) -> dict[str, TableSnapshot]:
         """Take snapshots. Until `write`, this thread must not touch the tables again."""
+        # One that was taken and never closed would stop training at its cap.
+        return uninterrupted(partial(self._take, tables, marks))
+
+    def _take(
+        self, tables: Mapping[str, Table], marks: Mapping[str, Marks]
+    ) -> dict[str, TableSnapshot]:
         by_store: dict[Store, list[str]] = {}
         plain = {name: own.matrix for name, own in tables.items() if isinstance(own, PlainTable)}
         shards: dict[str, list[Snapshot]] = {}

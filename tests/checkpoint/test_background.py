@@ -253,6 +253,13 @@ def test_a_signals_handler_can_save_while_a_lazy_table_is_read(tmp_path, monkeyp
     assert errors == [None]
 
 
+def test_ctrl_c_while_snapshots_are_taken_leaves_none_open(tmp_path, monkeypatch):
+    monkeypatch.setattr(snapshots, "free_memory", lambda: signal.raise_signal(signal.SIGINT) or 0)
+    with pytest.raises(KeyboardInterrupt):
+        pmt.save(tmp_path, Model())
+    assert not snapshots.active
+
+
 def test_a_step_that_has_raised_holds_up_no_other_threads_save(tmp_path):
     model = Model()
     with pytest.raises(ZeroDivisionError):

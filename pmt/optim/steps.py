@@ -29,7 +29,7 @@ from pmt.tensor import ManagedTensor
 # A thread counts as training for three times the interval between its steps, within these seconds.
 _PATIENCE = 1.0, 30.0
 _LONGEST_STEP = 600.0  # seconds
-_MAX_STEPS = 16  # after which a thread is stopped at any step, if it makes no lookups
+_MAX_STEPS = 16  # per optimizer, after which a thread that makes no lookups stops at any step
 
 
 class _Call(dict[str, Any]):
@@ -162,7 +162,8 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         return None
     for pause in pauses.pending.copy() if pauses.pending else ():
         assert isinstance(pause, _Training)
-        if pause.steps > _MAX_STEPS or pause.optimizers()[:1] == [optimizer]:
+        known = pause.optimizers()
+        if pause.steps > _MAX_STEPS * len(known) or known[:1] == [optimizer]:
             pauses.stopping_point()
     call = _Call(kwargs)
     call.optimizer, call.thread = optimizer, threading.current_thread()

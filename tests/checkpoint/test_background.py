@@ -94,6 +94,30 @@ def test_a_save_in_another_thread_holds_one_steps_state(tmp_path, small_blocks, 
         assert_same(state, states[extra["step"]])
 
 
+def assert_saved_between_iterations(path, model, optimizers):
+    """Each iteration takes 1 from the first row of every table in a list."""
+
+    def step(number):
+        model.zero_grad()
+        sum(table(torch.tensor([0])) for table in model).sum().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            time.sleep(0.0002)
+
+    for table in model:
+        table.weight.data.zero_()
+    while_repeating(step, lambda: [pmt.save(path / str(n), model) for n in range(4)])
+    for number in range(4):
+        pmt.load(path / str(number), model)
+        assert len({table.weight[0, 0].item() for table in model}) == 1
+
+
+def test_a_save_in_another_thread_waits_for_any_number_of_optimizers(tmp_path):
+    model = nn.ModuleList(pmt.Embedding(1, 4) for _ in range(40))
+    optimizers = [pmt.optim.SGD(table.parameters(), 1.0) for table in model]
+    assert_saved_between_iterations(tmp_path, model, optimizers)
+
+
 @pytest.mark.parametrize("change", ["add_", "load"])
 def test_a_save_in_another_thread_sees_no_change_halfway(tmp_path, small_blocks, change):
     model, copy = (pmt.Embedding(200, 4, storage=pmt.Disk(tmp_path / "rows")) for _ in range(2))

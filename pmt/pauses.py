@@ -49,7 +49,7 @@ class Pause:
     def enforce(self) -> None:
         """Make new changes wait, and wait for those that are running."""
         self.enforced = True
-        while self.changes().keys() - self.stopped - {self.thread}:
+        while self.changes().keys() - {self.thread}:
             time.sleep(POLL_SECONDS)
 
     def changes(self) -> dict[int, list[object]]:
@@ -66,10 +66,10 @@ class Pause:
 
 
 def stopping_point() -> None:
-    """The caller is between two iterations of its training loop, if any pause is due."""
+    """The caller is between two iterations, if any pause is due and it is not within a change."""
     thread = threading.get_ident()
     for pause in pending.copy():
-        if thread in pause.due:
+        if thread in pause.due and thread not in pause.changes():
             try:
                 pause.stopped.add(thread)
                 pause.wait()

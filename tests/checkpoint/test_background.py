@@ -118,6 +118,18 @@ def test_a_save_in_another_thread_waits_for_any_number_of_optimizers(tmp_path):
     assert_saved_between_iterations(tmp_path, model, optimizers)
 
 
+def test_a_lookup_within_a_step_is_not_the_end_of_an_iteration(tmp_path):
+    class ByRows(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                weight[:1] = weight.index_select(0, torch.tensor([0])) - 1
+
+    model = nn.ModuleList(pmt.Embedding(1, 4) for _ in range(3))
+    optimizers = [pmt.optim.SGD(model[0].parameters(), 1.0), ByRows(model[1:].parameters(), {})]
+    assert_saved_between_iterations(tmp_path, model, optimizers)
+
+
 @pytest.mark.parametrize("change", ["add_", "load"])
 def test_a_save_in_another_thread_sees_no_change_halfway(tmp_path, small_blocks, change):
     model, copy = (pmt.Embedding(200, 4, storage=pmt.Disk(tmp_path / "rows")) for _ in range(2))

@@ -47,6 +47,7 @@ class _Latest(NamedTuple):
     thread: threading.Thread
     ended: float
     interval: float
+    waited: float  # by pauses since then, for which its thread may have been waiting in turn
 
 
 _latest = weakref.WeakKeyDictionary[Optimizer, _Latest]()  # in the order of their first steps
@@ -102,6 +103,18 @@ class _Training(pauses.Pause):
                 )
             time.sleep(pauses.POLL_SECONDS)
 
+    def discount(self, began: float) -> None:
+        """Have this pause count neither as idling nor as part of the interval between steps."""
+        now = time.monotonic()
+        for optimizer in self.optimizers() if self.trainer() else ():
+            last = _latest[optimizer]
+            if self.stopped:
+                _latest[optimizer] = last._replace(ended=now, waited=0.0)
+            else:
+                _latest[optimizer] = last._replace(
+                    waited=last.waited + now - max(began, last.ended)
+                )
+
     def is_inside_a_change(self) -> bool:
         """Whether this very thread is, as a signal's handler may be.
 
@@ -131,6 +144,7 @@ def paused(model: nn.Module, optimizers: Sequence[Optimizer], shared: bool) -> I
             "with several trainers, only the thread that trains may call pmt.save; "
             "pass wait=False there, to write in the background"
         )
+    began = time.monotonic()
     with pause.requested():
         pause.wait_for_trainer()
         pause.enforce()
@@ -138,8 +152,7 @@ def paused(model: nn.Module, optimizers: Sequence[Optimizer], shared: bool) -> I
         try:
             yield
         finally:
-            if pause.stopped and (last := pause.trainer()):  # the pause does not count as idling
-                _latest[pause.optimizers()[-1]] = last._replace(ended=time.monotonic())
+            pause.discount(began)
 
 
 def _values_in(state: Any) -> list[Any]:
@@ -180,7 +193,7 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if is_dynamo_compiling():
         return
     now, last = time.monotonic(), _latest.get(optimizer)
-    latest = threading.current_thread(), now, now - last[1] if last else 0.0
+    latest = threading.current_thread(), now, now - last.ended - last.waited if last else 0.0, 0.0
     _latest[optimizer] = tuple.__new__(_Latest, latest)
     for pause in pauses.pending.copy() if pauses.pending else ():
         assert isinstance(pause, _Training)

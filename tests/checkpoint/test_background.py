@@ -6,7 +6,9 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ import pmt
 from pmt import capture, progress
 from pmt.checkpoint import describe, is_checkpoint
 from pmt.files import Directory
+from pmt.optim import steps
 from pmt.store.local import columns, snapshots
 from pmt.tensor import table_of
 from tests.atomic.test_processes import forked
@@ -128,6 +131,18 @@ def test_a_lookup_within_a_step_is_not_the_end_of_an_iteration(tmp_path):
     model = nn.ModuleList(pmt.Embedding(1, 4) for _ in range(3))
     optimizers = [pmt.optim.SGD(model[0].parameters(), 1.0), ByRows(model[1:].parameters(), {})]
     assert_saved_between_iterations(tmp_path, model, optimizers)
+
+
+def test_saves_for_which_the_trainer_waits_do_not_take_ever_longer(tmp_path, monkeypatch):
+    slept = []
+    clock = SimpleNamespace(monotonic=lambda: 0.25 * len(slept), sleep=slept.append)
+    monkeypatch.setattr(steps, "time", clock)
+    model, optimizer = trained()
+    with ThreadPoolExecutor(1) as other:
+        for number in range(4):
+            train(model, optimizer, [number])
+            other.submit(pmt.save, tmp_path, model).result()
+    assert clock.monotonic() == 4
 
 
 @pytest.mark.parametrize("change", ["add_", "load"])

@@ -17,9 +17,17 @@ from pmt.errors import Error
 from pmt.internals import OpOverload, as_plain, eager, is_traced, pytree, without_overrides
 from pmt.store import host
 from pmt.store.base import ADD, Table, Update
-from pmt.tensor.handlers import ANY_OP, implements, written_arguments
+from pmt.tensor.handlers import ANY_OP, aten, implements, written_arguments
 from pmt.tensor.strided import TensorSpec
 from pmt.tensor.tensor import ManagedTensor, become, fetch, is_large, refuse, wrap
+
+# Their results share an argument's memory, although their schemas do not say so.
+_UNDECLARED_VIEWS = {
+    aten.dequantize,
+    aten.unsafe_split,
+    aten.unsafe_split_with_sizes,
+    aten._sparse_coo_tensor_with_dims_and_tensors,
+}
 
 
 def has_buffer(tensor: object) -> TypeGuard[ManagedTensor]:
@@ -176,8 +184,9 @@ def run_plainly(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
             raise refuse(op.overloadpacket.__name__, tensor)
     written = {id(tensor) for tensor in written_arguments(op, args, kwargs)}
     _check_capacity(op, args, kwargs, list(filter(is_large, managed.values())))
-    for tensor in managed.values() if in_place else ():
-        tensor._table.lend()  # the result is a plain view
+    if in_place or op.overloadpacket in _UNDECLARED_VIEWS:
+        for tensor in filter(has_buffer, managed.values()):
+            tensor._table.lend()  # the result is a plain view
     writes = in_place or op.namespace == "c10d"  # whose schemas do not say what they write
     plain = {key: values_of(x, writes=writes or key in written) for key, x in managed.items()}
     if not written:  # some ops keep what their backward needs only if asked to

@@ -176,6 +176,11 @@ ALIASES = {
     "DLPack": torch.from_dlpack,
     "a storage": lambda w: torch.empty(0).set_(w.untyped_storage()),
     "a view of its bits": lambda w: w.view(torch.int32),
+    "unsafe_chunk": lambda w: w.unsafe_chunk(2)[0],
+    "dequantize": torch.dequantize,
+    "sparse values": lambda w: torch.sparse_coo_tensor(
+        torch.arange(9)[None], w, check_invariants=True
+    )._values(),
     "a plain tensor's .data": tie,
     "another table's .data": borrow,
 }

@@ -350,6 +350,15 @@ def test_a_dense_delta_on_shards_reads_nothing_of_its_base(tmp_path, monkeypatch
         pmt.load(tmp_path / str(link), model, optimizer)
 
 
+def test_a_dense_table_whose_journal_does_not_fit_is_compared(tmp_path, monkeypatch):
+    monkeypatch.setattr("pmt.store.local.journal._MIN_CAPACITY", 1 << 58)
+    model, optimizer = trained(in_process(2))
+    pmt.save(tmp_path / "0", model, optimizer)
+    train(model, optimizer, [3])
+    pmt.save(tmp_path / "1", model, optimizer, base=tmp_path / "0")
+    assert_same(loaded(tmp_path / "1")[0], state_of(model, optimizer))
+
+
 def test_shards_that_do_not_see_the_folder_are_read_by_the_caller(tmp_path, monkeypatch):
     monkeypatch.setattr(Directory, "can_write", lambda self: False)
     model, optimizer = trained(in_process(2, pmt.Host(lazy=True)))

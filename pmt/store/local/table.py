@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import weakref
@@ -123,9 +124,11 @@ class DenseTable(LocalTable, Watched):
 
     @locking
     def mark(self, name: str) -> None:
-        if self.has_journal:
-            self.column.set_journal(journal := self.column.journal or Journal(self.spec.rows, True))
-            journal.mark(name)
+        if self.has_journal and self.column.journal is None:
+            with contextlib.suppress(MemoryError):  # on Disk, its rows may far outnumber the RAM
+                self.column.set_journal(Journal(self.spec.rows, True))
+        if self.column.journal is not None:
+            self.column.journal.mark(name)
 
     def logged(self, mark: str | None) -> np.ndarray | None:
         return None if self.column.journal is None else self.column.journal.since(mark)

@@ -63,7 +63,7 @@ class InProcessLinks(Links):
     def notify(self, call):
         pass
 
-    def peer(self, shard, traffic):
+    def peer(self, shard, traffic, lose):
         return InProcessPeer(traffic)
 
     def close(self):

@@ -404,6 +404,25 @@ def test_a_killed_shard_fails_the_future_and_a_load_goes_back(tmp_path):
         assert_same(snapshot(model, optimizer), before)
 
 
+@pytest.mark.slow
+@pytest.mark.alone
+def test_a_shard_that_has_stalled_during_a_save_is_replaced_by_a_load(tmp_path):
+    with pmt.Sharded(1, timeout=2) as storage:
+        model = pmt.Embedding(9, 4, storage=storage)
+        pmt.save(tmp_path, model, extra="old")
+        victim = pmt.stats(model.weight)[0].pid
+        with held_up():
+            future = pmt.save(tmp_path, model, extra="new", wait=False)
+            os.kill(victim, signal.SIGSTOP)
+        error = future.exception(60)
+        os.kill(victim, signal.SIGCONT)
+        assert isinstance(error, pmt.ShardError)
+        with pytest.raises(pmt.ShardError, match=r"pmt\.load"):  # its snapshot is still open
+            model.weight.full_tensor()
+        assert pmt.load(tmp_path, model) == "old"
+        pmt.save(tmp_path, model)
+
+
 def test_a_terminal_sees_how_far_a_long_call_has_come(tmp_path, monkeypatch, capsys):
     def slowly(work, size, advance=progress.advance):
         advance(work, size)

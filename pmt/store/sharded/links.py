@@ -143,10 +143,9 @@ class RayLinks(Links):
             with contextlib.suppress(ShardError), self._as_lost_shard(shard):
                 actor.notify.remote(call)
 
-    def peer(self, shard: int, traffic: Traffic) -> RayPeer:
-        return RayPeer(
-            self._names[shard], self.describe(shard), self._timeout, self._actors[shard], traffic
-        )
+    def peer(self, shard: int, traffic: Traffic, lose: Callable[[str], None]) -> RayPeer:
+        name, title = self._names[shard], self.describe(shard)
+        return RayPeer(name, title, self._timeout, self._actors[shard], traffic, lose)
 
     def close(self) -> None:
         for each in self._channels:

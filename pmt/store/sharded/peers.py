@@ -23,10 +23,16 @@ class RayPeer:
     """A `Peer`. A trainer's keeps its shard alive, and counts the arrays that it gets back."""
 
     def __init__(
-        self, name: str, title: str, timeout: float, actor: Any, traffic: Traffic | None = None
+        self,
+        name: str,
+        title: str,
+        timeout: float,
+        actor: Any,
+        traffic: Traffic | None = None,
+        lose: Callable[[str], None] = lambda cause: None,
     ) -> None:
         self._name, self._title, self._timeout = name, title, timeout
-        self._actor, self._traffic = actor, traffic or Traffic()
+        self._actor, self._traffic, self._lose = actor, traffic or Traffic(), lose
         self._loss: str | None = None  # kept, so that each table does not wait for it again
 
     def __reduce__(self) -> Any:
@@ -43,7 +49,9 @@ class RayPeer:
             except (RayError, RuntimeError, ValueError, OSError) as error:
                 self._loss = reason_in(error)
         if self._loss is not None:
-            raise ShardError(f"{self._title} is lost: {self._loss.rstrip('.')}. {LOST}")
+            # Should the shard come back, its open snapshots would stop training at their cap.
+            self._lose(cause := f"{self._title} is lost: {self._loss.rstrip('.')}")
+            raise ShardError(f"{cause}. {LOST}")
         if isinstance(reply, Failure):
             reply.error.add_note(f"That process is {self._title}.")
             raise reply.error

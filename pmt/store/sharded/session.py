@@ -10,6 +10,7 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -80,8 +81,11 @@ class Links(ABC):
         """Send a call to every live shard out of band, so that it overtakes a blocked message."""
 
     @abstractmethod
-    def peer(self, shard: int, traffic: Traffic) -> Peer:
-        """A way into a shard's process beside its link. It pickles, so other shards can use it."""
+    def peer(self, shard: int, traffic: Traffic, lose: Callable[[str], None]) -> Peer:
+        """A way into a shard's process beside its link. It pickles, so other shards can use it.
+
+        It calls `lose` if it finds the shard lost.
+        """
 
     @abstractmethod
     def close(self) -> None:
@@ -94,7 +98,8 @@ class Session:
     def __init__(self, links: Links, rank: int, trainers: int, traffic: Traffic) -> None:
         self.links, self._traffic = links, traffic
         self.shards = range(len(links.nodes))
-        self.peers = [links.peer(shard, traffic) for shard in self.shards]
+        lose = partial(_lose, weakref.ref(self))  # a cycle would keep the shards running
+        self.peers = [links.peer(shard, traffic, lose) for shard in self.shards]
         self.keys = itertools.count(rank, trainers)  # no two trainers draw the same key
         self.sequence = itertools.count()  # numbers the barriers and the rounds of voting
         self.loss: str | None = None
@@ -299,6 +304,11 @@ class Handle:
     def __del__(self) -> None:
         for shard in self.shards:
             self.session.freed[shard].append(self.key)
+
+
+def _lose(session: weakref.ref[Session], cause: str) -> None:
+    if own := session():
+        own.lose(cause)
 
 
 def _results(replies: Inbox) -> dict[int, Iterator[Any]]:

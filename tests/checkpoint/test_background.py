@@ -286,7 +286,7 @@ def test_a_save_in_the_middle_of_a_step_is_refused_and_one_in_its_hooks_is_not(t
 
 @pytest.mark.parametrize("method", ["ids", "find", "_grow"])
 def test_a_signals_handler_can_save_while_a_lazy_table_is_read(tmp_path, monkeypatch, method):
-    def signalled(*arguments, call=getattr(columns.Index, method)):
+    def signalled(*arguments):
         if threading.current_thread() is threading.main_thread():
             monkeypatch.undo()
             signal.raise_signal(signal.SIGTERM)
@@ -296,7 +296,7 @@ def test_a_signals_handler_can_save_while_a_lazy_table_is_read(tmp_path, monkeyp
         errors.append(pmt.save(tmp_path / "last", model, wait=False).exception(20))
 
     model, errors = pmt.Embedding(10**6, 4, storage=pmt.Host(lazy=True)), []
-    model.weight.data[3] = 1
+    model.weight.data[3], call = 1, getattr(columns.Index, method)
     earlier = signal.signal(signal.SIGTERM, handler)
     try:
         monkeypatch.setattr(columns.Index, method, signalled)

@@ -128,7 +128,7 @@ def export(
         raise ValueError(f"a delta is served by pmt's kernels, so it cannot have target={target!r}")
     example = Request("the example", tuple(args), dict(kwargs or {}))
     requests = [] if isinstance(check, bool) else [each.cloned() for each in as_requests(check)]
-    folder, runtime, extra = location_of(path), TARGETS[target], tree.encode(extra, "extra")
+    folder, runtime = location_of(path), TARGETS[target]
     if base is not None:
         background.wait()
     if background.is_idle():  # or the folder may be changing; the write checks it too
@@ -136,6 +136,7 @@ def export(
 
     model = unwrap(model)
     with Capture(model, [], wait) as capture:
+        extra = tree.encode(extra, "extra")
         banks = find_banks(model, QUANTIZERS[quantize] if quantize else None)
         for bank in banks:
             if bank.distribution and runtime.portable:

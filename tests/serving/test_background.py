@@ -2,12 +2,14 @@
 
 import copy
 import threading
+import time
 
 import pytest
 import torch
 from torch import nn
 
 import pmt
+from pmt import pauses
 from pmt.exporter import assembly
 from pmt.files import Directory
 from pmt.serving import describe
@@ -93,6 +95,27 @@ def test_the_check_leaves_the_generator_to_other_threads(tmp_path):
     model.top.register_forward_pre_hook(draw_elsewhere)
     pmt.export(model, (IDS,), tmp_path)
     assert len(torch.stack(drawn).unique()) == len(drawn) > 4
+
+
+def exporting_before_a_step(model, optimizer, path, **options):
+    """Start an export in another thread, and take the step that it waits for."""
+    model.learn(optimizer)
+    other = threading.Thread(target=pmt.export, args=(model, (IDS,), path), kwargs=options)
+    other.daemon = True
+    other.start()
+    while other.is_alive() and not pauses.pending:
+        time.sleep(0.001)
+    optimizer.step()
+    return other
+
+
+def test_extra_is_from_the_same_instant_as_the_rows(tmp_path):
+    model, progress = Model(), {"steps": 1}
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    other = exporting_before_a_step(model, optimizer, tmp_path, extra=progress, check=False)
+    progress["steps"] = 2
+    model(IDS), other.join()
+    assert describe(tmp_path).extra == {"steps": 2}
 
 
 def arrays(path):

@@ -13,7 +13,7 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 import torch
 from torch import nn
 
-from pmt import background
+from pmt import background, pauses
 from pmt.capture import Capture
 from pmt.errors import Error
 from pmt.exporter.banks import Bank, find_banks
@@ -159,6 +159,7 @@ def export(
         managed = (m.table for m in members.values() if isinstance(m.weight, ManagedTensor))
         for store, table in {table.store: table for table in managed}.items():
             store.stats(table, None)
+        pauses.stopping_point()  # or a lookup would stop for another export, which needs the lock
         with _tracing:
             traced = trace(model, example, dynamic_shapes, banks, runtime)
             programs = {}

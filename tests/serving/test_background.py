@@ -118,6 +118,25 @@ def test_extra_is_from_the_same_instant_as_the_rows(tmp_path):
     assert describe(tmp_path).extra == {"steps": 2}
 
 
+@pytest.mark.parametrize("checks", [False, True])
+def test_the_training_thread_may_export_or_check_while_another_exports(tmp_path, checks):
+    def train():
+        optimizer = torch.optim.SGD(model.parameters(), 0.0)
+        other = exporting_before_a_step(model, optimizer, tmp_path / "other", check=False)
+        if checks:
+            reports.append(pmt.check_export(model, tmp_path / "own", [(IDS,)]))
+        else:
+            reports.append(pmt.export(model, (IDS,), tmp_path / "own"))
+        other.join()
+
+    model, reports = Model(), []
+    if checks:
+        pmt.export(model, (IDS,), tmp_path / "own", check=False)
+    (trainer := threading.Thread(target=train, daemon=True)).start()
+    trainer.join(120)
+    assert reports and pmt.serving.is_export(tmp_path / "other")
+
+
 def arrays(path):
     return {file.name: file.read_bytes() for file in path.glob("*.bin")}
 

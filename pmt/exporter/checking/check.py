@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pmt import pauses
 from pmt.errors import CheckpointError, Error, ShardError
 from pmt.exporter.arguments import cloned, replace_leaves
 from pmt.exporter.banks import Member, find_banks
@@ -65,6 +66,7 @@ def check_export(
     limit = sys.float_info.max if atol is None and manifest["quantize"] else atol
     live, approximates = Live(model, find_banks(model, None)), not TARGETS[manifest["target"]].eager
     for request in as_requests(requests):
+        pauses.stopping_point()  # and not in a running replica, whose lock an export needs
         with torch.inference_mode(False), torch.no_grad():
             _, args, kwargs = request.cloned()
             if not tally.requests:

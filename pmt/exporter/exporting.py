@@ -135,7 +135,8 @@ def export(
         replaceable(folder, FORMAT)
 
     model = unwrap(model)
-    with Capture(model, [], wait) as capture:
+    # The caller's autocast reaches neither a server nor the thread that finishes the check.
+    with Capture(model, [], wait) as capture, torch.autocast("cpu", enabled=False):
         extra = tree.encode(extra, "extra")
         banks = find_banks(model, QUANTIZERS[quantize] if quantize else None)
         for bank in banks:

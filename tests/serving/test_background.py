@@ -137,6 +137,12 @@ def test_the_training_thread_may_export_or_check_while_another_exports(tmp_path,
     assert reports and pmt.serving.is_export(tmp_path / "other")
 
 
+def test_the_callers_autocast_plays_no_part(tmp_path):
+    with torch.autocast("cpu"):
+        future = pmt.export(Model(), (IDS,), tmp_path, wait=False)
+    assert future.result().max_difference < 1e-6
+
+
 def arrays(path):
     return {file.name: file.read_bytes() for file in path.glob("*.bin")}
 

@@ -24,6 +24,7 @@ from pmt.exporter.checking.preview import DraftPreview
 from pmt.exporter.checking.rehearsal import Rehearsal
 from pmt.exporter.deltas import BaseExport
 from pmt.exporter.quantize import QUANTIZERS
+from pmt.exporter.replica import pin
 from pmt.exporter.report import Report, Request
 from pmt.exporter.targets import TARGETS, archived
 from pmt.exporter.tracing.trace import to_torch_ops, trace
@@ -33,7 +34,7 @@ from pmt.serving.compiled import obstacle
 from pmt.serving.files import PROGRAM, WEIGHTS
 from pmt.serving.folder import FORMAT
 from pmt.serving.runtimes import RUNTIMES
-from pmt.snapshot import mark_of, unwrap
+from pmt.snapshot import identity, mark_of, unwrap
 from pmt.store.base import Marks
 from pmt.tensor import ManagedTensor
 
@@ -162,7 +163,8 @@ def export(
             store.stats(table, None)
         pauses.stopping_point()  # or a lookup would stop for another export, which needs the lock
         with _tracing:
-            traced = trace(model, example, dynamic_shapes, banks, runtime)
+            pinned = pin(model, {identity(member.weight) for member in members.values()})
+            traced = trace(model, pinned, example, dynamic_shapes, banks, runtime)
             programs = {}
             if runtime.eager:  # `load_exported` serves these, with pmt's kernels
                 programs[PROGRAM] = json.dumps(
@@ -192,7 +194,7 @@ def export(
                     capture.stay_paused("the check needs torch's generator or the live tables")
                 test = partial(try_out, preview, example, draws)
                 if check is not False:
-                    checker = DraftCheck(Live(model, banks, draws), preview, draws)
+                    checker = DraftCheck(Live(model, banks, draws, pinned), preview, draws)
                     checker.ask_model(Rehearsal(fields, traced, banks), example, requests)
                     test = checker.ask_export
 

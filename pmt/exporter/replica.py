@@ -14,7 +14,7 @@ import sys
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -37,6 +37,17 @@ _LIBRARIES = {"torch", "pmt", *sys.stdlib_module_names}
 
 # The search for references to the model stops here, as an attribute may lead to a whole data set.
 _MAX_DEPTH, _MAX_WIDTH = 12, 1000
+
+
+@torch.inference_mode(False)
+def pin(model: nn.Module, tables: Container[int]) -> Copy:
+    """Gives each dense parameter and buffer as it is now, and any other tensor itself.
+
+    No pause stops another thread's forward pass, which may write buffers, as batch norm does.
+    """
+    tensors = (x for x in (*model.parameters(), *model.buffers()) if identity(x) not in tables)
+    copies = {x: x.detach().to("cpu", copy=True) for x in tensors if not x.is_meta}
+    return lambda tensor: copies.get(tensor, tensor)
 
 
 class Replica:

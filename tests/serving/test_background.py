@@ -143,6 +143,26 @@ def test_the_callers_autocast_plays_no_part(tmp_path):
     assert future.result().max_difference < 1e-6
 
 
+def test_both_programs_hold_the_same_buffers_while_another_thread_writes_them(tmp_path):
+    model = nn.Sequential(pmt.Embedding(ROWS, 4), nn.BatchNorm1d(4))
+    while_repeating(  # which takes no step, and so is never stopped
+        lambda _: (model(torch.randint(ROWS, (9,))), time.sleep(0.001)),
+        lambda: pmt.export(model, (IDS,), tmp_path),
+    )
+    standalone = torch.export.load(tmp_path / "model.pt2").module()
+    expected = standalone(EVERY_ID, dense(model[0].weight))
+    torch.testing.assert_close(pmt.load_exported(tmp_path)(EVERY_ID), expected)
+
+
+def test_a_model_that_writes_a_buffer_is_exported_in_inference_mode(tmp_path):
+    model = Model()
+    model.register_buffer("calls", torch.zeros(()))
+    model.register_forward_hook(lambda own, args, rows: rows * own.calls.add_(1))
+    with torch.inference_mode():
+        future = pmt.export(model, (IDS,), tmp_path, wait=False)
+    assert future.result().requests > 4 and model.calls == 0
+
+
 def arrays(path):
     return {file.name: file.read_bytes() for file in path.glob("*.bin")}
 

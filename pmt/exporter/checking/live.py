@@ -65,6 +65,10 @@ def same_random_numbers(may_draw: bool = True) -> Iterator[Callable[[], bool]]:
             torch.set_rng_state(start)
 
 
+def _same(tensor: Tensor) -> Tensor:
+    return tensor
+
+
 class Live:
     """Runs the model's own code, on copies of its modules and dense tensors.
 
@@ -75,8 +79,10 @@ class Live:
     _copy: Replica | None = None  # of which `_model` is the model, if that is not the live one
     _source: Source | None = None
 
-    def __init__(self, model: nn.Module, banks: Sequence[Bank], may_draw: bool = True) -> None:
-        self._model, self._banks, self._may_draw = model, banks, may_draw
+    def __init__(
+        self, model: nn.Module, banks: Sequence[Bank], may_draw: bool = True, pinned: Copy = _same
+    ) -> None:
+        self._model, self._banks, self._may_draw, self._pinned = model, banks, may_draw, pinned
 
     @property
     def _members(self) -> dict[int, Member]:
@@ -85,11 +91,14 @@ class Live:
     def fixed(self, source: Source) -> Self:
         """The model as it is now, whatever happens to it later, with its rows from `source`."""
         members, new = self._members, copy.copy(self)
-        new._copy = Replica(
-            self._model,
-            lambda x: x if x.is_meta or identity(x) in members else x.detach().to("cpu", copy=True),
-        )
-        new._model, new._source = new._copy.model, source
+
+        def own(tensor: Tensor) -> Tensor:
+            if tensor.is_meta or identity(tensor) in members:
+                return tensor
+            return self._pinned(tensor).detach().to("cpu", copy=True)
+
+        new._copy = Replica(self._model, own)
+        new._model, new._source, new._pinned = new._copy.model, source, _same
         return new
 
     def variant(self, change: Change | None, dense: Copy = Tensor.clone) -> Variant:
@@ -97,7 +106,7 @@ class Live:
 
         def own(tensor: Tensor) -> Tensor:
             if (member := members.get(identity(tensor))) is None:
-                return tensor if tensor.is_meta else dense(tensor.detach().cpu())
+                return tensor if tensor.is_meta else dense(self._pinned(tensor).detach().cpu())
             if not tensor.is_floating_point():
                 return tensor.cpu()
             is_real = not (change or source) and tensor.is_cpu

@@ -17,7 +17,7 @@ from pmt.exporter.arguments import flatten_output, replace_leaves
 from pmt.exporter.banks import Bank
 from pmt.exporter.lowering.assertions import Assertions
 from pmt.exporter.lowering.torch_tables import TorchTables
-from pmt.exporter.replica import Replica
+from pmt.exporter.replica import Copy, Replica
 from pmt.exporter.report import Request
 from pmt.exporter.targets import Target
 from pmt.exporter.tracing import sizes
@@ -64,7 +64,12 @@ class Traced(NamedTuple):
 
 
 def trace(
-    model: nn.Module, request: Request, dynamic_shapes: Any, banks: Sequence[Bank], target: Target
+    model: nn.Module,
+    pinned: Copy,
+    request: Request,
+    dynamic_shapes: Any,
+    banks: Sequence[Bank],
+    target: Target,
 ) -> Traced:
     parameters = inspect.signature(model.forward).parameters.values()
     names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
@@ -82,7 +87,7 @@ def trace(
     def record(escapes: WatchEscapes, batch_of_one: bool) -> Traced:
         choice = dynamic_shapes, target.bounded, batch_of_one
         dims = [sizes.dynamic_dims(leaves[path], path, *choice) for path in paths]
-        (replica, dense), found = _copy(model, banks), dict[str, Any]()
+        (replica, dense), found = _copy(model, pinned, banks), dict[str, Any]()
 
         def run(dense: Weights, inputs: Tensors, others: Tensors, own: DynamicSizes) -> Any:
             named = replace_leaves(given, dict(zip(paths, inputs, strict=True)).get)
@@ -139,16 +144,19 @@ def trace(
     return first
 
 
-def _copy(model: nn.Module, banks: Sequence[Bank]) -> tuple[Replica, Weights]:
+def _copy(model: nn.Module, pinned: Copy, banks: Sequence[Bank]) -> tuple[Replica, Weights]:
     """A copy of the model to trace, and its dense weights.
 
-    Tracing writes to no real tensor, so the copy can share the model's. But a module's own `train`
-    or `eval` method may write to them, as when LoRA merges its weights, and then gets clones.
+    Tracing writes to no real tensor, so the copy can share the pinned ones. But a module's own
+    `train` or `eval` method may write to them, as when LoRA merges its weights, and gets clones.
     """
     tables = {identity(member.weight) for bank in banks for member in bank.members}
     methods = {(type(module).train, type(module).eval) for module in model.modules()}
     shares = methods == {(nn.Module.train, nn.Module.eval)}
-    replica = Replica(model, lambda t: t if shares or identity(t) in tables else t.detach().clone())
+    replica = Replica(
+        model,
+        lambda t: pinned(t) if shares or identity(t) in tables else pinned(t).detach().clone(),
+    )
     fuse_collections(replica.model)
     named = chain(replica.model.named_parameters(), replica.model.named_buffers())
     return replica, {name: t.detach().cpu() for name, t in named if identity(t) not in tables}

@@ -136,8 +136,13 @@ def export(
         replaceable(folder, FORMAT)
 
     model = unwrap(model)
-    # The caller's autocast reaches neither a server nor the thread that finishes the check.
-    with Capture(model, [], wait) as capture, torch.autocast("cpu", enabled=False):
+    # The caller's modes reach neither a server nor the thread that finishes the check.
+    with (
+        Capture(model, [], wait) as capture,
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+    ):
         extra = tree.encode(extra, "extra")
         banks = find_banks(model, QUANTIZERS[quantize] if quantize else None)
         for bank in banks:

@@ -39,7 +39,6 @@ _LIBRARIES = {"torch", "pmt", *sys.stdlib_module_names}
 _MAX_DEPTH, _MAX_WIDTH = 12, 1000
 
 
-@torch.inference_mode(False)
 def pin(model: nn.Module, tables: Container[int]) -> Copy:
     """Gives each dense parameter and buffer as it is now, and any other tensor itself.
 

@@ -13,7 +13,7 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 import torch
 from torch import nn
 
-from pmt import background
+from pmt import background, pauses
 from pmt.capture import Capture
 from pmt.errors import Error
 from pmt.exporter.banks import Bank, find_banks
@@ -24,6 +24,7 @@ from pmt.exporter.checking.preview import DraftPreview
 from pmt.exporter.checking.rehearsal import Rehearsal
 from pmt.exporter.deltas import BaseExport
 from pmt.exporter.quantize import QUANTIZERS
+from pmt.exporter.replica import pin
 from pmt.exporter.report import Report, Request
 from pmt.exporter.targets import TARGETS, archived
 from pmt.exporter.tracing.trace import to_torch_ops, trace
@@ -33,7 +34,7 @@ from pmt.serving.compiled import obstacle
 from pmt.serving.files import PROGRAM, WEIGHTS
 from pmt.serving.folder import FORMAT
 from pmt.serving.runtimes import RUNTIMES
-from pmt.snapshot import mark_of, unwrap
+from pmt.snapshot import identity, mark_of, unwrap
 from pmt.store.base import Marks
 from pmt.tensor import ManagedTensor
 
@@ -128,14 +129,21 @@ def export(
         raise ValueError(f"a delta is served by pmt's kernels, so it cannot have target={target!r}")
     example = Request("the example", tuple(args), dict(kwargs or {}))
     requests = [] if isinstance(check, bool) else [each.cloned() for each in as_requests(check)]
-    folder, runtime, extra = location_of(path), TARGETS[target], tree.encode(extra, "extra")
+    folder, runtime = location_of(path), TARGETS[target]
     if base is not None:
         background.wait()
     if background.is_idle():  # or the folder may be changing; the write checks it too
         replaceable(folder, FORMAT)
 
     model = unwrap(model)
-    with Capture(model, [], wait) as capture:
+    # The caller's modes reach neither a server nor the thread that finishes the check.
+    with (
+        Capture(model, [], wait) as capture,
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+    ):
+        extra = tree.encode(extra, "extra")
         banks = find_banks(model, QUANTIZERS[quantize] if quantize else None)
         for bank in banks:
             if bank.distribution and runtime.portable:
@@ -158,8 +166,10 @@ def export(
         managed = (m.table for m in members.values() if isinstance(m.weight, ManagedTensor))
         for store, table in {table.store: table for table in managed}.items():
             store.stats(table, None)
+        pauses.stopping_point()  # or a lookup would stop for another export, which needs the lock
         with _tracing:
-            traced = trace(model, example, dynamic_shapes, banks, runtime)
+            pinned = pin(model, {identity(member.weight) for member in members.values()})
+            traced = trace(model, pinned, example, dynamic_shapes, banks, runtime)
             programs = {}
             if runtime.eager:  # `load_exported` serves these, with pmt's kernels
                 programs[PROGRAM] = json.dumps(
@@ -189,7 +199,7 @@ def export(
                     capture.stay_paused("the check needs torch's generator or the live tables")
                 test = partial(try_out, preview, example, draws)
                 if check is not False:
-                    checker = DraftCheck(Live(model, banks, draws), preview, draws)
+                    checker = DraftCheck(Live(model, banks, draws, pinned), preview, draws)
                     checker.ask_model(Rehearsal(fields, traced, banks), example, requests)
                     test = checker.ask_export
 

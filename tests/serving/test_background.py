@@ -2,12 +2,14 @@
 
 import copy
 import threading
+import time
 
 import pytest
 import torch
 from torch import nn
 
 import pmt
+from pmt import pauses
 from pmt.exporter import assembly
 from pmt.files import Directory
 from pmt.serving import describe
@@ -93,6 +95,72 @@ def test_the_check_leaves_the_generator_to_other_threads(tmp_path):
     model.top.register_forward_pre_hook(draw_elsewhere)
     pmt.export(model, (IDS,), tmp_path)
     assert len(torch.stack(drawn).unique()) == len(drawn) > 4
+
+
+def exporting_before_a_step(model, optimizer, path, **options):
+    """Start an export in another thread, and take the step that it waits for."""
+    model.learn(optimizer)
+    other = threading.Thread(target=pmt.export, args=(model, (IDS,), path), kwargs=options)
+    other.daemon = True
+    other.start()
+    while other.is_alive() and not pauses.pending:
+        time.sleep(0.001)
+    optimizer.step()
+    return other
+
+
+def test_extra_is_from_the_same_instant_as_the_rows(tmp_path):
+    model, progress = Model(), {"steps": 1}
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    other = exporting_before_a_step(model, optimizer, tmp_path, extra=progress, check=False)
+    progress["steps"] = 2
+    model(IDS), other.join()
+    assert describe(tmp_path).extra == {"steps": 2}
+
+
+@pytest.mark.parametrize("checks", [False, True])
+def test_the_training_thread_may_export_or_check_while_another_exports(tmp_path, checks):
+    def train():
+        optimizer = torch.optim.SGD(model.parameters(), 0.0)
+        other = exporting_before_a_step(model, optimizer, tmp_path / "other", check=False)
+        if checks:
+            reports.append(pmt.check_export(model, tmp_path / "own", [(IDS,)]))
+        else:
+            reports.append(pmt.export(model, (IDS,), tmp_path / "own"))
+        other.join()
+
+    model, reports = Model(), []
+    if checks:
+        pmt.export(model, (IDS,), tmp_path / "own", check=False)
+    (trainer := threading.Thread(target=train, daemon=True)).start()
+    trainer.join(120)
+    assert reports and pmt.serving.is_export(tmp_path / "other")
+
+
+def test_the_callers_autocast_plays_no_part(tmp_path):
+    with torch.autocast("cpu"):
+        future = pmt.export(Model(), (IDS,), tmp_path, wait=False)
+    assert future.result().max_difference < 1e-6
+
+
+def test_both_programs_hold_the_same_buffers_while_another_thread_writes_them(tmp_path):
+    model = nn.Sequential(pmt.Embedding(ROWS, 4), nn.BatchNorm1d(4))
+    while_repeating(  # which takes no step, and so is never stopped
+        lambda _: (model(torch.randint(ROWS, (9,))), time.sleep(0.001)),
+        lambda: pmt.export(model, (IDS,), tmp_path),
+    )
+    standalone = torch.export.load(tmp_path / "model.pt2").module()
+    expected = standalone(EVERY_ID, dense(model[0].weight))
+    torch.testing.assert_close(pmt.load_exported(tmp_path)(EVERY_ID), expected)
+
+
+def test_a_model_that_writes_a_buffer_is_exported_in_inference_mode(tmp_path):
+    model = Model()
+    model.register_buffer("calls", torch.zeros(()))
+    model.register_forward_hook(lambda own, args, rows: rows * own.calls.add_(1))
+    with torch.inference_mode():
+        future = pmt.export(model, (IDS,), tmp_path, wait=False)
+    assert future.result().requests > 4 and model.calls == 0
 
 
 def arrays(path):

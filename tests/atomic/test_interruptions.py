@@ -107,6 +107,7 @@ def exception():
     ("storage", "interrupt"),
     [*itertools.product(["host", "lazy-disk", "sharded"], [ctrl_c, exception]), ("ray", ctrl_c)],
 )
+@pytest.mark.slow
 def test_no_interruption_leaves_a_mixture(request, tmp_path, storage, interrupt, what):
     run = Run(STORAGES[storage](request), tmp_path, TABLES if storage == "host" else 3)
     action = run.optimizer.step if what == "step" else lambda: run.load("new")

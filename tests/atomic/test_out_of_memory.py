@@ -57,10 +57,11 @@ def test_a_full_disk_stops_a_step_before_anything_changes(tmp_path, layout, trai
     if trained:
         backward(model, FEW)
         optimizer.step()
-    backward(model, MANY)
     before = state_of(model, optimizer)
-    with full_disk(), pytest.raises(pmt.Error, match=r"table 'second' cannot grow .* no space"):
-        optimizer.step()
+    with full_disk():
+        backward(model, MANY)  # in which shards try to reserve the room
+        with pytest.raises(pmt.Error, match=r"table 'second' cannot grow .* no space"):
+            optimizer.step()
     assert state_of(model, optimizer) == before
     optimizer.step()
     assert all(now != then for now, then in zip(state_of(model, optimizer), before, strict=True))

@@ -213,6 +213,7 @@ def test_a_lazy_tables_delta_reads_only_what_changed(tmp_path, monkeypatch, stor
     assert len(table_of(loaded.rows).written()) == 997
 
 
+@pytest.mark.slow
 def test_after_more_changes_than_the_journal_holds_a_delta_compares(tmp_path, monkeypatch):
     monkeypatch.setattr(journal, "_MIN_CAPACITY", 0)
     saved, loaded = holder("lazy", 10_000), holder("lazy", 10_000)

@@ -95,6 +95,7 @@ def test_checkpoints_pass_between_managed_and_plain_models(tmp_path, storage):
     assert type(plain[0].user.weight) is nn.Parameter
 
 
+@pytest.mark.slow
 def test_row_wise_on_three_ray_shards_resumes_table_wise_on_two(tmp_path, ray_shards):
     saved, loaded = trained(ray_shards(3)), trained(ray_shards(2, by="table"), steps=0)
     pmt.save(tmp_path, *saved)

@@ -119,6 +119,7 @@ def test_a_finished_run_can_be_given_more_epochs(reference, log, tmp_path):
 
 
 @pytest.mark.parametrize("bits, tolerance", [("int8", 0.001), ("int4", 0.01)])
+@pytest.mark.slow
 def test_a_finished_run_can_be_quantised(run, log, capsys, bits, tolerance):
     exact = predict(capsys, run, log)
     assert train(log, run, "--resume", "--quantize", bits) == 0

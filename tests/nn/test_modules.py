@@ -199,6 +199,7 @@ class Watched:
         return run
 
 
+@pytest.mark.slow
 def test_a_compiled_step_may_call_backward(storage):
     def step(model, ids):
         model(ids).backward()

@@ -1,5 +1,7 @@
 """Rows spread evenly over the shards, whatever the pattern of their ids."""
 
+import copy
+
 import pytest
 import torch
 
@@ -51,7 +53,7 @@ def test_checkpoints_and_deltas_cross_shard_counts(saved, loaded, lazy, small_bl
     first.weight.data[torch.arange(0, 103, 2)] = torch.randn(52, 4)
     pmt.save(tmp_path / "base", first)
     pmt.load(tmp_path / "base", second)
-    second.weight.data.copy_(second.weight.data.clone())  # which makes the delta compare its rows
+    second = copy.deepcopy(second)  # which has no journal, so the delta compares its rows
     second.weight.data[torch.tensor([1, 50, 102])] = 7.0
     if lazy:
         pmt.evict(second, ids=[4, 6, 100])

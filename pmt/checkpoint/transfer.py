@@ -64,7 +64,7 @@ def write_tables(
         chunks[shard] = _write_shard(*arguments, shard) if found is None else found
         shard.close()
 
-    # In the background a second table only fills the waits for the disk. A bucket has more of those.
+    # In the background a second table fills the waits for the disk. A bucket has more of those.
     at_once = 2 if capture.in_background and isinstance(draft.data, Directory) else TABLES_AT_ONCE
     in_parallel(
         in_parallel, [(write, own, at_once) for own in by_process.values()], len(by_process)

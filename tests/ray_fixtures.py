@@ -7,7 +7,7 @@ import cloudpickle
 import pytest
 import torch
 
-from pmt.store.sharded import Sharded
+from pmt.store.sharded import Sharded, snapshots
 from pmt.store.sharded.session import Links
 from pmt.store.sharded.traffic import size_of
 from pmt.store.sharded.wire import Shared, Unpacker
@@ -68,6 +68,7 @@ class InProcessLinks(Links):
 
     def close(self):
         self.workers = []
+        snapshots.abandon()  # as the end of a shard's process would
 
 
 class InProcess(Sharded):

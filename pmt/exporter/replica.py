@@ -43,9 +43,11 @@ def pin(model: nn.Module, tables: Container[int]) -> Copy:
     """Gives each dense parameter and buffer as it is now, and any other tensor itself.
 
     No pause stops another thread's forward pass, which may write buffers, as batch norm does.
+    A tensor in a table's memory stays there, so that tracing can tell that the two are tied.
     """
-    tensors = (x for x in (*model.parameters(), *model.buffers()) if identity(x) not in tables)
-    copies = {x: x.detach().to("cpu", copy=True) for x in tensors if not x.is_meta}
+    tensors = [x for x in (*model.parameters(), *model.buffers()) if not x.is_meta]
+    tied = {_memory(x) for x in tensors if identity(x) in tables}
+    copies = {x: x.detach().to("cpu", copy=True) for x in tensors if _memory(x) not in tied}
     return lambda tensor: copies.get(tensor, tensor)
 
 

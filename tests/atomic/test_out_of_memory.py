@@ -138,6 +138,7 @@ def test_a_lazy_table_stops_at_a_containers_limit(monkeypatch):
     assert dense(w[:6])[:, 0].tolist() == [1] * 5 + [0]
 
 
+@pytest.mark.slow
 def test_a_thousand_disk_tables_keep_no_files_open(tmp_path):
     run_python(f"""
         import resource, torch, pmt

@@ -49,6 +49,7 @@ def kill_saves_at_every_point(path, wait):
 
 
 @pytest.mark.parametrize("wait", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_save_killed_at_any_point_leaves_the_old_or_the_new_checkpoint(tmp_path, wait):
     code = f"import sys, {__name__} as m; m.kill_saves_at_every_point(sys.argv[1], {wait})"
     root = Path(__file__).parents[2]

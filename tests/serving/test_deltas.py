@@ -60,6 +60,7 @@ def chain(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("shards", "quantize"), [(0, None), (3, "int4")])
+@pytest.mark.slow
 def test_a_chain_equals_a_full_export_and_no_request_sees_a_mixture(
     tmp_path, monkeypatch, shards, quantize
 ):

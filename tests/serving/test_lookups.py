@@ -139,6 +139,7 @@ def test_a_row_that_cannot_be_quantised_is_named(tmp_path, quantize, value):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_last_row_is_right_past_2_to_the_31_values_and_bytes(tmp_path):
     """The untouched rows of a dense table take no memory."""
     model = nn.Embedding.from_pretrained(pmt.table(2**21 + 1, 1024, torch.bfloat16))

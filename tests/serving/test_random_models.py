@@ -199,7 +199,8 @@ def try_model(seed, path, target, counts):
 @pytest.mark.parametrize(
     ("target", "runtime", "models"),
     [
-        ("torch", "torch", 30),
+        ("torch", "torch", 5),
+        pytest.param("torch", "torch", 30, marks=pytest.mark.slow),
         pytest.param("onnx", "onnxruntime", 8, marks=pytest.mark.slow),
         pytest.param("executorch", "executorch.runtime", 5, marks=pytest.mark.slow),
     ],

@@ -77,9 +77,9 @@ def _serve(model: _Model, folder: Path, quantize: Sequence[str]) -> None:
 
 @torch.no_grad()
 def _route(dim: int, dtype: torch.dtype) -> None:
-    """Short bags travel to shards as rows, and long ones as sums, unless they have 16 bits."""
+    """Within a node, bags travel as sums, or as rows if they have 16 bits or take a maximum."""
     with pmt.Sharded(2, by="row") as storage:
         dtype = dtype if dtype.itemsize >= 4 else torch.float32
-        bags = pmt.EmbeddingBag(_ROWS, dim, dtype=dtype, storage=storage)
-        for length in 1, 64:
-            bags(torch.arange(64).view(-1, length))
+        for mode in "sum", "max":
+            bags = pmt.EmbeddingBag(_ROWS, dim, mode=mode, dtype=dtype, storage=storage)
+            bags(torch.arange(64).view(-1, 8))

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.slow
 @pytest.mark.usefixtures("without_export")
 def test_a_killed_shard_is_replaced(reference, log, tmp_path, monkeypatch, capsys):
     def kill_a_shard(trainer):
+        trainer._finish_save()  # or the checkpoint of step 8 might be lost with the shard
         pid = pmt.stats(next(trainer.model.tables.parameters()))[-1].pid
         assert pid != os.getpid()
         os.kill(pid, signal.SIGKILL)

@@ -28,6 +28,8 @@ def test_saving_loading_and_exporting_stay_on_the_callers_stream(shards, tmp_pat
         lambda: pmt.save(tmp_path / "delta", model, optimizer, base=tmp_path / "run"),
         lambda: pmt.export(model, (ids.to(DEVICE),), tmp_path / "export"),
     ):
+        for table in model:  # so that a delta has rows to read
+            table.weight.data[3] += 1
         with torch.Stream(DEVICE) as stream, traffic() as work:
             action()
         assert work.streams == {stream.stream_id} != {0}

@@ -19,6 +19,7 @@ from pmt.nn.collection import EmbeddingBagCollection
 from pmt.nn.embedding import Embedding, EmbeddingBag
 from pmt.nn.manage import manage, unmanage
 from pmt.nn.parallel import DistributedDataParallel
+from pmt.nn.prefetch import prefetch
 from pmt.nn.sequences import EmbeddingCollection
 from pmt.optim.eviction import evict
 from pmt.serving import load_exported
@@ -63,6 +64,7 @@ __all__ = [
     "load_exported",
     "manage",
     "optim",
+    "prefetch",
     "save",
     "serving",
     "stats",

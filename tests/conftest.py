@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import pmt
-from tests.helpers import UvmOnCpu
+from tests.helpers import TINY_CACHE, UvmOnCpu
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported
@@ -24,7 +24,7 @@ STORAGES = {
     "disk": lambda path: pmt.Disk(path),
     "uvm-on-cpu": lambda path: UvmOnCpu("cpu"),
     "by-row": lambda path: in_process(3, by="row"),
-    "by-table": lambda path: in_process(2, on=pmt.Disk(path, lazy=True), by="table"),
+    "by-table": lambda path: in_process(2, on=pmt.Disk(path, True, TINY_CACHE), by="table"),
 }
 
 

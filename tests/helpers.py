@@ -126,3 +126,6 @@ def pool(store, tables, bags):
         return [gradients[table] for table in wanted]
 
     return forward.wait()[0], backward
+
+
+TINY_CACHE = 300  # bytes, for three narrow rows at most, so that every step evicts

@@ -16,6 +16,7 @@ from pmt.exporter import assembly
 from pmt.store import blocks
 from pmt.store.local import snapshots
 from tests.checkpoint.models import assert_same, snapshot
+from tests.helpers import TINY_CACHE
 from tests.ray_fixtures import in_process
 
 ROWS, EXAMPLES = 40, int(os.environ.get("PMT_EXAMPLES", 0))
@@ -23,7 +24,8 @@ STORAGES = {
     "host": lambda path: pmt.Host(),
     "lazy": lambda path: pmt.Host(lazy=True),
     "disk": lambda path: pmt.Disk(path),
-    "lazy disk": lambda path: pmt.Disk(path, lazy=True),
+    "lazy disk": lambda path: pmt.Disk(path, lazy=True, cache=TINY_CACHE),
+    "cached disk": lambda path: pmt.Disk(path, cache=TINY_CACHE),
     "shards": lambda path: in_process(3),
     "lazy shards": lambda path: in_process(2, pmt.Host(lazy=True)),
 }

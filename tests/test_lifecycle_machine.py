@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import pmt
+from tests.helpers import TINY_CACHE
 from tests.machines import run_machine
 from tests.ray_fixtures import in_process
 
@@ -19,7 +20,7 @@ some_ids = st.lists(st.sampled_from(IDS), max_size=6)
 
 STORAGES = {
     "host": lambda path: pmt.Host(lazy=True),
-    "disk": lambda path: pmt.Disk(path, lazy=True),
+    "disk": lambda path: pmt.Disk(path, lazy=True, cache=TINY_CACHE),
     **{f"{n} shards": lambda path, n=n: in_process(n, pmt.Host(lazy=True)) for n in (1, 2, 3)},
 }
 

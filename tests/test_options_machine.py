@@ -17,7 +17,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import pmt
-from tests.helpers import assert_same
+from tests.helpers import TINY_CACHE, assert_same
 from tests.machines import run_machine
 from tests.promised import DECAY, EPS, LR, NO_AGE, Promised
 from tests.ray_fixtures import in_process
@@ -30,6 +30,7 @@ which = st.integers(0, 1)
 STORAGES = {
     "host": lambda path, lazy: pmt.Host(lazy),
     "disk": lambda path, lazy: pmt.Disk(path, lazy),
+    "cached": lambda path, lazy: pmt.Disk(path, lazy, cache=TINY_CACHE),
     "by-row": lambda path, lazy: in_process(3, pmt.Host(lazy)),
     "by-table": lambda path, lazy: in_process(2, pmt.Host(lazy), by="table"),
 }

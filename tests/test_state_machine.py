@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import strategies as st
@@ -140,3 +141,8 @@ class Twins(RuleBasedStateMachine):
 
 def test_random_programs_agree(storage, small_blocks):
     run_machine(lambda: Twins(storage), examples=20, steps=30)
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_random_programs_agree_when_every_step_evicts(tmp_path, small_blocks, lazy):
+    run_machine(lambda: Twins(pmt.Disk(tmp_path, lazy, cache=1)), examples=20, steps=30)

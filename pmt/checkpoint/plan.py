@@ -234,7 +234,7 @@ class LoadPlan:
 
     def _lay_out(self, weight: Table, state: dict[str, Any]) -> None:
         for key, value in state.items():
-            if not is_table(value) or not (own := table_of(value)).lazy:
+            if not is_table(value) or not (own := table_of(value)).grows:
                 continue
             if key == usage.LAST_STEP:
                 self.layouts[own] = partial(usage.date, own, weight, usage.NO_AGE)

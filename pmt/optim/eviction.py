@@ -287,7 +287,7 @@ def _remove_rows(ages: Ages, cutoff: _Cutoff, *shards: Table) -> int:
 
 def _remove_state_without_rows(first: int, *shards: Any) -> int:
     """Resetting a table leaves state for rows that it no longer holds, and that have no age."""
-    weight, apart = shards[0], [x for x in shards[first:] if x.shared() is not shards[0].shared()]
+    weight, apart = shards[0], [x for x in shards[first:] if x.watcher is not shards[0].watcher]
     for state in apart:
         ids = state.written()
         state.remove(ids[~torch.isin(ids, weight.written())])

@@ -123,8 +123,8 @@ class Update(NamedTuple):
 
     @property
     def grows(self) -> bool:
-        """Whether the step may add rows, to the table or to its state."""
-        return (self.state[0] if self.state else self.table).lazy
+        """Whether the step may need room for rows, in the table or in its state."""
+        return self.state[0].grows if self.state else self.table.grows
 
 
 class Stats(NamedTuple):
@@ -135,6 +135,9 @@ class Stats(NamedTuple):
     grad_rows: int
     node: str
     pid: int
+    # Behind a cache: the rows that lookups have read from the disk, and all their other ids.
+    hits: int = 0
+    misses: int = 0
 
 
 class Marks(NamedTuple):
@@ -247,7 +250,7 @@ class Table(ABC):
         raise NotImplementedError
 
     def join(self, weight: Table) -> None:  # noqa: B027
-        """Share the index of a colocated lazy table, if that holds all this lazy one's rows.
+        """Share the index of a colocated table, if both have one and that has all this one's rows.
 
         No value changes, and `weight` gains no row. They separate when either is reset by `fill`,
         or when this one is given a row that `weight` lacks.
@@ -295,6 +298,11 @@ class Table(ABC):
         return self.store is other.store and self.spec.rows == other.spec.rows
 
     @property
+    def grows(self) -> bool:
+        """Whether a row may need room when it is written, as in a lazy table or behind a cache."""
+        return self.lazy
+
+    @property
     def sparse(self) -> bool:
         """Whether every row that the table does not hold is zero, as in a gradient."""
         return self.lazy and self.init == ZEROS
@@ -308,6 +316,8 @@ class Store(ABC):
     # Its rows are in other processes. Lookups then cost less if all are started before any is
     # waited for, and each that a step will follow needs a call of `expect_update`.
     remote = False
+    prefetches = False  # whether `prefetch` can help
+    budget: Any = None  # of its caches in this process, if it has any. It locks all their tables.
 
     @abstractmethod
     def create(
@@ -333,6 +343,9 @@ class Store(ABC):
     @abstractmethod
     def pool(self, tables: Sequence[Table], bags: Bags, device: torch.device) -> Forward[Table]:
         """Start to reduce each bag to one row, for a result on `device`. `start` calls this."""
+
+    def prefetch(self, tables: Sequence[Table], ids: Sequence[Tensor]) -> None:  # noqa: B027
+        """A hint that each table will soon be asked for some ids, which are in range."""
 
     def expect_update(self, tables: Sequence[Table]) -> None:  # noqa: B027
         """A hint that a step will follow, so that kernels or memory can be made ready."""

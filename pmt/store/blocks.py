@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,6 +28,18 @@ def as_tensor(ids: Ids) -> Tensor:
     if isinstance(ids, range):
         return torch.arange(len(ids), device="cpu") * ids.step + ids.start
     return ids
+
+
+def distinct(ids: np.ndarray) -> np.ndarray:
+    """In ascending order, and several times as fast as `np.unique`."""
+    ids = np.sort(ids)
+    return ids[np.diff(ids, prepend=-1) != 0]
+
+
+def bytes_of(rows: Tensor) -> np.ndarray:
+    """A matrix on the CPU as [rows, bytes in each]. A contiguous one keeps its memory."""
+    flat = rows.resolve_neg().contiguous().view(-1).view(torch.uint8)
+    return flat.numpy().reshape(len(rows), rows.shape[1] * rows.itemsize)
 
 
 def check_walk(what: object, elements: int, *tables: Table) -> None:

@@ -1,24 +1,49 @@
-"""Rows in mapped files."""
+"""Rows on a local disk, behind a cache of rows or in mapped files."""
 
-import mmap
+import contextlib
+import functools
+import itertools
+import math
+import numbers
 import os
 import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-import numpy as np
+import torch
 from torch import Tensor
 
+from pmt import atomic
 from pmt.errors import Error
-from pmt.store.local.mapping import Mapping
-from pmt.store.local.memory import Memory, as_bytes, whole_pages
+from pmt.store.bags import Bags
+from pmt.store.base import Rule, Spec, Table
+from pmt.store.blocks import as_tensor
+from pmt.store.cache.budget import Budget
+from pmt.store.cache.column import CachedColumn
+from pmt.store.cache.dense import CachedDenseTable
+from pmt.store.cache.index import CachedIndex, Pin
+from pmt.store.init import Init
+from pmt.store.local.backward import ids_of
+from pmt.store.local.capacity import moving_rows
+from pmt.store.local.mapping import Mapped, check_space
+from pmt.store.local.memory import Memory
+from pmt.store.local.plan import Plan
 from pmt.store.local.store import LocalStore
+from pmt.store.locks import locked
+from pmt.store.log.directory import Direct, Hashed
+from pmt.store.log.file import File
+from pmt.store.log.log import Log
 
-_PAGES_PER_REQUEST = 32  # Linux cuts a longer read-ahead down to the device's window
+# A step that moves more bytes of a table than this, and than half the cache, goes block by block.
+_MAX_PINNED = 64 << 20
+
+_DEFAULT_BUDGET = Budget(None)
 
 
 class Disk(LocalStore):
-    """Keeps rows and optimizer state in working files under `path`, cached by the system.
+    """Keeps rows and optimizer state in working files under `path`, and those in use in RAM.
 
     The files have no names, so they cannot clash with others, and the system removes them when the
     program ends, however it ends. Use `pmt.save` to keep a model.
@@ -26,75 +51,145 @@ class Disk(LocalStore):
     Args:
         path: A local folder, which is made if it is missing.
         lazy: Whether a row takes space only once it is written, as for `pmt.Host`.
+        cache: The bytes of RAM for all its tables' rows and state, on each shard. Without it, lazy
+            tables share up to a quarter of the machine's or container's memory. A dense table is
+            then a mapped file, which takes every torch operation but is slow beyond memory.
 
     Raises:
-        pmt.Error: If `path` is a URL. Making or growing a table raises it if the disk is full.
+        ValueError: If `cache` is not a positive number.
+        pmt.Error: If `path` is a URL. Its tables raise it if the disk is full or fails.
 
     Example:
-        >>> items = pmt.Embedding(1000, 8, storage=pmt.Disk("rows"))
+        >>> items = pmt.Embedding(1000, 8, storage=pmt.Disk("rows", cache=2**30))
     """
 
-    on_disk = True
+    on_disk = prefetches = True
 
-    def __init__(self, path: str | os.PathLike[str], lazy: bool = False) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], lazy: bool = False, cache: float | None = None
+    ) -> None:
         if re.match(r"[a-zA-Z][\w+.-]+:/", os.fspath(path)):
             raise Error("pmt.Disk takes a local folder, not a URL; pmt.save can write to one")
+        is_number = isinstance(cache, numbers.Real) and not isinstance(cache, bool)
+        if cache is not None and not (is_number and 1 <= cache < math.inf):
+            raise ValueError(f"cache must be a positive number of bytes, not {cache!r}")
         self.path, self.lazy = Path(path).absolute(), lazy
+        self.cache = None if cache is None else int(cache)
+        self.budget = _DEFAULT_BUDGET if cache is None else Budget(self.cache)
+        self.caches_dense, self.exposes_rows = cache is not None, cache is None
 
     def __repr__(self) -> str:
-        return f"Disk({str(self.path)!r}{', lazy=True' if self.lazy else ''})"
+        options = ", lazy=True" * self.lazy + f", cache={self.cache}" * self.caches_dense
+        return f"Disk({str(self.path)!r}{options})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (str(self.path), self.lazy)
+        return type(self), (str(self.path), self.lazy, self.cache)
 
     def _allocate(self, size: int) -> Memory:
-        return _File(self.path, size)
+        return Mapped(self.path, size)
+
+    def _new_column(self, spec: Spec, init: Init, dense: bool = False) -> CachedColumn:
+        log = Log(File.of(self.path), Direct(spec.rows) if dense else Hashed())
+        return CachedColumn(spec, init, CachedIndex(spec.rows, self.budget, log))
+
+    def create(
+        self, spec: Spec, *, lazy: bool | None = None, colocate_with: Table | None = None
+    ) -> Table:
+        if not self.caches_dense or (self.lazy if lazy is None else lazy):
+            return super().create(spec, lazy=lazy, colocate_with=colocate_with)
+        check_space(File.of(self.path).folder, spec.nbytes)
+        label = colocate_with.label if colocate_with else None
+        return CachedDenseTable(self, spec, functools.partial(self._new_column, dense=True), label)
+
+    def prefetch(self, tables: Sequence[Any], ids: Sequence[Tensor]) -> None:
+        def start() -> None:
+            for table, own in _by_home(zip(tables, ids, strict=True)):
+                if index := _cache_of(table):
+                    index.prefetch(own)
+                else:
+                    table.column.read_ahead(own)
+
+        with contextlib.suppress(Error):  # the lookup will raise it
+            locked(tables, start)
+
+    def _pool(self, features: Sequence[Any], bags: Bags, out: Tensor) -> tuple[Plan, Tensor | None]:
+        self.budget.rebalance()
+        ends = itertools.pairwise(bags.starts(len(features)))
+        each = zip(features, ends, strict=True)
+        wanted = _by_home(
+            (table, bags.ids[a:b]) for table, (a, b) in each if type(table) is not int
+        )
+        for table, ids in wanted:
+            if index := _cache_of(table):
+                with _naming("look up rows in", table):
+                    index.load_for_lookup(ids)
+            else:
+                table.column.read_ahead(ids)
+        result = super()._pool(features, bags, out)
+        for table, _ in wanted:
+            table.column.after_read()
+        return result
+
+    def prepare(self, rule: Rule, updates: Sequence[Any]) -> Callable[[], None]:
+        launch = super().prepare(rule, updates)
+        changed = [table for update in updates for table in update.changed]
+        tables, pins = [*changed, *(update.gradient for update in updates)], list[Pin]()
+        whole = locked(tables, lambda: [self._pin(rule, update, pins) for update in updates])
+
+        def commit() -> None:
+            pins.clear()
+            launch() if all(whole) else atomic.commit("a step over a whole table", changed, launch)
+
+        return functools.partial(locked, tables, commit)
+
+    def _pin(self, rule: Rule, update: Any, pins: list[Pin]) -> bool:
+        """Load all that an update needs, so that it cannot fail. Says whether that fitted."""
+        if not (indexes := dict.fromkeys(filter(None, map(_cache_of, update.changed)))):
+            return True
+        parts = None if rule.moves_held else getattr(update.gradient, "parts", None)
+        if parts is None:
+            ids = moving_rows(rule, update)
+            size = len(ids) * sum([table.column.stride for table in update.changed])
+            if size > max(_MAX_PINNED, self.budget.limit() // 2):
+                return False
+        else:
+            ids = ids_of(parts) if parts else range(0)
+        with _naming("update", update.table):
+            pins += [index.pin(as_tensor(ids)) for index in indexes]
+        return True
+
+    def _apply(self, backend: ModuleType, rule: Rule, work: Sequence[Any]) -> None:
+        for update, parts in work:
+            ids = ids_of(parts)
+            for table in {_cache_of(each) or each: each for each in update.changed}.values():
+                if index := _cache_of(table):
+                    with _naming("update", table):
+                        index.load_for_update(ids)
+                    index.outdate(ids)
+                else:
+                    table.column.read_ahead(ids)
+        super()._apply(backend, rule, work)
 
 
-class _File(Memory):
-    """A forked child maps the same files. It may read them until the parent changes them."""
+def _cache_of(table: Any) -> CachedIndex | None:
+    index = table.column.index
+    return index if type(index) is CachedIndex else None
 
-    on_disk = True
 
-    def __init__(self, folder: Path, size: int) -> None:
-        self._folder, self._owner = folder, os.getpid()
-        self._mapping = Mapping(folder, whole_pages(size))
-        # The number of writes, as children see it and as it was when this process was forked.
-        self._writes, self._known = memoryview(mmap.mmap(-1, 8)).cast("q"), 0
+def _by_home(features: Iterable[tuple[Any, Tensor]]) -> list[tuple[Any, Tensor]]:
+    """Join the ids of each cache, since loading some of them could evict the others."""
+    homes: dict[object, tuple[Any, list[Tensor]]] = {}
+    for table, ids in features:
+        homes.setdefault(_cache_of(table) or table, (table, []))[1].append(ids)
+    return [(table, ids[0] if len(ids) == 1 else torch.cat(ids)) for table, ids in homes.values()]
 
-    def data(self) -> Tensor:
-        return as_bytes(self._mapping.buffer)
 
-    def first(self, size: int) -> Tensor:
-        return as_bytes(self._mapping.buffer, size or -1)[:size]
+@contextlib.contextmanager
+def _naming(action: str, table: Table) -> Iterator[None]:
+    try:
+        yield
+    except (Error, OSError, MemoryError) as error:
+        raise Error(f"cannot {action} {table.title}: {error}") from error
 
-    def grow(self, size: int) -> None:
-        self._mapping = Mapping(self._folder, whole_pages(size), self._mapping)
 
-    def before_write(self) -> None:
-        if os.getpid() != self._owner:
-            raise Error(
-                "a forked process cannot change a table on Disk, whose files it shares with its "
-                "parent; clone the table, or make it in this process"
-            )
-        self._writes[0] = self._known = self._known + 1
-
-    def after_read(self) -> None:
-        if self._writes[0] != self._known and os.getpid() != self._owner:
-            raise Error(
-                "this process was forked with a table on Disk, which its parent has changed since; "
-                "look rows up in the parent, or fork again"
-            )
-
-    def is_cold(self, slots: Tensor, stride: int) -> bool:
-        held = (slot for slot in slots.tolist() if slot >= 0)
-        return not all(self._mapping.is_resident(slot * stride) for slot in held)
-
-    def read_ahead(self, slots: Tensor, stride: int) -> None:
-        starts = slots.numpy()[slots.numpy() >= 0] * stride
-        spans = np.append(np.arange(0, stride, mmap.PAGESIZE), stride - 1)
-        pages = np.unique((starts[:, None] + spans) // mmap.PAGESIZE)
-        opens = (np.diff(pages, prepend=-2) != 1) | (pages % _PAGES_PER_REQUEST == 0)
-        lengths = np.diff(np.flatnonzero(opens), append=len(pages))
-        for page, length in zip(pages[opens].tolist(), lengths.tolist(), strict=True):
-            self._mapping.advise(mmap.MADV_WILLNEED, page * mmap.PAGESIZE, length * mmap.PAGESIZE)
+os.register_at_fork(after_in_child=_DEFAULT_BUDGET.members.clear)

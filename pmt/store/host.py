@@ -40,7 +40,7 @@ class Host(LocalStore):
         return type(self), (self.lazy,)
 
     def _allocate(self, size: int) -> Memory:
-        return _Growing(size)
+        return GrowingRam(size)
 
     def _allocate_dense(self, spec: Spec) -> Memory:
         size, what = spec.nbytes, f"a table of {spec.rows:,} x {spec.dim}"
@@ -77,16 +77,16 @@ def _too_large(what: str, size: int) -> Error:
     )
 
 
-class _Growing(Ram):
+class GrowingRam(Ram):
     """Refuses to grow past the memory that is free, where the system would kill the process."""
 
     def __init__(self, size: int) -> None:
-        _check_free(size)
+        check_free(size)
         super().__init__(size)
         claim(self)
 
     def grow(self, size: int) -> None:
-        _check_free(size - (before := self.size()))
+        check_free(size - (before := self.size()))
         super().grow(size)
         try:
             claim(self, before)
@@ -95,11 +95,12 @@ class _Growing(Ram):
             raise
 
 
-def _check_free(size: int) -> None:
+def check_free(
+    size: int, advice: str = "store it in pmt.Disk(path, lazy=True) or pmt.Sharded(num_shards)"
+) -> None:
     if size >= ALWAYS_FITS and size > (free := min(free for _, free in memory_limits())):
         raise Error(
-            f"that takes {size:,} more bytes of memory, and only {free:,} are free; "
-            "store it in pmt.Disk(path, lazy=True) or pmt.Sharded(num_shards)"
+            f"that takes {size:,} more bytes of memory, and only {free:,} are free; {advice}"
         )
 
 

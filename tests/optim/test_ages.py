@@ -15,7 +15,7 @@ from tests.ray_fixtures import in_process
 
 LAZY = {
     "host": lambda path: pmt.Host(lazy=True),
-    "disk": lambda path: pmt.Disk(path, lazy=True),
+    "disk": lambda path: pmt.Disk(path, lazy=True, cache=300),
     "by-row": lambda path: in_process(3, pmt.Host(lazy=True)),
 }
 LIMITS = [{"idle": 2}, {"keep": 2}]

@@ -12,7 +12,7 @@ from pmt.store.base import Rule, Spec, Update
 from pmt.store.blocks import as_tensor
 from pmt.store.init import ZEROS, Init
 from pmt.store.lookup import Lookup
-from tests.helpers import UvmOnCpu, pool, random_bags
+from tests.helpers import TINY_CACHE, UvmOnCpu, pool, random_bags
 from tests.kernels.oracle import Oracle, initial_values
 from tests.ray_fixtures import in_process
 
@@ -25,6 +25,8 @@ STORES = {
     "lazy": lambda request, path: pmt.Host(lazy=True),
     "disk": lambda request, path: pmt.Disk(path),
     "lazy-disk": lambda request, path: pmt.Disk(path, lazy=True),
+    "cached": lambda request, path: pmt.Disk(path, cache=TINY_CACHE),
+    "lazy-cached": lambda request, path: pmt.Disk(path, lazy=True, cache=TINY_CACHE),
     "uvm-on-cpu": lambda request, path: UvmOnCpu("cpu"),
     "ray": lambda request, path: request.getfixturevalue("ray_shards")(2),
     "gpu": lambda request, path: pmt.Gpu(),
@@ -32,7 +34,7 @@ STORES = {
     "uvm-host-mapped": lambda request, path: pmt.Uvm(host_mapped=True),
 }
 ON_GPU = ["gpu", "uvm", "uvm-host-mapped"]
-SHARDABLE = ["host", "lazy", "disk", "lazy-disk", "uvm-on-cpu"]
+SHARDABLE = ["host", "lazy", "disk", "cached", "lazy-cached", "uvm-on-cpu"]
 
 
 @pytest.fixture(

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from pmt.errors import Error
@@ -22,6 +23,14 @@ def rows_of(gradient: Table) -> Tensor | range:
     return gradient.written() if gradient.sparse else range(gradient.spec.rows)
 
 
+def moving_rows(rule: Rule, update: Any) -> Tensor | range:
+    """The distinct ids that an update changes, at the cost of summing its gradient."""
+    rows = rows_of(update.gradient)
+    if rule.moves_held:
+        return torch.cat([as_tensor(rows), update.state[0].written()]).unique()
+    return rows
+
+
 def reserve(rule: Rule, updates: Sequence[Any]) -> None:
     """Do all that can fail in a step: allocate memory, and check that this process may write."""
     for update in updates:
@@ -33,7 +42,7 @@ def reserve(rule: Rule, updates: Sequence[Any]) -> None:
             _grow(rule, update, _lay_out(update))
     for update in updates:
         for each in (*update.state, *update.usage[:1]):
-            if each.lazy and each.column.joined() not in (None, update.table.column):
+            if each.grows and each.column.joined() not in (None, update.table.column):
                 raise Error(f"{update.table.title} shares its optimizer state with another table")
 
 
@@ -49,9 +58,9 @@ def _lay_out(update: Any) -> list[LazyTable]:
 
     The last steps share the weight's index. All of the state shares either that or one other.
     """
-    weight, state = update.table, [each for each in update.state if each.lazy]
+    weight, state = update.table, [each for each in update.state if each.grows]
     for each in state:
-        if not weight.lazy:
+        if each.lazy != weight.lazy:
             each.leave()
         elif each.column.index is not weight.column.index:
             each.join(weight)
@@ -60,7 +69,7 @@ def _lay_out(update: Any) -> list[LazyTable]:
     apart = [each for each in state if not each.column.joined()][:1]
     for each in state if apart else ():
         each.share_index(apart[0])
-    return [weight] * weight.lazy + apart
+    return [weight] * weight.grows + apart
 
 
 def _grow(rule: Rule, update: Any, tables: list[LazyTable]) -> None:

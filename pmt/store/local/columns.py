@@ -9,6 +9,7 @@ Callers hold the lock of a table that has the column, except for the readers of 
 
 from __future__ import annotations
 
+import copy
 import functools
 import sys
 import threading
@@ -118,6 +119,9 @@ class Column:
         earlier = self.journal  # noqa: F841  (the record points to it until it is published)
         _published(self, lambda: setattr(self, "journal", journal))
 
+    def changing(self, change: Callable[[], None]) -> None:
+        _published(self, change)
+
     def publish(self) -> None:
         """Tell the kernels where the rows are now, and what unwritten ones read as."""
         self._record.rewrite(self._describe())
@@ -132,26 +136,20 @@ class Column:
         assert self.memory is not None
         held = self.matrix(self.memory.size() // self.stride)
         slots = slots.clamp(0, len(held) - 1)
-        if self.memory.is_cold(slots[:: len(slots) // _READ_AHEAD_SAMPLE + 1], self.stride):
-            self.memory.read_ahead(slots, self.stride)
+        self.read_ahead(slots)
         rows = held.index_select(0, slots.to(held.device)).cpu()
         self.after_read()
         return rows
 
-    def stored(self, ids: Ids) -> Tensor:
-        """Copy rows to the CPU, while others may be written or added. Callers know which hold."""
-        return self.at(self.slots(as_tensor(ids)))
+    def reader(self) -> Callable[[Ids], Tensor]:
+        """What copies rows that it holds to the CPU, while others are written or added."""
+        return lambda ids: self.at(as_tensor(ids))
 
-    def slots(self, ids: Tensor) -> Tensor:
-        """The slot of each id, or -1."""
-        return ids if self.index is None else self.index.find(ids)
-
-    def read_ahead(self, ids: Tensor) -> None:
+    def read_ahead(self, slots: Tensor) -> None:
         """Let the disk fetch a batch's rows together, unless a sample of them is in memory."""
-        if self.memory is not None and self.memory.on_disk:
-            sample = ids[:: len(ids) // _READ_AHEAD_SAMPLE + 1]
-            if self.memory.is_cold(self.slots(sample), self.stride):
-                self.memory.read_ahead(self.slots(ids), self.stride)
+        sample = slots[:: len(slots) // _READ_AHEAD_SAMPLE + 1]
+        if self.memory is not None and self.memory.is_cold(sample, self.stride):
+            self.memory.read_ahead(slots, self.stride)
 
     def before_write(self) -> None:
         if self.memory is not None:
@@ -171,16 +169,35 @@ class LazyColumn(Column):
     clock: int | None = None  # in a column of ages, the value that a new row gets
 
     def __init__(
-        self, spec: Spec, init: Init, allocate: Allocate, index: Index | None = None
+        self,
+        spec: Spec,
+        init: Init,
+        allocate: Allocate,
+        index: Index | None = None,
+        default: Init = ZEROS,
     ) -> None:
-        """The column is all zeros. If the index has ids already, the caller writes their rows."""
+        """`default` gives the rows of the ids that the index has already."""
         super().__init__(spec, None, index or Index(spec.rows))
         self.allocate = allocate
         self.identity = object()  # tells its marks from those of the index's other columns
         if self.index.capacity:
             self.grow(self.index.capacity)
+        if repr(default) != repr(ZEROS):  # -0.0 is not 0.0
+            for ids in map(as_tensor, split(self.index.ids_in_slots(), spec.dim)):
+                self.put(self.index.find(ids), initial_rows(spec, default, ids))
         self.set_init(init)
         self.index.columns.add(self)
+
+    def beside(self, spec: Spec, init: Init, default: Init) -> LazyColumn:
+        """Another column of its index, in the same kind of memory."""
+        return LazyColumn(spec, init, self.allocate, self.index, default)
+
+    def reader(self) -> Callable[[Ids], Tensor]:
+        own = copy.copy(self)  # which does not keep it in its index once its table has dropped it
+        return lambda ids: holding(own.index.steady, lambda: own._stored(as_tensor(ids)))
+
+    def _stored(self, ids: Tensor) -> Tensor:
+        return self.at(self.index.find(ids))
 
     def joined(self) -> LazyColumn | None:
         """The weight's column whose index this one shares, for as long as that is in use."""
@@ -213,10 +230,8 @@ class LazyColumn(Column):
         if not self.index.count:
             return initial_rows(self.spec, self.init, ids)
         ids = as_tensor(ids)
-        self.read_ahead(ids)
         slots, held = self.index.find(ids), self.matrix(self.index.capacity)
         out = held.index_select(0, slots.clamp(min=0).to(held.device))
-        self.after_read()
         if (unwritten := slots < 0).any():
             out[unwritten] = initial_rows(self.spec, self.init, ids[unwritten]).to(out.device)
         return out
@@ -233,6 +248,10 @@ class LazyColumn(Column):
             self.index.note(ids, slots)
             self.put(slots, rows)
 
+    def assign(self, ids: Tensor, rows: Tensor) -> None:
+        """Like `write`, for ids that the index has, and without telling any snapshot or journal."""
+        self.put(self.index.find(ids), rows)
+
     def put(self, slots: Tensor, rows: Tensor) -> None:
         held = self.matrix(self.index.capacity)
         held.index_copy_(0, slots.to(held.device), rows.detach().to(held.device))
@@ -242,6 +261,8 @@ class Index(Watched):
     """Gives ids their slots, in all its columns at once. Freed slots are used again."""
 
     has_slots = True
+    is_partial = False  # whether it may have rows that are in no slot, as behind a cache
+    hits = misses = 0  # of such a cache
     max_load = 0.7
 
     def __init__(self, rows: int) -> None:
@@ -263,10 +284,13 @@ class Index(Watched):
 
     def mark(self, name: Hashable) -> None:
         if self.journal is None:
-            journal = Journal(self.capacity, self.has_slots)
+            journal = Journal(self._journal_capacity(), self.capacity * self.has_slots)
             _published(self, lambda: setattr(self, "journal", journal))
         assert self.journal is not None
         self.journal.mark(name)
+
+    def _journal_capacity(self) -> int:
+        return self.capacity
 
     def forget_marks(self) -> None:
         """Drop the journal, before a change that it would not record."""
@@ -278,77 +302,103 @@ class Index(Watched):
             self.journal.note(ids, slots)
 
     @property
+    def used(self) -> int:
+        """The number of ids that have a slot."""
+        return self._count.item()
+
+    @property
     def count(self) -> int:
+        """The number of ids that have a row."""
         return self._count.item()
 
     @property
     def extent(self) -> int:
         """The number of slots that have ever been used."""
-        return max(self.count, self._record["top"].item())
+        return max(self.used, self._record["top"].item())
 
     @property
     def nbytes(self) -> int:
         return self._entries.nbytes + self._vacant.nbytes
 
-    def ids(self) -> Tensor:
-        """The ids that have a slot, in rising order."""
+    def ids_in_slots(self) -> Tensor:
+        """In rising order."""
         keys = self._entries[:, 0]
         ids = keys[keys != 0]
         ids -= 1
         ids.sort()
         return torch.from_numpy(ids)
 
+    def ids(self) -> Tensor:
+        """The ids that have a row, in rising order."""
+        return self.ids_in_slots()
+
     def sample(self, count: int) -> Tensor:
         """Up to so many of those ids, in a time that does not grow with their number."""
-        keys = self._entries[: 4 * count * (len(self._entries) // max(1, self.count) + 1), 0]
+        keys = self._entries[: 4 * count * (len(self._entries) // max(1, self.used) + 1), 0]
         return torch.from_numpy(keys[keys != 0][:count] - 1)
 
+    def has(self, ids: Tensor) -> Tensor:
+        return self.find(ids) >= 0
+
     def find(self, ids: Tensor) -> Tensor:
+        """The slot of each id, or -1."""
         slots = np.empty(len(ids), np.int64)
         hashed.find(self.address, ids.contiguous().numpy(), slots)
         return torch.from_numpy(slots)
 
     def fits(self, more: int) -> bool:
-        return min(self.count + more, self._rows) <= self.capacity
+        return min(self.used + more, self._rows) <= self.capacity
 
     def reserve(self, more: int) -> None:
         """Make room for that many more ids, or raise one of `OUT_OF_SPACE` and lose nothing."""
         if not self.fits(more):
-            holding(self.steady, functools.partial(self._grow, min(self.count + more, self._rows)))
+            holding(self.steady, functools.partial(self._grow, min(self.used + more, self._rows)))
 
     def _grow(self, needed: int) -> None:
-        self.before_write()
-        if needed > self.max_load * len(self._entries):
-            larger = _empty_entries(1 << int(needed / self.max_load + 1).bit_length())
-            hashed.rehash(self._entries, larger)
-            _published(self, lambda: setattr(self, "_entries", larger))
+        self._fit_entries(needed)
         indexed = int(self.max_load * len(self._entries))
-        ample = min(needed + needed // 4, self._rows) if self.count else needed
+        ample = min(needed + needed // 4, self._rows) if self.used else needed
         try:
             capacity = min(indexed, *(column.grow(ample) for column in self.columns))
         except OUT_OF_SPACE:
             capacity = min(indexed, *(column.grow(needed) for column in self.columns))
         if self.journal is not None:
-            self.journal.fit(capacity)
+            self.journal.fit(capacity, capacity * self.has_slots)
         self.capacity = capacity
         if self.snapshots:  # their readers are on other streams
             wait_for_accelerators()
 
-    def before_write(self) -> None:
+    def _fit_entries(self, ids: int, exactly: bool = False) -> None:
+        """Have enough entries for so many ids. `exactly` gives back any that are not needed."""
+        size, present = 1 << int(ids / self.max_load + 1).bit_length(), len(self._entries)
+        if ids > self.max_load * present or (exactly and size < present):
+            hashed.rehash(self._entries, entries := _empty_entries(size))
+            _published(self, lambda: setattr(self, "_entries", entries))
+
+    def _compact(self, slots: int) -> tuple[Tensor, Tensor]:
+        """Move all rows into the first so many slots. Gives the slots they left, and their new."""
+        if self.extent <= slots:
+            return as_tensor(range(0)), as_tensor(range(0))
+        at = np.flatnonzero((self._entries[:, 1] >= slots) & (self._entries[:, 0] != 0))
+        vacant = self._vacant[: self.extent - self.used]
+        vacant = vacant[vacant < slots]
+        old, new = torch.from_numpy(self._entries[at, 1]), torch.from_numpy(vacant[: len(at)])
         for column in self.columns:
-            column.before_write()
+            for own, targets in zip(*(split(x, column.spec.dim) for x in (old, new)), strict=True):
+                column.put(as_tensor(targets), column.at(as_tensor(own)))
+                column.matrix(self.capacity).index_fill_(0, as_tensor(own), 0)
+        self._entries[at, 1], self._record["top"] = new.numpy(), slots
+        _published(self, lambda: setattr(self, "_vacant", vacant[len(at) :].copy()))
+        return old, new
 
     def add(self, ids: Tensor, given: LazyColumn | None = None, rows: Tensor | None = None) -> None:
         """Give slots to distinct ids that have none and for which there is room.
 
         They hold `rows` in the `given` column, and their `first_values` in the others.
         """
-        self.before_write()
         self.before_change(ids)
-        slots = torch.full_like(ids, -1)
         try:
-            hashed.insert_missing(self.address, ids.contiguous().numpy(), slots.numpy())
-            self.note(ids, slots)
+            self.note(ids, slots := self._occupy(ids))
             for column in self.columns:
                 if column is given and rows is not None:
                     column.put(slots, rows)
@@ -360,25 +410,33 @@ class Index(Watched):
             self.remove(ids)
             raise
 
+    def _occupy(self, ids: Tensor) -> Tensor:
+        slots = torch.full_like(ids, -1)
+        hashed.insert_missing(self.address, ids.contiguous().numpy(), slots.numpy())
+        return slots
+
     def remove(self, ids: Tensor) -> int:
-        """Free the slots of some distinct ids, which then read as if they were never written."""
+        """Forget some distinct ids, which then read as if they were never written."""
         slots = self.find(ids)
         ids, slots = ids[slots >= 0], slots[slots >= 0]
-        if not len(ids):
-            return 0
-        self.before_write()
-        self.before_change(ids)
-        size = self.extent - self.count + len(slots)
+        if len(ids):
+            self.before_change(ids)
+            self.note(ids, torch.full_like(ids, -1))
+            self._vacate(ids, slots)
+        return len(ids)
+
+    def _vacate(self, ids: Tensor, slots: Tensor) -> None:
+        size = self.extent - self.used + len(slots)
         if self.has_slots and size > len(self._vacant):
             _published(self, lambda: setattr(self, "_vacant", np.resize(self._vacant, 2 * size)))
-        if self.journal is not None:
-            self.journal.note_removal(ids, slots)
         with self.steady:
             hashed.remove(self.address, ids.numpy())
-        for column in self.columns if self.has_slots else ():
-            held = column.matrix(self.capacity)
-            held.index_fill_(0, slots.to(held.device), 0)
-        return len(ids)
+        if self.has_slots and len(slots):
+            if self.journal is not None:
+                self.journal.vacate(slots)
+            for column in self.columns:
+                held = column.matrix(self.capacity)
+                held.index_fill_(0, slots.to(held.device), 0)
 
 
 def _published(owner: Column | Index, change: Callable[[], None]) -> None:
@@ -403,11 +461,15 @@ class _CounterIndex(Index):
     max_load = 0.75
 
 
+NewColumn = Callable[[Spec, Init], LazyColumn]
+"""Makes a column that has an index of its own."""
+
+
 class Counters(LazyColumn):
     """Admission counters. Each is stored in the index in place of a slot, to save memory."""
 
-    def __init__(self, spec: Spec, allocate: Allocate) -> None:
-        super().__init__(spec, ZEROS, allocate, _CounterIndex(spec.rows))
+    def __init__(self, spec: Spec) -> None:
+        super().__init__(spec, ZEROS, Ram, _CounterIndex(spec.rows))
         self.stride = 0
 
     def grow(self, slots: int) -> int:
@@ -417,7 +479,7 @@ class Counters(LazyColumn):
         values = self.index.find(as_tensor(ids))
         return values.masked_fill_(values < 0, int(self.init.shift))[:, None]
 
-    stored = read
+    _stored = read
 
     def write(self, ids: Tensor, slots: Tensor, rows: Tensor) -> None:
         values = rows.detach().cpu()[:, 0].contiguous()

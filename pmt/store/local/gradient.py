@@ -9,8 +9,7 @@ from torch import Tensor
 from pmt.store.base import Spec, Store, Table
 from pmt.store.init import ZEROS, Init
 from pmt.store.local.backward import Part, ids_of
-from pmt.store.local.columns import LazyColumn
-from pmt.store.local.memory import Allocate
+from pmt.store.local.columns import LazyColumn, NewColumn
 from pmt.store.local.table import LazyTable
 from pmt.store.locks import locked, locking
 
@@ -46,15 +45,15 @@ class Gradient(LazyTable):
     _sum: LazyColumn | None = None
 
     def __init__(
-        self, store: Store, spec: Spec, allocate: Allocate, label: str | None, parts: Parts = ()
+        self, store: Store, spec: Spec, new_column: NewColumn, label: str | None, parts: Parts = ()
     ) -> None:
         self.store, self.spec, self.label = store, spec, label
-        self._allocate, self.parts = allocate, parts
+        self._new_column, self.parts = new_column, parts
 
     @property
     def column(self) -> LazyColumn:
         if self.parts is not None:
-            total = LazyTable(self.store, self.spec, self._allocate, self.label)
+            total = LazyTable(self.store, self.spec, self._new_column, self.label)
             if self.parts:
                 total.accumulate(self)
             self.column = total.column
@@ -75,7 +74,7 @@ class Gradient(LazyTable):
         return self.parts is not None or self.init == ZEROS
 
     def shared(self) -> object:
-        return self._sum.index if self._sum else self
+        return self.store.budget or (self._sum.index if self._sum else self)
 
     @locking
     def count(self) -> int:
@@ -94,14 +93,14 @@ class Gradient(LazyTable):
         elif repr(init) == repr(ZEROS):  # -0.0 is not 0.0
             self.rows, self.parts, self._sum = None, (), None
         else:
-            self.column = LazyColumn(self.spec, init, self._allocate)
+            self.column = self._new_column(self.spec, init)
 
     def held_rows(self, writes: bool) -> Tensor | None:
         """The rows that it holds, in no order, if they are in memory. The caller has the lock."""
         if self.rows is not None:
             return self.rows
         column = self.column
-        if column.memory is None or column.memory.on_disk or len(column.index.columns) > 1:
+        if column.memory is None or column.index.is_partial or len(column.index.columns) > 1:
             return None
         if writes:
             column.index.before_change(None)

@@ -7,7 +7,6 @@ table's, so an old mark is forgotten once the changes since then are as many as 
 from collections.abc import Hashable
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from pmt.atomic import uninterrupted
@@ -20,28 +19,29 @@ _MAX_MARKS = 4096
 class Journal:
     """Callers hold the lock of its table."""
 
-    def __init__(self, capacity: int, slots: bool) -> None:
-        """`capacity` is the number of ids that the table can take, each in a slot or not."""
+    def __init__(self, capacity: int, slots: int) -> None:
+        """`capacity` is the number of ids that the table can take, of which `slots` have one."""
         self._record = np.zeros(1, journal.JOURNAL)
         self.address, self._length = self._record.ctypes.data, self._record["length"]
-        self._log, self._stamps, self._slots = np.empty(0, np.int64), np.zeros(0, np.int32), slots
+        self._log, self._stamps = np.empty(0, np.int64), np.zeros(0, np.int32)
         self._marks: dict[Hashable, int] = {}  # positions in the log, oldest first
-        self.fit(capacity)
+        self.fit(capacity, slots)
 
-    def fit(self, capacity: int) -> None:
-        """Grow with the table. The log's pages take memory only once they are written."""
-        size = 2 * capacity + _MIN_CAPACITY
-        if size <= len(self._log):
-            return
-        log, stamps = np.empty(size, np.int64), np.zeros(capacity * self._slots, np.int32)
+    def fit(self, capacity: int, slots: int) -> None:
+        """Follow the table's size. The log's pages take memory only once they are written."""
+        size, log, stamps = 2 * capacity + _MIN_CAPACITY, self._log, self._stamps
+        log = np.empty(size, np.int64) if size > len(log) else log
+        stamps = np.zeros(slots, np.int32) if slots != len(stamps) else stamps
 
         def move() -> None:
-            self._restart_if_overflowed()
-            log[: self._length.item()] = self._log[: self._length.item()]
-            stamps[: len(self._stamps)] = self._stamps
+            if log is not self._log:
+                self._restart_if_overflowed()
+                log[: self._length.item()] = self._log[: self._length.item()]
+            if stamps is not self._stamps:
+                stamps[: len(self._stamps)] = self._stamps[:slots]
             self._log, self._stamps, record = log, stamps, self._record
             record["log"], record["stamps"] = log.ctypes.data, stamps.ctypes.data
-            record["capacity"] = size
+            record["capacity"] = len(log)
 
         uninterrupted(move)
 
@@ -54,10 +54,9 @@ class Journal:
         """Log ids before their rows change. A slot of -1 is one that the id does not have."""
         journal.note(self.address, ids.contiguous().numpy(), slots.contiguous().numpy())
 
-    def note_removal(self, ids: Tensor, slots: Tensor) -> None:
-        self.note(ids, torch.full_like(ids, -1))
-        if self._slots:
-            self._stamps[slots.numpy()] = 0  # so that the next id in that slot is logged too
+    def vacate(self, slots: Tensor) -> None:
+        """Have the next id in each of some slots logged too."""
+        self._stamps[slots.numpy()] = 0
 
     def mark(self, name: Hashable) -> None:
         def mark() -> None:

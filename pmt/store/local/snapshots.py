@@ -25,10 +25,10 @@ from pmt import background, progress
 from pmt.atomic import holding
 from pmt.errors import Error
 from pmt.store.base import Ids, Rule, Snapshot, Spec
-from pmt.store.blocks import as_tensor, split
+from pmt.store.blocks import as_tensor, distinct, split
 from pmt.store.init import ZEROS
 from pmt.store.local.backward import ids_of
-from pmt.store.local.capacity import rows_of
+from pmt.store.local.capacity import moving_rows
 from pmt.store.local.columns import OUT_OF_SPACE, Index, LazyColumn, Watched
 from pmt.store.local.memory import Ram, free_memory
 
@@ -54,6 +54,8 @@ class LocalSnapshot(Snapshot):
         source: Watched,
         rows: Callable[[Ids], Tensor],
         logged: np.ndarray | None = None,
+        *,
+        lazy: bool = False,
     ) -> None:
         """`rows` reads the live table without its lock, and `source` reports its changes.
 
@@ -62,11 +64,11 @@ class LocalSnapshot(Snapshot):
         self.spec, self.journaled = spec, logged is not None
         self._source, self._logged = source, logged
         self._live: Callable[[Ids], Tensor] | None = rows  # None once it is no longer needed
-        self._index = source if isinstance(source, Index) else None
+        self._index = source if lazy and isinstance(source, Index) else None
         self.held = self._index.count if self._index else spec.rows
         self._stride = spec.dim * spec.dtype.itemsize
         self.nbytes = (self.held if logged is None else len(logged)) * self._stride
-        self._steady = self._index.steady if self._index else threading.RLock()
+        self._reading = threading.RLock()
         self._lock = threading.Lock()  # for all that follows
         self._aside: LazyColumn | None = None  # old rows, as integers
         self._added: LazyColumn | None = None  # its ids had no row at the instant
@@ -95,12 +97,10 @@ class LocalSnapshot(Snapshot):
     def _list(self) -> tuple[Ids, Tensor]:
         """In a lazy table, ids may come meanwhile, but `set_aside` has noted them before."""
         none, index = as_tensor(range(0)), self._index
-        ids = None if self._logged is None else torch.from_numpy(_distinct(self._logged))
+        ids = None if self._logged is None else torch.from_numpy(distinct(self._logged))
         if index is None:
             return range(self.spec.rows) if ids is None else ids, none
-        present = holding(
-            self._steady, lambda: index.ids() if ids is None else ids[index.find(ids) >= 0]
-        )
+        present = holding(index.steady, lambda: index.ids() if ids is None else ids[index.has(ids)])
         with self._lock:
             added, aside = (x.index.ids() if x else none for x in (self._added, self._aside))
         held = present.numpy()
@@ -121,7 +121,7 @@ class LocalSnapshot(Snapshot):
 
         if self.in_background:
             background.use_one_core()
-        rows = holding(self._steady, current)
+        rows = holding(self._reading, current)
         with self._lock:
             self._check_open()
             if aside := self._aside:
@@ -151,7 +151,7 @@ class LocalSnapshot(Snapshot):
                 self._source.snapshots = tuple(s for s in self._source.snapshots if s is not self)
 
     def _let_go(self) -> None:
-        with self._steady:  # a read may be running, in memory that is about to move
+        with self._reading:  # a read may be running, in memory that is about to move
             self._live = None
 
     def _check_open(self) -> None:
@@ -192,9 +192,9 @@ class LocalSnapshot(Snapshot):
             new = new[known.index.find(torch.from_numpy(new)).numpy() < 0]
         if not len(new):
             return None
-        old = ids = torch.from_numpy(_distinct(new))
+        old = ids = torch.from_numpy(distinct(new))
         added = ids[:0]
-        if index and not (held := index.find(ids) >= 0).all():
+        if index and not (held := index.has(ids)).all():
             old, added = ids[held], ids[~held]
         if not self._make_room(len(old), len(added)):
             return ids
@@ -253,9 +253,7 @@ def before_updates(rule: Rule, work: Sequence[tuple[Any, Any]]) -> Iterator[None
     for update, parts in work:
         watchers = (table.watcher for table in update.changed)
         if watched := [each for each in dict.fromkeys(watchers) if each.snapshots]:
-            ids: Ids = ids_of(parts) if parts else rows_of(update.gradient)
-            if parts is None and rule.moves_held:
-                ids = torch.cat([as_tensor(ids), update.state[0].written()])
+            ids = ids_of(parts) if parts else moving_rows(rule, update)
             for each in watched:
                 each.before_change(ids)
             counters += [table.watcher for table in update.usage[1:]]
@@ -269,11 +267,6 @@ def between(ids: Ids, span: range) -> Ids:
     """Those of some ascending ids that lie in a span."""
     sequence: Any = ids if isinstance(ids, range) else ids.numpy()
     return ids[bisect_left(sequence, span.start) : bisect_left(sequence, span.stop)]
-
-
-def _distinct(ids: np.ndarray) -> np.ndarray:
-    ids = np.sort(ids)
-    return ids[np.diff(ids, prepend=-1) != 0]
 
 
 def _find(ascending: np.ndarray, ids: np.ndarray) -> np.ndarray:
@@ -290,8 +283,8 @@ def _after_fork() -> None:
     _registry = threading.Lock()
     while active:
         (snapshot := active.pop())._source.snapshots = ()
-        if snapshot._index:
-            snapshot._index.steady = threading.RLock()
+        if isinstance(snapshot._source, Index):
+            snapshot._source.steady = threading.RLock()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -17,10 +17,11 @@ from pmt import pauses
 from pmt.store.bags import Bags
 from pmt.store.base import CPU, Marks, RowOp, Rule, Snapshot, Spec, Stats, Store, Table
 from pmt.store.blocks import as_tensor, split
+from pmt.store.init import Init
 from pmt.store.local import compiled, held_rows, reference, snapshots
-from pmt.store.local.backward import Backward, ids_of
-from pmt.store.local.capacity import advance_clocks, reserve, rows_of
-from pmt.store.local.columns import row_format
+from pmt.store.local.backward import Backward
+from pmt.store.local.capacity import advance_clocks, moving_rows, reserve
+from pmt.store.local.columns import LazyColumn, row_format
 from pmt.store.local.forward import Gather, Pooled
 from pmt.store.local.gradient import Gradient, Parts
 from pmt.store.local.memory import SMALL, Heap, Memory, Ram
@@ -38,7 +39,8 @@ class LocalStore(Store):
     """Rows that this process can address. A subclass has to implement only `_allocate`."""
 
     lazy = False  # whether its weights are
-    on_disk = False  # as its `Memory` is; lookups and updates then read ahead
+    on_disk = False  # whether even a dense table's step has to be checked first
+    caches_dense = False  # whether its dense tables are behind a cache too
     exposes_rows = True  # whether a dense table's rows are its tensors' storage
     journals_updates = True  # whether its backends tell a dense table's journal what they write
 
@@ -58,6 +60,12 @@ class LocalStore(Store):
             return Ram(size)
         return Heap(functools.partial(torch.empty, dtype=torch.uint8, device=self.device), size)
 
+    def _new_column(self, spec: Spec, init: Init) -> LazyColumn:
+        return LazyColumn(spec, init, self._allocate)
+
+    def _new_sum(self, spec: Spec, init: Init) -> LazyColumn:
+        return LazyColumn(spec, init, self._allocate_gradient)
+
     def backend(self, format: Format | None) -> ModuleType:
         """The module that does the lookups and updates for rows of a format."""
         return compiled if format else reference
@@ -68,7 +76,7 @@ class LocalStore(Store):
         label = colocate_with.label if colocate_with else None
         if self.lazy if lazy is None else lazy:
             kind = Gradient if isinstance(colocate_with, Gradient) else LazyTable
-            return kind(self, spec, self._allocate, label)
+            return kind(self, spec, self._new_column, label)
         memory = self._allocate_dense(spec)
         with torch.inference_mode(False):
             rows = memory.first(spec.nbytes).view(spec.dtype).view(spec.rows, spec.dim)
@@ -114,21 +122,12 @@ class LocalStore(Store):
         return Pooled(self, features, bags, plan.columns, winners)
 
     def gradient_of(self, table: Table, parts: Parts) -> Gradient:
-        return Gradient(self, table.spec, self._allocate_gradient, table.label, parts)
+        return Gradient(self, table.spec, self._new_sum, table.label, parts)
 
     def _pool(self, features: Sequence[Any], bags: Bags, out: Tensor) -> tuple[Plan, Tensor | None]:
         layouts = [f.column.layout if type(f) is not int else gap(f) for f in features]
-        plan, read = plan_for(tuple(layouts)), []
-        if self.on_disk:
-            ends = itertools.pairwise(bags.starts(len(features)))
-            for table, (start, stop) in zip(features, ends, strict=True):
-                if type(table) is not int:
-                    table.column.read_ahead(bags.ids[start:stop])
-                    read.append(table.column)
-        winners = self.backend(plan.launches[0][0]).pool(features, plan, bags, out)
-        for column in read:
-            column.after_read()
-        return plan, winners
+        plan = plan_for(tuple(layouts))
+        return plan, self.backend(plan.launches[0][0]).pool(features, plan, bags, out)
 
     def expect_update(self, tables: Sequence[Table]) -> None:
         if self.device == CPU:
@@ -161,20 +160,13 @@ class LocalStore(Store):
             if parts := None if rule.moves_held else getattr(gradient, "parts", None):
                 fused[backend].append((update, parts))
             elif parts is None:
-                moving = rows_of(gradient)
-                if rule.moves_held:
-                    moving = torch.cat([as_tensor(moving), update.state[0].written()]).unique()
-                for ids in split(moving, table.spec.dim):
+                for ids in split(moving_rows(rule, update), table.spec.dim):
                     rows = Backward.of_rows(as_tensor(ids).contiguous(), gradient.read(ids))
                     self._apply(backend, rule, [(update, [(rows, 0)])])
         for backend, work in fused.items():
             self._apply(backend, rule, work)
 
     def _apply(self, backend: ModuleType, rule: Rule, work: Sequence[Any]) -> None:
-        for update, parts in work if self.on_disk else ():
-            ids = ids_of(parts)
-            for table in update.changed:
-                table.column.read_ahead(ids)
         if not snapshots.active:
             return backend.update(rule, work)
         with snapshots.before_updates(rule, work):
@@ -188,7 +180,8 @@ class LocalStore(Store):
             for table, (new, base) in zip(tables, marks, strict=True):
                 logged = None if (view := table.logged(base)) is None else view.copy()
                 table.mark(new)
-                taken.append(LocalSnapshot(table.spec, table.watcher, table.reader(), logged))
+                source = table.watcher, table.reader(), logged
+                taken.append(LocalSnapshot(table.spec, *source, lazy=table.lazy))
             snapshots.activate(taken, in_background)
             return [[each] for each in taken]
 
@@ -202,4 +195,5 @@ class LocalStore(Store):
 
     def stats(self, table: Any, gradient: Any) -> list[Stats]:
         held = table.count(), table.nbytes(), 0 if gradient is None else gradient.count()
-        return [Stats(*held, socket.gethostname(), os.getpid())]
+        cache = (table.watcher.hits, table.watcher.misses) if table.grows else ()
+        return [Stats(*held, socket.gethostname(), os.getpid(), *cache)]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import weakref
 from abc import abstractmethod
@@ -24,12 +23,13 @@ from pmt.store.local.columns import (
     Counters,
     Index,
     LazyColumn,
+    NewColumn,
     Watched,
     initial_rows,
     row_format,
 )
 from pmt.store.local.journal import Journal
-from pmt.store.local.memory import Allocate, Borrowed, Memory
+from pmt.store.local.memory import Borrowed, Memory
 from pmt.store.locks import Lockable, locked, locking
 from pmt_kernels.rows import Format
 
@@ -59,7 +59,10 @@ class LocalTable(Table, Lockable):
             ids = torch.from_numpy(logged[:: len(logged) // count + 1].copy())
             if len(ids := ids[self.holds(ids)]):
                 return ids
-        return self.watcher.sample(count) if isinstance(self, LazyTable) else super().sample(count)
+        index = self.watcher
+        return (
+            index.sample(count) if self.lazy and isinstance(index, Index) else super().sample(count)
+        )
 
 
 class DenseTable(LocalTable, Watched):
@@ -120,13 +123,13 @@ class DenseTable(LocalTable, Watched):
         return self
 
     def reader(self) -> Callable[[Ids], Tensor]:
-        return self.column.stored
+        return self.column.reader()
 
     @locking
     def mark(self, name: str) -> None:
         if self.has_journal and self.column.journal is None:
             with contextlib.suppress(MemoryError):  # on Disk, its rows may far outnumber the RAM
-                self.column.set_journal(Journal(self.spec.rows, True))
+                self.column.set_journal(Journal(self.spec.rows, self.spec.rows))
         if self.column.journal is not None:
             self.column.journal.mark(name)
 
@@ -180,16 +183,16 @@ class LazyTable(LocalTable):
     lazy = True
     column: LazyColumn
 
-    def __init__(self, store: Store, spec: Spec, allocate: Allocate, label: str | None) -> None:
-        self.store, self.spec, self.label = store, spec, label
-        self.column = LazyColumn(spec, ZEROS, allocate)
+    def __init__(self, store: Store, spec: Spec, new_column: NewColumn, label: str | None) -> None:
+        self.store, self.spec, self.label, self._new_column = store, spec, label, new_column
+        self.column = new_column(spec, ZEROS)
 
     @property
     def init(self) -> Init:  # type: ignore[override]
         return self.column.init
 
     def shared(self) -> object:
-        return self.column.index
+        return self.store.budget or self.column.index
 
     @locking
     def count(self) -> int:
@@ -218,23 +221,25 @@ class LazyTable(LocalTable):
     def write(self, ids: Ids, rows: Tensor) -> None:
         ids = as_tensor(ids)
         self.column.before_write()
-        self.column.read_ahead(ids)
         slots = self.column.index.find(ids)
-        if (new := int((slots < 0).sum())) and self.column.joined():
+        new = int((slots < 0).sum())
+        if new and self.lazy and self.column.joined() and not self.holds(ids).all():
             self.leave()
             slots = self.column.index.find(ids)
+            new = int((slots < 0).sum())
         self.reserve(new)
         self.column.write(ids, slots, rows)
 
     @locking
     def remove(self, ids: Tensor) -> int:
+        self.column.before_write()
         self.column.apart_from = None  # the rows that kept it apart may be among these
         return uninterrupted(lambda: self.column.index.remove(ids))
 
     @locking
     def hold(self, ids: Tensor) -> None:
         """Give slots to some distinct ids, without changing what they read as."""
-        if len(new := ids[self.column.index.find(ids) < 0]):
+        if len(new := ids[~self.column.index.has(ids)]):
             self.reserve(len(new))
             self.column.index.add(new)
 
@@ -243,7 +248,7 @@ class LazyTable(LocalTable):
         if keep_written:
             self.column.set_init(init)
         else:  # the other columns keep their index
-            self.column = LazyColumn(self.spec, init, self.column.allocate)
+            self.column = self._new_column(self.spec, init)
 
     @locking
     def written(self) -> Ids:
@@ -253,15 +258,17 @@ class LazyTable(LocalTable):
         self.store.update(ADD, [Update(self, other)])
 
     def join(self, weight: Table) -> None:
-        if isinstance(weight, LazyTable):
+        if isinstance(weight, LazyTable) and weight.lazy == self.lazy:
             locked((self, weight), self._join, weight)
 
     def _join(self, weight: LazyTable) -> None:
         own, theirs = self.column, weight.column
         if own.index is theirs.index or own.apart_from is theirs.identity:
             return
-        if (theirs.index.find(own.index.ids()) >= 0).all():
-            self._move_to(theirs.index, own.read, theirs)
+        if not weight.lazy:  # nobody can tell which of its rows are stored
+            weight.hold(own.index.ids())
+        if theirs.index.has(own.index.ids()).all():
+            self._move_beside(theirs, own.init, joins=True)
         else:
             self.leave()
             self.column.apart_from = theirs.identity
@@ -271,44 +278,38 @@ class LazyTable(LocalTable):
         locked((self, weight), self._date, weight, step)
 
     def _date(self, weight: LazyTable, step: int) -> None:
-        own, theirs = self.column, weight.column
-
-        def ages(ids: Tensor) -> Tensor:
-            return own.read(ids).cpu().masked_fill_(own.index.find(ids)[:, None] < 0, step)
-
-        if own.index is not theirs.index:
-            self._move_to(theirs.index, ages, theirs)
+        if self.column.index is not weight.column.index:
+            self._move_beside(weight.column, Init("constant", step), joins=True)
         self.column.clock = step
 
     def leave(self) -> None:
         """Take an index of its own, if it has joined a weight's. The caller holds the lock."""
         if self.column.joined():
-            self.share_index(LazyTable(self.store, self.spec, self.column.allocate, self.label))
+            self.share_index(LazyTable(self.store, self.spec, self._new_column, self.label))
 
     def share_index(self, other: LazyTable) -> None:
         """Move to another table's index, which gains this one's ids. The caller holds the lock."""
         if self.column.index is not other.column.index:
             other.hold(self.column.index.ids())
-            self._move_to(other.column.index, self.column.read)
+            self._move_beside(other.column, self.column.init, joins=False)
 
-    def _move_to(
-        self, index: Index, values: Callable[[Tensor], Tensor], weight: LazyColumn | None = None
-    ) -> None:
-        """Become a column of another index, with `values(ids)` for all the ids that it has."""
+    def _move_beside(self, other: LazyColumn, default: Init, joins: bool) -> None:
+        """Take its rows to another column's index. `default` gives those that only that has."""
+        old = self.column
         try:
-            new = LazyColumn(self.spec, self.init, self.column.allocate, index)
+            new = other.beside(self.spec, old.init, default)
         except OUT_OF_SPACE as error:
-            raise self.out_of_space(index.capacity, error) from error
-        for ids in map(as_tensor, split(index.ids(), self.spec.dim)):
-            new.put(index.find(ids), values(ids))
-        new.weight = None if weight is None else weakref.ref(weight)
+            raise self.out_of_space(other.index.capacity, error) from error
+        for ids in map(as_tensor, split(old.index.ids(), self.spec.dim)):
+            if len(kept := ids[other.index.has(ids)]):
+                new.assign(kept, old.read(kept))
+        new.weight = weakref.ref(other) if joins else None
         self.column = new
 
     @locking
     def pack(self) -> None:
         if not isinstance(old := self.column, Counters):
-            packed = LazyTable(self.store, self.spec, old.allocate, self.label)
-            packed.column = Counters(self.spec, old.allocate)
+            packed = LazyTable(self.store, self.spec, lambda spec, _: Counters(spec), self.label)
             for ids in split(old.index.ids(), 1):
                 packed.write(ids, old.read(ids))
             self.column = packed.column
@@ -326,12 +327,11 @@ class LazyTable(LocalTable):
         return self.column.index
 
     def reader(self) -> Callable[[Ids], Tensor]:
-        # A copy, which does not keep the column in its index once the table has dropped it.
-        return copy.copy(self.column).stored
+        return self.column.reader()
 
     @locking
     def holds(self, ids: Tensor) -> Tensor:
-        return self.column.index.find(ids) >= 0
+        return self.column.index.has(ids)
 
 
 def _for_good() -> object:

@@ -2,16 +2,20 @@
 
 A step that may add rows must fail on no shard, or before any has changed a row. Its first phase
 asks them all. Once that has passed, each later lookup has the shards make room for as many rows as
-it has ids. The next step skips its first phase if it has the same form, nothing else has written
-its tables, and every id in its gradients comes from such a lookup.
+it has ids, and keep its rows in their caches. The next step skips its first phase if it has the
+same form, nothing else has written its tables, and every id in its gradients comes from such a
+lookup.
 """
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from pmt.errors import Error
 from pmt.store.base import Rule
+from pmt.store.cache.index import Pin
 from pmt.store.locks import locked
 
 # Up to a quarter of a table's rows are reserved ahead, or this much if that is more. Ids may
@@ -72,21 +76,25 @@ class Expected:
 
     def __init__(self) -> None:
         self._ids = Counter[int]()
+        self._pins: dict[int, list[Pin]] = {}
 
-    def reserve(self, key: int, ids: int, tables: Sequence[Any]) -> bool:
+    def reserve(self, key: int, tables: Sequence[Any], ids: Tensor, start: int, stop: int) -> bool:
         """Make room in a weight and its state. If it cannot, the step will ask, and say why."""
-        self._ids[key] += ids
+        self._ids[key] += stop - start
         total, (_, dim, dtype, _, _) = self._ids[key], tables[0].spec
-        for table in tables:
-            if table.lazy and not table.column.index.fits(total):
-                limit = max(table.column.index.count // 4, _MAX_BYTES // (dim * dtype.itemsize))
+        for index, table in {each.column.index: each for each in tables if each.grows}.items():
+            if index.is_partial or not index.fits(total):
+                if total > max(index.used // 4, _MAX_BYTES // (dim * dtype.itemsize)):
+                    return False
                 try:
-                    if total > limit:
-                        return False
                     locked([table], table.reserve, total)
-                except Error:
+                    if index.is_partial:
+                        pin = locked([table], index.pin, ids[start:stop].clone())
+                        self._pins.setdefault(key, []).append(pin)
+                except (Error, OSError, MemoryError):
                     return False
         return True
 
     def forget(self, key: int) -> None:
         self._ids.pop(key, None)
+        self._pins.pop(key, None)

@@ -20,6 +20,7 @@ from pmt.errors import Error
 from pmt.progress import Peer
 from pmt.store.bags import Bags
 from pmt.store.base import CPU, Marks, RowOp, Rule, Snapshot, Spec, Stats, Store, Table
+from pmt.store.blocks import as_tensor
 from pmt.store.host import ALWAYS_FITS, Host
 from pmt.store.init import ZEROS
 from pmt.store.local.store import LocalStore
@@ -94,6 +95,7 @@ class Sharded(Store):
         self.num_shards, self.on, self.by, self.timeout = num_shards, on or Host(), by, timeout
         gpus = {"GPU": 1.0} if self.on.device.type == "cuda" else {}
         self.resources = gpus | dict(resources or {})
+        self.prefetches = self.on.prefetches
         self._session: Session | None = None
         self._closed = False
         self._starting = threading.RLock()
@@ -229,6 +231,16 @@ class Sharded(Store):
 
     def pool(self, tables: Sequence[Any], bags: Bags, device: torch.device) -> QueuedLookup:
         return QueuedLookup(self.session, tables, bags, device, self.coordinator.same_node)
+
+    def prefetch(self, tables: Sequence[Any], ids: Sequence[Tensor]) -> None:
+        wanted: dict[int, tuple[list[int], list[Tensor]]] = defaultdict(lambda: ([], []))
+        with contextlib.suppress(Error):  # the lookup will raise it
+            keys = self.session.keys_of(tables)
+            for table, each in zip(tables, ids, strict=True):
+                for shard, _, own in placement.route(each, table.shards):
+                    wanted[shard][0].append(keys[table])
+                    wanted[shard][1].append(as_tensor(own))
+            self.session.post([(shard, ("prefetch", *own)) for shard, own in wanted.items()])
 
     def expect_update(self, tables: Sequence[Any]) -> None:
         for table in tables:

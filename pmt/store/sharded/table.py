@@ -63,6 +63,10 @@ class ShardedTable(Table):
         self.lazy = True  # as a gradient is; the shards decide for other tables
 
     @property
+    def grows(self) -> bool:
+        return self.lazy or self.store.on.caches_dense  # type: ignore[attr-defined]
+
+    @property
     def shards(self) -> range:
         return self.handle.shards
 

@@ -44,7 +44,7 @@ class Worker:
         self._lock = threading.Lock()
         self._prepared: dict[int, tuple[Any, Callable[[], None]]] = {}  # by the first gradient
         self._rounds = Rounds(self._lock)
-        self._ids: dict[int, list[tuple[int, int]]] = {}  # of each lookup, how many for each table
+        self._ids: dict[int, list[tuple[int, Tensor, int, int]]] = {}  # by lookup: table, ids, span
         self._expected = Expected()
         self._broken: Failure | None = None
 
@@ -126,7 +126,9 @@ class Worker:
             out = reply = torch.empty(shape, dtype=self._held[tables[0]].spec.dtype)
         self._held[key] = self._store.pool_into(out, features, bags)
         starts = bags.starts(len(dims))
-        self._ids[key] = [(table, starts[f + 1] - starts[f]) for f, table in tables.items()]
+        self._ids[key] = [
+            (table, bags.ids, starts[f], starts[f + 1]) for f, table in tables.items()
+        ]
         return reply
 
     def backward(self, key: int, grad: Tensor, gradients: dict[int, int]) -> None:
@@ -139,7 +141,7 @@ class Worker:
         _, dim, dtype, _, _ = self._held[tables[0]].spec
         rows, offsets = torch.empty(len(ids), dim, dtype=dtype), torch.arange(max(counts) + 1)
         self._held[key] = fetched = dict(zip(tables, ids.split(counts), strict=True))
-        self._ids[key] = list(zip(tables, counts, strict=True))
+        self._ids[key] = [(table, own, 0, len(own)) for table, own in fetched.items()]
         for (table, own), out in zip(fetched.items(), rows.split(counts), strict=True):
             self._store.pool_into(out, [self._held[table]], Bags(own, offsets[: len(own) + 1]))
         return rows
@@ -155,14 +157,15 @@ class Worker:
 
     def reserve_ahead(self, lookups: Sequence[int], growing: dict[int, list[int]]) -> bool:
         """Make room for some lookups' ids in each weight, and in the tables that grow with it."""
-        counts = [
-            (key, count) for own in lookups for key, count in self._ids[own] if key in growing
-        ]
+        features = [each for own in lookups for each in self._ids[own] if each[0] in growing]
         return all(
             self._held.keys() >= {*growing[key]}  # its optimizer may be gone
-            and self._expected.reserve(key, count, self._all(growing[key]))
-            for key, count in counts
+            and self._expected.reserve(key, self._all(growing[key]), ids, start, stop)
+            for key, ids, start, stop in features
         )
+
+    def prefetch(self, keys: Sequence[int], ids: Sequence[Tensor]) -> None:
+        self._store.prefetch(self._all(keys), ids)
 
     def reserve(self, rule: tuple[Any, ...], updates: Sequence[Work]) -> None:
         self._prepared.pop(key := updates[0][1], None)  # of a step that failed elsewhere
@@ -171,11 +174,11 @@ class Worker:
 
     def update(self, rule: tuple[Any, ...], updates: Sequence[Work]) -> None:
         step, launch = self._prepared.pop(updates[0][1], (None, None))
+        for update in updates:
+            self._expected.forget(update[0])
         if launch is None or step != (rule, updates):
             launch = self._store.prepare(Rule(*rule), self._updates(updates))
         launch()
-        for update in updates:
-            self._expected.forget(update[0])
 
     def _updates(self, updates: Sequence[Work]) -> list[Update]:
         held = self._held

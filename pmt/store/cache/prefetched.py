@@ -1,0 +1,62 @@
+"""Records that are being read for later lookups.
+
+They enter the cache only with their lookup, and only if they are still their ids' latest. So a
+prefetch changes nothing, and cannot fail.
+"""
+
+import collections
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from pmt.store.cache.threads import Ahead
+from pmt.store.log import records
+from pmt.store.log.log import Log, Reading
+from pmt.store.log.records import Fields
+
+_ALWAYS_KEPT, _MAX_KEPT = 4, 64  # batches
+
+
+class _Batch(NamedTuple):
+    reading: Reading
+    fields: Fields
+    nbytes: int
+    ahead: Ahead
+
+
+class Prefetched:
+    """Ids are distinct and ascending, and the log has them."""
+
+    def __init__(self, log: Log) -> None:
+        self._log, self._batches = log, collections.deque[_Batch](maxlen=_MAX_KEPT)
+
+    def start(self, ids: np.ndarray, fields: Fields, limit: int) -> None:
+        """Begin to read. The oldest batches are dropped if all would take over `limit` bytes."""
+        reading, batches = self._log.locate(ids), self._batches
+        ahead = Ahead(functools.partial(reading.run, fields))
+        batches.append(_Batch(reading, fields, len(ids) * records.size_of(fields), ahead))
+        while len(batches) > _ALWAYS_KEPT and sum([each.nbytes for each in batches]) > limit:
+            batches.popleft()
+
+    def take(self, ids: np.ndarray, fields: Fields) -> np.ndarray:
+        """The ids' records, from the batches as far as those have them, and else from the log."""
+        if not self._batches:
+            return self._log.read(ids, fields)
+        out, lacking = records.blank(ids, fields), np.arange(len(ids))
+        for _ in range(len(self._batches)):
+            batch = self._batches.popleft()
+            reading, wanted = batch.reading, ids[lacking]
+            at = np.searchsorted(reading.ids, wanted).clip(max=len(reading.ids) - 1)
+            usable = reading.locations[at] == self._log.directory.find(wanted)
+            # A later lookup's batch is not worth waiting for, although it may share a few rows.
+            if not (is_ours := 2 * usable.sum() >= len(reading.ids)):
+                self._batches.append(batch)
+            if usable.any() and batch.fields == fields and (is_ours or batch.ahead.is_done()):
+                found = batch.ahead.result()
+                usable &= self._log.is_intact(reading)[at] & (found is not None)
+                if usable.any():
+                    out[lacking[usable]], lacking = found[at[usable]], lacking[~usable]
+        if len(lacking):
+            out[lacking] = self._log.read(ids[lacking], fields)
+        return out

@@ -194,7 +194,9 @@ def _show(title: str, found: dict[str, Any]) -> None:
     print(f"  {title}: filled in {found['filling']:.0f} s, peak {found['peak'] / 1e9:.2f} GB")
     for ids in "zipf", "uniform":
         own, median = found[ids], 1000 * statistics.median(found[ids].seconds)
-        steps = f"median {median:.0f} ms, worst {own.worst:.1f}x, {own.written / 1e6:.1f} MB written"
+        steps = (
+            f"median {median:.0f} ms, worst {own.worst:.1f}x, {own.written / 1e6:.1f} MB written"
+        )
         print(f"    {ids}: {own.rate:,.0f} ids a second; {steps}", flush=True)
 
 

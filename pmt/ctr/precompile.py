@@ -36,6 +36,9 @@ def precompile(
                         model, Path(folder), [q for q in quantize if q != "int4" or dim % 2 == 0]
                     )
         print(f"{name}, dim {dim}: ready after {time.perf_counter() - started:.1f} s", flush=True)
+    with tempfile.TemporaryDirectory() as folder:  # a cache's code is the same for all rows
+        dtype, disk = getattr(torch, dtypes[0]), pmt.Disk(folder, lazy=True, cache=1 << 16)
+        _train(_Model(dims[0], dtype, disk), Path(folder), lazy=True)
     if sharded:
         _route(dims[0], getattr(torch, dtypes[0]))
         print("shards: ready")

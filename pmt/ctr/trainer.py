@@ -189,7 +189,11 @@ class Trainer:
             self._finishing_saves(),
             stopwatch.running(),
         ):
-            for number, batch in enumerate(self._batches(last)):
+            batches = itertools.pairwise(itertools.chain(self._batches(last), [None]))
+            for number, (batch, following) in enumerate(batches):
+                assert batch is not None
+                if following is not None and self.options.disk:
+                    pmt.prefetch(self.model.tables, *self._share(following).inputs()[1:])
                 self._learn(module, batch)
                 advance(len(batch))
                 # Nothing waits for a shard's first update, until the second step does.
@@ -211,19 +215,25 @@ class Trainer:
             raise KeyboardInterrupt
 
     def _batches(self, last: int) -> Iterator[LogBatch]:
-        while self.step < last:
-            self._stream = self.job.batches(self.job.rows_before(self.step) % self.job.rows_train)
-            for _ in range(self.step % self.job.steps_per_epoch, self.job.steps_per_epoch):
+        step, per_epoch = self.step, self.job.steps_per_epoch
+        while step < last:
+            self._stream = self.job.batches(self.job.rows_before(step) % self.job.rows_train)
+            for _ in range(step % per_epoch, per_epoch):
+                step += 1
                 asked = time.perf_counter()
                 batch = next(self._stream)
                 self.waiting += time.perf_counter() - asked
                 yield batch
 
+    def _share(self, batch: LogBatch) -> LogBatch:
+        """This trainer's rows of a batch."""
+        if (trainers := self.options.trainers) == 1:
+            return batch
+        start, stop = (len(batch) * rank // trainers for rank in (self.rank, self.rank + 1))
+        return join([(batch, start, stop)])
+
     def _learn(self, module: nn.Module, batch: LogBatch) -> None:
-        rows, trainers = len(batch), self.options.trainers
-        if trainers > 1:
-            start, stop = (rows * rank // trainers for rank in (self.rank, self.rank + 1))
-            batch = join([(batch, start, stop)])
+        rows, trainers, batch = len(batch), self.options.trainers, self._share(batch)
         logits, labels = module(*batch.inputs()), torch.as_tensor(batch.labels)
         # Gradients are averaged over ranks, whose shares of a batch may differ.
         loss = F.binary_cross_entropy_with_logits(logits, labels, reduction="sum") * trainers / rows

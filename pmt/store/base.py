@@ -135,7 +135,7 @@ class Stats(NamedTuple):
     grad_rows: int
     node: str
     pid: int
-    # Behind a cache: the rows that lookups have read from the disk, and all their other ids.
+    # Behind a cache: the rows that were loaded from the disk, and all other ids of lookups.
     hits: int = 0
     misses: int = 0
 

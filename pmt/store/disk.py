@@ -24,6 +24,7 @@ from pmt.store.cache.budget import Budget
 from pmt.store.cache.column import CachedColumn
 from pmt.store.cache.dense import CachedDenseTable
 from pmt.store.cache.index import CachedIndex, Pin
+from pmt.store.cache.threads import Ahead
 from pmt.store.init import Init
 from pmt.store.local.backward import ids_of
 from pmt.store.local.capacity import moving_rows
@@ -38,6 +39,9 @@ from pmt.store.log.log import Log
 
 # A step that moves more bytes of a table than this, and than half the cache, goes block by block.
 _MAX_PINNED = 64 << 20
+
+_MAX_PREFETCHES = 256  # that wait for their turn
+_HEAD_START = 0.01  # seconds for the present batch's lookup, before a prefetch makes room
 
 _DEFAULT_BUDGET = Budget(None)
 
@@ -76,6 +80,7 @@ class Disk(LocalStore):
         self.path, self.lazy = Path(path).absolute(), lazy
         self.cache = None if cache is None else int(cache)
         self.budget = _DEFAULT_BUDGET if cache is None else Budget(self.cache)
+        self._prefetches = list[Ahead]()
         self.caches_dense, self.exposes_rows = cache is not None, cache is None
 
     def __repr__(self) -> str:
@@ -102,15 +107,10 @@ class Disk(LocalStore):
         return CachedDenseTable(self, spec, functools.partial(self._new_column, dense=True), label)
 
     def prefetch(self, tables: Sequence[Any], ids: Sequence[Tensor]) -> None:
-        def start() -> None:
-            for table, own in _by_home(zip(tables, ids, strict=True)):
-                if index := _cache_of(table):
-                    index.prefetch(own)
-                else:
-                    table.column.read_ahead(own)
-
-        with contextlib.suppress(Error):  # the lookup will raise it
-            locked(tables, start)
+        self._prefetches = [each for each in self._prefetches if not each.wait(0)]
+        if len(self._prefetches) < _MAX_PREFETCHES and any(map(_may_be_cold, tables)):
+            task = functools.partial(_prefetch, tables, [own.clone() for own in ids])
+            self._prefetches.append(Ahead(task, locks=True))
 
     def _pool(self, features: Sequence[Any], bags: Bags, out: Tensor) -> tuple[Plan, Tensor | None]:
         self.budget.rebalance()
@@ -169,6 +169,24 @@ class Disk(LocalStore):
                 else:
                     table.column.read_ahead(ids)
         super()._apply(backend, rule, work)
+
+
+def _may_be_cold(table: Any) -> bool:
+    return not table.grows or bool((index := _cache_of(table)) and index.log.count)
+
+
+def _prefetch(tables: Sequence[Any], ids: Sequence[Tensor]) -> None:
+    stages = []
+    for table, own in locked(tables, _by_home, zip(tables, ids, strict=True)):
+        if index := _cache_of(table):
+            stages.append(index.prefetch(own))
+        else:
+            table.column.read_ahead(own)
+    for patience in _HEAD_START, None, 0:
+        readings = [locked(tables, next, each, None) for each in stages]
+        for reading in filter(None, readings):
+            if not reading.wait(patience):
+                break
 
 
 def _cache_of(table: Any) -> CachedIndex | None:

@@ -116,8 +116,8 @@ def stats(w: Tensor | nn.Module | Optimizer) -> list[Stats] | dict[str, list[Sta
     Returns:
         For a table, a list with one record for each shard, or just one if the table is local. A
         record has the `rows` held, their `bytes`, the `grad_rows` of `.grad`, a `node` and a `pid`.
-        Behind the cache of a `pmt.Disk`, `misses` counts the rows that lookups have read from the
-        disk, and `hits` all their other ids.
+        Behind the cache of a `pmt.Disk`, `misses` counts the rows that were loaded from the
+        disk, and `hits` all other ids that were looked up.
         For a module, a dict of such lists by parameter name. For an optimizer, one for the tables
         in its state, with keys such as "0.sum": the parameter's name or number, and the entry.
 

@@ -19,7 +19,7 @@ from tests.ray_fixtures import in_process
 TABLES, ROWS = 20, 12
 STORAGES = {
     "host": lambda request: pmt.Host(),
-    "lazy-disk": lambda request: pmt.Disk(request.getfixturevalue("tmp_path") / "rows", lazy=True),
+    "lazy-disk": lambda request: pmt.Disk(request.getfixturevalue("tmp_path") / "rows", True, 300),
     "sharded": lambda request: in_process(2, pmt.Host(lazy=True)),
     "ray": lambda request: request.getfixturevalue("ray_shards")(2),
 }

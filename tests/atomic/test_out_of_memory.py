@@ -48,7 +48,7 @@ def state_of(model, optimizer):
 @pytest.mark.parametrize("trained", [False, True])
 @pytest.mark.parametrize("layout", ["two groups", "two storages", "shards"])
 def test_a_full_disk_stops_a_step_before_anything_changes(tmp_path, layout, trained):
-    disk = pmt.Disk(tmp_path, lazy=True)
+    disk = pmt.Disk(tmp_path, lazy=True, cache=1 << 16)
     second = in_process(2, disk) if layout == "shards" else disk
     model = two_tables(disk if layout == "two groups" else pmt.Host(), second)
     table_of(model["second"].weight).rename("second")
@@ -57,10 +57,11 @@ def test_a_full_disk_stops_a_step_before_anything_changes(tmp_path, layout, trai
     if trained:
         backward(model, FEW)
         optimizer.step()
+    model["second"].weight.data[MANY[:500] + 2**30] = 1.0  # which the step has to evict
     before = state_of(model, optimizer)
-    with full_disk():
+    with full_disk(1):
         backward(model, MANY)  # in which shards try to reserve the room
-        with pytest.raises(pmt.Error, match=r"table 'second' cannot grow .* no space"):
+        with pytest.raises(pmt.Error, match=r"table 'second'.*: no space"):
             optimizer.step()
     assert state_of(model, optimizer) == before
     optimizer.step()
@@ -72,12 +73,12 @@ def test_a_full_disk_in_a_load_leaves_a_refusal_until_the_next(tmp_path, shards)
     saved = two_tables(None, pmt.Host(lazy=True))
     saved["second"].weight.data[MANY] = 1.0
     pmt.save(tmp_path / "run", saved)
-    disk = pmt.Disk(tmp_path / "rows", lazy=True)
+    disk = pmt.Disk(tmp_path / "rows", lazy=True, cache=1 << 16)
     model = two_tables(None, in_process(shards, disk) if shards else disk)
     with full_disk(), pytest.raises(pmt.Error, match="no space"):
         pmt.load(tmp_path / "run", model)
     for name in ("first", "second"):
-        with pytest.raises(pmt.Error, match=r"pmt\.load was stopped halfway .* no space"):
+        with pytest.raises(pmt.Error, match=r"pmt\.load was stopped halfway .*no space"):
             model[name](FEW)
     pmt.load(tmp_path / "run", model)
     assert model["second"](MANY).eq(1).all()
@@ -91,8 +92,10 @@ def test_a_full_disk_in_an_export_is_an_error_and_not_an_abort(tmp_path):
 
 
 @pytest.mark.parametrize("read_first", [False, True])
-def test_reserved_capacity_follows_the_distinct_ids(tmp_path, read_first):
-    bag = pmt.EmbeddingBag(2**40, 64, mode="sum", storage=pmt.Disk(tmp_path, lazy=True))
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_reserved_capacity_follows_the_distinct_ids(tmp_path, on_disk, read_first):
+    storage = pmt.Disk(tmp_path, lazy=True, cache=1 << 20) if on_disk else pmt.Host(lazy=True)
+    bag = pmt.EmbeddingBag(2**40, 64, mode="sum", storage=storage)
     before = bag(torch.tensor([[7]]))
     bag(torch.full((4000, 100), 7)).sum().backward()
     if read_first:
@@ -100,6 +103,7 @@ def test_reserved_capacity_follows_the_distinct_ids(tmp_path, read_first):
         assert table_of(bag.weight.grad).column.index.capacity < 100
     with full_disk(2**14):
         pmt.optim.Adagrad(bag.parameters(), lr=1).step()
+    assert table_of(bag.weight).column.index.capacity < 100
     torch.testing.assert_close(bag(torch.tensor([[7]])), before - 1)
 
 
@@ -143,7 +147,8 @@ def test_a_thousand_disk_tables_keep_no_files_open(tmp_path):
     run_python(f"""
         import resource, torch, pmt
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
-        stores = [pmt.Disk({str(tmp_path)!r}, lazy=number % 2) for number in range(1000)]
+        caches = [9000 if n % 50 < 2 else None for n in range(1000)]
+        stores = [pmt.Disk({str(tmp_path)!r}, n % 2, cache) for n, cache in enumerate(caches)]
         tables = torch.nn.ModuleList(pmt.Embedding(500, 4, storage=store) for store in stores)
         optimizer = pmt.optim.Adagrad(tables.parameters(), lr=1)
         for ids in (torch.arange(2), torch.arange(2, 500)):

@@ -65,9 +65,18 @@ def test_a_childs_write_never_reaches_the_parent(tmp_path, on_disk, lazy, write)
     assert "forked" in result if on_disk else result == before[7].tolist()
 
 
-@pytest.mark.parametrize("lazy", [False, True])
-def test_a_child_reads_a_disk_table_until_the_parent_changes_it(tmp_path, lazy):
-    w = pmt.from_tensor(torch.ones(10, 1), pmt.Disk(tmp_path, lazy))
+def test_a_child_reads_a_cached_table_until_the_parent_reuses_its_file(tmp_path):
+    w = pmt.from_tensor(torch.ones(20_000, 16), pmt.Disk(tmp_path, lazy=True, cache=5000))
+    ids = torch.arange(0, 20_000, 100)
+    reads = [lambda: w.sum().item(), lambda: torch.embedding(w, ids).sum().item()]
+    assert [forked(read)() for read in reads] == [320_000, 3200]
+    children = [forked(read) for read in reads]
+    w[torch.arange(20_000)] = 2.0
+    assert all("its parent has changed since" in child() for child in children)
+
+
+def test_a_child_reads_a_mapped_table_until_the_parent_changes_it(tmp_path):
+    w = pmt.from_tensor(torch.ones(10, 1), pmt.Disk(tmp_path))
     reads = [lambda: w[3].tolist(), lambda: torch.embedding(w, torch.tensor(3)).tolist()]
     assert [forked(read)() for read in reads] == [[1], [1]]
     children = [forked(read) for read in reads]

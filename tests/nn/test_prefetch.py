@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import pmt
+from pmt.store.cache.threads import Ahead
 from pmt.store.log.log import Log
 from tests.ray_fixtures import in_process
 
@@ -38,6 +39,11 @@ CALLS = {
 }
 
 
+def prefetch_and_wait(*args):
+    pmt.prefetch(*args)
+    Ahead(int, locks=True).wait(None)
+
+
 def flat(result):
     if isinstance(result, dict):
         return torch.cat([flat(each).flatten() for each in result.values()])
@@ -50,15 +56,16 @@ def test_the_lookup_has_nothing_left_to_read(tmp_path, monkeypatch, call, shards
     (module, args), disk = CALLS[call](), pmt.Disk(tmp_path, cache=CACHE)
     expected = flat(module(*args)).detach()
     pmt.manage(module, in_process(shards, disk) if shards else disk)
-    pmt.prefetch(module, *args)
+    prefetch_and_wait(module, *args)
     monkeypatch.delattr(Log, "read")
     torch.testing.assert_close(flat(module(*args)), expected)
     assert sum(shard.misses for table in pmt.stats(module).values() for shard in table) >= 40
 
 
-def test_a_row_that_changes_meanwhile_is_read_again(tmp_path):
-    table = pmt.manage(nn.Embedding(ROWS, 4), pmt.Disk(tmp_path, lazy=True, cache=CACHE))
-    pmt.prefetch(table, IDS)
+@pytest.mark.parametrize("cache", [CACHE, 300], ids=["loaded", "only read"])
+def test_a_row_that_changes_meanwhile_is_read_again(tmp_path, cache):
+    table = pmt.manage(nn.Embedding(ROWS, 4), pmt.Disk(tmp_path, lazy=True, cache=cache))
+    prefetch_and_wait(table, IDS)
     expected = table.weight.data[IDS]
     table.weight.data[IDS[:5]] = expected[:5].fill_(7)
     pmt.evict(table, ids=IDS[5:9])

@@ -121,7 +121,7 @@ def test_a_dense_table_saves_deltas_and_loads_its_state_into_the_same_records(tm
     saving = pmt.save(tmp_path / "delta", table, optimizer, base=tmp_path / "full", wait=False)
     train(table, optimizer, torch.arange(ROWS))
     saving.result()
-    assert {each.stored_rows for each in pmt.checkpoint.inspect(tmp_path / "delta").tables} == {10}
+    assert {each.stored_rows for each in pmt.checkpoint.describe(tmp_path / "delta").tables} == {10}
     other = pmt.Embedding(ROWS, DIM, storage=pmt.Disk(tmp_path, cache=SMALL))
     its = pmt.optim.Adagrad(other.parameters(), lr=0.1)
     pmt.load(tmp_path / "delta", other, its)
@@ -273,10 +273,10 @@ def test_a_failing_disk_leaves_a_step_undone_until_it_recovers(tmp_path, lazy, f
         model[1].weight.data[others] = model[1](others).detach()
     before, own = [dense(table.weight) for table in model], index_of(model[1]).log.file
     good = os.dup(own._descriptor)
-    with full_disk(1 if fault == "full" else 2**40), open("/dev/full", "wb") as unreadable:
+    with full_disk(1 if fault == "full" else 2**40), open(os.devnull, "rb") as unreadable:
         if fault == "unreadable":
             os.dup2(unreadable.fileno(), own._descriptor)
-        cause = "no space" if fault == "full" else "cannot read rows"
+        cause = "no space" if fault == "full" else "cannot (read|write) rows"
         with pytest.raises(pmt.Error, match=f"table 'items'.*{cause} .*{tmp_path}"):
             optimizer.step()
     os.dup2(good, own._descriptor)

@@ -106,15 +106,6 @@ def test_two_optimizers_may_keep_state_for_one_lazy_table():
     assert torch.equal(*results)
 
 
-def test_a_large_disk_table_grows_without_being_copied(tmp_path, monkeypatch):
-    monkeypatch.setattr("pmt.store.local.mapping._MAX_COPIED", 8192)
-    w, rows = pmt.table(2**40, 64, storage=pmt.Disk(tmp_path, lazy=True)), torch.randn(900, 64)
-    for start in range(0, 900, 20):
-        w[start : start + 20] = rows[start : start + 20]
-    assert torch.equal(w[:900], rows)
-    assert len(table_of(w).column.memory._mapping._files) > 5
-
-
 def test_threads_wait_only_for_the_tables_that_they_use():
     storage = pmt.Host(lazy=True)
     (table, optimizer), (other, _) = trained(storage), trained(storage)

@@ -9,7 +9,6 @@ import torch
 
 import pmt
 from pmt.tensor import table_of
-from tests.helpers import run_python
 
 MADV_PAGEOUT = 21
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="looks into /proc")
@@ -45,38 +44,17 @@ def test_a_crashed_program_leaves_a_shared_folder_as_it_was(tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
-def test_a_table_larger_than_the_disk_is_refused(tmp_path):
+@pytest.mark.parametrize("cache", [None, 1 << 20])
+def test_a_table_larger_than_the_disk_is_refused(tmp_path, cache):
     with pytest.raises(pmt.Error, match=f"no space for .* in {tmp_path}: only .* bytes are free"):
-        pmt.table(2**44, 64, storage=pmt.Disk(tmp_path))
+        pmt.table(2**44, 64, storage=pmt.Disk(tmp_path, cache=cache))
 
 
-def test_a_path_that_is_no_folder_is_named(tmp_path):
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_path_that_is_no_folder_is_named(tmp_path, lazy):
     (tmp_path / "file").touch()
     with pytest.raises(pmt.Error, match=r"cannot make a working file in .*file"):
-        pmt.table(4, 4, storage=pmt.Disk(tmp_path / "file"))
-
-
-def test_running_out_of_space_stops_a_step_before_any_row_changes(tmp_path):
-    printed = run_python(f"""
-        import resource, torch, pmt
-        tables = {{"small": (10, 4), "large": (2**40, 4)}}
-        model = pmt.EmbeddingBagCollection(tables, storage=pmt.Disk({str(tmp_path)!r}, lazy=True))
-        optimizer = pmt.optim.SGD(model.parameters(), lr=0.1)
-        def step(count):
-            optimizer.zero_grad()
-            model(torch.arange(count), torch.tensor([0, 1, count])).sum().backward()
-            optimizer.step()
-        step(5)
-        before = model(torch.tensor([0, 1]), torch.arange(3))
-        resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
-        try:
-            step(100_000)
-        except pmt.Error as error:
-            print(error)
-        assert torch.equal(before, model(torch.tensor([0, 1]), torch.arange(3)))
-        step(50)
-    """)
-    assert "no space for" in printed
+        pmt.table(4, 4, storage=pmt.Disk(tmp_path / "file", lazy))
 
 
 @linux_only
@@ -85,7 +63,7 @@ def test_cold_rows_are_read_ahead_and_others_are_left_on_disk(tmp_path):
     table, ids = table_of(w), torch.arange(0, 20_000, 500)
     expected, memory = w[ids], table.column.memory
     os.sync()
-    memory._mapping.advise(MADV_PAGEOUT, 0, memory._mapping.size)
+    memory.advise(MADV_PAGEOUT, 0, memory.size())
     if not memory.is_cold(ids, 256):
         pytest.skip("this file system keeps its files in memory")
     requests = []

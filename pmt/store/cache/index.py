@@ -22,10 +22,11 @@ import torch
 from torch import Tensor
 
 from pmt.atomic import holding
-from pmt.store.blocks import bytes_of, distinct
+from pmt.store.blocks import as_tensor, bytes_of, distinct
 from pmt.store.cache.budget import Budget
 from pmt.store.cache.clock import Clock
 from pmt.store.cache.prefetched import Prefetched
+from pmt.store.cache.threads import Ahead
 from pmt.store.local.columns import OUT_OF_SPACE, Index, LazyColumn
 from pmt.store.log import records
 from pmt.store.log.log import Log
@@ -56,6 +57,7 @@ class CachedIndex(Index):
         self.size, self.share, self.traffic = 0, math.inf, 0.0  # as a member of the budget
         self._slot_bytes = SLOT_BYTES
         self._clock, self._prefetched, self._pins = Clock(), Prefetched(log), weakref.WeakSet[Pin]()
+        self._ids_looked_up, self._last_lookup = 0, as_tensor(range(0))
         self._clean = 0  # the number of rows that have both a slot and a record
 
     # What the table holds, wherever it is.
@@ -155,21 +157,28 @@ class CachedIndex(Index):
 
     # Bringing rows in.
 
+    @property
+    def hits(self) -> int:  # type: ignore[override]
+        return max(0, self._ids_looked_up - self.misses)
+
     def load_for_lookup(self, ids: Tensor) -> None:
-        rows, misses = len(ids), 0
+        rows = len(ids)
         if self.log.count or self.share < math.inf:  # until then, nothing has to leave
-            slots = self.find(ids)
+            slots, self._last_lookup = self.find(ids), ids.clone()
             rows = self._clock.note_lookup(slots)
-            if misses := len(loaded := self._load(ids, slots, adds=False)[0]):
-                self._clock.note_lookup(self.find(loaded))
-        self.hits, self.misses = self.hits + len(ids) - misses, self.misses + misses
-        self.budget.note_lookup(self, (rows + misses) * self._slot_bytes)
+            if len(loaded := self._load(ids, slots, adds=False)[0]):
+                rows += self._clock.note_lookup(self.find(loaded))
+        self._ids_looked_up += len(ids)
+        self.budget.note_lookup(self, rows * self._slot_bytes)
 
     def load_for_update(self, ids: Tensor) -> int:
         """Also make room for the ids that have no row yet, and say for how many at most."""
-        most = min(self.used + self._promised() + len(ids), self._rows)
-        if not self.log.count and most <= self.capacity:
-            return len(ids)
+        if not self.log.count:  # room for them all costs less than finding out which are new
+            most = min(self.used + self._promised() + len(ids), self._rows)
+            if most > self.capacity and 16 * len(ids) * self._slot_bytes < self.budget.spare():
+                holding(self.steady, functools.partial(self._grow_within_budget, most))
+            if most <= self.capacity:
+                return len(ids)
         return self._load(ids, self.find(ids), adds=True)[1]
 
     def pin(self, ids: Tensor) -> Pin:
@@ -177,9 +186,17 @@ class CachedIndex(Index):
         self._pins.add(pin := Pin(ids, self.load_for_update(ids)))
         return pin
 
-    def prefetch(self, ids: Tensor) -> None:
-        if len(stored := self._missing(ids, self.find(ids))[0]):
-            self._prefetched.start(stored, self._columns()[1], self.size // 8)
+    def prefetch(self, ids: Tensor) -> Iterator[Ahead]:
+        """Load rows in three stages, each under the lock. Between them, the reads go on."""
+        if not len(stored := self._missing(ids, self.find(ids))[0]):
+            return
+        yield (reading := self._prefetched.start(stored, self._columns()[1], self.size // 8))
+        if len(stored) + 2 * len(ids) > self.capacity:  # it would push out the present batch
+            return
+        missing = int((self.find(torch.from_numpy(stored)) < 0).sum())
+        holding(self.steady, functools.partial(self._make_room, missing, ids, self._last_lookup))
+        yield reading
+        self._load(ids, self.find(ids), False, self._last_lookup)
 
     def _missing(self, ids: Tensor, slots: Tensor) -> tuple[np.ndarray, int]:
         """Of the distinct ids without a slot: those in the log, and the number of the others."""
@@ -187,15 +204,15 @@ class CachedIndex(Index):
         stored = missing[self.log.has(missing)]
         return stored, len(missing) - len(stored)
 
-    def _load(self, ids: Tensor, slots: Tensor, adds: bool) -> tuple[Tensor, int]:
+    def _load(self, ids: Tensor, slots: Tensor, adds: bool, *spared: Tensor) -> tuple[Tensor, int]:
         (stored, new), (columns, fields) = self._missing(ids, slots), self._columns()
         found = self._prefetched.take(stored, fields) if len(stored) else None
 
         def install() -> None:
-            self._make_room(len(stored) + new * adds, ids)
+            self._make_room(len(stored) + new * adds, ids, *spared)
             if found is not None:
                 self._insert(found, columns, fields)
-                self._clean += len(found)
+                self._clean, self.misses = self._clean + len(found), self.misses + len(found)
 
         if len(stored) or (new and adds):
             holding(self.steady, install)
@@ -221,13 +238,13 @@ class CachedIndex(Index):
     def _promised(self) -> int:
         return sum([pin.room for pin in self._pins]) if self._pins else 0
 
-    def _make_room(self, more: int, spared: Tensor) -> None:
+    def _make_room(self, more: int, *spared: Tensor) -> None:
         """Have so many more free slots. A batch that is larger than the cache makes it grow."""
         more = min(more + self._promised(), self._rows - self.used)
         self._grow_within_budget(self.used + more)
         if (excess := self.used + more - self.capacity) > 0:
             worthwhile = min(self.capacity // 64, _MIN_EVICTED // self._slot_bytes)
-            self._evict(max(excess, worthwhile), spared)
+            self._evict(max(excess, worthwhile), *spared)
         if self.used + more > self.capacity:
             self._resize(self.used + more)
 

@@ -1,7 +1,6 @@
-"""Records that are being read for later lookups.
+"""Records that are being read for later lookups, while others may use the table.
 
-They enter the cache only with their lookup, and only if they are still their ids' latest. So a
-prefetch changes nothing, and cannot fail.
+They enter the cache only if they are still their ids' latest by then.
 """
 
 import collections
@@ -31,13 +30,14 @@ class Prefetched:
     def __init__(self, log: Log) -> None:
         self._log, self._batches = log, collections.deque[_Batch](maxlen=_MAX_KEPT)
 
-    def start(self, ids: np.ndarray, fields: Fields, limit: int) -> None:
+    def start(self, ids: np.ndarray, fields: Fields, limit: int) -> Ahead:
         """Begin to read. The oldest batches are dropped if all would take over `limit` bytes."""
         reading, batches = self._log.locate(ids), self._batches
         ahead = Ahead(functools.partial(reading.run, fields))
         batches.append(_Batch(reading, fields, len(ids) * records.size_of(fields), ahead))
         while len(batches) > _ALWAYS_KEPT and sum([each.nbytes for each in batches]) > limit:
             batches.popleft()
+        return ahead
 
     def take(self, ids: np.ndarray, fields: Fields) -> np.ndarray:
         """The ids' records, from the batches as far as those have them, and else from the log."""
@@ -52,7 +52,7 @@ class Prefetched:
             # A later lookup's batch is not worth waiting for, although it may share a few rows.
             if not (is_ours := 2 * usable.sum() >= len(reading.ids)):
                 self._batches.append(batch)
-            if usable.any() and batch.fields == fields and (is_ours or batch.ahead.is_done()):
+            if usable.any() and batch.fields == fields and (is_ours or batch.ahead.wait(0)):
                 found = batch.ahead.result()
                 usable &= self._log.is_intact(reading)[at] & (found is not None)
                 if usable.any():

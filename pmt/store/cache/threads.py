@@ -1,34 +1,37 @@
-"""The threads that work ahead for the caches. Their tasks take no lock, and change no table."""
+"""The threads that work ahead for the caches."""
 
+import concurrent.futures
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from pmt.background import use_one_core
 
-def _restart() -> None:
-    global _pool
-    _pool = ThreadPoolExecutor(3, "pmt-cache")
-
-
-_pool: ThreadPoolExecutor
-_restart()
-os.register_at_fork(after_in_child=_restart)
+_pools: dict[bool, ThreadPoolExecutor] = {}
+os.register_at_fork(after_in_child=_pools.clear)
 
 
 class Ahead:
     """Work that another thread has started, and that its owner can do without."""
 
-    def __init__(self, task: Callable[[], object]) -> None:
+    def __init__(self, task: Callable[[], object], *, locks: bool = False) -> None:
+        """A task that `locks` tables has a thread apart, since their users wait for the others."""
         self._owner = os.getpid()
+        if locks not in _pools:
+            pool = ThreadPoolExecutor(1 if locks else 3, "pmt-cache", use_one_core)
+            _pools.setdefault(locks, pool)
         try:
-            self._future = _pool.submit(task)
+            self._future = _pools[locks].submit(task)
         except RuntimeError as error:  # the program is ending, or may have no more threads
             self._future = Future()
             self._future.set_exception(error)
 
-    def is_done(self) -> bool:
-        return self._owner != os.getpid() or self._future.done()
+    def wait(self, seconds: float | None) -> bool:
+        """Whether it has ended within that time."""
+        if self._owner != os.getpid() or self._future.done():
+            return True
+        return bool(concurrent.futures.wait([self._future], seconds).done)
 
     def result(self) -> Any:
         """Wait for it. The result is None if it failed, so the owner will meet the error itself."""

@@ -180,7 +180,7 @@ class LoadPlan:
                         for key, value in saved["state"][name].items()
                         if lazy or not (fused and key in usage.NAMES)
                     }
-                    if lazy and fused:
+                    if fused and is_table(p):
                         self._lay_out(table_of(p), state[number])
                 elif name not in known and p in optimizer.state:
                     state[number] = optimizer.state[p]

@@ -206,16 +206,19 @@ class CachedIndex(Index):
 
     def _load(self, ids: Tensor, slots: Tensor, adds: bool, *spared: Tensor) -> tuple[Tensor, int]:
         (stored, new), (columns, fields) = self._missing(ids, slots), self._columns()
-        found = self._prefetched.take(stored, fields) if len(stored) else None
 
-        def install() -> None:
-            self._make_room(len(stored) + new * adds, ids, *spared)
-            if found is not None:
-                self._insert(found, columns, fields)
-                self._clean, self.misses = self._clean + len(found), self.misses + len(found)
+        def make_room() -> None:
+            holding(self.steady, lambda: self._make_room(len(stored) + new * adds, ids, *spared))
 
-        if len(stored) or (new and adds):
-            holding(self.steady, install)
+        def install(found: np.ndarray) -> None:
+            self._insert(found, columns, fields)
+            self._clean, self.misses = self._clean + len(found), self.misses + len(found)
+
+        if len(stored):
+            found = self._prefetched.take(stored, fields, make_room)
+            holding(self.steady, functools.partial(install, found))
+        elif new and adds:
+            make_room()
         return torch.from_numpy(stored), new
 
     def _insert(self, new: np.ndarray, columns: Sequence[Any], fields: Fields) -> Tensor:

@@ -5,6 +5,8 @@ They enter the cache only if they are still their ids' latest by then.
 
 import collections
 import functools
+import sys
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +17,7 @@ from pmt.store.log.log import Log, Reading
 from pmt.store.log.records import Fields
 
 _ALWAYS_KEPT, _MAX_KEPT = 4, 64  # batches
+_WORTH_A_THREAD = 256  # records
 
 
 class _Batch(NamedTuple):
@@ -39,12 +42,25 @@ class Prefetched:
             batches.popleft()
         return ahead
 
-    def take(self, ids: np.ndarray, fields: Fields) -> np.ndarray:
-        """The ids' records, from the batches as far as those have them, and else from the log."""
-        if not self._batches:
-            return self._log.read(ids, fields)
-        out, lacking = records.blank(ids, fields), np.arange(len(ids))
-        for _ in range(len(self._batches)):
+    def take(self, ids: np.ndarray, fields: Fields, meanwhile: Callable[[], None]) -> np.ndarray:
+        """The ids' records, from the batches as far as those have them, and else from the log.
+
+        `meanwhile` runs while the disk is busy. It may move records, but not change them.
+        """
+        out = records.blank(ids, fields)
+        lacking = self._fill(out, ids, np.arange(len(ids)), fields)
+        if len(lacking) >= _WORTH_A_THREAD:
+            self.start(ids[lacking], fields, sys.maxsize)
+        meanwhile()
+        if len(lacking := self._fill(out, ids, lacking, fields)):
+            out[lacking] = self._log.read(ids[lacking], fields)
+        return out
+
+    def _fill(
+        self, out: np.ndarray, ids: np.ndarray, lacking: np.ndarray, fields: Fields
+    ) -> np.ndarray:
+        """Copy what the batches have of the `lacking` positions, and give those that remain."""
+        for _ in range(len(self._batches) if len(lacking) else 0):
             batch = self._batches.popleft()
             reading, wanted = batch.reading, ids[lacking]
             at = np.searchsorted(reading.ids, wanted).clip(max=len(reading.ids) - 1)
@@ -57,6 +73,4 @@ class Prefetched:
                 usable &= self._log.is_intact(reading)[at] & (found is not None)
                 if usable.any():
                     out[lacking[usable]], lacking = found[at[usable]], lacking[~usable]
-        if len(lacking):
-            out[lacking] = self._log.read(ids[lacking], fields)
-        return out
+        return lacking

@@ -52,6 +52,9 @@ class InProcessLinks(Links):
         if reply := self.workers[shard].serve(self._deliver(shard, message)):
             assert self._replies[shard] is None
             self._replies[shard] = self._deliver(shard, reply)
+        # Within the session's lock a worker locks nothing, so it must not run beside a prefetch.
+        for prefetch in getattr(self.workers[shard]._store, "_prefetches", ()):
+            prefetch.wait(None)
 
     def wait(self, shards):
         pass

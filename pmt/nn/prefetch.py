@@ -46,7 +46,7 @@ def prefetch(module: nn.Module, *args: Any, **kwargs: Any) -> None:
     by_store: dict[Store, list[tuple[Table, Tensor]]] = defaultdict(list)
     with without_overrides(), contextlib.suppress(KeyError):
         for table, ids in zip(tables, _ids_of(module, features, *given), strict=False):
-            if table and type(ids) is Tensor and ids.dtype in _ID_DTYPES and not ids.is_nested:
+            if table and _are_integers(ids):
                 ids = ids.reshape(-1).to("cpu", torch.int64)
                 by_store[table.store].append((table, ids[(ids >= 0) & (ids < table.spec.rows)]))
     for store, own in by_store.items():
@@ -54,7 +54,11 @@ def prefetch(module: nn.Module, *args: Any, **kwargs: Any) -> None:
 
 
 _ARGUMENTS = "input", "ids", "features", "offsets"  # of the modules' `forward`
-_ID_DTYPES = torch.int64, torch.int32
+
+
+def _are_integers(ids: Any) -> bool:
+    is_plain = type(ids) is Tensor and ids.layout == torch.strided and not ids.is_nested
+    return is_plain and ids.dtype in (torch.int64, torch.int32) and not ids.is_meta
 
 
 def _table_to_prefetch(module: nn.Module) -> Table | None:
@@ -94,7 +98,7 @@ def _ids_of(
         keys, by_key = list(ids), list(ids.values())
     elif hasattr(ids, "length_per_key"):
         keys, by_key = list(ids.keys()), ids.values().split(ids.length_per_key())
-    elif all(type(x) is Tensor and x.dim() == 1 and x.dtype in _ID_DTYPES for x in (ids, offsets)):
+    elif all(_are_integers(x) and x.dim() == 1 for x in (ids, offsets)):
         starts = offsets[:: max(1, (len(offsets) - 1) // len(names))].tolist()
         return [ids[start:stop] for start, stop in itertools.pairwise(starts)]
     else:

@@ -37,8 +37,8 @@ from pmt.store.log.directory import Direct, Hashed
 from pmt.store.log.file import File
 from pmt.store.log.log import Log
 
-# A step that moves more bytes of a table than this, and than half the cache, goes block by block.
-_MAX_PINNED = 64 << 20
+# Steps over whole tables go block by block once they move more than this, and than half the cache.
+_MAX_PINNED = 16 << 20
 
 _MAX_PREFETCHES = 256  # that wait for their turn
 _HEAD_START = 0.01  # seconds for the present batch's lookup, before a prefetch makes room
@@ -113,12 +113,13 @@ class Disk(LocalStore):
             self._prefetches.append(Ahead(task, locks=True))
 
     def _pool(self, features: Sequence[Any], bags: Bags, out: Tensor) -> tuple[Plan, Tensor | None]:
-        self.budget.rebalance()
         ends = itertools.pairwise(bags.starts(len(features)))
         each = zip(features, ends, strict=True)
         wanted = _by_home(
             (table, bags.ids[a:b]) for table, (a, b) in each if type(table) is not int
         )
+        if any(_cache_of(table) for table, _ in wanted):  # or else the budget is not locked
+            self.budget.rebalance()
         for table, ids in wanted:
             if index := _cache_of(table):
                 with _naming("look up rows in", table):
@@ -134,29 +135,33 @@ class Disk(LocalStore):
         launch = super().prepare(rule, updates)
         changed = [table for update in updates for table in update.changed]
         tables, pins = [*changed, *(update.gradient for update in updates)], list[Pin]()
-        whole = locked(tables, lambda: [self._pin(rule, update, pins) for update in updates])
+        is_pinned = locked(tables, self._pin, rule, updates, pins)
 
         def commit() -> None:
             pins.clear()
-            launch() if all(whole) else atomic.commit("a step over a whole table", changed, launch)
+            launch() if is_pinned else atomic.commit("a step over a whole table", changed, launch)
 
         return functools.partial(locked, tables, commit)
 
-    def _pin(self, rule: Rule, update: Any, pins: list[Pin]) -> bool:
-        """Load all that an update needs, so that it cannot fail. Says whether that fitted."""
-        if not (indexes := dict.fromkeys(filter(None, map(_cache_of, update.changed)))):
-            return True
-        parts = None if rule.moves_held else getattr(update.gradient, "parts", None)
-        if parts is None:
-            ids = moving_rows(rule, update)
-            size = len(ids) * sum([table.column.stride for table in update.changed])
-            if size > max(_MAX_PINNED, self.budget.limit() // 2):
-                return False
-        else:
-            ids = ids_of(parts) if parts else range(0)
-        with _naming("update", update.table):
-            pins += [index.pin(as_tensor(ids)) for index in indexes]
-        return True
+    def _pin(self, rule: Rule, updates: Sequence[Any], pins: list[Pin]) -> bool:
+        """Load all that the updates need, so that they cannot fail. Says whether that fitted."""
+        taken, fitted = 0, True
+        for update in updates:
+            if not (indexes := dict.fromkeys(filter(None, map(_cache_of, update.changed)))):
+                continue
+            parts = None if rule.moves_held else getattr(update.gradient, "parts", None)
+            if parts is None:
+                ids = moving_rows(rule, update)
+                size = len(ids) * sum([index.slot_bytes for index in indexes])
+                if taken + size > max(_MAX_PINNED, self.budget.limit() // 2):
+                    fitted = False
+                    continue
+                taken += size
+            else:
+                ids = ids_of(parts) if parts else range(0)
+            with _naming("update", update.table):
+                pins += [index.pin(as_tensor(ids)) for index in indexes]
+        return fitted
 
     def _apply(self, backend: ModuleType, rule: Rule, work: Sequence[Any]) -> None:
         for update, parts in work:

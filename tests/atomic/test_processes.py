@@ -73,6 +73,9 @@ def test_a_child_reads_a_cached_table_until_the_parent_reuses_its_file(tmp_path)
     children = [forked(read) for read in reads]
     w[torch.arange(20_000)] = 2.0
     assert all("its parent has changed since" in child() for child in children)
+    children = [forked(read) for read in reads]
+    w.zero_().copy_(torch.full((20_000, 16), 3.0))  # in a new log, which takes the old one's space
+    assert all("its parent has changed since" in child() for child in children)
 
 
 def test_a_child_reads_a_mapped_table_until_the_parent_changes_it(tmp_path):

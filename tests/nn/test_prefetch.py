@@ -76,7 +76,14 @@ def test_a_row_that_changes_meanwhile_is_read_again(tmp_path, cache):
 def test_bad_ids_are_left_to_the_lookup(storage):
     table, both = pmt.Embedding(9, 4, storage=storage), pmt.EmbeddingBagCollection(SHAPES)
     before = table(torch.arange(9))
-    for ids in torch.tensor([-1, 3, 2**62]), torch.ones(2), IDS[:0], None:
+    for ids in (
+        torch.tensor([-1, 3, 2**62]),
+        torch.ones(2),
+        IDS[:0],
+        None,
+        IDS.to("meta"),
+        IDS.to_sparse(),
+    ):
         pmt.prefetch(table, ids)
         pmt.prefetch(pmt.manage(both, storage), ids, torch.tensor([0, 99, -4]))
     pmt.prefetch(table, input=IDS)

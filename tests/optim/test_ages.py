@@ -206,3 +206,14 @@ def test_ids_are_evicted_from_an_optimizer_that_has_only_been_loaded():
     optimizer.load_state_dict(pickled(first.state_dict()))
     pmt.evict(model, ids=[2])
     assert rows_held(optimizer.state[model.weight]["sum"]) == 1
+
+
+def test_an_admitted_id_loses_its_counter_beside_another_optimizers_ages():
+    table = pmt.Embedding(100, 2, storage=pmt.Host(lazy=True))
+    first, second = (pmt.optim.SGD(table.parameters(), 0.1, admit_after=n) for n in (1, 2))
+    for optimizer, id in (first, 1), (second, 7), (second, 7):
+        optimizer.zero_grad()
+        table(torch.tensor([id])).sum().backward()
+        optimizer.step()
+    assert pmt.held_ids(table.weight).tolist() == [1, 7]
+    assert pmt.stats(second)["0.waiting"][0].rows == 0

@@ -211,6 +211,24 @@ def test_a_gradient_of_every_row_goes_through_in_blocks(tmp_path, monkeypatch):
     assert torch.equal(dense(table.weight), rows - 1) and index_of(table).size <= SMALL
 
 
+def test_steps_over_many_whole_tables_share_one_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr("pmt.store.disk._MAX_PINNED", 0)
+    monkeypatch.setattr("pmt.store.blocks.BLOCK_ELEMENTS", 60)
+    storage = pmt.Disk(tmp_path, cache=SMALL)
+    tables = nn.ModuleList(written(storage, 200)[0] for _ in range(10))
+    for table in tables:
+        table.weight.grad = torch.ones_like(table.weight)
+    pmt.optim.SGD(tables.parameters(), lr=1).step()
+    assert sum(index_of(table).size for table in tables) <= 2 * SMALL
+
+
+def test_a_mapped_tables_lookup_leaves_the_caches_alone(tmp_path, monkeypatch):
+    """It has not locked them."""
+    monkeypatch.delattr("pmt.store.cache.budget.Budget.rebalance")
+    table, rows = written(pmt.Disk(tmp_path))
+    assert torch.equal(table(torch.arange(9)), rows[:9])
+
+
 @pytest.mark.parametrize("lazy", [False, True])
 def test_disk_use_is_bounded_and_ends_with_the_table(tmp_path, lazy):
     other = pmt.table(1, 1, storage=pmt.Disk(tmp_path, lazy=True))  # keeps the file open

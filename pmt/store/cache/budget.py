@@ -63,6 +63,10 @@ class Budget:
         member.traffic += size
         self._traffic += size
 
+    def note_overdraft(self) -> None:
+        """A batch has not fitted, so the next lookup takes back what it has borrowed."""
+        self._traffic = math.inf
+
     def rebalance(self) -> None:
         """Now and then, set the shares anew and take back what is held beyond them."""
         if self._traffic <= self._limit / 8:

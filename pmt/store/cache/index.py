@@ -55,7 +55,7 @@ class CachedIndex(Index):
         super().__init__(rows)
         self.budget, self.log = budget, log
         self.size, self.share, self.traffic = 0, math.inf, 0.0  # as a member of the budget
-        self._slot_bytes = SLOT_BYTES
+        self.slot_bytes = SLOT_BYTES
         self._clock, self._prefetched, self._pins = Clock(), Prefetched(log), weakref.WeakSet[Pin]()
         self._ids_looked_up, self._last_lookup = 0, as_tensor(range(0))
         self._clean = 0  # the number of rows that have both a slot and a record
@@ -169,13 +169,13 @@ class CachedIndex(Index):
             if len(loaded := self._load(ids, slots, adds=False)[0]):
                 rows += self._clock.note_lookup(self.find(loaded))
         self._ids_looked_up += len(ids)
-        self.budget.note_lookup(self, rows * self._slot_bytes)
+        self.budget.note_lookup(self, rows * self.slot_bytes)
 
     def load_for_update(self, ids: Tensor) -> int:
         """Also make room for the ids that have no row yet, and say for how many at most."""
         if not self.log.count:  # room for them all costs less than finding out which are new
             most = min(self.used + self._promised() + len(ids), self._rows)
-            if most > self.capacity and 16 * len(ids) * self._slot_bytes < self.budget.spare():
+            if most > self.capacity and 16 * len(ids) * self.slot_bytes < self.budget.spare():
                 holding(self.steady, functools.partial(self._grow_within_budget, most))
             if most <= self.capacity:
                 return len(ids)
@@ -236,7 +236,7 @@ class CachedIndex(Index):
 
     @property
     def need(self) -> int:
-        return min(self.count + self._promised(), self._rows) * self._slot_bytes
+        return min(self.count + self._promised(), self._rows) * self.slot_bytes
 
     def _promised(self) -> int:
         return sum([pin.room for pin in self._pins]) if self._pins else 0
@@ -246,15 +246,16 @@ class CachedIndex(Index):
         more = min(more + self._promised(), self._rows - self.used)
         self._grow_within_budget(self.used + more)
         if (excess := self.used + more - self.capacity) > 0:
-            worthwhile = min(self.capacity // 64, _MIN_EVICTED // self._slot_bytes)
+            worthwhile = min(self.capacity // 64, _MIN_EVICTED // self.slot_bytes)
             self._evict(max(excess, worthwhile), *spared)
         if self.used + more > self.capacity:
             self._resize(self.used + more)
+            self.budget.note_overdraft()
 
     def _grow_within_budget(self, needed: int) -> None:
         if needed <= self.capacity or self.size >= self.share or self.log.is_inherited:
             return
-        spare = int(min(self.budget.spare(), self.share - self.size)) // self._slot_bytes
+        spare = int(min(self.budget.spare(), self.share - self.size)) // self.slot_bytes
         ample = needed + min(needed // 4, spare // 4)
         capacity = min(ample, self.capacity + spare, max(needed, self._rows))
         if capacity >= min(needed, self.capacity + self.capacity // 64 + 1):
@@ -265,13 +266,13 @@ class CachedIndex(Index):
         """Have fewer slots, if the budget cannot pay for a wider row in each."""
         wider = SLOT_BYTES + stride + sum([column.stride for column in self.columns])
         if self.capacity and (allowed := self.size + self.budget.spare()) < self.capacity * wider:
-            self.shrink(max(0, allowed) * self._slot_bytes // wider)
-        self.size, self._slot_bytes = self.capacity * wider, wider
+            self.shrink(max(0, allowed) * self.slot_bytes // wider)
+        self.size, self.slot_bytes = self.capacity * wider, wider
 
     def shrink(self, size: int) -> None:
         def shrink() -> None:
             slots, promised = (
-                size // self._slot_bytes,
+                size // self.slot_bytes,
                 min(self._promised(), self._rows - self.used),
             )
             self._evict(self.used + promised - slots)
@@ -290,8 +291,8 @@ class CachedIndex(Index):
         self._clock.resize(capacity)
         if self.journal is not None:
             self.journal.fit(capacity, slots=capacity)
-        self._slot_bytes = SLOT_BYTES + sum([column.stride for column in columns])
-        self.capacity, self.size = capacity, capacity * self._slot_bytes
+        self.slot_bytes = SLOT_BYTES + sum([column.stride for column in columns])
+        self.capacity, self.size = capacity, capacity * self.slot_bytes
         if not self.log.is_inherited:
             self.budget.members.add(self)
 

@@ -1,4 +1,4 @@
-"""The threads that work ahead for the caches."""
+"""The threads that work ahead for the caches. Ctrl-C waits, since it can break a future's lock."""
 
 import concurrent.futures
 import os
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from pmt.atomic import uninterrupted
 from pmt.background import use_one_core
 
 _pools: dict[bool, ThreadPoolExecutor] = {}
@@ -22,19 +23,19 @@ class Ahead:
             pool = ThreadPoolExecutor(1 if locks else 3, "pmt-cache", use_one_core)
             _pools.setdefault(locks, pool)
         try:
-            self._future = _pools[locks].submit(task)
+            self._future = uninterrupted(lambda: _pools[locks].submit(task))
         except RuntimeError as error:  # the program is ending, or may have no more threads
             self._future = Future()
             self._future.set_exception(error)
 
     def wait(self, seconds: float | None) -> bool:
         """Whether it has ended within that time."""
-        if self._owner != os.getpid() or self._future.done():
+        if self._owner != os.getpid():
             return True
-        return bool(concurrent.futures.wait([self._future], seconds).done)
+        return bool(uninterrupted(lambda: concurrent.futures.wait([self._future], seconds)).done)
 
     def result(self) -> Any:
         """Wait for it. The result is None if it failed, so the owner will meet the error itself."""
-        if self._owner != os.getpid() or self._future.exception():
+        if self._owner != os.getpid() or uninterrupted(self._future.exception):
             return None
-        return self._future.result()
+        return uninterrupted(self._future.result)

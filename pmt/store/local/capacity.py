@@ -95,4 +95,8 @@ def _grow(rule: Rule, update: Any, tables: list[LazyTable]) -> None:
     for table in tables if more else ():
         if not all(each.starts_as_zeros or each in written for each in table.column.index.columns):
             ids = as_tensor(rows_of(gradient)) if parts is None else ids_of(parts).unique()
-            table.hold(ids[reference.admissible(rule, update, ids)] if counters else ids)
+            ids = ids[reference.admissible(rule, update, ids)] if counters else ids
+            new = ids[~table.holds(ids)]
+            table.hold(new)
+            for each in counters if table is update.table else ():
+                each.remove(new)  # as the kernel would, had it admitted them

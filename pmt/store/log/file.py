@@ -61,8 +61,6 @@ class File:
 
     def discard(self, offsets: Iterable[int]) -> None:
         """Free segments, and give their space back to the file system if it can take it."""
-        if os.getpid() != self.owner:
-            return
         ordered = np.array(sorted(offsets), np.int64)
         for run in np.split(ordered, np.flatnonzero(np.diff(ordered) != SEGMENT) + 1):
             if len(run) and hasattr(libc, "fallocate"):

@@ -76,9 +76,9 @@ class Log:
         self._known_fields: list[Fields] = []
         self._occupied = 0.0  # how many segments the live records would fill
         self._taken: set[int] = set()  # offsets in the file
-        weakref.finalize(self, file.discard, self._taken).atexit = False
         # How many segments have been freed, as forked children see it and as this process knows.
         self._freed, self._known = memoryview(mmap.mmap(-1, 8)).cast("q"), 0
+        weakref.finalize(self, _discard, file, self._taken, self._freed).atexit = False
 
     @property
     def is_inherited(self) -> bool:
@@ -216,6 +216,12 @@ class Log:
         if live.sum() != segment["live"]:
             raise self.file.failure_at(int(segment["offset"]))
         self._append(ids[live], records.converted(found[live], stored, fields), fields)
+
+
+def _discard(own: File, offsets: set[int], freed: memoryview) -> None:
+    if os.getpid() == own.owner:
+        freed[0] += 1
+        own.discard(offsets)
 
 
 def _places(fields: Fields) -> int:

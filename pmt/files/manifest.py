@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 
@@ -158,10 +158,15 @@ class FolderFormat(NamedTuple):
             base = manifest.get("base")
             return base and BaseReference(folder / base["path"], base["checksum"])
 
-    def chain(self, folder: Location, manifest: dict[str, Any]) -> list[Link]:
-        """The chain that ends at a folder: the full one first, and then each delta."""
+    def chain(
+        self, folder: Location, manifest: dict[str, Any], held: Container[str] = ()
+    ) -> list[Link]:
+        """The chain that ends at a folder: the full one first, and then each delta.
+
+        It starts after the last base whose checksum is `held`.
+        """
         links = [(folder, manifest)]
-        while base := self.base_of(*links[-1]):
+        while (base := self.base_of(*links[-1])) and base.checksum not in held:
             broken = f"{links[-1][0]} holds only what changed since its base {base.folder}"
             try:
                 found = self.read(base.folder)

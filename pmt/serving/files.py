@@ -3,6 +3,7 @@
 import mmap
 import sys
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -26,6 +27,11 @@ def arrays_of(manifest: Mapping[str, Any]) -> dict[str, Array]:
     return {array.file: array for array in found}
 
 
+def banks_of(manifest: Mapping[str, Any]) -> dict[str, list[str]]:
+    """The names of each bank's files, by the first: its rows, then any keys and removed keys."""
+    return {entry["files"][0]: entry["files"] for entry in manifest["tables"].values()}
+
+
 def map_array(path: Path | None, array: Array) -> Tensor:
     """Map a file, which no write to the tensor can change. Without a path, map zeros."""
     size = array.nbytes
@@ -43,8 +49,10 @@ def map_array(path: Path | None, array: Array) -> Tensor:
 class Files:
     """Raises `Replaced` if the folder no longer has this manifest. On a disk it reads no file."""
 
-    def __init__(self, link: Link, *, bank: str | None = None, in_runtime: bool = False) -> None:
-        """Map all files, or those of the `bank` with that file of rows.
+    def __init__(
+        self, link: Link, *, bank: str | None = None, rows: bool = True, in_runtime: bool = False
+    ) -> None:
+        """Map all files, those of the `bank` with that file of rows, or without `rows` no bank's.
 
         With `in_runtime`, also open the target's program in its own runtime, which needs the paths.
         """
@@ -52,9 +60,11 @@ class Files:
         self.run_target = None
         with FORMAT.following(folder, manifest), reading(folder, FORMAT.manifest):
             self._data, digests = FORMAT.files_of(folder, manifest), manifest["files"]
-            banks = {entry["files"][0]: entry["files"] for entry in manifest["tables"].values()}
+            banks = banks_of(manifest)
             self._banks = {bank: banks[bank]} if bank else banks
             self._digests = {name: digests[name] for name in (banks[bank] if bank else digests)}
+            for name in () if rows else chain.from_iterable(banks.values()):
+                del self._digests[name]
             arrays = {name: Array(name, torch.uint8, (x["bytes"],)) for name, x in digests.items()}
             arrays |= arrays_of(manifest)
             with self._data.on_disk(self._digests) as local:
@@ -79,9 +89,13 @@ class Files:
         for name in names:
             self._data.check_content(name, self._digests[name], self.mapped[name])
 
+    def arrays(self) -> dict[str, list[Tensor]]:
+        """The files of each bank, by the name of its file of rows."""
+        return {rows: [self.mapped[name] for name in own] for rows, own in self._banks.items()}
+
     def banks(self, base: Mapping[str, StoredBank]) -> dict[str, StoredBank]:
         """The banks, by the name of their file of rows. A delta's change those of its `base`."""
         return {
-            rows: (base[rows].changed if base else StoredBank.of)(*(self.mapped[x] for x in own))
-            for rows, own in self._banks.items()
+            rows: (base[rows].changed if base else StoredBank.of)(*own)
+            for rows, own in self.arrays().items()
         }

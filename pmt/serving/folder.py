@@ -13,6 +13,7 @@ _SIGNATURE = {
     ],
     "conditions?": [list],
     "output": object,
+    "outputs?": [{"dtype": str, "shape": [(int, schema.NULL)]}],
     "squeezed?": [{"output": int, "rank": int, "dims": [int]}],
 }
 _TABLE = {
@@ -51,6 +52,22 @@ def is_export(path: PathLike) -> bool:
         False
     """
     return location_of(path).has(FORMAT.manifest)
+
+
+def checksum(path: PathLike) -> str:
+    """The checksum of the export at a folder or URL, as `Version.checksum` has it.
+
+    It reads only the manifest, so it is a cheap way to notice that an export has been replaced.
+
+    Raises:
+        pmt.CheckpointError: The export is missing, or its manifest is damaged.
+
+    Example:
+        >>> report = pmt.export(pmt.Embedding(100, 8), (torch.tensor([1, 2]),), "export")
+        >>> pmt.serving.checksum("export") == pmt.load_exported("export").version.checksum
+        True
+    """
+    return FORMAT.read_committed(location_of(path))["checksum"]
 
 
 def describe(path: PathLike) -> Description:

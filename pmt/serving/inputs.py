@@ -1,6 +1,6 @@
 """Checking a request's arguments. Compiled runtimes trust their inputs, so pmt checks first."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -35,11 +35,7 @@ class Inputs:
         named = dict(**signature.by_name(self._positional, args), **kwargs)
         found = signature.leaves(self._defaults | named)
         leaves = dict(zip(map(self._name_of, found), found.values(), strict=True))
-        tensors = [
-            _converted(leaves.pop(name, None), name, to, name in self._multiplied)
-            for name, to in self._dtypes.items()
-        ]
-        self._check_shapes(*[tensor.shape for tensor in tensors])
+        tensors = self._take(leaves)
         for name in leaves.keys() | self._constants.keys():
             if name not in self._constants:
                 raise TypeError(f"the model was exported without the argument '{name}'")
@@ -47,6 +43,55 @@ class Inputs:
             if isinstance(given, Tensor) or given != fixed:
                 raise ValueError(f"'{name}' was {fixed!r} at the export, and must stay so")
         return tensors
+
+    def bind_flat(self, named: Mapping[str, Tensor]) -> list[Tensor]:
+        for name in named.keys() - self._dtypes.keys():
+            raise TypeError(f"the exported model has no input '{name}', only {[*self._dtypes]}")
+        return self._take(dict(named))
+
+    def _take(self, leaves: dict[str, Any]) -> list[Tensor]:
+        tensors = [
+            _converted(leaves.pop(name, None), name, to, name in self._multiplied)
+            for name, to in self._dtypes.items()
+        ]
+        self._check_shapes(*[tensor.shape for tensor in tensors])
+        return tensors
+
+    def specs(self) -> list[signature.TensorSpec]:
+        shapes = [
+            tuple(x if isinstance(x, int) else None for x in e["shape"]) for e in self._entries
+        ]
+        return list(map(signature.TensorSpec, self._dtypes, self._dtypes.values(), shapes))
+
+    def probes(self) -> Iterator[list[Tensor]]:
+        """Requests of zeros, in which each free size takes several values.
+
+        Some have no ids, since only then do offsets and lengths of zero fit them.
+        """
+        usual = {}
+        for entry in self._entries:
+            for dim, rule in enumerate(entry["shape"]):
+                if not isinstance(rule, int):
+                    size = entry["example"][dim] if "example" in entry else max(rule["min"], 2)
+                    usual[rule["symbol"]] = -((rule["plus"] - size) // rule["times"])
+        choices = [{name: value * times for name, value in usual.items()} for times in (1, 2, 0)]
+        for name, value in usual.items():
+            choices += [usual | {name: other} for other in (0, 1, 2 * value)]
+            choices += [choices[2] | {name: other} for other in (1, value, 2 * value)]
+
+        def shape(entry: Mapping[str, Any], values: Mapping[str, int]) -> tuple[int, ...]:
+            return tuple(
+                x if isinstance(x, int) else values[x["symbol"]] * x["times"] + x["plus"]
+                for x in entry["shape"]
+            )
+
+        for shapes in dict.fromkeys(tuple(shape(e, x) for e in self._entries) for x in choices):
+            try:
+                self._check_shapes(*shapes)
+            except (ValueError, ArithmeticError):
+                continue
+            pairs = zip(shapes, self._dtypes.values(), strict=True)
+            yield [torch.zeros(each, dtype=dtype, device="cpu") for each, dtype in pairs]
 
     def zeros(self) -> list[Tensor]:
         """Tensors of the example's shapes."""

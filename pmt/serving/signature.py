@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,20 @@ NO_PACKING = (
 
 CONSTANT = None | str | int | float
 _LEAF = Tensor | CONSTANT
+
+
+class TensorSpec(NamedTuple):
+    """A tensor that an export takes or gives. In its `shape`, None is a size that may vary.
+
+    Example:
+        >>> _ = pmt.export(pmt.Embedding(100, 8), (torch.tensor([3, 1, 4]),), "export")
+        >>> pmt.load_exported("export").version.outputs
+        [TensorSpec(name='output', dtype=torch.float32, shape=(None, 8))]
+    """
+
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int | None, ...]
 
 
 def children_of(value: Any, path: KeyPath) -> Iterable[tuple[Any, Any]] | None:
@@ -91,6 +105,34 @@ def check_output(layout: Any) -> None:
         raise ValueError("the field 'signature.output' does not number the program's tensors")
 
 
+def output_names(layout: Any) -> list[str]:
+    """A distinct name for each of a program's outputs, from its place in the model's result."""
+
+    def decode(node: Any) -> Any:
+        return tree.decode(node, tensor=numbered, keyed=keyed, jagged=jagged)
+
+    def numbered(number: int) -> Tensor:
+        return torch.tensor(number, device="cpu")
+
+    def keyed(parts: Any) -> Any:
+        return {"values": decode(parts)[2]}
+
+    def jagged(parts: Any) -> Any:
+        return dict(zip(("values", "weights", "lengths"), decode(parts), strict=False))
+
+    result = decode(layout)
+    is_dict = isinstance(layout, dict) and "dict" in layout
+    found = leaves(result if is_dict else {"output": result}).items()
+    paths = {int(leaf): path for path, leaf in found if isinstance(leaf, Tensor)}
+    names: dict[str, None] = {}
+    for number in range(len(paths)):
+        name = name_of(paths[number])
+        while name in names:  # such as the keys 1 and "1"
+            name += "_"
+        names[name] = None
+    return list(names)
+
+
 def _unflatten(layout: Any, tensors: Sequence[Tensor]) -> Any:
     def keyed(parts: Any) -> Any:
         from torchrec.sparse.jagged_tensor import KeyedTensor
@@ -105,10 +147,15 @@ def _unflatten(layout: Any, tensors: Sequence[Tensor]) -> Any:
     return tree.decode(layout, tensor=tensors.__getitem__, keyed=keyed, jagged=jagged)
 
 
-def result_of(fields: Mapping[str, Any], outputs: Tensor | Sequence[Tensor]) -> Any:
-    """What the live model would return, given a manifest's `signature` and a program's outputs."""
+def tensors_of(fields: Mapping[str, Any], outputs: Tensor | Sequence[Tensor]) -> list[Tensor]:
+    """A program's outputs, in the shapes that the live model gives them."""
     tensors = [outputs] if isinstance(outputs, Tensor) else list(outputs)
     for each in fields.get("squeezed", ()):  # sizes of 1 that the runtime may have kept
         if (tensor := tensors[each["output"]]).dim() == each["rank"]:
             tensors[each["output"]] = tensor.squeeze(each["dims"])
-    return _unflatten(fields["output"], tensors)
+    return tensors
+
+
+def result_of(fields: Mapping[str, Any], outputs: Tensor | Sequence[Tensor]) -> Any:
+    """What the live model would return, given a manifest's `signature` and a program's outputs."""
+    return _unflatten(fields["output"], tensors_of(fields, outputs))

@@ -141,8 +141,6 @@ def test_a_wrong_or_damaged_update_is_refused_and_the_server_goes_on(chain, tmp_
     root = shutil.copytree(chain, tmp_path / "copy")
     served = pmt.load_exported(root / "0", warm=True)
     before = served(EVERY_ID)
-    with pytest.raises(pmt.CheckpointError, match=r"its base .*1, which is not the export"):
-        served.update(root / "2")
     with pytest.raises(pmt.CheckpointError, match="there is no export"):
         served.update(root / "3")
     for path in (root / "1").iterdir():
@@ -151,6 +149,8 @@ def test_a_wrong_or_damaged_update_is_refused_and_the_server_goes_on(chain, tmp_
             path.write_bytes(damaged)
             with pytest.raises(pmt.CheckpointError, match=path.name):
                 served.update(root / "1")
+            with pytest.raises(pmt.CheckpointError, match=path.name):
+                served.update(root / "2")
         path.write_bytes(intact)
     assert served.extra == 0 and torch.equal(served(EVERY_ID), before)
 

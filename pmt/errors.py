@@ -9,6 +9,7 @@ class ShardError(Error):
     """A shard or a trainer died, stopped answering or could not be started.
 
     After a shard is lost, its tables refuse all use until `pmt.load` restores them on new shards.
+    An export that was served from it comes back with `update`.
     """
 
 

@@ -83,6 +83,17 @@ class Directory(Location):
             self.check_size(name, expected)
         yield self.path
 
+    @contextmanager
+    def part_on_disk(
+        self, name: str, start: int, stop: int, scratch: Path | None
+    ) -> Iterator[tuple[Path, int]]:
+        with self._open(name) as file:
+            yield Path(file.name), start
+
+    def check_configured(self) -> None:
+        if not self.path.is_dir():
+            raise Missing(f"{self} is missing there; use a shared folder or a bucket")
+
     def try_remove(self, names: Iterable[str]) -> dict[str, str]:
         left: dict[str, str] = {}
 

@@ -77,6 +77,19 @@ class Location(ABC):
         """Yield a local folder with the files. What is mapped from it stays valid afterwards."""
 
     @abstractmethod
+    def part_on_disk(
+        self, name: str, start: int, stop: int, scratch: Path | None
+    ) -> AbstractContextManager[tuple[Path, int]]:
+        """Yield a local file with some of a file's bytes, unverified, and where they start in it.
+
+        If it must be a copy, it is made in the folder `scratch`, or else under TMPDIR.
+        """
+
+    @abstractmethod
+    def check_configured(self) -> None:
+        """Raise if this process, which may be a shard elsewhere, would ask another server."""
+
+    @abstractmethod
     def try_remove(self, names: Iterable[str]) -> dict[str, str]:
         """Remove files and whole folders. Gives the names of what remains, each with the reason."""
 
@@ -127,6 +140,11 @@ class Location(ABC):
         """Verify a file that has been read or mapped."""
         self._check_crc(name, expected, fastest_crc32()(_bytes_of(content), 0))
 
+    def check_parts(self, name: str, expected: Digest, parts: Iterable[Digest]) -> None:
+        """Verify a file whose consecutive parts have been read in several places."""
+        whole = joined(parts)
+        self._check_crc(name, expected, whole["crc32"] if whole["bytes"] == expected["bytes"] else -1)
+
     def _check_crc(self, name: str, expected: Digest, found: int) -> None:
         if found != expected["crc32"]:
             raise CheckpointError(f"{self}/{name} is damaged: its checksum does not match")
@@ -151,6 +169,17 @@ def digested(blocks: Iterable[Block], digest: Digest) -> Iterator[memoryview]:
         digest["bytes"] += len(data)
         digest["crc32"] = fastest_crc32()(data, digest["crc32"])
         yield data
+
+
+def joined(parts: Iterable[Digest]) -> Digest:
+    """The digest of a file, from those of its consecutive parts."""
+    from zlib_ng.zlib_ng import crc32_combine
+
+    whole = Digest(bytes=0, crc32=0)
+    for part in parts:
+        whole["bytes"] += part["bytes"]
+        whole["crc32"] = crc32_combine(whole["crc32"], part["crc32"], part["bytes"])
+    return whole
 
 
 def _bytes_of(block: Block) -> memoryview:

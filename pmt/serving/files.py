@@ -32,18 +32,18 @@ def banks_of(manifest: Mapping[str, Any]) -> dict[str, list[str]]:
     return {entry["files"][0]: entry["files"] for entry in manifest["tables"].values()}
 
 
-def map_array(path: Path | None, array: Array) -> Tensor:
-    """Map a file, which no write to the tensor can change. Without a path, map zeros."""
+def map_array(path: Path | None, array: Array, start: int = 0) -> Tensor:
+    """Map a file from byte `start`. No write to the tensor changes it. Without a path, map zeros."""
     size = array.nbytes
     if size == 0:
         return torch.empty(array.shape, dtype=array.dtype, device="cpu")
-    flags = mmap.MAP_PRIVATE | _NO_RESERVE
+    flags, skip = mmap.MAP_PRIVATE | _NO_RESERVE, start % mmap.ALLOCATIONGRANULARITY
     if path is None:
         data = mmap.mmap(-1, size, flags)
     else:
         with path.open("rb") as file:
-            data = mmap.mmap(file.fileno(), size, flags)
-    return torch.frombuffer(data, dtype=array.dtype).view(array.shape)
+            data = mmap.mmap(file.fileno(), skip + size, flags, offset=start - skip)
+    return torch.frombuffer(data, dtype=array.dtype, offset=skip).view(array.shape)
 
 
 class Files:

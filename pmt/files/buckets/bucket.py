@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
 import secrets
 import tempfile
@@ -79,6 +80,34 @@ class Bucket(Location):
                     f"cannot download {self} to {folder.parent}, which TMPDIR can change: {error}"
                 ) from error
             yield folder
+
+    @contextmanager
+    def part_on_disk(
+        self, name: str, start: int, stop: int, scratch: Path | None
+    ) -> Iterator[tuple[Path, int]]:
+        def fetch(descriptor: int, at: int) -> None:
+            data = self.read_range(name, at, min(at + PART_BYTES, stop))
+            while data:
+                written = os.pwrite(descriptor, data, at - start)
+                data, at = data[written:], at + written
+
+        try:
+            if scratch:
+                scratch.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(prefix="pmt-", dir=scratch) as file:
+                parts = [(file.fileno(), at) for at in range(start, stop, PART_BYTES)]
+                in_parallel(fetch, parts, REQUESTS_AT_ONCE)
+                yield Path(file.name), 0
+        except OSError as error:
+            where = scratch or f"{tempfile.gettempdir()}, which TMPDIR can change"
+            raise CheckpointError(f"cannot download {self} to {where}: {error}") from error
+
+    def check_configured(self) -> None:
+        if self.settings.own_endpoint and not environment.has_own_endpoint(self.root):
+            raise CheckpointError(
+                f"its environment lacks the caller's endpoint for {self.root}, such as "
+                "AWS_ENDPOINT_URL; set that and the credentials on every node"
+            )
 
     def download(self, files: Mapping[str, Digest], path_of: Callable[[str], Path]) -> None:
         """Copy files to a disk, and verify them."""
@@ -172,8 +201,10 @@ class Bucket(Location):
 
         A failure is remembered for a minute, so that each table does not wait for it again.
         """
-        if self.settings.own_endpoint and not environment.has_own_endpoint(self.root):
-            return False  # this process lacks the caller's endpoint, so it would ask the cloud
+        try:
+            self.check_configured()
+        except CheckpointError:
+            return False
         if time.monotonic() < _failed_probes.get(self.root, -60) + 60:
             return False
         hasty = self.settings._replace(timeout=self.settings.timeout / 4, retry=False)

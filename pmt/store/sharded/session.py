@@ -103,6 +103,7 @@ class Session:
         self.keys = itertools.count(rank, trainers)  # no two trainers draw the same key
         self.sequence = itertools.count()  # numbers the barriers and the rounds of voting
         self.loss: str | None = None
+        self.remedy = LOST  # what the message of a loss tells the user to do
         self.freed: list[list[int]] = [[] for _ in self.shards]  # keys, for the next message
         self._deferred: list[list[Deferred]] = [[] for _ in self.shards]
         self._posts = [0 for _ in self.shards]  # since the last message that asked for a reply
@@ -132,7 +133,7 @@ class Session:
 
     def lose(self, cause: object) -> None:
         if self.loss is None:
-            self.loss = f"{cause}. {LOST}"
+            self.loss = f"{cause}. {self.remedy}"
             logger.warning("%s", self.loss)
             self.links.notify(("abort", self.loss))  # other trainers may be waiting for this one
 

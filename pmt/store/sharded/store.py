@@ -173,6 +173,18 @@ class Sharded(Store):
         logger.info("%s started: %s", settings, where)
         return session
 
+    def revive(self) -> Session:
+        """The session, on new and empty shards if one has been lost. For a lone process."""
+        with self._starting:
+            (session := self.session).ping()
+            return session if session.loss is None else self._replace(session, session.loss)
+
+    def _replace(self, session: Session, reason: str) -> Session:
+        logger.info("replacing all %d shards, to restore their tables", self.num_shards)
+        session.close(reason)
+        self._session = self._open()
+        return self._session
+
     def _start(self) -> Any:
         from pmt.store.sharded import actors
 
@@ -360,9 +372,7 @@ class Sharded(Store):
         session.ping()
         self.coordinator.barrier(session, purpose, despite_loss=True)
         if session.loss is not None:  # the surviving shards may have applied half a step
-            logger.info("replacing all %d shards, to restore their tables", self.num_shards)
-            session.close(_REPLACED)
-            session = self._session = self._open()
+            session = self._replace(session, _REPLACED)
         restored = [sharded(table) for table in tables]
         lost = {table: table.handle for table in restored if table.handle.session is not session}
 

@@ -88,6 +88,10 @@ class Worker:
     def check_capacity(self, spec: Spec) -> None:
         host.check_capacity(f"a table of {spec.rows:,} x {spec.dim}", spec.nbytes)
 
+    def hold(self, key: int, make: Callable[..., Any], *arguments: Any) -> None:
+        """Make any other object, whose methods `ask` calls."""
+        self._held[key] = make(*arguments)
+
     def alias(self, keys: Sequence[int], original: int) -> None:
         self._held.update(dict.fromkeys(keys, self._held[original]))
 

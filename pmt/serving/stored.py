@@ -25,7 +25,7 @@ from pmt_kernels.records import Packed
 from pmt_kernels.serving import gather
 
 LAST_KEY = 2**63 - 1
-MAX_KEYS = hashed.MAX_SIZE // 2
+MAX_KEYS = hashed.MAX_KEYS
 _MAX_BUFFERS = 256
 
 
@@ -58,8 +58,8 @@ PACKINGS = {"int8": Packing(1, torch.float32), "int4": Packing(2, torch.float16)
 class Keys:
     """Ascending, distinct keys, of which the last is `LAST_KEY`."""
 
-    def __init__(self, values: np.ndarray, sparseness: int) -> None:
-        self.values, self._size = values, min(sparseness * len(values), hashed.MAX_SIZE)
+    def __init__(self, values: np.ndarray) -> None:
+        self.values = values
 
     def find(self, keys: np.ndarray) -> np.ndarray:
         """The position of each key, or -1."""
@@ -73,11 +73,12 @@ class Keys:
 
     @cached_property
     def _index(self) -> tuple[Packed, np.ndarray]:
-        entries = np.zeros(self._size, np.uint32)
-        keys, size = self.values.ctypes.data, len(entries)
-        record = Packed(hashed.pack_keys(keys=keys, entries=entries.ctypes.data, size=size))
-        hashed.enter(record.address, len(self.values))
-        return record, entries
+        size, line = hashed.buckets_for(len(self.values)), hashed.BUCKET_BYTES
+        memory = np.zeros((size + 1) * line, np.uint8)
+        start = memory.ctypes.data + -memory.ctypes.data % line
+        record = Packed(hashed.pack_keys(buckets=start, size=size))
+        hashed.enter(record.address, self.values.ctypes.data, len(self.values))
+        return record, memory
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ class StoredBank:
 
     @classmethod
     def of(cls, rows: Tensor, keys: Tensor | None = None) -> StoredBank:
-        return cls(rows, None if keys is None else Keys(keys.numpy(), sparseness=2))
+        return cls(rows, None if keys is None else Keys(keys.numpy()))
 
     @property
     def stride(self) -> int:
@@ -122,8 +123,7 @@ class StoredBank:
             buffers, addresses[needed] = [packed], _addresses_in(packed)
         if self.keys:
             needed[~needed] = self.keys.find(merged[~needed]) >= 0
-        # Most searches here fail, which is quick only in a sparse index.
-        overlay = DeltaRows(Keys(merged[needed], sparseness=4), addresses[needed], buffers)
+        overlay = DeltaRows(Keys(merged[needed]), addresses[needed], buffers)
         return replace(self, overlay=overlay)
 
     def read(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -38,17 +38,17 @@ class Member:
     def __init__(self, name: str, weight: Tensor, quantizer: Quantizer | None) -> None:
         self.name, self.weight, self.encoder = name, weight, Encoder(name, quantizer)
         table: Table = table_of(weight) if isinstance(weight, ManagedTensor) else PlainTable(weight)
-        self.table, self.spec, self._held_rows = table, table.spec, table.spec.rows
+        self.table, self.spec, self.held_rows = table, table.spec, table.spec.rows
         self.init = table.init if table.lazy else None
         if self.init:
-            self._held_rows = sum(shard.rows for shard in table.store.stats(table, None))
+            self.held_rows = sum(shard.rows for shard in table.store.stats(table, None))
             finite = math.isfinite(self.init.shift + self.init.scale)
-            if self._held_rows < self.spec.rows and not finite:
+            if self.held_rows < self.spec.rows and not finite:
                 raise Error(f"the unwritten rows of table '{name}' are not finite")
 
     @property
     def stored_rows(self) -> int:
-        return self.changes.written if self.changes else self._held_rows
+        return self.changes.written if self.changes else self.held_rows
 
     def pieces(self) -> list[assembly.Piece]:
         pieces = assembly.cut(self.shards, self.encoder, self.first_key)

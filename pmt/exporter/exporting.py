@@ -170,6 +170,8 @@ def export(
         with _tracing:
             pinned = pin(model, {identity(member.weight) for member in members.values()})
             traced = trace(model, pinned, example, dynamic_shapes, banks, runtime)
+            if traced.program.searched_tables and (problem := obstacle(_describe(banks, quantize))):
+                raise Error(f"a model that calls pmt.topk cannot be served: {problem}")
             programs = {}
             if runtime.eager:  # `load_exported` serves these, with pmt's kernels
                 programs[PROGRAM] = json.dumps(

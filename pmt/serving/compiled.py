@@ -6,21 +6,25 @@ import copy
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pmt.files import schema, tree
-from pmt.serving.lookups import BAD_OFFSETS, Finished, bad_id, is_stacked
+from pmt.serving.lookups import BAD_OFFSETS, NO_IDS, Finished, bad_id, is_stacked
 from pmt.serving.stored import MAX_KEYS, PACKINGS, StoredBank
-from pmt.store.base import Spec, wide_dtype
+from pmt.store.base import Ids, Spec, wide_dtype
+from pmt.store.blocks import as_tensor
 from pmt.store.init import ZEROS
 from pmt.store.local.backward import MODES
 from pmt.store.local.columns import table_record
 from pmt.store.local.compiled import threads_for
 from pmt.store.lookup import Lookup
+from pmt.tensor import retrieval
 from pmt_kernels import compiler, rows, serving, threads
 from pmt_kernels.records import Packed
 
@@ -49,7 +53,7 @@ class _StoredTable:
     def __init__(self, entry: Mapping[str, Any], quantize: str | None, bank: StoredBank) -> None:
         self.spec = Spec(entry["rows"], entry["dim"], tree.dtype_named(entry["dtype"]))
         self.format, self.bank, self.first_key = _format(entry, quantize), bank, entry["first_key"]
-        self.is_matrix = not (quantize or bank.keys or bank.overlay)
+        self._is_plain = not (quantize or bank.overlay)
         dim, size = self.spec.dim, self.spec.dtype.itemsize
         if bank.stride != (PACKINGS[quantize].width(dim) if quantize else dim * size) or not (
             bank.keys or 0 <= self.first_key <= len(bank.rows) - self.spec.rows
@@ -70,6 +74,34 @@ class _StoredTable:
             )
         )
         self.address = self._record.address
+
+    def _positions(self, keys: np.ndarray) -> slice:
+        """Where the table's own are among some sorted keys."""
+        return slice(*keys.searchsorted([self.first_key, self.first_key + self.spec.rows]))
+
+    @cached_property
+    def held(self) -> Ids:
+        """The rising ids that have a stored row."""
+        if not self.bank.keys:
+            return range(self.spec.rows)
+        keys = self.bank.keys.values[self._positions(self.bank.keys.values)]
+        if overlay := self.bank.overlay:
+            own = self._positions(overlay.keys.values)
+            newer, exists = overlay.keys.values[own], overlay.addresses[own] != 0
+            is_old = self.bank.keys.find(newer) >= 0
+            keys = np.delete(keys, keys.searchsorted(newer[is_old & ~exists]))
+            added = newer[exists & ~is_old]
+            keys = np.insert(keys, keys.searchsorted(added), added)
+        return torch.from_numpy(keys - self.first_key if self.first_key else keys)
+
+    @property
+    def matrix(self) -> Tensor | None:
+        """The rows of all the `held` ids, if one file has them as they are served."""
+        if not self._is_plain:
+            return None
+        if self.bank.keys:
+            return self.bank.rows[self._positions(self.bank.keys.values)]
+        return self.bank.rows.narrow(0, self.first_key, self.spec.rows)
 
 
 class _Group(NamedTuple):
@@ -126,10 +158,18 @@ class CompiledTables:
 
     def _matrix(self, name: str) -> Tensor:
         table = self._tables[name]
-        if table.is_matrix:
-            return table.bank.rows.narrow(0, table.first_key, table.spec.rows)
-        lookups = [Lookup([name], torch.arange(table.spec.rows, device="cpu"))]
-        return self._run(self._plan(lookups), lookups)[0]
+        if not table.bank.keys and (matrix := table.matrix) is not None:
+            return matrix
+        return self.rows(name).read(range(table.spec.rows))
+
+    def rows(self, name: str) -> retrieval.Rows:
+        """A table's stored rows, which read as a lookup gives them."""
+        table, plan = self._tables[name], self._plan([Lookup([name], NO_IDS)])
+
+        def read(ids: Ids) -> Tensor:
+            return self._run(plan, [Lookup([name], as_tensor(ids))])[0]
+
+        return retrieval.Rows(table.spec, table.held, read, table.matrix)
 
     def compile(self) -> None:
         for table in self._tables.values():
@@ -143,6 +183,11 @@ class CompiledTables:
 
     def whole(self, table: str) -> Tensor:
         return self._wholes[table]
+
+    def search(self, table: str, queries: Tensor, k: int, exclude: Tensor) -> retrieval.TopK:
+        rows = self.rows(table)
+        retrieval.check_excluded(exclude, f"table '{table}'", rows.spec.rows)
+        return retrieval.search(rows, queries, k, exclude)
 
     def start(self, group: int, lookups: Sequence[Lookup[str]]) -> Finished:
         return Finished(self._run(self._groups[group], lookups))

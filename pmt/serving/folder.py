@@ -37,7 +37,7 @@ _FIELDS = {
     "files": schema.FILES,
 }
 
-FORMAT = FolderFormat("export", version=2, writer="export", fields=_FIELDS, fixed_names=True)
+FORMAT = FolderFormat("export", version=3, writer="export", fields=_FIELDS, fixed_names=True)
 
 
 def is_export(path: PathLike) -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pmt.store.lookup import Lookup, Mode, Pending
+from pmt.tensor.retrieval import TopK
 
 BAD_ID = "an id is out of range"
 BAD_OFFSETS = "offsets must start at 0, never decrease, and fit the number of ids"
@@ -27,6 +28,12 @@ class Tables(Protocol):
 
     def whole(self, table: str) -> Tensor:
         """All of a table's rows."""
+
+    def search(self, table: str, queries: Tensor, k: int, exclude: Tensor) -> TopK:
+        """`pmt.topk` among a table's stored rows. The results of shards go to `retrieval.merge`.
+
+        `exclude` is int64 [queries, m] and has the padding ids too. Its values are not yet checked.
+        """
 
 
 class Finished(Pending):

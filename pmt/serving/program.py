@@ -29,8 +29,9 @@ class Program:
         self.groups = [[decode_lookup(**lookup) for lookup in group] for group in fields["groups"]]
         self.module = module = _decode(fields["steps"], check, self.groups)
         self._forward = module.forward
-        nodes = (node for graph in graphs_of(module) for node in graph.nodes)
+        nodes = [node for graph in graphs_of(module) for node in graph.nodes]
         self.whole_tables = {node.args[1] for node in nodes if node.target == "whole"}
+        self.searched_tables = {node.args[1] for node in nodes if node.target == "search"}
 
     def bind(self, tables: Tables, weights: Iterable[Tensor]) -> Callable[..., Any]:
         """A function from the inputs to the outputs."""
@@ -38,10 +39,10 @@ class Program:
 
 
 class _Calls:
-    """A program's first argument. Stored programs call `look_up` and `whole` by these names."""
+    """A program's first argument. Stored ones call `look_up`, `whole` and `search` by name."""
 
     def __init__(self, tables: Tables, groups: Groups) -> None:
-        self._start, self.whole = tables.start, tables.whole
+        self._start, self.whole, self.search = tables.start, tables.whole, tables.search
         # The fields of each lookup that come before its three tensors, and those after them.
         self._groups = [[(each[:1], each[4:]) for each in group] for group in groups]
 

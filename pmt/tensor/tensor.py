@@ -231,11 +231,15 @@ def respec(tensor: ManagedTensor, **changes: Any) -> ManagedTensor:
 
 
 def note_padding(weight: object, *rows: int | None) -> None:
-    """Remember a table's padding rows, which eviction has to spare."""
+    """Remember a table's padding rows, which eviction spares and `topk` leaves out."""
     if is_table(weight) and (count := weight._table.spec.rows):
         known = weight._spec.padding
         if new := {row % count for row in rows if row is not None}.difference(known):
             respec(weight, padding=(*known, *new))
+
+
+def padding_of(weight: Tensor) -> tuple[int, ...]:
+    return weight._spec.padding if is_table(weight) else ()
 
 
 # Reads and writes `.grad` at C's speed, but only within `without_overrides`.

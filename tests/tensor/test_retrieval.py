@@ -119,3 +119,51 @@ def test_held_ids_and_stats_of_a_model(storage):
     assert pmt.held_ids(weight.grad).tolist() == [1, 5]
     assert pmt.stats(model) == {"0.weight": pmt.stats(weight)}
     assert pmt.stats(model[1]) == {}
+
+
+@pytest.mark.parametrize("k", [1, 12, 120])
+def test_excluded_and_padding_rows_are_left_out(storage, k):
+    rows, queries = torch.randn(40, 4).repeat(3, 1), torch.rand(6, 4)
+    rows[7], rows[100:103, 0], rows[[9, 60], 1] = 9, -torch.inf, torch.nan
+    w = pmt.Embedding.from_pretrained(rows, padding_idx=7, storage=storage).weight
+    scores, order = (queries.double() @ rows.double().T).float().sort(descending=True, stable=True)
+    exclude = order[:, torch.randint(30, (25,))].masked_fill(torch.rand(6, 25) < 0.3, -1).int()
+    exclude[0], exclude[1] = -1, 7
+    for given in exclude, exclude[:, :0], None:
+        found = pmt.topk(w, queries, k, exclude=given)
+        for n in range(6):
+            kept = (order[n] != 7) & ~torch.isin(order[n], -1 if given is None else given[n])
+            ids = torch.cat([order[n][kept], torch.full((k,), -1)])[:k]
+            best = torch.cat([scores[n][kept], torch.full((k,), -torch.inf)])[:k]
+            torch.testing.assert_close(
+                (found.scores[n], found.ids[n]), (best, ids), rtol=0, atol=0, equal_nan=True
+            )
+
+
+@pytest.mark.parametrize(
+    "exclude, error, message",
+    [
+        (torch.tensor([1, 2]), ValueError, r"shape \(2, m\)"),
+        (torch.tensor([[1, 2]]), ValueError, r"not \(1, 2\)"),
+        (torch.ones(2, 1), TypeError, "not torch.float32"),
+        ([[1], [2]], TypeError, "not list"),
+        (torch.tensor([[1], [5]]), IndexError, "id 5 to exclude"),
+        (torch.tensor([[-2], [0]]), IndexError, "id -2 to exclude"),
+    ],
+)
+def test_bad_ids_to_exclude_are_named(exclude, error, message):
+    with pytest.raises(error, match=message):
+        pmt.topk(pmt.table(5, 4), torch.ones(2, 4), 1, exclude=exclude)
+
+
+def test_it_works_under_another_default_device_and_in_compiled_code():
+    w, queries = pmt.Embedding(50, 4, padding_idx=0).weight, torch.randn(3, 4)
+    exclude = pmt.topk(w, queries, 2).ids
+    expected = pmt.topk(w, queries, 7).ids[:, 2:]
+
+    def find(queries):
+        return pmt.topk(w, queries * 2, 5, exclude=exclude).ids
+
+    with torch.device("meta"):
+        assert torch.equal(find(queries), expected)
+    assert torch.equal(torch.compile(find, backend="eager")(queries), expected)

@@ -173,7 +173,7 @@ class DraftCheck:
             ask(request, is_derived=False)
         self._change = stored.change
         if rehearsal.has_kernels:
-            self._live = live.fixed(self._preview.read)
+            self._live = live.fixed(self._preview)
             self._change = _unchanged if self._quantize else None
 
     @torch.inference_mode(False)
@@ -181,7 +181,7 @@ class DraftCheck:
     def ask_export(self) -> Tally:
         preview, tally = self._preview, self._tally
         trials = [x for x in self._trials if not preview.has_kernels or self._run_program(x)]
-        if not preview.manifest["base"]:  # last, since all the rows have been fetched by now
+        if preview.has_target:  # last, since all the rows have been fetched by now
             self._run_target(trials)
         for trial in self._trials:
             if trial.is_random:

@@ -18,8 +18,9 @@ from pmt.exporter.replica import Copy, Replica
 from pmt.exporter.report import Request
 from pmt.serving.program import Program, graphs_of
 from pmt.snapshot import identity
-from pmt.tensor import wrap
+from pmt.tensor import retrieval, table_of, wrap
 from pmt.tensor.handlers import named_arguments
+from pmt.tensor.tensor import fetch, note_padding, padding_of
 
 _NOISY_RUNS = 3
 
@@ -109,8 +110,10 @@ class Live:
                 return tensor if tensor.is_meta else dense(self._pinned(tensor).detach().cpu())
             if not tensor.is_floating_point():
                 return tensor.cpu()
-            is_real = not (change or source) and tensor.is_cpu
-            return tensor if is_real else wrap(Overlay(member, change, source))
+            if not (change or source) and tensor.is_cpu:
+                return tensor
+            note_padding(overlay := wrap(Overlay(member, change, source)), *padding_of(tensor))
+            return overlay
 
         return Variant(Replica(self._model, own), change, dense)
 
@@ -164,6 +167,7 @@ class Live:
 
 class _KeepRows(TorchFunctionMode):
     """Gives an `Overlay` to a lookup with `max_norm`, which would rewrite the table's rows.
+    It also has `topk` search an overlay in the rows that its table holds.
 
     Like any mode, it also turns off torch's fused attention, and for this thread alone. That gives
     padded positions other values than training and an export do.
@@ -175,7 +179,16 @@ class _KeepRows(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is retrieval.find_best and isinstance(table := table_of(args[0]), Overlay):
+            return _search_overlay(table, *args)
         if kwargs.get("max_norm") is not None:
             members = (self._members.get(identity(each)) for each in args)
             args = [wrap(Overlay(m, None)) if m else x for m, x in zip(members, args, strict=True)]
         return func(*args, **kwargs)
+
+
+def _search_overlay(
+    table: Overlay, w: Tensor, queries: Tensor, k: int, exclude: Tensor | None
+) -> retrieval.TopK:
+    exclude = retrieval.left_out(queries, exclude, padding_of(w))
+    return retrieval.search(table.searched(), fetch(queries), k, exclude)

@@ -4,7 +4,7 @@ They hold only the rows that were written to them, so one can stand for a table 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
@@ -19,12 +19,20 @@ from pmt.store.init import ZEROS
 from pmt.store.local import reference
 from pmt.store.local.forward import Pooled
 from pmt.store.local.plan import gap, plan_for
+from pmt.tensor import held_ids
+from pmt.tensor.retrieval import Rows
 
 Change = Callable[[Member, Tensor, Tensor], Tensor]
 """Takes a table, some ids and their rows, and gives what those are to read as."""
 
-Source = Callable[[str, Tensor], Tensor]
-"""Reads rows of the table of that name, in place of the live one."""
+
+class Source(Protocol):
+    """Stands in for the live tables, by their names."""
+
+    def read(self, table: str, ids: Tensor) -> Tensor: ...
+
+    def held(self, table: str) -> Ids:
+        """The rising ids that have a row of their own."""
 
 
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
@@ -61,8 +69,8 @@ class Overlay(Table):
 
     def read(self, ids: Ids) -> Tensor:
         ids = as_tensor(ids)
-        member = self._member
-        rows = self._source(member.name, ids) if self._source else member.table.read(ids).cpu()
+        member, source = self._member, self._source
+        rows = source.read(member.name, ids) if source else member.table.read(ids).cpu()
         if self._change and len(ids):
             rows = self._change(member, ids, rows)
         if self._own:
@@ -76,3 +84,11 @@ class Overlay(Table):
 
     def written(self) -> Ids:
         return range(self.spec.rows)
+
+    def searched(self) -> Rows:
+        """What `topk` sees of it, which is only the rows that a lazy table holds."""
+        member, source = self._member, self._source
+        if not member.init:
+            return Rows(self.spec, self.written(), self.read)
+        held = source.held(member.name) if source else held_ids(member.weight)
+        return Rows(self.spec, held, self.read)

@@ -1,6 +1,7 @@
 """Serving an export before its commit, from only the rows that requests name.
 
 `load_exported` would index every key, copy every delta, and download all of a bucket's files.
+Here only `pmt.topk` does that, for the bank that it searches.
 """
 
 import contextlib
@@ -27,7 +28,9 @@ from pmt.serving.inputs import Inputs
 from pmt.serving.lookups import Finished
 from pmt.serving.runtimes import RUNTIMES, Run
 from pmt.serving.stored import LAST_KEY, Keys, StoredBank
+from pmt.store.base import Ids
 from pmt.store.lookup import Lookup
+from pmt.tensor.retrieval import TopK
 
 _PAGE = 64 << 10  # bytes, the least that is worth a request to a bucket
 _PAGES_PER_REQUEST = 64
@@ -72,6 +75,11 @@ class _Arrays:
         runs = zip(new[opens].tolist(), counts.tolist(), strict=True)
         in_parallel(download, runs, _REQUESTS_AT_ONCE)
         have.update(new.tolist())
+
+    def complete(self, bank: str) -> list[Tensor]:
+        """All of a bank's arrays."""
+        self.fetch(bank)
+        return list(map(self.mapped, self._files[bank]))
 
     def keys(self, bank: str) -> np.ndarray | None:
         """The keys of a bank's rows, unless it has a row for every key."""
@@ -134,6 +142,9 @@ class Preview(ABC):
             )
         return self._wholes[table]
 
+    @abstractmethod
+    def search(self, table: str, queries: Tensor, k: int, exclude: Tensor) -> TopK: ...
+
     def _only(self, tables: set[str]) -> dict[str, Any]:
         return {**self.manifest, "tables": {name: self._tables[name] for name in tables}}
 
@@ -156,6 +167,9 @@ class DraftPreview(Preview):
         name = manifest["target"]
         self.target, self._runtime = TARGETS[name], RUNTIMES[name]
         self.target_name = f"the {self._runtime.file} of target={name!r}"
+        # That of a model which calls `topk` refuses every request.
+        self.has_target = lowered is not None and not traced.program.searched_tables
+        self._complete = functools.cache(self._open_complete)
         # Reading that program's file would take as long as tracing it.
         self._module = lowered.module() if lowered and self.target.eager else None
         for name, weight in list(self._module.named_buffers()) if self._module else ():
@@ -183,6 +197,21 @@ class DraftPreview(Preview):
         """Rows as they will be served."""
         return self.start(0, [Lookup([table], ids)]).wait()[0]
 
+    def held(self, table: str) -> Ids:
+        return self._complete(self._tables[table]["files"][0]).rows(table).ids
+
+    def search(self, table: str, queries: Tensor, k: int, exclude: Tensor) -> TopK:
+        return self._complete(self._tables[table]["files"][0]).search(table, queries, k, exclude)
+
+    def _open_complete(self, bank: str) -> CompiledTables:
+        """A bank's tables as a server has them, since a search reads every row."""
+        first, *deltas = (layer.complete(bank) for layer in self._layers)
+        stored = StoredBank.of(*first)
+        for arrays in deltas:
+            stored = stored.changed(*arrays)
+        names = {name for name, entry in self._tables.items() if entry["files"][0] == bank}
+        return CompiledTables(self._only(names), {bank: stored}, [])
+
     def _with_all(self, bank: str, keys: range) -> StoredBank:
         if (layer := self._layers[-1]).keys(bank) is not None:
             return super()._with_all(bank, keys)
@@ -194,7 +223,7 @@ class DraftPreview(Preview):
         owners, positions = np.full((2, len(keys)), -1)
         for number, layer in enumerate(self._layers):
             own = layer.keys(bank)
-            found = keys if own is None else Keys(own, sparseness=0).find(keys)
+            found = keys if own is None else Keys(own).find(keys)
             owners[layer.removes(bank, keys)] = -1
             owners[found >= 0], positions[found >= 0] = number, found[found >= 0]
         return owners, positions

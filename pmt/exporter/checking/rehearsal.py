@@ -17,6 +17,7 @@ from pmt.exporter.tracing.trace import Traced
 from pmt.serving.stored import LAST_KEY, StoredBank
 from pmt.snapshot import PlainTable
 from pmt.store.base import Table
+from pmt.tensor.retrieval import TopK, search_table
 
 
 class Rehearsal(Preview):
@@ -30,6 +31,9 @@ class Rehearsal(Preview):
         if isinstance(own, PlainTable):
             return own.matrix.detach().cpu().contiguous()
         return super().whole(table) if own.buffer is None else own.expose()
+
+    def search(self, table: str, queries: Tensor, k: int, exclude: Tensor) -> TopK:
+        return search_table(self._members[table].table, queries, k, exclude)
 
     def holds(self, table: str, ids: Tensor) -> Tensor:
         """Which ids will have a row in the files. The others read as their initial values."""

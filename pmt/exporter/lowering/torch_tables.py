@@ -12,10 +12,12 @@ from pmt.exporter.banks import Bank, Member
 from pmt.exporter.lowering.bags import Pooling, as_dtype, bounds_of, checked, segments
 from pmt.exporter.targets import Target
 from pmt.exporter.tracing.program import grouped
+from pmt.internals import assert_value
 from pmt.serving.lookups import BAD_ID, Finished, bad_id, is_stacked
 from pmt.store.base import wide_dtype
 from pmt.store.init import Init, initial_rows
 from pmt.store.lookup import Lookup
+from pmt.tensor.retrieval import TopK, score_dtype
 from pmt_kernels.constants import GOLDEN_64
 
 Spread = Callable[[Tensor], Tensor]
@@ -47,6 +49,13 @@ class TorchTables:
         if bank.distribution or bank.quantizer:
             return self._rows(bank, torch.arange(member.spec.rows) + member.first_key)
         return self._arrays[bank][0].narrow(0, member.first_key, member.spec.rows)
+
+    def search(self, table: str, queries: Tensor, k: int, exclude: Tensor) -> TopK:
+        """The scan depends on values and so cannot be traced. The program says so when it runs."""
+        cause = f"the model calls pmt.topk on table '{table}', which only pmt.load_exported serves"
+        assert_value(queries.new_zeros((), dtype=torch.bool), cause)
+        ids = exclude.new_zeros(queries.shape[0], k)
+        return TopK(ids.to(score_dtype(self._members[table].spec, queries)), ids)
 
     def start(self, group: int, lookups: Sequence[Lookup[str]]) -> Finished:
         plans = list(map(self._plan, lookups))

@@ -5,7 +5,7 @@ from operator import getitem
 from typing import Any, TypeVar
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from pmt.errors import Error
 from pmt.exporter.banks import Bank
@@ -31,6 +31,23 @@ _library.define(
 _library.impl("look_up", lambda tables, *rest: tables.new_empty(rest[-2], dtype=rest[-1]), "Meta")
 look_up = torch.ops.pmt.look_up.default
 
+# A call of `Tables.search`, whose scores have that `dtype`.
+_library.define(
+    "search(Tensor tables, str table, Tensor queries, int k, Tensor exclude, ScalarType dtype) "
+    "-> (Tensor, Tensor)"
+)
+
+
+def _search_shapes(
+    tables: Tensor, table: str, queries: Tensor, k: int, exclude: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    shape = queries.shape[0], k
+    return tables.new_empty(shape, dtype=dtype), tables.new_empty(shape, dtype=torch.int64)
+
+
+_library.impl("search", _search_shapes, "Meta")
+search = torch.ops.pmt.search.default
+
 
 def grouped(items: Iterable[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
     groups: dict[Any, list[T]] = {}
@@ -40,7 +57,7 @@ def grouped(items: Iterable[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
 
 
 def group_lookups(root: fx.GraphModule, reads: Sequence[Read], banks: Sequence[Bank]) -> Groups:
-    """Replace the `look_up` ops, and give the groups."""
+    """Replace the `look_up` and `search` ops, and give the groups."""
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
     bank_of = {member.name: bank for bank in banks for member in bank.members}
@@ -63,6 +80,8 @@ def group_lookups(root: fx.GraphModule, reads: Sequence[Read], banks: Sequence[B
             tables, number = node.args[:2]
             if number not in lookups:
                 node.op, node.target, node.args = "call_method", "whole", (tables, reads[number])
+        for node in graph.find_nodes(op="call_function", target=search):
+            node.op, node.target, node.args = "call_method", "search", node.args[:-1]
         for nodes, followers, barrier in list(_independent_runs(graph)):
             stacks = list(grouped(nodes, stack_of).values())
             with graph.inserting_before(barrier):

@@ -12,7 +12,7 @@ from pmt.errors import Error
 from pmt.exporter.banks import Bank, Member
 from pmt.exporter.lowering.bags import Pooling, bounds_of, padded
 from pmt.exporter.targets import Target
-from pmt.exporter.tracing.program import Read, look_up
+from pmt.exporter.tracing.program import Read, look_up, search
 from pmt.exporter.tracing.renorms import Norm
 from pmt.exporter.tracing.sizes import upper_bound
 from pmt.internals import assert_size, pytree, root_of, version_of
@@ -22,7 +22,8 @@ from pmt.serving.lookups import NO_IDS
 from pmt.serving.signature import NO_PACKING
 from pmt.snapshot import identity
 from pmt.store.lookup import Lookup
-from pmt.tensor import ManagedTensor
+from pmt.tensor import ManagedTensor, retrieval
+from pmt.tensor.tensor import padding_of
 
 # The most values of a lazy or quantised table that a program may compute at every call.
 MAX_COMPUTED = 1 << 26
@@ -60,6 +61,7 @@ class Redirect(TorchFunctionMode):
         self._members = {identity(each.weight): each for bank in banks for each in bank.members}
         self._named = {each.name: each for each in self._members.values()}
         self.norms: dict[Member, set[Norm]] = {}  # of all reads of each table
+        self.padding: dict[Member, set[int]] = {}  # as a live table learns it from its lookups
         self._read_only: list[tuple[Tensor, int, Member]] = []  # each with its version counter
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -113,6 +115,15 @@ class Redirect(TorchFunctionMode):
     def rows(self, member: Member, ids: Tensor, norm: Norm = None) -> Tensor:
         _, dim, dtype, *_ = member.spec
         return self.record(Lookup([member.name], ids), (*ids.shape, dim), dtype, norm)
+
+    def search(self, member: Member, queries: Tensor, k: int, exclude: Tensor) -> retrieval.TopK:
+        self.norms.setdefault(member, set()).add(None)
+        dtype = retrieval.score_dtype(member.spec, queries)
+        return retrieval.TopK(*search(self._tables, member.name, queries, k, exclude, dtype))
+
+    def note_padding(self, member: Member, id: int | None) -> None:
+        if id is not None:
+            self.padding.setdefault(member, set()).add(range(member.spec.rows)[id])
 
     def whole(self, tensor: Tensor, name: str) -> Tensor:
         """A table as a matrix, for ops other than lookups. Other tensors stay as they are."""
@@ -227,8 +238,10 @@ def _padded_matrix(
 
 @_handles(F.embedding)
 def _embedding(redirect: Redirect, func: Function, ids: Tensor, weight: Tensor, **rest: Any) -> Any:
-    member = redirect.find(weight)
-    return redirect.rows(member, ids, _norm_of(rest)) if member else NotImplemented
+    if not (member := redirect.find(weight)):
+        return NotImplemented
+    redirect.note_padding(member, rest["padding_idx"])
+    return redirect.rows(member, ids, _norm_of(rest))
 
 
 @_handles(F.embedding_bag)
@@ -247,6 +260,7 @@ def _bags(redirect: Redirect, func: Function, ids: Tensor, weight: Tensor, **res
     rows, dim, dtype, *_ = member.spec
     weights, padding = rest["per_sample_weights"], rest["padding_idx"]
     padding = None if padding is None else range(rows)[padding]
+    redirect.note_padding(member, padding)
     lookup = Lookup([member.name], ids, offsets, weights, mode, padding_idx=padding)
     lookup = lookup._replace(include_last_offset=include_last_offset, allow_trailing_ids=True)
     if not (norm := _norm_of(rest)):
@@ -272,6 +286,23 @@ def _collection(redirect: Redirect, func: Function, tables: Sequence[Tensor], *b
     assert_size(offsets.shape[0] == len(tables) * batch + 1)
     shape = batch, sum(table.shape[1] for table in tables)
     return redirect.record(Lookup(names, ids, offsets, weights, mode), shape, tables[0].dtype)
+
+
+@_handles(retrieval.find_best)
+def _topk(
+    redirect: Redirect, func: Function, w: Tensor, queries: Tensor, k: int, exclude: Tensor | None
+) -> retrieval.TopK:
+    member = redirect.find(w)
+    assert member  # `topk` takes only managed tables
+    if not redirect.target.eager:
+        raise Error(
+            f"the model calls pmt.topk on table '{member.name}', which only pmt's own scan can "
+            "serve; use target='torch' and load_exported"
+        )
+    retrieval.check_enough(member.table, k, member.held_rows)
+    queries = redirect.whole(queries, "topk")
+    padding = sorted({*padding_of(w), *redirect.padding.get(member, ())})
+    return redirect.search(member, queries, k, retrieval.left_out(queries, exclude, padding))
 
 
 @_handles(Tensor.index_select, torch.index_select)

@@ -66,9 +66,9 @@ def assert_serves(served, model, quantize=None):
 
 def test_a_table_in_any_storage_is_searched_as_it_is_live(storage, tmp_path):
     model = Towers(storage)
-    report = pmt.export(model, model.request(), tmp_path)
+    report = pmt.export(model, model.request(), tmp_path / "export")
     assert report.max_difference == 0 and report.requests >= 6
-    assert_serves(pmt.load_exported(tmp_path), model)
+    assert_serves(pmt.load_exported(tmp_path / "export"), model)
 
 
 @pytest.mark.parametrize(

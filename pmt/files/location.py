@@ -143,7 +143,9 @@ class Location(ABC):
     def check_parts(self, name: str, expected: Digest, parts: Iterable[Digest]) -> None:
         """Verify a file whose consecutive parts have been read in several places."""
         whole = joined(parts)
-        self._check_crc(name, expected, whole["crc32"] if whole["bytes"] == expected["bytes"] else -1)
+        self._check_crc(
+            name, expected, whole["crc32"] if whole["bytes"] == expected["bytes"] else -1
+        )
 
     def _check_crc(self, name: str, expected: Digest, found: int) -> None:
         if found != expected["crc32"]:

@@ -33,7 +33,7 @@ def banks_of(manifest: Mapping[str, Any]) -> dict[str, list[str]]:
 
 
 def map_array(path: Path | None, array: Array, start: int = 0) -> Tensor:
-    """Map a file from byte `start`. No write to the tensor changes it. Without a path, map zeros."""
+    """Map a file from byte `start`, which no write to the tensor changes. With no path, zeros."""
     size = array.nbytes
     if size == 0:
         return torch.empty(array.shape, dtype=array.dtype, device="cpu")

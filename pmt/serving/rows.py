@@ -9,10 +9,10 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from pmt.files.manifest import Link
-from pmt.serving.folder import FORMAT
 from pmt.serving.chain import Chain
 from pmt.serving.compiled import CompiledTables
 from pmt.serving.files import Files
+from pmt.serving.folder import FORMAT
 from pmt.serving.lookups import Tables
 from pmt.serving.program import Program
 

@@ -83,7 +83,7 @@ def test_deltas_add_change_and_remove_candidates(lazy, shards, quantize, tmp_pat
     assert_serves(served, model, quantize)
     for number in 1, 2:  # the second brings back rows that the first removed, and the reverse
         best = model(torch.arange(20), None).ids.unique()
-        ids = torch.cat([torch.tensor([number, 198, 199]), model.ids[1:: 3 + number]]).unique()
+        ids = torch.cat([torch.tensor([number, 198, 199]), model.ids[1 :: 3 + number]]).unique()
         with torch.no_grad():
             items[ids] = torch.randn(len(ids), DIM) * 2 * number
         if lazy:

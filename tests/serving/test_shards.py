@@ -19,7 +19,7 @@ from tests.ray_fixtures import in_process
 from tests.s3_fixtures import put, upload
 from tests.serving import test_retrieval
 from tests.serving.models import Ranker, assert_refuses_bad_input, batch
-from tests.serving.test_deltas import EVERY_ID, Towers, export
+from tests.serving.test_deltas import EVERY_ID, export
 from tests.serving.test_rollback import BASES, family, written  # noqa: F401
 
 

@@ -154,7 +154,9 @@ class ShardedRows:
         for number, (bank, wanted) in enumerate(keys.items()):
             held, rows = zip(*(answer[number] for answer in answers), strict=True)
             found = np.append(wanted[torch.cat(held).numpy()], LAST_KEY)
-            banks[bank] = StoredBank.of(torch.cat([*rows, banks[bank].rows]), torch.from_numpy(found))
+            banks[bank] = StoredBank.of(
+                torch.cat([*rows, banks[bank].rows]), torch.from_numpy(found)
+            )
         return banks
 
     def empty_banks(self) -> dict[str, StoredBank]:

@@ -1,6 +1,7 @@
 """Rolling back, pinning a version, and calling it with flat tensors."""
 
 import gc
+import os
 import shutil
 import tempfile
 import weakref
@@ -80,6 +81,38 @@ def test_deltas_that_could_not_be_kept_are_read_again(family, monkeypatch, obsta
     for name in "2", "sibling", "3", "1", "0":
         served.update(root / name)
         assert torch.equal(served(EVERY_ID), expected[name])
+
+
+def random_delta(rows):
+    ids = torch.randperm(rows)[:9]
+    keys = torch.cat([ids[:6].sort().values, torch.tensor([2**63 - 1])])
+    return {"bank": [torch.randn(7, 2), keys, ids[6:].sort().values]}
+
+
+def contents(rows):
+    return [each.tolist() for each in rows.banks["bank"].read(torch.arange(20).numpy())]
+
+
+@pytest.mark.parametrize("at_once", [1, 400, 10**6])
+def test_merged_deltas_equal_those_applied_one_by_one(monkeypatch, at_once):
+    monkeypatch.setattr(chain, "_BYTES_AT_ONCE", at_once)
+    steps = [chain.Chain.of("0", {"bank": random_delta(20)["bank"][:2]})]
+    for number in range(1, 30):
+        steps.append(steps[-1].after(str(number), random_delta(20)))
+    for number, step in enumerate(steps):
+        assert contents(steps[-1].back_to(str(number))) == contents(step)
+
+
+def test_a_forked_server_leaves_its_parent_s_deltas_alone(monkeypatch):
+    start = chain.Chain.of("0", {"bank": [torch.randn(20, 2)]}).after("1", random_delta(20))
+    inherited = vars(start._archive) | {"_deltas": dict(start._archive._deltas)}
+    second = start.after("2", random_delta(20))
+    third, child = second.after("3", random_delta(20)), chain._Archive(0)
+    vars(child).update(inherited)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "getpid", lambda: 0)
+        child.add("other", random_delta(20))
+    assert contents(third.back_to("2")) == contents(second)
 
 
 def test_a_version_is_freed_with_its_last_holder(family):

@@ -6,11 +6,12 @@ python -m bench.retrieval [PART ...]
 from __future__ import annotations
 
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import pmt
 from bench.processes import PEERS_BEST, in_fresh_process, memory, reset_peak, run_parts
@@ -51,6 +52,42 @@ def speed() -> None:
     in_fresh_process(_race, ROWS, QUERIES, True, **PEERS_BEST)
 
 
+class _Search(nn.Module):
+    def __init__(self, w: Tensor) -> None:
+        super().__init__()
+        self.w = nn.Parameter(w)
+
+    def forward(self, queries: Tensor) -> tuple[Tensor, Tensor]:
+        return pmt.topk(self.w, queries, K)
+
+
+def _race_served(lazy: bool, quantize: str | None) -> None:
+    torch.manual_seed(0)
+    plain = torch.randn(ROWS, DIM)
+    model = _Search(pmt.from_tensor(plain, pmt.Host(lazy=lazy)))
+    with tempfile.TemporaryDirectory() as folder:
+        pmt.export(model, (torch.randn(2, DIM),), folder, quantize=quantize)
+        serve = pmt.load_exported(folder)
+        for queries in torch.randn(16, DIM), torch.randn(1, DIM):
+            expected = _plain(plain, queries, K)[0]
+            torch.testing.assert_close(serve(queries)[0], expected, rtol=0.02, atol=0)
+            rounds = [
+                (_seconds(serve, queries), _seconds(_plain, plain, queries, K)) for _ in range(15)
+            ]
+            ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+            print(
+                f"  {'lazy' if lazy else 'dense':5} {quantize or 'float32':7} {len(queries):3} "
+                f"queries: {1000 * ours:6.1f} ms against {1000 * theirs:6.1f}, "
+                f"{ours / theirs:.2f}x the time"
+            )
+
+
+def served() -> None:
+    """The same search in an export of 1,000,000 rows"""
+    for case in (False, None), (True, None), (True, "int8"):
+        in_fresh_process(_race_served, *case, **PEERS_BEST)
+
+
 def _added_peak(rows: int, managed: bool) -> int:
     search = pmt.topk if managed else _plain
     w, queries = (
@@ -72,4 +109,4 @@ def peak() -> None:
 
 
 if __name__ == "__main__":
-    run_parts(speed, peak)
+    run_parts(speed, served, peak)

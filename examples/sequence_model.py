@@ -55,9 +55,8 @@ def sampled_softmax_loss(model: SequenceModel, history: Tensor, following: Tenso
 def recall(model: SequenceModel, history: Tensor, following: Tensor, k: int) -> float:
     """How often the item after a history is among the best `k` of all that have been trained."""
     last = torch.arange(len(history)), (history != PADDING).sum(1) - 1
-    _, ids = pmt.topk(model.items.weight, model(history)[last], k + 1)  # one may be the padding
-    rank = (ids != PADDING).cumsum(1)
-    return ((ids == following[last][:, None]) & (rank <= k)).any(1).float().mean().item()
+    _, ids = pmt.topk(model.items.weight, model(history)[last], k)
+    return (ids == following[last][:, None]).any(1).float().mean().item()
 
 
 def main() -> None:

@@ -26,7 +26,7 @@ MAX_KEYS = 1 << 31
 BUCKET_BYTES = 64
 
 _SLOTS = 5
-_AHEAD = 64
+_AHEAD = 128
 
 
 def buckets_for(keys: int) -> int:

@@ -51,7 +51,8 @@ REQUEST = record("features count calls faults")
 pack_request = packer(REQUEST)
 
 _FEATURE_BYTES, _CALL_BYTES = FEATURE.itemsize, CALL.itemsize
-_AHEAD = 24
+# Rows are prefetched about so many bytes ahead. Narrow ones are quickly summed, and need more lead.
+_BYTES_AHEAD, _LEAST_AHEAD, _MOST_AHEAD = 8192, 24, 96
 _IDS_PER_TASK = 4096
 
 
@@ -134,7 +135,8 @@ def _serve_bags(format: Any, feature: Any, call: Any, first: int, last: int, fau
         faults[0] = 1
         return
     stored, base, count = record_at(feature.stored, STORED), bounds[0], bounds[-1] - bounds[0]
-    keys, located = np.empty(count, np.int64), np.zeros(count + _AHEAD, np.int64)
+    ahead = min(max(_BYTES_AHEAD // max(1, stored.stride), _LEAST_AHEAD), _MOST_AHEAD)
+    keys, located = np.empty(count, np.int64), np.zeros(count + ahead, np.int64)
     missing = _locate(stored, pointer(call.ids + 8 * base, np.int64), keys, located)
     if missing < 0:
         faults[1] = feature.stored
@@ -142,6 +144,8 @@ def _serve_bags(format: Any, feature: Any, call: Any, first: int, last: int, fau
 
     # From here on, an address of 0 is padding, and a negative one is that of a plain row.
     width, size = record_at(stored.initial, TABLE).width, item_bytes(format)
+    for i in range(min(count, ahead)):
+        prefetch_stored(format, located[i], width, 0)
     unwritten = np.empty(missing * width * size, np.uint8)
     irregular = missing > 0 or feature.padding >= 0
     spare = np.int64(unwritten.ctypes.data)
@@ -162,10 +166,12 @@ def _serve_bags(format: Any, feature: Any, call: Any, first: int, last: int, fau
         for column in range(0, width, lanes(format)):
             total, taken = zeros(format), stop - start
             if irregular or weights or mode == MAX:
-                total, taken = _reduce(format, rows, start, stop, width, column, mode, weights)
+                total, taken = _reduce(
+                    format, rows, start, stop, width, column, mode, weights, ahead
+                )
             else:
                 for i in range(start, stop):
-                    prefetch_stored(format, rows[i + _AHEAD], width, column)
+                    prefetch_stored(format, rows[i + ahead], width, column)
                     total += stored_tile(format, rows[i], width, column)
             if mode == MEAN and taken:
                 total /= taken
@@ -175,12 +181,20 @@ def _serve_bags(format: Any, feature: Any, call: Any, first: int, last: int, fau
 
 @inline
 def _reduce(
-    format: Any, rows: Any, start: int, stop: int, width: int, column: int, mode: int, weights: int
+    format: Any,
+    rows: Any,
+    start: int,
+    stop: int,
+    width: int,
+    column: int,
+    mode: int,
+    weights: int,
+    ahead: int,
 ) -> Any:
     """One tile of any bag, and the number of rows in it."""
     total, taken = zeros(format), 0
     for i in range(start, stop):
-        prefetch_stored(format, abs(rows[i + _AHEAD]), width, column)
+        prefetch_stored(format, abs(rows[i + ahead]), width, column)
         if rows[i] == 0:
             continue
         if rows[i] > 0:

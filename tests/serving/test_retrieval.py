@@ -83,7 +83,7 @@ def test_deltas_add_change_and_remove_candidates(lazy, shards, quantize, tmp_pat
     assert_serves(served, model, quantize)
     for number in 1, 2:  # the second brings back rows that the first removed, and the reverse
         best = model(torch.arange(20), None).ids.unique()
-        ids = torch.cat([torch.tensor([number, 198, 199]), model.ids[1:: 3 + number]]).unique()
+        ids = torch.cat([torch.tensor([number, 198, 199]), model.ids[1 :: 3 + number]]).unique()
         with torch.no_grad():
             items[ids] = torch.randn(len(ids), DIM) * 2 * number
         if lazy:
@@ -176,3 +176,23 @@ def test_a_table_whose_lookups_shrink_its_rows_is_refused(tmp_path):
     model.users = model.items
     with pytest.raises(pmt.Error, match="with max_norm"):
         pmt.export(model, model.request(), tmp_path)
+
+
+def test_the_number_of_queries_may_depend_on_values(tmp_path):
+    class Some(Towers):
+        def forward(self, users, seen):
+            return super().forward(users[users > 4], seen[users > 4])
+
+    model = Some()
+    pmt.export(model, model.request(), tmp_path)
+    request = model.request(9, 2)
+    torch.testing.assert_close(pmt.load_exported(tmp_path)(*request), tuple(model(*request)))
+
+
+@pytest.mark.slow
+def test_an_export_and_its_delta_in_a_bucket(s3):
+    model = Towers(pmt.Host(lazy=True), 2**40)
+    pmt.export(model, model.request(), f"{s3}/0", quantize="int8")
+    pmt.evict(model.items.weight, ids=model.ids[1::2])
+    pmt.export(model, model.request(), f"{s3}/1", quantize="int8", base=f"{s3}/0")
+    assert_serves(pmt.load_exported(f"{s3}/1"), model, "int8")

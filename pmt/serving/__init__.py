@@ -2,12 +2,12 @@
 
 from pmt.serving.exported import Exported, load_exported
 from pmt.serving.folder import checksum, describe, is_export
-from pmt.serving.signature import TensorSpec
+from pmt.serving.signature import TensorInfo
 from pmt.serving.version import Version
 
 __all__ = [
     "Exported",
-    "TensorSpec",
+    "TensorInfo",
     "Version",
     "checksum",
     "describe",

@@ -17,7 +17,7 @@ from pmt.files.manifest import Link, again_if_replaced, reading
 from pmt.serving.compiled import obstacle
 from pmt.serving.files import PROGRAM, Files
 from pmt.serving.folder import FORMAT
-from pmt.serving.rows import LocalRows, Rows
+from pmt.serving.rows import LocalRows, ServedRows
 from pmt.serving.shards.rows import ShardedRows
 from pmt.serving.version import Version
 from pmt.store.sharded import Sharded
@@ -36,7 +36,7 @@ class Exported:
         version: The `Version` that is being served. Hold it to ask one model several things.
     """
 
-    def __init__(self, folder: Location, rows: Rows, warm: bool, verify: bool) -> None:
+    def __init__(self, folder: Location, rows: ServedRows, warm: bool, verify: bool) -> None:
         self._warm, self._updating = warm, threading.Lock()
         self._switch_to(again_if_replaced(partial(_load, folder, rows, None, warm or verify)))
 
@@ -154,7 +154,7 @@ def load_exported(
     return Exported(folder, ShardedRows.on(storage), warm, verify)
 
 
-def _load(folder: Location, rows: Rows, served: Version | None, verify: bool) -> Version:
+def _load(folder: Location, rows: ServedRows, served: Version | None, verify: bool) -> Version:
     """`rows` are those that are at hand, of any export or of none."""
     target = folder, (manifest := FORMAT.read_committed(folder))
     with FORMAT.following(*target):

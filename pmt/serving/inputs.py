@@ -57,11 +57,11 @@ class Inputs:
         self._check_shapes(*[tensor.shape for tensor in tensors])
         return tensors
 
-    def specs(self) -> list[signature.TensorSpec]:
+    def specs(self) -> list[signature.TensorInfo]:
         shapes = [
             tuple(x if isinstance(x, int) else None for x in e["shape"]) for e in self._entries
         ]
-        return list(map(signature.TensorSpec, self._dtypes, self._dtypes.values(), shapes))
+        return list(map(signature.TensorInfo, self._dtypes, self._dtypes.values(), shapes))
 
     def probes(self) -> Iterator[list[Tensor]]:
         """Requests of zeros, in which each free size takes several values.

@@ -25,7 +25,7 @@ class ServedTables(Tables, Protocol):
         """A copy that gives zeros for bad ids and offsets, instead of raising."""
 
 
-class Rows(Protocol):
+class ServedRows(Protocol):
     """The rows of one export, or at first of none. They never change."""
 
     @property
@@ -57,7 +57,7 @@ class Rows(Protocol):
 
 @dataclass(frozen=True)
 class LocalRows:
-    """`Rows` that this process has mapped."""
+    """`ServedRows` that this process has mapped."""
 
     chain: Chain | None = None
     is_local = True

@@ -24,13 +24,13 @@ CONSTANT = None | str | int | float
 _LEAF = Tensor | CONSTANT
 
 
-class TensorSpec(NamedTuple):
+class TensorInfo(NamedTuple):
     """A tensor that an export takes or gives. In its `shape`, None is a size that may vary.
 
     Example:
         >>> _ = pmt.export(pmt.Embedding(100, 8), (torch.tensor([3, 1, 4]),), "export")
         >>> pmt.load_exported("export").version.outputs
-        [TensorSpec(name='output', dtype=torch.float32, shape=(None, 8))]
+        [TensorInfo(name='output', dtype=torch.float32, shape=(None, 8))]
     """
 
     name: str

@@ -20,8 +20,8 @@ from pmt.serving.folder import FORMAT
 from pmt.serving.inputs import ID_DTYPES, Inputs
 from pmt.serving.lookups import BAD_ID, BAD_OFFSETS
 from pmt.serving.program import Program
-from pmt.serving.rows import Rows
-from pmt.serving.signature import TensorSpec, check_output, output_names, result_of, tensors_of
+from pmt.serving.rows import ServedRows
+from pmt.serving.signature import TensorInfo, check_output, output_names, result_of, tensors_of
 
 _WARM_UP_CALLS = 10  # Python specialises a function's code after eight calls
 
@@ -35,7 +35,7 @@ class Version:
         extra: What `export` was given as `extra`.
         checksum: That of the export's manifest, which differs between any two exports.
         path: The folder or URL that it came from, as a string.
-        inputs: A `TensorSpec` for each tensor in the arguments. One inside an argument is named by
+        inputs: A `TensorInfo` for each tensor in the arguments. One inside an argument is named by
             its path, such as "batch.ids" or "features.lengths".
 
     Example:
@@ -45,7 +45,7 @@ class Version:
         (torch.Size([2, 8]), 1)
     """
 
-    def __init__(self, files: Files, rows: Rows, earlier: Version | None) -> None:
+    def __init__(self, files: Files, rows: ServedRows, earlier: Version | None) -> None:
         self.path, self._rows, manifest = str(files.folder), rows, files.manifest
         self._program: Program | None = None
         self._entries = manifest["tables"]
@@ -94,8 +94,8 @@ class Version:
         return dict(zip(self._output_names, tensors_of(self._signature, outputs), strict=True))
 
     @cached_property
-    def outputs(self) -> list[TensorSpec]:
-        """A `TensorSpec` for each tensor in the result.
+    def outputs(self) -> list[TensorInfo]:
+        """A `TensorInfo` for each tensor in the result.
 
         A lone tensor is named "output", those of a tuple "output.0" and so on, and those of a dict
         by their keys.
@@ -103,11 +103,11 @@ class Version:
         if (entries := self._signature.get("outputs")) is None:
             return self._observe_outputs()
         return [
-            TensorSpec(name, tree.dtype_named(each["dtype"]), tuple(each["shape"]))
+            TensorInfo(name, tree.dtype_named(each["dtype"]), tuple(each["shape"]))
             for name, each in zip(self._output_names, entries, strict=True)
         ]
 
-    def _observe_outputs(self) -> list[TensorSpec]:
+    def _observe_outputs(self) -> list[TensorInfo]:
         """Earlier releases did not record them. A size is fixed if no request changes it."""
         results, cause = [], None
         for inputs in self._inputs.probes():
@@ -128,7 +128,7 @@ class Version:
             rank = max(each.dim() for each in seen)
             sizes = zip(*(each.shape for each in seen if each.dim() == rank), strict=True)
             shape = [x[0] if varied and x[0] and len(set(x)) == 1 else None for x in sizes]
-            specs.append(TensorSpec(name, seen[0].dtype, tuple(shape)))
+            specs.append(TensorInfo(name, seen[0].dtype, tuple(shape)))
         return specs
 
     def holds(self, table: str, ids: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch import nn
 
 import pmt
 from pmt.files import location_of
-from pmt.serving import TensorSpec, chain, checksum
+from pmt.serving import TensorInfo, chain, checksum
 from pmt.serving.folder import FORMAT
 from tests.serving.models import Ranker, batch
 from tests.serving.test_deltas import EVERY_ID, Towers, export
@@ -164,7 +164,7 @@ def test_nested_arguments_and_results_have_flat_names(tmp_path, recorded):
     if not recorded:
         forget_outputs(tmp_path)
     version = pmt.load_exported(tmp_path).version
-    assert version.inputs[0] == TensorSpec("batch.ids.0", torch.int64, (None,))
+    assert version.inputs[0] == TensorInfo("batch.ids.0", torch.int64, (None,))
     assert version.inputs[1][:2] == ("batch.dense", torch.float32)
     assert version.outputs == [
         ("rows", torch.float32, (None, 3)),

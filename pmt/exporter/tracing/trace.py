@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from pmt.errors import Error
 from pmt.exporter.arguments import flatten_output, replace_leaves
@@ -99,6 +100,7 @@ def trace(
             found["unrolled"], found["sizes"], found["redirect"] = loops.fixed, own, redirect
             found["output"], outputs = flatten_output(result)
             found["squeezed"] = squeezes.describe(outputs)
+            found["outputs"] = list(map(_describe_output, outputs))
             return tuple(redirect.whole(output, "its caller") for output in outputs)
 
         exported = _export(run, dense, example, dims, [torch.empty(0, device="cpu")])
@@ -111,6 +113,7 @@ def trace(
             "inputs": list(map(describe_input, map(name_of, paths), nodes, example)),
             "conditions": found["sizes"].conditions(),
             "output": found["output"],
+            "outputs": found["outputs"],
             "squeezed": found["squeezed"],
         }
         try:
@@ -142,6 +145,11 @@ def trace(
     for warning in _fixed_sizes(first, batch_of_one) if dynamic_shapes is None else ():
         warnings.warn(warning, stacklevel=3)
     return first
+
+
+def _describe_output(output: Tensor) -> dict[str, Any]:
+    shape = [int(size) if is_concrete_int(size) else None for size in output.shape]
+    return {"dtype": tree.dtype_name(output.dtype), "shape": shape}
 
 
 def _copy(model: nn.Module, pinned: Copy, banks: Sequence[Bank]) -> tuple[Replica, Weights]:

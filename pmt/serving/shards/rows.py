@@ -32,7 +32,7 @@ Ranges = Mapping[str, Sequence[KeyRange]]
 
 
 class ShardedRows:
-    """`Rows` that a storage's shards hold for as long as this object lives.
+    """`ServedRows` that a storage's shards hold for as long as this object lives.
 
     Every request names its own shares, so it sees one version on all shards whatever an update
     does meanwhile.

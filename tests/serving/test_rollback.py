@@ -192,9 +192,10 @@ def test_a_target_runs_flat_tensors(tmp_path, target):
     pytest.importorskip({"onnx": "onnxruntime"}.get(target, target))
     model, request = Ranker().eval(), batch(5)
     pmt.export(model, request, tmp_path, target=target, check=False)
-    for _ in range(2):
+    # Its bounded sizes leave ExecuTorch one request of zeros, which shows no size to be fixed.
+    for width in 2, None if target == "executorch" else 2:
         version = pmt.load_exported(tmp_path).version
-        assert version.outputs == [("output", torch.float32, (None, 2))]
+        assert version.outputs == [("output", torch.float32, (None, width))]
         flat = {spec.name: tensor for spec, tensor in zip(version.inputs, request, strict=True)}
         torch.testing.assert_close(version.run(flat), {"output": model(*request)})
         forget_outputs(tmp_path)

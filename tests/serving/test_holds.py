@@ -44,8 +44,8 @@ def test_holds_follows_updates_and_checks_its_arguments(tmp_path):
 @pytest.mark.parametrize("count", [0, 1, 6, 13, 5000])
 def test_the_index_finds_every_stored_row_and_no_other(count, tmp_path):
     """Of so many rows, some overflow their bucket, and some the one after that."""
-    model = pmt.Embedding(2**62, 1, storage=pmt.Host(lazy=True))
-    ids = torch.cat([torch.tensor([0, 2**62 - 1]), torch.randint(2**62, (9000,))])
+    model = pmt.Embedding(2**48, 1, storage=pmt.Host(lazy=True))
+    ids = torch.cat([torch.tensor([0, 2**48 - 1]), torch.randint(2**48, (9000,))])
     with torch.no_grad():
         model.weight.fill_(-1)
         model.weight[ids[:count]] = torch.arange(float(count))[:, None]

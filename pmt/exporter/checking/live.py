@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from pmt.exporter.arguments import replace_leaves
 from pmt.exporter.banks import Bank, Member
 from pmt.exporter.checking.comparison import Result, flatten, is_inexact
-from pmt.exporter.checking.overlay import Change, Overlay, Source
+from pmt.exporter.checking.overlay import Change, Overlay, RowSource
 from pmt.exporter.replica import Copy, Replica
 from pmt.exporter.report import Request
 from pmt.serving.program import Program, graphs_of
@@ -78,7 +78,7 @@ class Live:
     """
 
     _copy: Replica | None = None  # of which `_model` is the model, if that is not the live one
-    _source: Source | None = None
+    _source: RowSource | None = None
 
     def __init__(
         self, model: nn.Module, banks: Sequence[Bank], may_draw: bool = True, pinned: Copy = _same
@@ -89,7 +89,7 @@ class Live:
     def _members(self) -> dict[int, Member]:
         return {identity(each.weight): each for bank in self._banks for each in bank.members}
 
-    def fixed(self, source: Source) -> Self:
+    def fixed(self, source: RowSource) -> Self:
         """The model as it is now, whatever happens to it later, with its rows from `source`."""
         members, new = self._members, copy.copy(self)
 

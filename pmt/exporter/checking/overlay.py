@@ -26,7 +26,7 @@ Change = Callable[[Member, Tensor, Tensor], Tensor]
 """Takes a table, some ids and their rows, and gives what those are to read as."""
 
 
-class Source(Protocol):
+class RowSource(Protocol):
     """Stands in for the live tables, by their names."""
 
     def read(self, table: str, ids: Tensor) -> Tensor: ...
@@ -62,7 +62,7 @@ class Overlay(Table):
     store, lazy, init = _Overlays(), False, ZEROS
     fill = accumulate = _refuse
 
-    def __init__(self, member: Member, change: Change | None, source: Source | None = None) -> None:
+    def __init__(self, member: Member, change: Change | None, source: RowSource | None = None) -> None:
         self.spec, self.label = member.spec, member.name
         self._member, self._change, self._source = member, change, source
         self._own: Table | None = None  # the rows that have been written

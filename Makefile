@@ -8,7 +8,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml setup.py constraints.txt
 	$(PYTHON) -m venv .venv
-	$(PIP) --editable '.[cpu,dev,onnx,executorch,urls]'
+	$(PIP) --editable '.[cpu,dev,onnx,executorch,serve,urls]'
 	$(PIP) --no-deps torchrec
 	touch $@
 
@@ -43,7 +43,7 @@ $(STAMP): pyproject.toml
 	$(PYTHON) -m venv $(OTHER)
 	rm -f $(OTHER)/numba-*
 	$(OTHER)/bin/pip install --quiet torch==$(TORCH) numba==$(NUMBA) 'fbgemm-gpu-cpu==$(FBGEMM).*' \
-		--editable '.[dev,onnx,urls]'
+		--editable '.[dev,onnx,serve,urls]'
 	$(OTHER)/bin/pip install --quiet --no-deps 'torchrec==$(FBGEMM).*'
 	touch $@
 

@@ -7,9 +7,11 @@ import io
 import json
 import math
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import pmt
 from pmt import checkpoint, serving
@@ -22,6 +24,11 @@ from pmt.ctr.predict import predict
 from pmt.ctr.schema import LIST_SEPARATOR, plain_name
 from pmt.ctr.train import train
 from pmt.files import location_of
+
+SERVE_DEFAULTS = {
+    **{"name": "model", "host": "127.0.0.1", "port": 8000, "shards": 0, "poll": 0.5},
+    **{"max_bytes": 32 << 20, "max_values": 1 << 21, "max_pending": 128},
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -53,6 +60,12 @@ def _predict(export: str, files: list[str]) -> None:
         for batch in predict(export, files):
             sys.stdout.write("".join(f"{p:.9g}\n" for p in batch.tolist()))
             advance(len(batch))
+
+
+def _serve(**options: Any) -> None:
+    from pmt.server.command import serve  # the other commands work without the `serve` extra
+
+    serve(**options)
 
 
 def _inspect(path: str) -> None:
@@ -104,6 +117,12 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("export", metavar="EXPORT", help="DIR/export of pmt train, or its URL")
     command.add_argument("files", nargs="+", metavar="FILE", help="click logs, read in this order")
 
+    more = (
+        "It speaks the Open Inference Protocol (KServe v2), follows PATH as exports come and go, "
+        "and finishes its requests on SIGTERM."
+    )
+    _add_serve_arguments(add("serve", _serve, "serve an export over HTTP", more))
+
     more = "It reads every byte, and fails if any is missing or altered."
     command = add("inspect", _inspect, "describe and verify a checkpoint or an export", more)
     about = "a folder or URL of either, or DIR for its latest checkpoint"
@@ -115,6 +134,28 @@ def _parser() -> argparse.ArgumentParser:
     )
     _add_compile_arguments(add("compile", precompile, "compile the CPU kernels beforehand", more))
     return parser
+
+
+def _add_serve_arguments(parser: argparse.ArgumentParser) -> None:
+    about = "a folder or URL: an export, a run, or a folder of them whose names are numbers"
+    parser.add_argument("path", type=_named, metavar="PATH", help=about)
+
+    def option(flag: str, kind: Callable[[str], object], metavar: str, about: str) -> None:
+        default = SERVE_DEFAULTS[flag[2:].replace("-", "_")]
+        about += f" (default: {default})"
+        parser.add_argument(flag, type=kind, default=default, metavar=metavar, help=about)
+
+    count = _ranged(int, 1, 2**62, "a whole number, 1 or more")
+    option("--name", _model_name, "NAME", "the model's name in the routes")
+    option("--host", str, "HOST", "the address to listen on; 0.0.0.0 is open to the network")
+    option("--port", _ranged(int, 0, 2**16, "from 0 to 65535"), "PORT", "0 takes a free one")
+    about = "Ray actors that hold the tables; 0 maps them in the process"
+    option("--shards", _ranged(int, 0, 2**31, "a whole number, 0 or more"), "N", about)
+    seconds = _ranged(float, math.ulp(0), 1e6, "a number of seconds above 0")
+    option("--poll", seconds, "SECONDS", "between two looks at PATH")
+    option("--max-bytes", count, "N", "in a request's body")
+    option("--max-values", count, "N", "in a request's inputs, and in a reply's JSON")
+    option("--max-pending", count, "N", "requests in progress, past which others get a 503")
 
 
 def _add_compile_arguments(parser: argparse.ArgumentParser) -> None:
@@ -196,6 +237,12 @@ def _local(text: str) -> Path:
 def _named(text: str) -> str:
     if not text:  # an unset shell variable must not silently start training from scratch
         raise argparse.ArgumentTypeError("must be a folder or a URL, not ''")
+    return text
+
+
+def _model_name(text: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]*", text, re.ASCII):
+        raise argparse.ArgumentTypeError(f"must be letters, digits, '_', '.' and '-', not {text!r}")
     return text
 
 

@@ -20,7 +20,7 @@ LAYERS = [
     ["pmt.checkpoint", "pmt.serving", "pmt.interop"],
     ["pmt.exporter"],
     ["pmt"],
-    ["pmt.ctr", "pmt.cli", "pmt.__main__"],
+    ["pmt.ctr", "pmt.server", "pmt.cli", "pmt.__main__"],
 ]
 HEIGHTS = {name: height for height, names in enumerate(LAYERS) for name in names}
 FRAME_READERS = {
@@ -199,7 +199,7 @@ def private_api_in_commands(tree):
     modules = set(re.findall(r"`(pmt[.\w]*)`", introduction)) & tree.modules.keys()
     public = [f"{module}.{name}" for module in modules for name in tree.modules[module].exported()]
     public = [name for name in public if name not in modules]
-    commands = "pmt.ctr", "pmt.cli", "pmt.__main__"
+    commands = "pmt.ctr", "pmt.server", "pmt.cli", "pmt.__main__"
     examples = [Module(path, tree.root) for path in tree.root.glob("examples/*.py")]
     found = set()
     for module in [*examples, *(each for each in tree if within(each.name, *commands))]:

@@ -1,20 +1,26 @@
-"""`pmt predict`, and the description of the columns that it needs in an export's `extra`."""
+"""Scoring files or rows with an export of `pmt train`, whose `extra` describes the columns."""
 
-from collections.abc import Iterator, Sequence
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 import pmt
 from pmt.ctr import terminal
-from pmt.ctr.batch import MAX_IDS, LogBatch
+from pmt.ctr.batch import MAX_IDS, LogBatch, rebatch
 from pmt.ctr.model import table_names
 from pmt.ctr.reader import ClickLog
-from pmt.ctr.reader.ids import HASH
-from pmt.ctr.schema import LIST_SEPARATOR, Schema
+from pmt.ctr.reader.dense import read_dense
+from pmt.ctr.reader.ids import HASH, read_bags
+from pmt.ctr.reader.numbers import NumberReader
+from pmt.ctr.reader.source import LogColumn
+from pmt.ctr.schema import LIST_SEPARATOR, LogError, Schema, plain_name, require_columns
 from pmt.files import location_of
-from pmt.serving import Exported, is_export
+from pmt.serving import Exported, Version, is_export
 
 _BATCH_PRODUCTS = 1 << 22  # bounds a batch's memory, which grows with the features squared
 _MIN_SHARE = 0.75  # of a column's values that must be new to the model, for a warning
@@ -33,6 +39,20 @@ def describe_inputs(schema: Schema) -> dict[str, object]:
     }
 
 
+def _schema_of(inputs: object, export: object) -> Schema:
+    if not isinstance(inputs, dict) or "hash" not in inputs:
+        raise LogError(f"{export} was not written by pmt train, so its columns are unknown")
+    if inputs["hash"] != HASH:
+        raise LogError(f"{export} hashes ids by {inputs['hash']!r}, which this pmt does not know")
+    return Schema(
+        None,
+        tuple(inputs["dense"]),
+        tuple(inputs["categorical"]),
+        vectors=tuple(inputs.get("vectors", {}).items()),
+        list_separator=inputs.get("list_separator", LIST_SEPARATOR),
+    )
+
+
 @torch.no_grad()
 def predict(path: str | Path, files: Sequence[str]) -> Iterator[np.ndarray]:
     """The probabilities that an export gives for the rows of `files`, in order and in batches."""
@@ -40,18 +60,7 @@ def predict(path: str | Path, files: Sequence[str]) -> Iterator[np.ndarray]:
     if is_export(export / "export"):  # a run's folder
         export /= "export"
     model = pmt.load_exported(export)
-    inputs = model.extra
-    if not isinstance(inputs, dict) or "hash" not in inputs:
-        raise pmt.Error(f"{export} was not written by pmt train, so its columns are unknown")
-    if inputs["hash"] != HASH:
-        raise pmt.Error(f"{export} hashes ids by {inputs['hash']!r}, which this pmt does not know")
-    schema = Schema(
-        None,
-        tuple(inputs["dense"]),
-        tuple(inputs["categorical"]),
-        vectors=tuple(inputs.get("vectors", {}).items()),
-        list_separator=inputs.get("list_separator", LIST_SEPARATOR),
-    )
+    schema = _schema_of(model.extra, export)
     logs = [ClickLog([file], schema) for file in files]  # checks every header before any output
     unseen = _UnseenValues(model, schema)
     for file, log in zip(files, logs, strict=True):
@@ -62,8 +71,66 @@ def predict(path: str | Path, files: Sequence[str]) -> Iterator[np.ndarray]:
             terminal.warn(f"{file}: {warning}")
 
 
+def predict_rows(
+    model: Version, rows: Sequence[Mapping[str, object]], max_values: int
+) -> list[float]:
+    """The probabilities that `predict` would give for a file of these rows, which JSON gave."""
+    schema = _schema_of(model.extra, "the export")
+    if len(rows) * (schema.dense_width + len(schema.categorical)) > max_values:
+        raise LogError(f"{len(rows):,} rows have more than the limit of {max_values:,} values")
+    blocks = [_read_rows(rows, schema)] if rows else []
+    batches = rebatch(blocks, itertools.count(0, _batch_rows(schema)), MAX_IDS)
+    return [p for batch in batches for p in model(*batch.inputs()).tolist()]
+
+
+def _read_rows(rows: Sequence[Mapping[str, object]], schema: Schema) -> LogBatch:
+    """Write each value as the cell of a text file, and read those as a file's are read."""
+    source, numbers = "the request", np.arange(1, len(rows) + 1)
+    keys_of: dict[tuple[str, ...], list[str]] = {}  # most rows spell their columns alike
+    table, dense, plain = [], set(schema.dense), functools.cache(plain_name)
+    for number, row in enumerate(rows, 1):
+        if (keys := tuple(row)) not in keys_of:
+            names = [*map(plain, keys)]
+            require_columns(f"{source}, row {number}", names, schema.columns)
+            keys_of[keys] = [keys[names.index(name)] for name in schema.columns]
+        table.append([row[key] for key in keys_of[keys]])
+    columns = {}
+    for name, values in zip(schema.columns, zip(*table, strict=True), strict=True):
+        cells = [_as_cell(value, name in dense, schema.list_separator) for value in values]
+        if None in cells:
+            where = f"{source}, row {cells.index(None) + 1}, column {name!r}"
+            raise LogError(f"{where}: a cell is text, a number, null, or a flat list of those")
+        columns[name] = LogColumn(source, name, pa.array(cells, pa.binary()), numbers)
+    numeric = read_dense([columns[n] for n in schema.dense], len(rows), schema, NumberReader())
+    bags = [read_bags(columns[name], schema.list_separator) for name in schema.categorical]
+    ids, lengths = zip(*bags, strict=True)
+    return LogBatch.from_lengths(np.zeros(len(rows), np.float32), numeric, ids, np.stack(lengths))
+
+
+def _as_cell(value: object, dense: bool, separator: str) -> str | None:
+    match value:
+        case str():
+            return value
+        case None:
+            return "null" if dense else ""
+        case float() if dense:
+            return f"{value:.17e}"  # exact, and its point cannot be taken to separate thousands
+        case float() if value.is_integer():
+            return str(int(value))
+        case int() | float():
+            return str(value)
+        case list() if not any(isinstance(each, list | dict) for each in value):
+            parts = [_as_cell(each, dense, separator) or "" for each in value]
+            return f"[{', '.join(parts)}]" if dense else separator.join(parts)
+    return None
+
+
 def batches_to_score(log: ClickLog) -> Iterator[LogBatch]:
-    return log.batches(min(4096, _BATCH_PRODUCTS // len(log.schema.categorical) ** 2), MAX_IDS)
+    return log.batches(_batch_rows(log.schema), MAX_IDS)
+
+
+def _batch_rows(schema: Schema) -> int:
+    return min(4096, _BATCH_PRODUCTS // len(schema.categorical) ** 2)
 
 
 class _UnseenValues:

@@ -203,7 +203,7 @@ class _Endpoints:
             raise _unavailable(str(error)) from None
         except Exception as error:
             _log.exception("version %s failed on a request", serving.version)
-            raise HTTPException(500, f"the model raised {type(error).__name__}: {error}") from None
+            raise HTTPException(500, f"the model raised {error!r}") from None
 
     def _infer(self, serving: Serving, body: bytes, headers: Headers) -> Response:
         model, limit = serving.model, self._max_values

@@ -27,8 +27,8 @@ BAD = [
     (message(outputs=[{"name": "score", "parameters": {"classification": 2}}]), "classification"),
     (message(prices=tensor("prices", "FP32", [2], [1, 1e39])), "too large for FP32"),
     (message(prices=tensor("prices", "FP32", [2], [1, None])), "got `null`"),
-    (ids([2, 1], [1, 100]), "id 100 is out of range"),
-    (ids([2, 1], [1, -1]), "id -1 is out of range"),
+    (ids([2, 1], [1, 100]), "out of range for table 'items.weight'"),
+    (ids([2, 1], [1, -1]), "out of range for table 'items.weight'"),
     (ids([2, 1], [1, 2.5]), "input 'ids': Expected `int`, got `float`"),
     (ids([2, 1], [1, "2"]), "got `str`"),
     (ids([2, 1], [1, True]), "got `bool`"),
@@ -49,7 +49,12 @@ BAD = [
     (ids([2**40, 0], []), "the limit of 1,000 values"),
     (ids([2, 1], [[]] * 10_000), "the limit of 1,000 values"),
     (
-        message(*(tensor(*each, [1] * 300) for each in [("ids", "INT64", [300, 1]), ("prices", "FP32", [300])])),
+        message(
+            *(
+                tensor(*each, [1] * 300)
+                for each in [("ids", "INT64", [300, 1]), ("prices", "FP32", [300])]
+            )
+        ),
         "ask for binary data",
     ),
 ]

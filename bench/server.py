@@ -38,7 +38,7 @@ from bench.processes import run_parts
 
 FIELDS, ROWS, DIM, BATCH = 26, 100_000, 16, 256
 INFER, LENGTH = "/v2/models/model/infer", "inference-header-content-length"
-TURNS, TURN_SECONDS = 3, 0.7
+TURNS, TURN_SECONDS = 3, 0.6
 
 Message = tuple[bytes, dict[str, str]]
 
@@ -74,11 +74,18 @@ def _request(ids: Tensor) -> Message:
     return _framed({"inputs": [_entry("ids", "INT64", ids)], "parameters": options}, ids)
 
 
-def _run_bare(ports: Queue[int]) -> None:
-    """At its fastest: it checks nothing, and runs the model in the event loop."""
+def _run_bare(ports: Queue[dict[str, int]]) -> None:
+    """At its fastest: it checks nothing, and runs the model in the event loop.
+
+    The client shares the cores, so one port uses one of torch's threads and another all of them.
+    """
     model = Ranker().eval()
+    listeners = {n: socket.create_server(("127.0.0.1", 0)) for n in {1, torch.get_num_threads()}}
+    threads = {listener.getsockname()[1]: n for n, listener in listeners.items()}
 
     async def infer(request: Request) -> Response:
+        if torch.get_num_threads() != (wanted := threads[request.scope["server"][1]]):
+            torch.set_num_threads(wanted)
         body, start = await request.body(), int(request.headers[LENGTH])
         shape = json.loads(body[:start])["inputs"][0]["shape"]
         ids = torch.from_numpy(np.frombuffer(body, np.int64, offset=start).copy()).view(shape)
@@ -88,19 +95,20 @@ def _run_bare(ports: Queue[int]) -> None:
         return Response(reply, headers=headers)
 
     app = Starlette(routes=[Route(INFER, infer, methods=["POST"])])
-    listener = socket.create_server(("127.0.0.1", 0))
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    ports.put(listener.getsockname()[1])
-    uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False)).run([listener])
+    for listener in listeners.values():
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    ports.put({f"bare, {n} thread(s)": port for port, n in threads.items()})
+    config = uvicorn.Config(app, log_config=None, access_log=False)
+    uvicorn.Server(config).run([*listeners.values()])
 
 
 @contextlib.contextmanager
-def _bare_server() -> Iterator[int]:
+def _bare_server() -> Iterator[Queue[dict[str, int]]]:
     context = multiprocessing.get_context("spawn")
     process = context.Process(target=_run_bare, args=(ports := context.Queue(),))
     process.start()
     try:
-        yield ports.get(timeout=120)
+        yield ports
     finally:
         process.terminate()
         process.join()
@@ -163,30 +171,31 @@ def _latencies(times: list[float]) -> str:
 def speed() -> None:
     """26 bags of 100,000 x 16 and two layers, at batch 256, with binary tensors"""
     model = Ranker().eval()
-    with tempfile.TemporaryDirectory() as folder:
-        pmt.export(model, (_ids(20),), folder)
-        with _bare_server() as bare, _pmt_server(folder) as ours:
+    with tempfile.TemporaryDirectory() as folder, _bare_server() as bare:
+        pmt.export(model, (_ids(20),), folder, check=False)
+        with _pmt_server(folder) as ours:
+            ports = bare.get(timeout=120) | {"pmt": ours}
             for bag in 1, 20:
                 batches = [_ids(bag) for _ in range(16)]
                 requests = [*map(_request, batches)]
-                for port in bare, ours:
+                for port in ports.values():
                     with _connect(port) as connection:
                         for ids, request in zip(batches, requests, strict=True):
                             assert _matches(_ask(connection, request)[1], model(ids))
                 for clients in 1, 8:
                     print(f"  {bag} id(s) in a bag, {clients} client(s)")
-                    _race({"bare": bare, "pmt": ours}, requests, clients)
+                    _race(ports, requests, clients)
 
 
 def _race(ports: dict[str, int], requests: list[Message], clients: int) -> None:
-    """The servers take turns, and the first is the peer."""
+    """The servers take turns, and the last is pmt's."""
     turns = [[_load(port, requests, clients) for port in ports.values()] for _ in range(TURNS)]
     rates = []
     for name, own in zip(ports, zip(*turns, strict=True), strict=True):
         times = [each for turn, _ in own for each in turn]
         rates.append(len(times) / sum(seconds for _, seconds in own))
-        ratio = rates[-1] / rates[0]
-        print(f"    {name:4} {rates[-1]:6,.0f} a second = {ratio:4.2f}x, {_latencies(times)}")
+        print(f"    {name:18} {rates[-1]:6,.0f} a second, {_latencies(times)}")
+    print(f"    pmt is at {rates[-1] / max(rates[:-1]):.2f}x the better peer", flush=True)
 
 
 @torch.no_grad()
@@ -198,7 +207,7 @@ def updates() -> None:
 
     def publish(number: int, base: Path | None) -> None:
         model.table.weight[ids[number::rounds].unique()] += 1  # each changes other rows
-        model.top.bias += 1
+        model.top.bias.add_(1)
         expected[str(number)] = model(ids)
         pmt.export(model, (ids,), folder / str(number), base=base)
 

@@ -105,9 +105,7 @@ def read_inputs(
 ) -> dict[str, Tensor]:
     given = [each.name for each in request.inputs]
     if sorted(given) != sorted(names):
-        raise ValueError(
-            f"the model's inputs are {list(names)}, but the request has {given!s:.500}"
-        )
+        raise ValueError(f"the model's inputs are {list(names)}, not {given!s:.500}")
     # A size of 0 counts as 1, or an empty input could ask for any number of results.
     values = sum(math.prod(size or 1 for size in each.shape) for each in request.inputs)
     if values > max_values:

@@ -24,7 +24,8 @@ def command(path, *options):
         try:
             said = ""
             while "listening" not in said:
-                assert (more := process.stderr.readline()), said
+                more = process.stderr.readline()
+                assert more, said
                 said += more
             yield process, Client(int(re.search(r"http://127\.0\.0\.1:(\d+)", said)[1]))
         finally:

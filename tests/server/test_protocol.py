@@ -72,7 +72,7 @@ def test_empty_bags(client, binary):
 
 def test_the_client_gets_the_cause_of_a_refusal(client):
     given = inputs(True, ids=IDS.numpy() + 1, prices=PRICES.numpy())
-    with connect(client) as nvidia, pytest.raises(InferenceServerException, match="400.*of range"):
+    with connect(client) as nvidia, pytest.raises(InferenceServerException, match="out of range"):
         nvidia.infer("model", given)
 
 

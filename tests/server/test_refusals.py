@@ -14,6 +14,7 @@ def ids(shape, data=None, datatype="INT64", **parameters):
     return message(tensor("ids", datatype, shape, data, **parameters))
 
 
+ONES = [1] * 300
 BAD = [
     (b"", "cannot be read"),
     (b"{", "cannot be read"),
@@ -49,12 +50,7 @@ BAD = [
     (ids([2**40, 0], []), "the limit of 1,000 values"),
     (ids([2, 1], [[]] * 10_000), "the limit of 1,000 values"),
     (
-        message(
-            *(
-                tensor(*each, [1] * 300)
-                for each in [("ids", "INT64", [300, 1]), ("prices", "FP32", [300])]
-            )
-        ),
+        message(tensor("ids", "INT64", [300, 1], ONES), tensor("prices", "FP32", [300], ONES)),
         "ask for binary data",
     ),
 ]

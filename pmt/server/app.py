@@ -69,6 +69,7 @@ def create_app(
     Raises:
         pmt.CheckpointError: `path` has no export that loads.
         pmt.ShardError: The shards cannot be started.
+        TypeError: `storage` is not a `pmt.Sharded`.
         ValueError: `name` does not fit in a URL, or a limit or `poll` is not positive.
 
     Example:

@@ -9,7 +9,7 @@ import re
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pmt
 from pmt.files import Location, location_of
@@ -18,7 +18,8 @@ from pmt.serving import Exported, Version, checksum, is_export
 _log = logging.getLogger("pmt.server")
 
 _NUMBER = re.compile(r"[0-9]+")
-# An export that failed may be a copy in progress, so it is tried again, in a tenth of the time.
+# An export that failed may be a copy in progress, so it is tried again. The pause grows with
+# the time that the attempt took, so that a large damaged export is not read without end.
 _RETRY_FACTOR, _MAX_RETRY_SECONDS = 10, 60.0
 _STOP_SECONDS = 5.0  # a download must not hold up the process's exit
 
@@ -51,8 +52,7 @@ class Follower:
     ) -> None:
         # A local path is resolved at every look, since it may be a link that is moved.
         self._path = os.path.abspath(path) if os.path.exists(path) else location_of(path)
-        self._options: dict[str, Any] = {} if storage is None else {"storage": storage}
-        self._interval = interval
+        self._storage, self._interval = storage, interval
         self._served: Exported | None = None
         self._failures: dict[str | None, _Failure] = {}
         self._listing_failed = False
@@ -69,17 +69,16 @@ class Follower:
 
     def _load_first(self) -> None:
         for number, export in _candidates(location_of(self._path)):
-            if self._try(number, export) or self._failures[number].of_shards:
-                break
-        if self._served is None:
-            if failure := next(iter(self._failures.values()), None):
-                raise (pmt.ShardError if failure.of_shards else pmt.CheckpointError)(
-                    failure.message
-                )
-            raise pmt.CheckpointError(
-                f"{self._path} is not an export, a run of pmt train, or a folder of exports "
-                "whose names are numbers"
-            )
+            if self._try(number, export):
+                return
+            if (failure := self._failures[number]).of_shards:
+                raise pmt.ShardError(failure.message)
+        if self._failures:
+            raise pmt.CheckpointError(next(iter(self._failures.values())).message)
+        raise pmt.CheckpointError(
+            f"{self._path} is not an export, a run of pmt train, or a folder of exports "
+            "whose names are numbers"
+        )
 
     def _follow(self) -> None:
         while not self._stopped.wait(self._interval):
@@ -117,6 +116,8 @@ class Follower:
             if not self._is_serving(number, found):
                 self._switch(number, export)
         except Exception as error:
+            if self._served is None and not isinstance(error, pmt.Error | OSError):
+                raise  # such as a wrong argument, for which no export is to blame
             if not earlier or earlier.checksum != found:
                 self.failed_loads += 1
                 _log.warning("cannot serve %s: %s", export, error)
@@ -134,7 +135,7 @@ class Follower:
 
     def _switch(self, number: str | None, export: Location) -> None:
         if self._served is None:
-            self._served = pmt.load_exported(export, warm=True, **self._options)
+            self._served = pmt.load_exported(export, storage=self._storage, warm=True)
         else:
             self._served.update(export)
             self.updates += 1

@@ -38,8 +38,12 @@ def refuses_connections(port):
 
 
 @pytest.mark.slow
-def test_it_listens_on_loopback_and_finishes_its_requests_on_sigterm(chain):
-    with command(chain.folder) as (process, client), client.half_sent() as finish:
+@pytest.mark.parametrize("shards", ["0", "1"])
+def test_it_listens_on_loopback_and_finishes_its_requests_on_sigterm(chain, shards):
+    with (
+        command(chain.folder, "--shards", shards) as (process, client),
+        client.half_sent() as finish,
+    ):
         process.send_signal(signal.SIGTERM)
         wait_until(lambda: refuses_connections(client.port))
         status, reply = finish()

@@ -1,6 +1,8 @@
 """The server takes the highest export that loads, and each reply names the one that made it."""
 
+import os
 import shutil
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +12,7 @@ import torch
 import pmt
 from pmt.server import create_app
 from tests.s3_fixtures import upload
-from tests.server.harness import INFER, message, scores, wait_until
+from tests.server.harness import INFER, message, running, scores, wait_until
 
 
 @pytest.fixture
@@ -156,6 +158,25 @@ def test_a_shard_error_is_a_503_until_an_update_succeeds(serve, chain, monkeypat
     wait_until(lambda: client.ask("/v2/health/ready")[0] == 200)
     check(client.infer(), chain, "10")
     assert client.metric("pmt_updates_total") == 1
+
+
+@pytest.mark.slow
+def test_shards_follow_and_a_lost_one_is_brought_back(chain, folder, publish):
+    publish("8", "9")
+    with (
+        pmt.Sharded(2) as storage,
+        create_app(folder, storage=storage, poll=0.01) as app,
+        running(app) as client,
+    ):
+        publish("10")
+        check(client.wait_for("10"), chain)
+        os.kill(storage.peers[1](os.getpid), signal.SIGKILL)
+        status, reply = client.ask(INFER, message())
+        assert status == 503 and "is lost" in reply["error"]
+        wait_until(lambda: client.ask("/v2/health/ready")[0] == 200, seconds=120)
+        check(client.infer(), chain, "10")
+        shutil.rmtree(folder / "10")
+        check(client.wait_for("9"), chain)
 
 
 @pytest.mark.slow

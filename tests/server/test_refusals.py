@@ -127,7 +127,9 @@ def test_a_failure_of_the_model_is_a_logged_500(client, monkeypatch, caplog):
     assert status == 500 and "no memory" in reply["error"] and "no memory" in caplog.text
 
 
-@pytest.mark.parametrize("options", [{"name": "a/b"}, {"poll": 0}, {"max_pending": -1}])
+@pytest.mark.parametrize(
+    "options", [{"name": "a/b"}, {"poll": 0}, {"max_pending": -1}, {"storage": pmt.Host()}]
+)
 def test_bad_options_are_refused(chain, options):
-    with pytest.raises(ValueError, match=next(iter(options))):
+    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         create_app(chain.folder, **options)

@@ -38,7 +38,7 @@ from bench.processes import run_parts
 
 FIELDS, ROWS, DIM, BATCH = 26, 100_000, 16, 256
 INFER, LENGTH = "/v2/models/model/infer", "inference-header-content-length"
-TURNS, TURN_SECONDS = 3, 0.6
+TURNS, TURN_SECONDS = 3, 0.5
 
 Message = tuple[bytes, dict[str, str]]
 
@@ -53,6 +53,21 @@ class Ranker(nn.Module):
     def forward(self, ids: Tensor) -> Tensor:
         rows = [table(ids[field]) for field, table in enumerate(self.tables)]
         return self.top(torch.cat(rows, 1)).sigmoid()
+
+
+class Collected(nn.Module):
+    """The same function, with the tables in one collection."""
+
+    def __init__(self, plain: Ranker) -> None:
+        super().__init__()
+        shapes = {f"t{field}": (ROWS, DIM) for field in range(FIELDS)}
+        self.tables, self.top = pmt.EmbeddingBagCollection(shapes, mode="mean"), plain.top
+        for ours, theirs in zip(self.tables.parameters(), plain.tables.parameters(), strict=True):
+            ours.copy_(theirs)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        offsets = torch.arange(FIELDS * ids.shape[1] + 1) * ids.shape[2]
+        return self.top(self.tables(ids.flatten(), offsets)).sigmoid()
 
 
 def _ids(bag: int) -> Tensor:
@@ -172,9 +187,10 @@ def speed() -> None:
     """26 bags of 100,000 x 16 and two layers, at batch 256, with binary tensors"""
     model = Ranker().eval()
     with tempfile.TemporaryDirectory() as folder, _bare_server() as bare:
-        pmt.export(model, (_ids(20),), folder, check=False)
-        with _pmt_server(folder) as ours:
-            ports = bare.get(timeout=120) | {"pmt": ours}
+        pmt.export(model, (_ids(20),), f"{folder}/plain", check=False)
+        pmt.export(Collected(model), (_ids(20),), f"{folder}/collected", check=False)
+        with _pmt_server(f"{folder}/plain") as plain, _pmt_server(f"{folder}/collected") as one:
+            ports = bare.get(timeout=120) | {"pmt": plain, "pmt, a collection": one}
             for bag in 1, 20:
                 batches = [_ids(bag) for _ in range(16)]
                 requests = [*map(_request, batches)]
@@ -188,14 +204,15 @@ def speed() -> None:
 
 
 def _race(ports: dict[str, int], requests: list[Message], clients: int) -> None:
-    """The servers take turns, and the last is pmt's."""
+    """The servers take turns. The bare ones come first, and the better of them is the peer."""
     turns = [[_load(port, requests, clients) for port in ports.values()] for _ in range(TURNS)]
-    rates = []
+    peer = 0.0
     for name, own in zip(ports, zip(*turns, strict=True), strict=True):
         times = [each for turn, _ in own for each in turn]
-        rates.append(len(times) / sum(seconds for _, seconds in own))
-        print(f"    {name:18} {rates[-1]:6,.0f} a second, {_latencies(times)}")
-    print(f"    pmt is at {rates[-1] / max(rates[:-1]):.2f}x the better peer", flush=True)
+        rate = len(times) / sum(seconds for _, seconds in own)
+        peer = max(peer, rate) if name.startswith("bare") else peer
+        ratio = f" = {rate / peer:.2f}x" if name.startswith("pmt") else ""
+        print(f"    {name:18} {rate:6,.0f} a second{ratio:8}  {_latencies(times)}", flush=True)
 
 
 @torch.no_grad()

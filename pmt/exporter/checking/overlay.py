@@ -62,7 +62,9 @@ class Overlay(Table):
     store, lazy, init = _Overlays(), False, ZEROS
     fill = accumulate = _refuse
 
-    def __init__(self, member: Member, change: Change | None, source: RowSource | None = None) -> None:
+    def __init__(
+        self, member: Member, change: Change | None, source: RowSource | None = None
+    ) -> None:
         self.spec, self.label = member.spec, member.name
         self._member, self._change, self._source = member, change, source
         self._own: Table | None = None  # the rows that have been written

@@ -163,7 +163,7 @@ class Disk(LocalStore):
                 pins += [index.pin(as_tensor(ids)) for index in indexes]
         return fitted
 
-    def _apply(self, backend: ModuleType, rule: Rule, work: Sequence[Any]) -> None:
+    def _launch(self, backend: ModuleType, rule: Rule, work: Sequence[Any]) -> None:
         for update, parts in work:
             ids = ids_of(parts)
             for table in {_cache_of(each) or each: each for each in update.changed}.values():
@@ -173,7 +173,7 @@ class Disk(LocalStore):
                     index.outdate(ids)
                 else:
                     table.column.read_ahead(ids)
-        super()._apply(backend, rule, work)
+        super()._launch(backend, rule, work)
 
 
 def _may_be_cold(table: Any) -> bool:

@@ -21,7 +21,7 @@ _DECAY = 0.97  # of the traffic, at each rebalancing
 _RECHECK = 1.0  # seconds for which a look at the free memory holds
 
 
-class Member(Protocol):
+class Cache(Protocol):
     size: int  # the bytes that its cache may hold at present
     share: float
     traffic: float
@@ -38,7 +38,7 @@ class Budget:
 
     def __init__(self, asked: int | None) -> None:
         self._asked, self._limit, self._checked = asked, 0, -math.inf
-        self.members = weakref.WeakSet[Member]()
+        self.members = weakref.WeakSet[Cache]()
         self._traffic = 0.0  # since the last rebalancing
 
     def _used(self) -> int:
@@ -59,7 +59,7 @@ class Budget:
     def spare(self) -> int:
         return self.limit() - self._used()
 
-    def note_lookup(self, member: Member, size: int) -> None:
+    def note_lookup(self, member: Cache, size: int) -> None:
         member.traffic += size
         self._traffic += size
 

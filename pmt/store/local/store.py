@@ -162,11 +162,11 @@ class LocalStore(Store):
             elif parts is None:
                 for ids in split(moving_rows(rule, update), table.spec.dim):
                     rows = Backward.of_rows(as_tensor(ids).contiguous(), gradient.read(ids))
-                    self._apply(backend, rule, [(update, [(rows, 0)])])
+                    self._launch(backend, rule, [(update, [(rows, 0)])])
         for backend, work in fused.items():
-            self._apply(backend, rule, work)
+            self._launch(backend, rule, work)
 
-    def _apply(self, backend: ModuleType, rule: Rule, work: Sequence[Any]) -> None:
+    def _launch(self, backend: ModuleType, rule: Rule, work: Sequence[Any]) -> None:
         if not snapshots.active:
             return backend.update(rule, work)
         with snapshots.before_updates(rule, work):

@@ -14,7 +14,7 @@ _MIN_MAPPED = 32 << 10  # bytes; the heap would keep the outgrown partitions' me
 _EMPTY = np.zeros(ENTRY_BYTES, np.uint8)
 
 
-class Directory(ABC):
+class RecordIndex(ABC):
     """Ids and locations are contiguous int64 arrays."""
 
     rows = 1 << 48  # all ids are below this
@@ -36,7 +36,7 @@ class Directory(ABC):
         """Fill an array with ids that have a location, in any order. There are enough."""
 
 
-class Hashed(Directory):
+class Hashed(RecordIndex):
     """For a lazy table. Its partitions grow one at a time, so no step waits long for that."""
 
     def __init__(self) -> None:
@@ -72,7 +72,7 @@ class Hashed(Directory):
         kernels.list_ids(self._partitions, ids)
 
 
-class Direct(Directory):
+class Direct(RecordIndex):
     """For a dense table: five bytes for each row, which take memory once they are written."""
 
     def __init__(self, rows: int) -> None:

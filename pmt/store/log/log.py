@@ -18,7 +18,7 @@ from pmt.errors import Error
 from pmt.store.blocks import distinct
 from pmt.store.local.mapping import forked_read, forked_write
 from pmt.store.log import file, records
-from pmt.store.log.directory import Directory
+from pmt.store.log.directory import RecordIndex
 from pmt.store.log.file import File
 from pmt.store.log.records import Fields
 
@@ -68,7 +68,7 @@ class Reading(NamedTuple):
 class Log:
     """Ids are contiguous int64 arrays. Its caller lets only one thread at a time use it."""
 
-    def __init__(self, file: File, directory: Directory) -> None:
+    def __init__(self, file: File, directory: RecordIndex) -> None:
         self.file, self.directory, self.count = file, directory, 0
         self._segments = np.zeros(0, _SEGMENT)
         self._vacant: list[int] = []  # the numbers of the free ones

@@ -23,7 +23,7 @@ def program(page):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, marks=[pytest.mark.slow] * (page == "sharded.md"))
+        pytest.param(page, marks=[pytest.mark.slow] * (page in ("sharded.md", "serving.md")))
         for page in filter(program, PAGES)
     ],
 )

@@ -9,7 +9,7 @@ import statistics
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 from unittest import mock
 
 import torch
@@ -74,10 +74,19 @@ def median_ms(step: Step, count: int = STEPS) -> float:
     return 1000 * statistics.median(b - a for a, b in itertools.pairwise(marks[WARM_UP:]))
 
 
-def rows(set_round_trip: Callable[[float], None], **options: Any) -> list[str]:
+class Row(NamedTuple):
+    name: str
+    waits: float
+    milliseconds: list[float]  # at each of `ROUND_TRIPS`
+
+    def __str__(self) -> str:
+        return f"{self.name:40}{self.waits:6.1f}" + "".join(f"{x:8.1f}" for x in self.milliseconds)
+
+
+def rows(set_round_trip: Callable[[float], None], **options: Any) -> list[Row]:
     """A line for each program, with one trainer or with all of torch.distributed's."""
 
-    def row(name: str, storage: pmt.Sharded, step: Step) -> str:
+    def row(name: str, storage: pmt.Sharded, step: Step) -> Row:
         median_ms(step, 2)
         before, times = storage.traffic(), []
         for milliseconds in ROUND_TRIPS:
@@ -85,7 +94,7 @@ def rows(set_round_trip: Callable[[float], None], **options: Any) -> list[str]:
             times.append(median_ms(step))
         set_round_trip(0)
         waits = (storage.traffic() - before).waits / (len(ROUND_TRIPS) * (WARM_UP + STEPS))
-        return f"{name:40}{waits:6.1f}" + "".join(f"{each:8.1f}" for each in times)
+        return Row(name, waits, times)
 
     name, lines = "two trainers" if dist.is_initialized() else "collection", []
     with pmt.Sharded(2, by="row", **options) as storage:
@@ -99,16 +108,16 @@ def rows(set_round_trip: Callable[[float], None], **options: Any) -> list[str]:
         return [*lines, row("collection, lazy", storage, step_of(Collection(storage)))]
 
 
-def rows_behind_a_relay() -> list[str]:
+def rows_behind_a_relay() -> list[Row]:
     link, connect = SlowLink(), channel.connect
     with mock.patch.object(channel, "connect", lambda to, *rest: connect(link.to(to), *rest)):
         return rows(link.set_round_trip, resources={"shards": 1})
 
 
-def all_rows() -> list[str]:
+def all_rows(trainers: bool = True) -> list[Row]:
     with ExitStack() as stack:
         join_two_nodes(stack)
-        return [*rows_behind_a_relay(), *pmt.launch(rows_behind_a_relay, 2)]
+        return [*rows_behind_a_relay(), *(pmt.launch(rows_behind_a_relay, 2) if trainers else ())]
 
 
 def network() -> None:

@@ -28,7 +28,7 @@ from pmt.store.host import memory_limits
 from pmt.store.log.file import File
 
 DIM, BAGS, BAG, ZIPF = 64, 2048, 20, 1.05
-CACHED_SHARE, LAYERS = 0.05, 0.1
+BEYOND, CACHED_SHARE, LAYERS = 36e9, 0.05, 0.1
 
 
 def step() -> None:
@@ -132,7 +132,7 @@ class _Training:
         return Measured(times, (_written_bytes() - written) / len(times))
 
 
-def _measure(kind: str, rows: int, seconds: float) -> dict[str, Any]:
+def measure(kind: str, rows: int, seconds: float) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         cache = None if kind == "mapped" else CACHED_SHARE * rows * DIM * 4
         storage = pmt.Host() if kind == "in RAM" else pmt.Disk(folder, kind == "lazy", cache)
@@ -171,11 +171,11 @@ def _compare(size: float, seconds: float, kinds: Sequence[str]) -> None:
         sys.exit(f"{tempfile.gettempdir()} has no room for {1.7 * size / 1e9:.0f} GB; set TMPDIR")
     print(f"  {size / 1e9:.0f} GB of rows, and {limit / 1e9:.0f} GB of memory")
     print(f"  the disk does {_random_reads():,.0f} random reads a second")
-    in_ram = in_fresh_process(_measure, "in RAM", min(rows, 1 << 23), seconds)["layers"]
-    mapped = in_fresh_process(_measure, "mapped", rows, seconds)
+    in_ram = in_fresh_process(measure, "in RAM", min(rows, 1 << 23), seconds)["layers"]
+    mapped = in_fresh_process(measure, "mapped", rows, seconds)
     _show("mapped", mapped)
     for kind in kinds:
-        own = in_fresh_process(_measure, kind, rows, seconds)
+        own = in_fresh_process(measure, kind, rows, seconds)
         _show(f"{kind}, with a cache of {CACHED_SHARE * size / 1e9:.2f} GB", own)
         zipf, uniform = own["zipf"], own["uniform"]
         for name, value, target in (
@@ -202,7 +202,7 @@ def _show(title: str, found: dict[str, Any]) -> None:
 
 def beyond() -> None:
     """Training a table of 36 GB behind a cache of 5%, against a mapped file"""
-    _compare(36e9, 15, ["dense"])
+    _compare(BEYOND, 15, ["dense"])
 
 
 def quick() -> None:

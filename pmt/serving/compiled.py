@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from pmt.files import schema, tree
-from pmt.serving.lookups import BAD_OFFSETS, NO_IDS, Finished, bad_id, is_stacked
+from pmt.serving.lookups import BAD_OFFSETS, NO_IDS, Finished, bad_id, ids_by_table, is_stacked
 from pmt.serving.stored import MAX_KEYS, PACKINGS, StoredBank
 from pmt.store.base import Ids, Spec, wide_dtype
 from pmt.store.blocks import as_tensor
@@ -243,4 +243,14 @@ class CompiledTables:
         if bad_offsets:
             raise ValueError(BAD_OFFSETS)
         name = next(name for name, table in self._tables.items() if table.address == bad_table)
-        raise IndexError(bad_id(name, self._tables[name].spec.rows))
+        size = self._tables[name].spec.rows
+        raise IndexError(bad_id(name, size, _first_bad_id(lookups, name, size)))
+
+
+def _first_bad_id(lookups: Iterable[Lookup[str]], table: str, size: int) -> int | None:
+    """None if the caller has changed the ids since the kernel read them."""
+    for lookup in lookups:
+        for name, ids in zip(lookup.tables, ids_by_table(lookup), strict=True):
+            if name == table and len(bad := ids[(ids < 0) | (ids >= size)]):
+                return int(bad[0])
+    return None

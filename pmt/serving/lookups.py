@@ -1,8 +1,9 @@
 """What runs a program's lookups, and how a program stores them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -51,6 +52,20 @@ def is_stacked(lookup: Lookup[str]) -> bool:
     return lookup.mode == "rows" and len(lookup.tables) > 1
 
 
+def ids_by_table(lookup: Lookup[str]) -> Iterator[np.ndarray]:
+    """For each of a lookup's tables, at least the ids that it reads there."""
+    ids, count = lookup.ids.long().numpy().ravel(), len(lookup.tables)
+    if lookup.offsets is None and lookup.mode == "rows":
+        yield from ids.reshape(count, len(ids) // count)
+    elif lookup.offsets is None or count == 1:
+        yield from [ids] * count
+    else:
+        offsets = lookup.offsets.numpy().ravel()
+        bags = (len(offsets) - lookup.include_last_offset) // count
+        starts = offsets[bags : bags * count : bags] if bags > 0 else [0] * (count - 1)
+        yield from np.split(ids, starts)
+
+
 def encode_lookup(lookup: Lookup[str]) -> dict[str, Any]:
     """As program.json has it. "bags" is a call of `F.embedding_bag`, and "features" of a
     collection."""
@@ -73,5 +88,7 @@ def decode_lookup(kind: str, tables: list[str], mode: Mode, **options: Any) -> L
     return Lookup(tables, NO_IDS, mode=mode, allow_trailing_ids=kind == "bags", **options)
 
 
-def bad_id(table: str, rows: int) -> str:
-    return f"{BAD_ID} for table '{table}' ({rows} rows)"
+def bad_id(table: str, rows: int, id: int | None = None) -> str:
+    """A standalone program's message is fixed at the export, and so has no `id`."""
+    what = BAD_ID if id is None else f"id {id} is out of range"
+    return f"{what} for table '{table}' ({rows} rows)"

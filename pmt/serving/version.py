@@ -18,7 +18,7 @@ from pmt.files.manifest import reading
 from pmt.serving.files import PROGRAM, WEIGHTS, Files
 from pmt.serving.folder import FORMAT
 from pmt.serving.inputs import ID_DTYPES, Inputs
-from pmt.serving.lookups import BAD_ID, BAD_OFFSETS
+from pmt.serving.lookups import BAD_ID, BAD_OFFSETS, bad_id
 from pmt.serving.program import Program
 from pmt.serving.rows import ServedRows
 from pmt.serving.signature import TensorInfo, check_output, output_names, result_of, tensors_of
@@ -145,7 +145,7 @@ class Version:
             raise TypeError(f"ids must be int32 or int64, not {ids.dtype}")
         flat, rows = ids.cpu().long().numpy().ravel(), entry["rows"]
         if len(bad := flat[(flat < 0) | (flat >= rows)]):
-            raise IndexError(f"id {bad[0]} is out of range for table '{table}' ({rows} rows)")
+            raise IndexError(bad_id(table, rows, int(bad[0])))
         held = self._rows.held(entry["files"][0], flat + entry["first_key"])
         return torch.from_numpy(held).view(ids.shape).to(ids.device)
 

@@ -232,3 +232,20 @@ def test_on_ray_no_reply_is_mixed_and_an_update_replaces_a_lost_shard(family):  
         assert torch.equal(served(EVERY_ID), expected["2"])
         with pytest.raises(ShardError, match="is lost"):
             pinned(EVERY_ID)
+
+
+def test_a_bad_id_is_named_with_its_own_table(tmp_path):
+    class Two(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.large, self.small = pmt.Embedding(100, 4), pmt.Embedding(10, 4)
+
+        def forward(self, a, b):
+            return self.large(a) + self.small(b)
+
+    ids = torch.tensor([1, 2])
+    pmt.export(Two(), (ids, ids.clone()), tmp_path / "export", check=False)
+    for storage in None, in_process(2):
+        served = pmt.load_exported(tmp_path / "export", storage=storage)
+        with pytest.raises(IndexError, match=r"id 10 is out of range for table 'small\.weight'"):
+            served(torch.tensor([50, 99]), torch.tensor([9, 10]))

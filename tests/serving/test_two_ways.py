@@ -90,7 +90,8 @@ def test_both_ways_give_the_live_result(tmp_path, seed, dims, dtype, quantize):
     ] * 3:
         request = model.request(3000)
         request[place].view(-1)[torch.randint(request[place].numel(), ())] = value
-        with pytest.raises(error, match=r"out of range for table 'collection|offsets must"):
+        cause = f"id {value} is out of range for table 'collection|offsets must"
+        with pytest.raises(error, match=cause):
             kernels(*request)
         with pytest.raises(RuntimeError, match=r"out of range|offsets must"):
             standalone(*request)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pmt.serving.compiled import CompiledTables
+from pmt.serving.lookups import ids_by_table
 from pmt.serving.program import Program
 from pmt.serving.stored import StoredBank
 from pmt.store.lookup import Lookup, Pending
@@ -55,7 +56,7 @@ class FetchedTables:
         """Bad ids and offsets are left to the kernels, which raise as they do for local rows."""
         entries, keys = {}, defaultdict(list)
         for lookup in lookups:
-            for name, ids in zip(lookup.tables, _ids_by_table(lookup), strict=True):
+            for name, ids in zip(lookup.tables, ids_by_table(lookup), strict=True):
                 entry = entries[name] = self._entries[name]
                 valid = ids[(ids >= 0) & (ids < entry["rows"])]
                 keys[entry["files"][0]].append(valid + entry["first_key"])
@@ -66,20 +67,6 @@ class FetchedTables:
     def search(self, table: str, queries: Tensor, k: int, exclude: Tensor) -> retrieval.TopK:
         retrieval.check_excluded(exclude, f"table '{table}'", self._entries[table]["rows"])
         return retrieval.merge(self._banks.search(table, queries.detach(), k, exclude), k)
-
-
-def _ids_by_table(lookup: Lookup[str]) -> Iterator[np.ndarray]:
-    """For each of a lookup's tables, at least the ids that it reads there."""
-    ids, count = lookup.ids.long().numpy().ravel(), len(lookup.tables)
-    if lookup.offsets is None and lookup.mode == "rows":
-        yield from ids.reshape(count, len(ids) // count)
-    elif lookup.offsets is None or count == 1:
-        yield from [ids] * count
-    else:
-        offsets = lookup.offsets.numpy().ravel()
-        bags = (len(offsets) - lookup.include_last_offset) // count
-        starts = offsets[bags : bags * count : bags] if bags > 0 else [0] * (count - 1)
-        yield from np.split(ids, starts)
 
 
 def _distinct(parts: Sequence[np.ndarray]) -> np.ndarray:

@@ -8,11 +8,11 @@ import os
 import re
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import pmt
-from pmt.files import Location, location_of
+from pmt.files import Location, Missing, location_of
 from pmt.serving import Exported, Version, checksum, is_export
 
 _log = logging.getLogger("pmt.server")
@@ -94,7 +94,7 @@ class Follower:
     def _look(self) -> None:
         """Go down from the highest export, to the first that loads or is being served."""
         seen = set()
-        for number, export in _candidates(location_of(self._path)):
+        for number, export in _candidates(location_of(self._path), self.current.number):
             seen.add(number)
             if self._try(number, export):
                 break
@@ -143,17 +143,32 @@ class Follower:
         _log.info("serving version %s, from %s", self.current.version, export)
 
 
-def _candidates(folder: Location) -> Iterator[tuple[str | None, Location]]:
-    """The exports that a path offers, each with its number if it has one, highest first."""
+def _candidates(
+    folder: Location, served: str | None = None
+) -> Iterator[tuple[str | None, Location]]:
+    """The exports that a path offers, each with its number if it has one, highest first.
+
+    To miss the `served` number is to roll back, so that one counts until it is surely gone.
+    """
     if export := _export_in(folder):
         yield None, export
         return
-    numbers = filter(_NUMBER.fullmatch, folder.names())
+    numbers = set(filter(_NUMBER.fullmatch, [*folder.names(), served or ""]))
     for number in sorted(numbers, key=lambda name: (int(name), name), reverse=True):
-        if export := _export_in(folder / number):
+        if export := _export_in(folder / number, _may_be_export if number == served else is_export):
             yield number, export
 
 
-def _export_in(folder: Location) -> Location | None:
+def _export_in(folder: Location, test: Callable[[Location], bool] = is_export) -> Location | None:
     """The folder if it is an export, or its export if it is a run."""
-    return next(filter(is_export, (folder, folder / "export")), None)
+    return next(filter(test, (folder, folder / "export")), None)
+
+
+def _may_be_export(folder: Location) -> bool:
+    """Unlike `is_export`, it waits out a swap in two steps, and takes no error for absence."""
+    if not is_export(folder):
+        try:
+            checksum(folder)
+        except pmt.CheckpointError as error:
+            return not isinstance(error, Missing)
+    return True

@@ -1,9 +1,11 @@
 """The server takes the highest export that loads, and each reply names the one that made it."""
 
+import errno
 import os
 import shutil
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -187,3 +189,28 @@ def test_it_follows_a_prefix_in_a_bucket(serve, chain, s3):
     check(client.wait_for("9"), chain)
     pmt.files.location_of(f"{s3}/exports").remove(["9"])
     check(client.wait_for("8"), chain)
+
+
+def test_a_swap_in_two_steps_does_not_roll_back(serve, chain, folder, publish):
+    """Where folders cannot be exchanged, as on NFS, `export` leaves none for a moment."""
+    publish("8", "9")
+    client = serve(folder)
+    aside = (folder / "9").rename(folder / f".9.pmt-{'0' * 16}.old")
+    time.sleep(0.2)  # many looks
+    reply = client.infer()
+    aside.rename(folder / "9")
+    assert reply["model_version"] == "9"
+    assert client.metric("pmt_updates_total") == 0
+
+
+def test_an_error_of_the_disk_does_not_roll_back(serve, chain, folder, publish, monkeypatch):
+    publish("8", "9")
+    client, stat = serve(folder), os.stat
+
+    def failing(path, *args, **kwargs):
+        if str(path).endswith("/9/export.json"):
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return stat(path, *args, **kwargs)
+
+    monkeypatch.setattr(os, "stat", failing)
+    assert after_more_looks(client, monkeypatch)["model_version"] == "9"

@@ -34,6 +34,9 @@ _log = logging.getLogger("pmt.server")
 
 _THREADS = 4  # torch spreads each request over the cores; a few more overlap parsing and waits
 
+# How some of torch's ops word a `RuntimeError` for a bad index or divisor, as a request may give.
+_BAD_VALUE = re.compile(r"out of (DATA )?bounds|Class values must|ZeroDivisionError")
+
 _Scorer = Callable[[Serving, bytes, Headers], Response]
 
 
@@ -203,6 +206,8 @@ class _Endpoints:
             serving.lost = True  # so the follower loads it again
             raise _unavailable(str(error)) from None
         except Exception as error:
+            if isinstance(error, RuntimeError) and _BAD_VALUE.search(str(error)):
+                raise HTTPException(400, f"the model refused a value: {error}") from None
             _log.exception("version %s failed on a request", serving.version)
             raise HTTPException(500, f"the model raised {error!r}") from None
 

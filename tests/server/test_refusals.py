@@ -4,6 +4,8 @@ import gzip
 import json
 
 import pytest
+import torch
+from torch import nn
 
 import pmt
 from pmt.server import create_app
@@ -28,8 +30,8 @@ BAD = [
     (message(outputs=[{"name": "score", "parameters": {"classification": 2}}]), "classification"),
     (message(prices=tensor("prices", "FP32", [2], [1, 1e39])), "too large for FP32"),
     (message(prices=tensor("prices", "FP32", [2], [1, None])), "got `null`"),
-    (ids([2, 1], [1, 100]), "out of range for table 'items.weight'"),
-    (ids([2, 1], [1, -1]), "out of range for table 'items.weight'"),
+    (ids([2, 1], [1, 100]), "id 100 is out of range for table 'items.weight'"),
+    (ids([2, 1], [1, -1]), "id -1 is out of range for table 'items.weight'"),
     (ids([2, 1], [1, 2.5]), "input 'ids': Expected `int`, got `float`"),
     (ids([2, 1], [1, "2"]), "got `str`"),
     (ids([2, 1], [1, True]), "got `bool`"),
@@ -133,3 +135,29 @@ def test_a_failure_of_the_model_is_a_logged_500(client, monkeypatch, caplog):
 def test_bad_options_are_refused(chain, options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         create_app(chain.folder, **options)
+
+
+class Positions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.items, self.bias = pmt.Embedding(10, 4), nn.Parameter(torch.randn(5))
+
+    def forward(self, ids, gathered, selected, classes, divisor):
+        parts = self.bias.gather(0, gathered), self.bias.index_select(0, selected)
+        return self.items(ids // divisor), *parts, nn.functional.one_hot(classes, 5)
+
+
+def test_a_value_that_torch_s_own_ops_refuse_gets_a_400(serve, tmp_path):
+    good = dict.fromkeys(["ids", "gathered", "selected", "classes", "divisor"], 1)
+    pmt.export(Positions(), [torch.tensor([1, 2]) for _ in good], tmp_path / "export", check=False)
+    client = serve(tmp_path / "export")
+    for change, cause in [
+        ({"gathered": 5}, "index 5 is out of bounds"),
+        ({"selected": 5}, "out of"),
+        ({"classes": 5}, "Class values"),
+        ({"classes": -1}, "Class values"),
+        ({"divisor": 0}, "ZeroDivisionError"),
+    ]:
+        inputs = [tensor(name, "INT64", [2], [1, x]) for name, x in (good | change).items()]
+        status, reply = client.ask(INFER, {"inputs": inputs})
+        assert (status, cause in str(reply)) == (400, True), (change, reply)

@@ -76,11 +76,20 @@ def predict_rows(
 ) -> list[float]:
     """The probabilities that `predict` would give for a file of these rows, which JSON gave."""
     schema = _schema_of(model.extra, "the export")
-    if len(rows) * (schema.dense_width + len(schema.categorical)) > max_values:
+    cells = (value for row in rows for value in row.values())
+    listed = sum(_separators(cell, schema.list_separator) for cell in cells)
+    if max(len(rows) * (schema.dense_width + len(schema.categorical)), listed) > max_values:
         raise LogError(f"{len(rows):,} rows have more than the limit of {max_values:,} values")
     blocks = [_read_rows(rows, schema)] if rows else []
     batches = rebatch(blocks, itertools.count(0, _batch_rows(schema)), MAX_IDS)
     return [p for batch in batches for p in model(*batch.inputs()).tolist()]
+
+
+def _separators(cell: object, separator: str) -> int:
+    """How many values a cell may hold beyond its first."""
+    if isinstance(cell, list):
+        return max(0, len(cell) - 1) + sum(x.count(separator) for x in cell if isinstance(x, str))
+    return cell.count(separator) if isinstance(cell, str) else 0
 
 
 def _read_rows(rows: Sequence[Mapping[str, object]], schema: Schema) -> LogBatch:

@@ -112,7 +112,8 @@ def test_a_run_that_records_none_of_these_options(reference, log, tmp_path, monk
 
 def test_an_export_that_records_none_of_these_options(reference, log, monkeypatch):
     expected, model = probabilities(reference, log), pmt.load_exported(reference / "export")
-    model.extra = {name: model.extra[name] for name in ("dense", "categorical", "hash")}
+    for name in model.extra.keys() - {"dense", "categorical", "hash"}:
+        del model.extra[name]
     monkeypatch.setattr(pmt, "load_exported", lambda _: model)
     assert probabilities(reference, log).tolist() == expected.tolist()
 

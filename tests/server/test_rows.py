@@ -83,6 +83,11 @@ def test_too_many_rows_are_refused(run):
     assert status == 400 and "5,001 rows have more than the limit" in reply["error"]
 
 
+def test_the_ids_within_cells_count_towards_the_limit(run):
+    status, reply = run[0].ask(PREDICT, {"rows": [ROWS[0] | {"tags": "a|" * 30_000}]})
+    assert status == 400 and "more than the limit" in reply["error"]
+
+
 def test_another_export_takes_no_rows(client):
     status, reply = client.ask(PREDICT, {"rows": ROWS})
     assert status == 400 and "not written by pmt train" in reply["error"]

@@ -21,6 +21,7 @@ from pmt.ctr.folder import checkpoint_at
 from pmt.ctr.options import DEFAULT_DIM, MAX_ADMIT_AFTER, Options
 from pmt.ctr.precompile import DIMS, DTYPES, precompile
 from pmt.ctr.predict import predict
+from pmt.ctr.reader import Form
 from pmt.ctr.schema import LIST_SEPARATOR, plain_name
 from pmt.ctr.train import train
 from pmt.files import location_of
@@ -55,9 +56,9 @@ def _train(**options: object) -> None:
     terminal.show(train(Options(**options)).summary)  # type: ignore[arg-type]
 
 
-def _predict(export: str, files: list[str]) -> None:
+def _predict(export: str, files: list[str], columns: list[str], encoding: str | None) -> None:
     with terminal.progress("Predicting", wanted=not sys.stdout.isatty()) as advance:
-        for batch in predict(export, files):
+        for batch in predict(export, files, Form(tuple(columns), encoding)):
             sys.stdout.write("".join(f"{p:.9g}\n" for p in batch.tolist()))
             advance(len(batch))
 
@@ -116,6 +117,7 @@ def _parser() -> argparse.ArgumentParser:
     command = add("predict", _predict, "print one click probability for each row", more)
     command.add_argument("export", metavar="EXPORT", help="DIR/export of pmt train, or its URL")
     command.add_argument("files", nargs="+", metavar="FILE", help="click logs, read in this order")
+    _add_file_arguments(command)
 
     more = (
         "It speaks the Open Inference Protocol (KServe v2), follows PATH as exports come and go, "
@@ -184,13 +186,20 @@ def _add_train_arguments(parser: argparse.ArgumentParser) -> None:
     option("--label", plain_name, "COL", "0 or 1 (default: the one named label, click or clicked)")
     finite = _ranged(float, -sys.float_info.max, math.inf, "a number")
     option("--threshold", finite, "X", "the label is a number, and counts as 1 from X up")
-    for flag, about in ("--dense", "numbers or vectors"), ("--ignore", "columns to leave out"):
+    option("--positive", str, "VALUE", "the label has two values, and this one counts as 1")
+    for flag, about in (
+        ("--dense", "numbers or vectors"),
+        ("--categorical", "categories, also if they look like numbers or would be left out"),
+        ("--ignore", "columns to leave out"),
+    ):
         about += "; names or patterns such as 'item_*', separated by commas"
         group.add_argument(
             flag, type=_names, action="extend", default=[], metavar="COLS", help=about
         )
     about = f"separates the values in a cell (default: RUN's, or {LIST_SEPARATOR})"
     option("--list-separator", _character, "C", about)
+
+    _add_file_arguments(parser)
 
     group = parser.add_argument_group("training")
     option("--dim", _width, "N", f"the width of a table's rows (default: RUN's, or {DEFAULT_DIM})")
@@ -199,7 +208,11 @@ def _add_train_arguments(parser: argparse.ArgumentParser) -> None:
     option("--epochs", count, "N", "passes over the rows")
     share = _ranged(float, 0, 1, "at least 0 and below 1")
     option("--holdout", share, "X", "the share of rows, at the end, to score instead of train on")
-    option("--seed", natural, "N", "fixes the initial weights")
+    about = "hold out the last rows, or random ones (default: last)"
+    group.add_argument("--split", choices=["last", "random"], default="last", help=about)
+    about = "train on the rows in the order of the files"
+    group.add_argument("--no-shuffle", dest="shuffle", action="store_false", help=about)
+    option("--seed", natural, "N", "fixes the initial weights and the order of the rows")
 
     group = parser.add_argument_group("retraining")
     option("--init-from", _named, "RUN", "start from this run's latest checkpoint; may be a URL")
@@ -218,6 +231,14 @@ def _add_train_arguments(parser: argparse.ArgumentParser) -> None:
     option("--checkpoint-every", count, "STEPS", "also saved at the end and on Ctrl-C")
     group.add_argument("--resume", action="store_true", help="continue from the last checkpoint")
     group.add_argument("--quantize", choices=["int8", "int4"], help="shrink the export's tables")
+
+
+def _add_file_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("files")
+    about = "the columns of files without a header, separated by commas"
+    group.add_argument("--columns", type=_names, default=[], metavar="NAMES", help=about)
+    about = "of text files, such as cp1250 (default: found from each file's bytes)"
+    group.add_argument("--encoding", metavar="NAME", help=about)
 
 
 def _width(text: str) -> object:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 import pmt
+from pmt.ctr.reader import Form
 
 DEFAULT_DIM = 16
 MAX_ADMIT_AFTER = 2**20  # the most that pmt's optimizers take
@@ -17,14 +18,20 @@ class Options:
     out: Path
     label: str | None = None
     dense: Sequence[str] = ()
+    categorical: Sequence[str] = ()
     ignore: Sequence[str] = ()
     threshold: float | None = None
+    positive: str | None = None
+    columns: Sequence[str] = ()
+    encoding: str | None = None
     list_separator: str | None = None  # that of `init_from`, or else the default
     dim: int | None = None  # that of `init_from`, or else the default
     lr: float = 0.05
     batch_size: int = 256
     epochs: int = 1
     holdout: float = 0.2
+    split: Literal["last", "random"] = "last"
+    shuffle: bool = True
     seed: int = 0
     init_from: str | None = None
     admit_after: int = 1
@@ -48,3 +55,7 @@ class Options:
     @property
     def width(self) -> int:
         return self.dim or DEFAULT_DIM
+
+    @property
+    def form(self) -> Form:
+        return Form(tuple(self.columns), self.encoding)

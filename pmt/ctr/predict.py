@@ -17,7 +17,7 @@ from pmt.ctr.reader import ClickLog
 from pmt.ctr.reader.dense import read_dense
 from pmt.ctr.reader.ids import HASH, read_bags
 from pmt.ctr.reader.numbers import NumberReader
-from pmt.ctr.reader.source import LogColumn
+from pmt.ctr.reader.source import UNSTATED, Form, LogColumn
 from pmt.ctr.schema import LIST_SEPARATOR, LogError, Schema, plain_name, require_columns
 from pmt.files import location_of
 from pmt.serving import Exported, Version, is_export
@@ -54,14 +54,14 @@ def _schema_of(inputs: object, export: object) -> Schema:
 
 
 @torch.no_grad()
-def predict(path: str | Path, files: Sequence[str]) -> Iterator[np.ndarray]:
+def predict(path: str | Path, files: Sequence[str], form: Form = UNSTATED) -> Iterator[np.ndarray]:
     """The probabilities that an export gives for the rows of `files`, in order and in batches."""
     export = location_of(path)
     if is_export(export / "export"):  # a run's folder
         export /= "export"
     model = pmt.load_exported(export)
     schema = _schema_of(model.extra, export)
-    logs = [ClickLog([file], schema) for file in files]  # checks every header before any output
+    logs = [ClickLog([file], schema, form) for file in files]  # checks every header first
     unseen = _UnseenValues(model, schema)
     for file, log in zip(files, logs, strict=True):
         for batch in batches_to_score(log):

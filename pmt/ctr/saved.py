@@ -72,7 +72,7 @@ class SavedRun(NamedTuple):
         file, theirs = options.files[0], self.schema
         label, dense = options.label or theirs.label, options.dense or theirs.dense
         assert label is not None
-        names = column_names(file, [label, *theirs.columns])
+        names = column_names(file, [label, *theirs.columns], options.form)
         ignore = sorted({*options.ignore, *set(self.ignored).difference([label, *dense])})
         present = [name for name in ignore if matching(names, name) or name in options.ignore]
         expected = theirs._replace(label=label).columns
@@ -88,7 +88,9 @@ class SavedRun(NamedTuple):
             threshold = theirs.threshold
         separator = options.list_separator or theirs.list_separator
         schema = theirs._replace(label=label, threshold=threshold, list_separator=separator)
-        return dataclasses.replace(options, dim=dim, ignore=ignore), ClickLog(options.files, schema)
+        return dataclasses.replace(options, dim=dim, ignore=ignore), ClickLog(
+            options.files, schema, options.form
+        )
 
     def _mismatch(self, file: str, problems: dict[str, list[str]]) -> LogError:
         said = "; ".join(text.format(listed(names)) for text, names in problems.items() if names)

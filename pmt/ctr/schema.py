@@ -32,6 +32,7 @@ class Schema(NamedTuple):
     vectors: tuple[tuple[str, int], ...] = ()  # the dense columns that hold vectors, and lengths
     threshold: float | None = None  # labels from this number up count as 1
     list_separator: str = LIST_SEPARATOR
+    positive: str | None = None  # the label's value that counts as 1, if it is not a number
 
     @property
     def dense_width(self) -> int:

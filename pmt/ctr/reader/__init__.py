@@ -22,7 +22,7 @@ from pmt.ctr.reader.first_pass import Survey, survey
 from pmt.ctr.reader.ids import read_bags
 from pmt.ctr.reader.libfm import LibFM, first_libsvm_line
 from pmt.ctr.reader.numbers import LabelReader, NumberReader
-from pmt.ctr.reader.source import MAX_COLUMNS, Source
+from pmt.ctr.reader.source import MAX_COLUMNS, UNSTATED, Form, LogColumn, Source
 from pmt.ctr.reader.text import TextFile
 from pmt.ctr.schema import (
     LIST_SEPARATOR,
@@ -39,9 +39,9 @@ T = TypeVar("T")
 class ClickLog:
     """The rows of some files, in order, parsed in threads. The headers are checked at once."""
 
-    def __init__(self, files: Sequence[str], schema: Schema) -> None:
+    def __init__(self, files: Sequence[str], schema: Schema, form: Form = UNSTATED) -> None:
         self.schema = schema
-        self._sources = [_open(file, schema.columns) for file in files]
+        self._sources = [_open(file, schema.columns, form) for file in files]
         for source in self._sources:
             require_columns(source.file, source.names, schema.columns)
 
@@ -54,12 +54,13 @@ class ClickLog:
         ignore: Sequence[str] = (),
         threshold: float | None = None,
         list_separator: str = LIST_SEPARATOR,
+        form: Form = UNSTATED,
     ) -> ClickLog:
         """Open files with the schema that these options give for the first of them."""
         expected = [*(USUAL_LABELS if label is None else [label]), *dense, *ignore]
-        names = column_names(files[0], expected)
+        names = column_names(files[0], expected, form)
         schema = choose_schema(files[0], names, label, dense, ignore)
-        log = cls(files, schema._replace(threshold=threshold, list_separator=list_separator))
+        log = cls(files, schema._replace(threshold=threshold, list_separator=list_separator), form)
         log.schema = log.schema._replace(vectors=find_vectors(log._sources, log.schema))
         return log
 
@@ -75,10 +76,13 @@ class ClickLog:
         """Read every row, so that a broken one is found before any work is spent on the others."""
         return survey(ahead(self._blocks()), advance)
 
+    def cells(self, names: Sequence[str]) -> Iterator[list[LogColumn]]:
+        """Some columns of all the files, in blocks, before they are read as numbers or ids."""
+        return (block for source in self._sources for block in source.blocks(names))
+
     def warnings(self) -> Iterator[str]:
         """A line for each categorical column whose first cells look like numbers or lists."""
-        blocks = (b for source in self._sources for b in source.blocks(self.schema.categorical))
-        for column in next(blocks, []):
+        for column in next(self.cells(self.schema.categorical), []):
             if advice := advise(column, self.schema.list_separator):
                 yield f"{column.file}: column {column.name!r} {advice}"
 
@@ -99,12 +103,12 @@ class ClickLog:
                 yield LogBatch.from_lengths(labels, dense, ids, np.stack(lengths))
 
 
-def column_names(file: str, expected: Collection[str]) -> Sequence[str]:
+def column_names(file: str, expected: Collection[str], form: Form = UNSTATED) -> Sequence[str]:
     """A file's header, which the `expected` names help to tell from any titles above it."""
-    return _open(file, expected).names
+    return _open(file, expected, form).names
 
 
-def _open(file: str, expected: Collection[str]) -> Source:
+def _open(file: str, expected: Collection[str], form: Form) -> Source:
     try:
         if not stat.S_ISREG(os.stat(file).st_mode):
             raise LogError(f"{file}: this is a folder or a pipe; name the files themselves")

@@ -12,6 +12,16 @@ from pmt.ctr.schema import LIST_SEPARATOR, LogError, quoted
 MAX_COLUMNS = 10_000
 
 
+class Form(NamedTuple):
+    """What the user has said about some files, which they may not say themselves."""
+
+    columns: tuple[str, ...] = ()  # for files without a header
+    encoding: str | None = None
+
+
+UNSTATED = Form()
+
+
 class LogColumn(NamedTuple):
     """One column of a block, which knows where each of its cells came from."""
 

@@ -1,0 +1,71 @@
+"""What a run will do: its columns and rows, and whether a checkpoint agrees with them."""
+
+import sys
+from fractions import Fraction
+
+import pmt
+from pmt.ctr import terminal
+from pmt.ctr.options import Options
+from pmt.ctr.reader import ClickLog
+from pmt.ctr.saved import SavedRun
+from pmt.ctr.schema import LIST_SEPARATOR, LogError
+from pmt.ctr.trainer import Job
+from pmt.files import location_of
+
+
+def plan(options: Options, resumed: SavedRun | None) -> Job:
+    init_from = options.init_from and str(location_of(options.init_from))
+    origin = None
+    if resumed and resumed.settings["--init-from"]:  # the run that it started from may be gone
+        init_from = init_from or resumed.settings["--init-from"]
+        options, log = resumed.inherit(options)
+    elif options.init_from and not resumed:
+        earlier = SavedRun.to_start_from(options.init_from)
+        origin = earlier.checkpoint
+        options, log = earlier.inherit(options)
+    else:
+        roles = options.label, options.dense, options.ignore
+        separator = options.list_separator or LIST_SEPARATOR
+        log = ClickLog.discover(options.files, *roles, options.threshold, separator, options.form)
+        log.schema = log.schema._replace(positive=options.positive)
+    with terminal.progress("Checking the log") as advance:
+        rows, positives, checksum = log.survey(advance)
+    rows_train = int(rows * (1 - Fraction(str(options.holdout))))
+    if not rows_train:
+        raise LogError(f"{', '.join(options.files)}: {rows} row(s) leave none to train on")
+    if not resumed:
+        for warning in log.warnings():
+            terminal.warn(warning)
+        if (threshold := log.schema.threshold) is not None and positives in (0, rows):
+            terminal.warn(f"with --threshold {threshold:g}, every label is {int(positives > 0)}")
+    settings: dict[str, object] = {
+        "--init-from": init_from,
+        "the label": log.schema.label,
+        "the dense columns": list(log.schema.dense),
+        "the categorical columns": list(log.schema.categorical),
+        "the length of each vector": dict(log.schema.vectors),
+        "--threshold": log.schema.threshold,
+        "--list-separator": log.schema.list_separator,
+        "the number of rows": rows,
+        "the checksum of the rows": checksum,
+        "--dim": options.width,
+        "--lr": options.lr,
+        "--batch-size": options.batch_size,
+        "--holdout": options.holdout,
+        "--seed": options.seed,
+        "--admit-after": options.admit_after,
+        "--max-rows": options.max_rows,
+    }
+    if options.max_rows:  # rows are evicted before each save
+        settings["--checkpoint-every"] = options.checkpoint_every
+    return Job(options, log, rows_train, rows - rows_train, settings, sys.stderr.isatty(), origin)
+
+
+def check_resume(job: Job, resumed: SavedRun) -> None:
+    """Refuse to continue unless the result will be that of a run that never stopped."""
+    latest = resumed.checkpoint
+    for name, value in job.settings.items():
+        if (saved := resumed.settings.get(name)) != value:
+            raise pmt.Error(f"cannot resume {latest}: {name} was {saved!r}, and is now {value!r}")
+    if (epochs := -(-resumed.step // job.steps_per_epoch)) > job.options.epochs:
+        raise pmt.Error(f"cannot resume {latest}: it needs --epochs {epochs} or more")

@@ -205,9 +205,9 @@ def _add_train_arguments(parser: argparse.ArgumentParser) -> None:
     option("--dim", _width, "N", f"the width of a table's rows (default: RUN's, or {DEFAULT_DIM})")
     option("--lr", _ranged(float, math.ulp(0), 1e30, "above 0"), "X", "the tables' learning rate")
     option("--batch-size", count, "N", "rows in a step, over all trainers")
-    option("--epochs", count, "N", "passes over the rows")
+    option("--epochs", count, "N", "passes over the rows (default: 1, or what a small log needs)")
     share = _ranged(float, 0, 1, "at least 0 and below 1")
-    option("--holdout", share, "X", "the share of rows, at the end, to score instead of train on")
+    option("--holdout", share, "X", "the share of rows to score instead of train on")
     about = "hold out the last rows, or random ones (default: last)"
     group.add_argument("--split", choices=["last", "random"], default="last", help=about)
     about = "train on the rows in the order of the files"
@@ -215,7 +215,7 @@ def _add_train_arguments(parser: argparse.ArgumentParser) -> None:
     option("--seed", natural, "N", "fixes the initial weights and the order of the rows")
 
     group = parser.add_argument_group("retraining")
-    option("--init-from", _named, "RUN", "start from this run's latest checkpoint; may be a URL")
+    option("--init-from", _named, "RUN", "start from this run's best epoch; may be a URL")
     steps = _ranged(int, 1, MAX_ADMIT_AFTER + 1, f"from 1 to {MAX_ADMIT_AFTER}")
     option("--admit-after", steps, "K", "give a value a row in the K-th step that has it")
     rows = _ranged(int, 1, 2**63, "a whole number, 1 or more")
@@ -228,7 +228,7 @@ def _add_train_arguments(parser: argparse.ArgumentParser) -> None:
     option("--disk", _local, "PATH", "hold the tables in working files here instead of in memory")
 
     group = parser.add_argument_group("checkpoints and export")
-    option("--checkpoint-every", count, "STEPS", "also saved at the end and on Ctrl-C")
+    option("--checkpoint-every", count, "STEPS", "also saved after each epoch and on Ctrl-C")
     group.add_argument("--resume", action="store_true", help="continue from the last checkpoint")
     group.add_argument("--quantize", choices=["int8", "int4"], help="shrink the export's tables")
 

@@ -35,6 +35,20 @@ class LogBatch:
         """The bags' lengths, [categorical features, rows]."""
         return np.diff(self.offsets).reshape(-1, len(self))
 
+    @property
+    def nbytes(self) -> int:
+        return self.labels.nbytes + self.dense.nbytes + self.ids.nbytes + self.offsets.nbytes
+
+    def take(self, rows: np.ndarray) -> LogBatch:
+        """The rows with these numbers, in this order."""
+        bags = (np.arange(0, len(self.offsets) - 1, len(self))[:, None] + rows).ravel()
+        starts = self.offsets.take(bags)
+        lengths = self.offsets[1:].take(bags) - starts
+        offsets = np.zeros(len(bags) + 1, np.int64)
+        np.cumsum(lengths, out=offsets[1:])
+        places = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+        return LogBatch(self.labels[rows], self.dense.take(rows, 0), self.ids.take(places), offsets)
+
     def ids_by_feature(self) -> list[np.ndarray]:
         return np.split(self.ids, self.offsets[len(self) : -1 : len(self)])
 

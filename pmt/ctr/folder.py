@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from pmt.checkpoint import is_checkpoint
@@ -11,6 +11,10 @@ from pmt.files import Location, location_of
 
 KEPT_CHECKPOINTS = 3
 _STEP = re.compile(r"step-\d{9}")
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:09d}"
 
 
 def checkpoint_at(location: Location) -> Location:
@@ -38,16 +42,20 @@ class RunFolder:
         self.metrics = path / self.METRICS
 
     def checkpoint(self, step: int) -> Path:
-        return self.checkpoints / f"step-{step:09d}"
+        return self.checkpoints / step_name(step)
 
     def latest(self) -> Path | None:
         names = _newest(location_of(self.checkpoints), 1)
         return self.checkpoints / names[0] if names else None
 
-    def prune(self) -> None:
-        """Delete all but the newest checkpoints, and what killed saves have left."""
+    def prune(self, best_until: Callable[[int], int]) -> None:
+        """Delete all but the newest checkpoints, and what killed saves have left.
+
+        A run may be resumed from any that stays, so the best step until each of them stays too.
+        """
         folder = location_of(self.checkpoints)
         kept = _newest(folder, KEPT_CHECKPOINTS)
+        kept += [step_name(best_until(int(name.removeprefix("step-")))) for name in kept]
         folder.remove(name for name in folder.names() if _STEP.fullmatch(name) and name not in kept)
 
     def write_metrics(self, metrics: Mapping[str, object]) -> None:

@@ -28,7 +28,7 @@ class Options:
     dim: int | None = None  # that of `init_from`, or else the default
     lr: float = 0.05
     batch_size: int = 256
-    epochs: int = 1
+    epochs: int | None = None  # that of a resumed run, or else as many as a small log needs
     holdout: float = 0.2
     split: Literal["last", "random"] = "last"
     shuffle: bool = True

@@ -1,21 +1,27 @@
 """What a run will do: its columns and rows, and whether a checkpoint agrees with them."""
 
+import dataclasses
 import sys
 from fractions import Fraction
 
 import pmt
 from pmt.ctr import terminal
+from pmt.ctr.job import Job
+from pmt.ctr.label_order import LabelOrder
 from pmt.ctr.options import Options
 from pmt.ctr.reader import ClickLog
 from pmt.ctr.saved import SavedRun
 from pmt.ctr.schema import LIST_SEPARATOR, LogError
-from pmt.ctr.trainer import Job
 from pmt.files import location_of
 
 
 def plan(options: Options, resumed: SavedRun | None) -> Job:
     init_from = options.init_from and str(location_of(options.init_from))
     origin = None
+    if resumed:
+        shuffle = options.shuffle and not resumed.settings["--no-shuffle"]
+        epochs = options.epochs or resumed.epochs
+        options = dataclasses.replace(options, shuffle=shuffle, epochs=epochs)
     if resumed and resumed.settings["--init-from"]:  # the run that it started from may be gone
         init_from = init_from or resumed.settings["--init-from"]
         options, log = resumed.inherit(options)
@@ -28,11 +34,14 @@ def plan(options: Options, resumed: SavedRun | None) -> Job:
         separator = options.list_separator or LIST_SEPARATOR
         log = ClickLog.discover(options.files, *roles, options.threshold, separator, options.form)
         log.schema = log.schema._replace(positive=options.positive)
+    order = LabelOrder()
     with terminal.progress("Checking the log") as advance:
-        rows, positives, checksum = log.survey(advance)
+        rows, positives, checksum = log.survey(advance, order.add)
     rows_train = int(rows * (1 - Fraction(str(options.holdout))))
     if not rows_train:
         raise LogError(f"{', '.join(options.files)}: {rows} row(s) leave none to train on")
+    if not resumed and options.split == "last":
+        order.check_split(rows_train, ", ".join(options.files))
     if not resumed:
         for warning in log.warnings():
             terminal.warn(warning)
@@ -52,6 +61,8 @@ def plan(options: Options, resumed: SavedRun | None) -> Job:
         "--lr": options.lr,
         "--batch-size": options.batch_size,
         "--holdout": options.holdout,
+        "--split": options.split,
+        "--no-shuffle": not options.shuffle,
         "--seed": options.seed,
         "--admit-after": options.admit_after,
         "--max-rows": options.max_rows,
@@ -67,5 +78,5 @@ def check_resume(job: Job, resumed: SavedRun) -> None:
     for name, value in job.settings.items():
         if (saved := resumed.settings.get(name)) != value:
             raise pmt.Error(f"cannot resume {latest}: {name} was {saved!r}, and is now {value!r}")
-    if (epochs := -(-resumed.step // job.steps_per_epoch)) > job.options.epochs:
+    if (epochs := -(-resumed.step // job.steps_per_epoch)) > job.epochs:
         raise pmt.Error(f"cannot resume {latest}: it needs --epochs {epochs} or more")

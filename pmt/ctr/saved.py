@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import pmt
 from pmt.checkpoint import describe, is_checkpoint
 from pmt.ctr import terminal
-from pmt.ctr.folder import RunFolder, checkpoint_at
+from pmt.ctr.folder import RunFolder, checkpoint_at, step_name
+from pmt.ctr.job import Epoch, best_of
 from pmt.ctr.options import Options
 from pmt.ctr.reader import ClickLog, column_names
 from pmt.ctr.schema import LIST_SEPARATOR, LogError, Schema, choose_schema, listed, matching
@@ -19,6 +20,8 @@ _DEFAULTS: dict[str, object] = {
     "--init-from": None,
     "--admit-after": 1,
     "--max-rows": None,
+    "--no-shuffle": True,
+    "--split": "last",
     "--threshold": None,
     "--list-separator": LIST_SEPARATOR,
     "the length of each vector": {},
@@ -30,6 +33,8 @@ class SavedRun(NamedTuple):
     step: int
     settings: dict[str, Any]
     ignored: list[str]  # the names and patterns that --ignore gave
+    epochs: int | None  # as --epochs gave it
+    history: list[Epoch]
 
     @classmethod
     def read(cls, checkpoint: Location) -> SavedRun:
@@ -37,18 +42,35 @@ class SavedRun(NamedTuple):
         if not isinstance(extra, dict) or not {"step", "settings"} <= set(extra):
             raise pmt.Error(f"cannot go on from {checkpoint}: it was not written by pmt train")
         settings = _DEFAULTS | extra["settings"]
-        return cls(checkpoint, extra["step"], settings, extra.get("ignored", []))
+        epochs = extra.get("epochs", 1), [Epoch(**epoch) for epoch in extra.get("history", [])]
+        return cls(checkpoint, extra["step"], settings, extra.get("ignored", []), *epochs)
+
+    def best(self) -> Location:
+        """The checkpoint of the best epoch so far, or this one if no epoch has a score."""
+        if not self.history or (best := best_of(self.history)).logloss is None:
+            return self.checkpoint
+        if best.step == self.step:
+            return self.checkpoint
+        if not is_checkpoint(checkpoint := self.checkpoint / ".." / step_name(best.step)):
+            raise pmt.Error(
+                f"the checkpoint of the run's best epoch, {checkpoint}, is gone; put it back, "
+                f"or start a new run with --init-from {self.checkpoint}"
+            )
+        return checkpoint
 
     @classmethod
     def to_start_from(cls, run: str) -> SavedRun:
-        """The latest checkpoint of the run that --init-from names."""
+        """The checkpoint that --init-from names, or the best one of the run that it names."""
         location = location_of(run)
         if not is_checkpoint(checkpoint := checkpoint_at(location)):
             advice = "give the --out folder of an earlier run"
             raise pmt.Error(f"--init-from: {location} has no checkpoint; {advice}")
+        saved = cls.read(checkpoint)
+        if checkpoint != location and (checkpoint := saved.best()) != saved.checkpoint:
+            saved = cls.read(checkpoint)
         if checkpoint / "../.." == location and not location.has(RunFolder.METRICS):
             terminal.say(f"{location} seems not to have finished; starting from {checkpoint}")
-        return cls.read(checkpoint)
+        return saved
 
     @property
     def schema(self) -> Schema:

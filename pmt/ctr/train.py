@@ -4,17 +4,20 @@ import functools
 import os
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 
 import pmt
 from pmt.ctr import terminal
+from pmt.ctr.feed import Feed
 from pmt.ctr.folder import RunFolder
+from pmt.ctr.job import Job
 from pmt.ctr.model import DLRM, Storage
 from pmt.ctr.options import Options
 from pmt.ctr.plan import check_resume, plan
+from pmt.ctr.results import Outcome, conclude
 from pmt.ctr.saved import SavedRun
-from pmt.ctr.trainer import Job, Outcome, Trainer
+from pmt.ctr.trainer import Trainer
 from pmt.files import location_of, locked
 
 MAX_RECOVERIES = 3
@@ -50,6 +53,7 @@ def train(options: Options, finish: Finish | None = None) -> Outcome:
         checking = time.perf_counter() - started
         if resumed:
             check_resume(job, resumed)
+            resumed.best()  # it may be exported in the end, so it must still be there
         elif options.resume:
             terminal.say(f"{folder.path} has no checkpoint, so training starts at the first row")
 
@@ -85,10 +89,13 @@ def _attempt_until_done(job: Job, folder: RunFolder, finish: Finish | None) -> O
 
 
 def _attempt(job: Job, checkpoint: Path | None, finish: Finish | None) -> Outcome | None:
-    with _storage(job.options) as storage:
-        trainer = Trainer(job, storage, checkpoint)
-        outcome = trainer.run()
-        if outcome and finish:
+    with _storage(job.options) as storage, closing(Feed(job)) as feed:
+        trainer = Trainer(job, feed, storage, checkpoint)
+        trainer.fit()
+        if trainer.rank:
+            return None
+        outcome = conclude(trainer)
+        if finish:
             finish(trainer.model)
         return outcome
 

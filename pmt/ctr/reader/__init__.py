@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 import os
 import stat
@@ -72,9 +73,19 @@ class ClickLog:
         """A batch from each row in `cuts` to the next, counted from 0 over all files."""
         return rebatch(ahead(self._blocks()), cuts)
 
-    def survey(self, advance: Callable[[int], None] = lambda rows: None) -> Survey:
+    def by_file(self) -> Iterator[ClickLog]:
+        for source in self._sources:
+            log = copy.copy(self)
+            log._sources = [source]
+            yield log
+
+    def survey(
+        self,
+        advance: Callable[[int], None] = lambda rows: None,
+        see_labels: Callable[[np.ndarray], None] = lambda labels: None,
+    ) -> Survey:
         """Read every row, so that a broken one is found before any work is spent on the others."""
-        return survey(ahead(self._blocks()), advance)
+        return survey(ahead(self._blocks()), advance, see_labels)
 
     def cells(self, names: Sequence[str]) -> Iterator[list[LogColumn]]:
         """Some columns of all the files, in blocks, before they are read as numbers or ids."""

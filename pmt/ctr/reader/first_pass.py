@@ -18,7 +18,11 @@ class Survey(NamedTuple):
     checksum: int  # of the values read, so it does not depend on how they were saved
 
 
-def survey(blocks: Iterable[LogBatch], advance: Callable[[int], None]) -> Survey:
+def survey(
+    blocks: Iterable[LogBatch],
+    advance: Callable[[int], None],
+    see_labels: Callable[[np.ndarray], None],
+) -> Survey:
     """The checksum is the CRC-32 of the four arrays of each batch of `_GROUP_ROWS` rows.
 
     Such a batch may have too many ids to hold, so the CRC is combined from those of its parts.
@@ -32,6 +36,7 @@ def survey(blocks: Iterable[LogBatch], advance: Callable[[int], None]) -> Survey
         lengths.append(batch.lengths())
         rows, positives = rows + len(batch), positives + int(batch.labels.sum())
         advance(len(batch))
+        see_labels(batch.labels)
         if rows % _GROUP_ROWS == 0:
             checksum, parts, lengths = _extended(checksum, parts, lengths), [], []
     return Survey(rows, positives, _extended(checksum, parts, lengths) if parts else checksum)

@@ -26,7 +26,15 @@ class LogBatch:
         """`ids` are concatenated. The bags' `lengths` have shape [categorical features, rows]."""
         offsets = np.zeros(lengths.size + 1, np.int64)
         np.cumsum(lengths, out=offsets[1:])
-        return cls(labels, dense, np.concatenate(ids), offsets)
+        return cls(labels, dense, np.concatenate([offsets[:0], *ids]), offsets)
+
+    @classmethod
+    def from_bags(
+        cls, labels: np.ndarray, dense: np.ndarray, bags: Sequence[tuple[np.ndarray, np.ndarray]]
+    ) -> LogBatch:
+        """`bags` has the ids and the lengths of each categorical feature, if there is any."""
+        lengths = np.array([lengths for _, lengths in bags], np.int64)
+        return cls.from_lengths(labels, dense, [ids for ids, _ in bags], lengths)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -36,7 +44,7 @@ class LogBatch:
         return np.diff(self.offsets).reshape(-1, len(self))
 
     def ids_by_feature(self) -> list[np.ndarray]:
-        return np.split(self.ids, self.offsets[len(self) : -1 : len(self)])
+        return np.split(self.ids, self.offsets[len(self) :: len(self)])[:-1]
 
     def inputs(self) -> tuple[Tensor, Tensor, Tensor]:
         """The model's arguments."""

@@ -8,7 +8,8 @@ from pmt.ctr import terminal
 from pmt.ctr.options import Options
 from pmt.ctr.reader import ClickLog
 from pmt.ctr.saved import SavedRun
-from pmt.ctr.schema import LIST_SEPARATOR, LogError
+from pmt.ctr.scaling import fit_scales
+from pmt.ctr.schema import LIST_SEPARATOR, LogError, check_size
 from pmt.ctr.trainer import Job
 from pmt.files import location_of
 
@@ -16,25 +17,26 @@ from pmt.files import location_of
 def plan(options: Options, resumed: SavedRun | None) -> Job:
     init_from = options.init_from and str(location_of(options.init_from))
     origin = None
-    if resumed and resumed.settings["--init-from"]:  # the run that it started from may be gone
-        init_from = init_from or resumed.settings["--init-from"]
+    if resumed:
+        init_from = init_from or resumed.settings["--init-from"]  # that run may be gone
         options, log = resumed.inherit(options)
-    elif options.init_from and not resumed:
+    elif options.init_from:
         earlier = SavedRun.to_start_from(options.init_from)
         origin = earlier.checkpoint
+        earlier.require_width(options)
         options, log = earlier.inherit(options)
     else:
-        roles = options.label, options.dense, options.ignore
-        separator = options.list_separator or LIST_SEPARATOR
-        log = ClickLog.discover(options.files, *roles, options.threshold, separator, options.form)
-        log.schema = log.schema._replace(positive=options.positive)
+        log = _open_afresh(options)
+    check_size(options.files[0], log.schema)
     with terminal.progress("Checking the log") as advance:
-        rows, positives, checksum = log.survey(advance)
+        rows, positives, checksum, sample = log.survey(advance)
     rows_train = int(rows * (1 - Fraction(str(options.holdout))))
     if not rows_train:
         raise LogError(f"{', '.join(options.files)}: {rows} row(s) leave none to train on")
+    if not resumed and not origin:  # or else the checkpoint has them
+        log.schema = log.schema._replace(scales=fit_scales(log.schema, sample))
     if not resumed:
-        for warning in log.warnings():
+        for warning in log.warnings(sample):
             terminal.warn(warning)
         if (threshold := log.schema.threshold) is not None and positives in (0, rows):
             terminal.warn(f"with --threshold {threshold:g}, every label is {int(positives > 0)}")
@@ -44,6 +46,10 @@ def plan(options: Options, resumed: SavedRun | None) -> Job:
         "the dense columns": list(log.schema.dense),
         "the categorical columns": list(log.schema.categorical),
         "the length of each vector": dict(log.schema.vectors),
+        "the columns left out": dict(log.schema.left_out),
+        "the columns added": list(log.schema.added),
+        "the model's version": log.schema.version,
+        "--positive": log.schema.positive,
         "--threshold": log.schema.threshold,
         "--list-separator": log.schema.list_separator,
         "the number of rows": rows,
@@ -59,6 +65,18 @@ def plan(options: Options, resumed: SavedRun | None) -> Job:
     if options.max_rows:  # rows are evicted before each save
         settings["--checkpoint-every"] = options.checkpoint_every
     return Job(options, log, rows_train, rows - rows_train, settings, sys.stderr.isatty(), origin)
+
+
+def _open_afresh(options: Options) -> ClickLog:
+    roles = options.label, options.dense, options.ignore
+    separator = options.list_separator or LIST_SEPARATOR
+    log = ClickLog.discover(
+        options.files, *roles, options.threshold, separator, options.form, options.categorical
+    )
+    log.schema = log.schema._replace(positive=options.positive)
+    with terminal.progress("Reading the columns") as advance:
+        log.choose_roles(options.categorical, advance)
+    return log
 
 
 def check_resume(job: Job, resumed: SavedRun) -> None:

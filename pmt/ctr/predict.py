@@ -97,14 +97,15 @@ def _read_rows(rows: Sequence[Mapping[str, object]], schema: Schema) -> LogBatch
     columns = {}
     for name, values in zip(schema.columns, zip(*table, strict=True), strict=True):
         cells = [_as_cell(value, name in dense, schema.list_separator) for value in values]
+        if name in dense and name in schema.categorical:
+            cells = ["" if cell == "null" else cell for cell in cells]
         if None in cells:
             where = f"{source}, row {cells.index(None) + 1}, column {name!r}"
             raise LogError(f"{where}: a cell is text, a number, null, or a flat list of those")
         columns[name] = LogColumn(source, name, pa.array(cells, pa.binary()), numbers)
     numeric = read_dense([columns[n] for n in schema.dense], len(rows), schema, NumberReader())
     bags = [read_bags(columns[name], schema.list_separator) for name in schema.categorical]
-    ids, lengths = zip(*bags, strict=True)
-    return LogBatch.from_lengths(np.zeros(len(rows), np.float32), numeric, ids, np.stack(lengths))
+    return LogBatch.from_bags(np.zeros(len(rows), np.float32), numeric, bags)
 
 
 def _as_cell(value: object, dense: bool, separator: str) -> str | None:
@@ -113,10 +114,10 @@ def _as_cell(value: object, dense: bool, separator: str) -> str | None:
             return value
         case None:
             return "null" if dense else ""
-        case float() if dense:
-            return f"{value:.17e}"  # exact, and its point cannot be taken to separate thousands
         case float() if value.is_integer():
             return str(int(value))
+        case float() if dense:
+            return f"{value:.17e}"  # exact, and its point cannot be taken to separate thousands
         case int() | float():
             return str(value)
         case list() if not any(isinstance(each, list | dict) for each in value):
@@ -130,7 +131,7 @@ def batches_to_score(log: ClickLog) -> Iterator[LogBatch]:
 
 
 def _batch_rows(schema: Schema) -> int:
-    return min(4096, _BATCH_PRODUCTS // len(schema.categorical) ** 2)
+    return min(4096, _BATCH_PRODUCTS // max(len(schema.categorical) ** 2, schema.dense_width))
 
 
 class _UnseenValues:

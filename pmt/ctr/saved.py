@@ -11,7 +11,16 @@ from pmt.ctr import terminal
 from pmt.ctr.folder import RunFolder, checkpoint_at
 from pmt.ctr.options import Options
 from pmt.ctr.reader import ClickLog, column_names
-from pmt.ctr.schema import LIST_SEPARATOR, LogError, Schema, choose_schema, listed, matching
+from pmt.ctr.schema import (
+    LIST_SEPARATOR,
+    LogError,
+    Schema,
+    listed,
+    matching,
+    named_columns,
+    ordered,
+    usual_row_ids,
+)
 from pmt.files import Location, location_of
 
 # The values of settings that older checkpoints do not record.
@@ -22,6 +31,10 @@ _DEFAULTS: dict[str, object] = {
     "--threshold": None,
     "--list-separator": LIST_SEPARATOR,
     "the length of each vector": {},
+    "--positive": None,
+    "the columns left out": {},
+    "the columns added": [],
+    "the model's version": 1,
 }
 
 
@@ -60,50 +73,74 @@ class SavedRun(NamedTuple):
             tuple(self.settings["the length of each vector"].items()),
             self.settings["--threshold"],
             self.settings["--list-separator"],
+            self.settings["--positive"],
+            tuple(self.settings["the columns left out"].items()),
+            tuple(self.settings["the columns added"]),
+            version=self.settings["the model's version"],
         )
 
-    def inherit(self, options: Options) -> tuple[Options, ClickLog]:
-        """Fill in the options that were not given, and refuse any that the model cannot take."""
+    def require_width(self, options: Options) -> None:
         if options.dim not in (None, dim := self.settings["--dim"]):
             raise pmt.Error(
                 f"--dim is {options.dim}, but the rows in {self.checkpoint} have width {dim}; "
                 "leave --dim out"
             )
-        file, theirs = options.files[0], self.schema
-        label, dense = options.label or theirs.label, options.dense or theirs.dense
+
+    def inherit(self, options: Options) -> tuple[Options, ClickLog]:
+        """Fill in the options that were not given, and refuse columns that do not fit the model."""
+        theirs = self.schema
+        label = options.label or theirs.label
         assert label is not None
-        names = column_names(file, [label, *theirs.columns], options.form)
-        ignore = sorted({*options.ignore, *set(self.ignored).difference([label, *dense])})
-        present = [name for name in ignore if matching(names, name) or name in options.ignore]
-        expected = theirs._replace(label=label).columns
-        if missing := [name for name in expected if name not in names]:
-            known = {*expected, *(name for text in ignore for name in matching(names, text))}
-            new = [name for name in names if name and name not in known]
-            raise self._mismatch(file, {"it lacks {}": missing, "it has {} instead": new})
-        ours = choose_schema(file, names, label, dense, present)
-        if (ours.dense, ours.categorical) != (theirs.dense, theirs.categorical):
-            raise self._mismatch(file, _differences(ours, theirs))
-        threshold = options.threshold
-        if threshold is None and label == theirs.label:
-            threshold = theirs.threshold
-        separator = options.list_separator or theirs.list_separator
-        schema = theirs._replace(label=label, threshold=threshold, list_separator=separator)
-        return dataclasses.replace(options, dim=dim, ignore=ignore), ClickLog(
-            options.files, schema, options.form
+        schema = theirs._replace(
+            label=label, list_separator=options.list_separator or theirs.list_separator
         )
+        if label != theirs.label or (options.threshold, options.positive) != (None, None):
+            schema = schema._replace(threshold=options.threshold, positive=options.positive)
+        added = self._added_columns(options, schema)
+        schema = schema._replace(
+            categorical=schema.categorical + added,
+            added=schema.added + added,
+            left_out=tuple(pair for pair in schema.left_out if pair[0] not in added),
+        )
+        ignore = sorted({*options.ignore, *self.ignored}.difference(schema.columns))
+        dim = options.dim or self.settings["--dim"]
+        log = ClickLog(options.files, schema, options.form)
+        return dataclasses.replace(options, dim=dim, ignore=ignore), log
+
+    def _added_columns(self, options: Options, schema: Schema) -> tuple[str, ...]:
+        """The columns that --categorical adds to the run's. Any other difference is refused."""
+        file, features = options.files[0], schema._replace(label=None).columns
+        names = column_names(file, schema.columns, options.form)
+        unused = {
+            name for text in [*self.ignored, *options.ignore] for name in matching(names, text)
+        }
+        known = {"", *schema.columns, *unused, *dict(schema.left_out), *usual_row_ids(names)}
+        new = [name for name in names if name not in known]
+        if missing := [name for name in schema.columns if name not in names]:
+            raise self._mismatch(file, {"it lacks {}": missing, "it has {} instead": new})
+        assert schema.label is not None
+        given = options.dense, options.ignore, options.categorical
+        dense, ignore, categorical = named_columns(file, names, schema.label, *given)
+        gone = {schema.label, *ignore}
+        problems = {
+            "the run has no {}, which --ignore would leave out and --categorical would add": [
+                name for name in dict.fromkeys(new + dense) if name not in (*features, *categorical)
+            ],
+            "the run needs {} as dense": [
+                name
+                for name in schema.dense
+                if name in gone or (name in categorical and name not in schema.categorical)
+            ],
+            "the run needs {} as categorical": [
+                name
+                for name in schema.categorical
+                if name in gone or (name in dense and name not in schema.dense)
+            ],
+        }
+        if any(problems.values()):
+            raise self._mismatch(file, problems)
+        return ordered(set(categorical).difference(features))
 
     def _mismatch(self, file: str, problems: dict[str, list[str]]) -> LogError:
         said = "; ".join(text.format(listed(names)) for text, names in problems.items() if names)
         return LogError(f"{file}: the columns do not fit the run in {self.checkpoint}: {said}")
-
-
-def _differences(ours: Schema, theirs: Schema) -> dict[str, list[str]]:
-    features = theirs.dense + theirs.categorical
-    new = [name for name in ours.dense + ours.categorical if name not in features]
-    dense = [name for name in theirs.dense if name not in ours.dense]
-    categorical = [name for name in theirs.categorical if name not in ours.categorical]
-    return {
-        "the run has no {}, which --ignore would leave out": new,
-        "the run needs {} as dense": dense,
-        "the run needs {} as categorical": categorical,
-    }

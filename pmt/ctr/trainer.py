@@ -25,7 +25,7 @@ from pmt.ctr.model import DLRM, Probabilities, Storage
 from pmt.ctr.options import Options
 from pmt.ctr.predict import describe_inputs
 from pmt.ctr.reader import ClickLog
-from pmt.ctr.schema import LogError, listed
+from pmt.ctr.schema import LogError, describe_roles
 from pmt.ctr.stopwatch import Stopwatch
 from pmt.files import Location
 
@@ -142,8 +142,7 @@ class Trainer:
         summary = {
             **({"started from": str(origin)} if origin else {}),
             "label": f"{schema.label!r}{threshold}",
-            "dense": listed(schema.dense, 6) or "none",
-            "categorical": listed(schema.categorical, 6),
+            **describe_roles(schema),
             "trained on": f"{job.rows_train:,} rows{speed}",
             "held out": f"{job.rows_holdout:,} rows",
             "table rows": f"{inherited}{admitted:,} admitted, {self.evicted:,} evicted, "

@@ -15,21 +15,25 @@ import numpy as np
 
 from pmt.ctr.batch import LogBatch, rebatch
 from pmt.ctr.reader import parquet, stream
-from pmt.ctr.reader.advice import advise
+from pmt.ctr.reader.advice import advise, giveaways
 from pmt.ctr.reader.delimited import Delimited
 from pmt.ctr.reader.dense import find_vectors, read_dense
 from pmt.ctr.reader.first_pass import Survey, survey
 from pmt.ctr.reader.ids import read_bags
 from pmt.ctr.reader.libfm import LibFM, first_libsvm_line
 from pmt.ctr.reader.numbers import LabelReader, NumberReader
+from pmt.ctr.reader.roles import choose_roles
+from pmt.ctr.reader.sample import RowSample
 from pmt.ctr.reader.source import MAX_COLUMNS, UNSTATED, Form, LogColumn, Source
 from pmt.ctr.reader.text import TextFile
 from pmt.ctr.schema import (
+    CRITEO_FEATURES,
     LIST_SEPARATOR,
     USUAL_LABELS,
     LogError,
     Schema,
     choose_schema,
+    matching,
     require_columns,
 )
 
@@ -55,14 +59,37 @@ class ClickLog:
         threshold: float | None = None,
         list_separator: str = LIST_SEPARATOR,
         form: Form = UNSTATED,
+        categorical: Sequence[str] = (),
     ) -> ClickLog:
         """Open files with the schema that these options give for the first of them."""
-        expected = [*(USUAL_LABELS if label is None else [label]), *dense, *ignore]
+        expected = [*(USUAL_LABELS if label is None else [label]), *dense, *ignore, *categorical]
         names = column_names(files[0], expected, form)
-        schema = choose_schema(files[0], names, label, dense, ignore)
+        schema = choose_schema(files[0], names, label, dense, ignore, categorical)
         log = cls(files, schema._replace(threshold=threshold, list_separator=list_separator), form)
         log.schema = log.schema._replace(vectors=find_vectors(log._sources, log.schema))
         return log
+
+    def choose_roles(
+        self, keep: Sequence[str] = (), advance: Callable[[int], None] = lambda rows: None
+    ) -> None:
+        """Read the categorical columns that `keep` does not match, and give each its true role."""
+        schema = self.schema
+        kept = {name for pattern in keep for name in matching(schema.categorical, pattern)}
+        if set(CRITEO_FEATURES) <= set(self._sources[0].names):
+            kept.update(CRITEO_FEATURES)
+        if names := [name for name in schema.categorical if name not in kept]:
+            self.schema = choose_roles(schema, names, self._labelled_cells(names, advance))
+            self.schema = self.schema._replace(vectors=find_vectors(self._sources, self.schema))
+
+    def _labelled_cells(
+        self, names: Sequence[str], advance: Callable[[int], None]
+    ) -> Iterator[tuple[np.ndarray, list[LogColumn]]]:
+        assert self.schema.label is not None
+        for source in self._sources:
+            reader = LabelReader(self.schema.threshold, NumberReader())
+            for label, *columns in ahead(source.blocks([self.schema.label, *names]), depth=1):
+                yield reader.read(label), columns
+                advance(len(label.rows))
 
     def batches(self, size: int, max_ids: int | None = None) -> Iterator[LogBatch]:
         """Batches of `size` rows, or of fewer where those have more than `max_ids` ids."""
@@ -74,15 +101,22 @@ class ClickLog:
 
     def survey(self, advance: Callable[[int], None] = lambda rows: None) -> Survey:
         """Read every row, so that a broken one is found before any work is spent on the others."""
-        return survey(ahead(self._blocks()), advance)
+        sample = RowSample(self.schema.dense_width, len(self.schema.categorical))
+        return survey(ahead(self._blocks()), advance, sample)
 
     def cells(self, names: Sequence[str]) -> Iterator[list[LogColumn]]:
         """Some columns of all the files, in blocks, before they are read as numbers or ids."""
         return (block for source in self._sources for block in source.blocks(names))
 
-    def warnings(self) -> Iterator[str]:
-        """A line for each categorical column whose first cells look like numbers or lists."""
-        for column in next(self.cells(self.schema.categorical), []):
+    def warnings(self, sample: RowSample | None = None) -> Iterator[str]:
+        """A line for each column that gives the label away in `sample`, or seems to hold lists."""
+        for name in dict.fromkeys(giveaways(self.schema, sample) if sample else ()):
+            yield (
+                f"column {name!r} gives the label away; if it is not known when a prediction "
+                "is needed, leave it out with --ignore"
+            )
+        names = self.schema.categorical
+        for column in next(self.cells(names), []) if names else []:
             if advice := advise(column, self.schema.list_separator):
                 yield f"{column.file}: column {column.name!r} {advice}"
 
@@ -99,8 +133,7 @@ class ClickLog:
                 else:
                     labels = label_reader.read(columns[schema.label])
                 bags = [read_bags(columns[n], schema.list_separator) for n in schema.categorical]
-                ids, lengths = zip(*bags, strict=True)
-                yield LogBatch.from_lengths(labels, dense, ids, np.stack(lengths))
+                yield LogBatch.from_bags(labels, dense, bags)
 
 
 def column_names(file: str, expected: Collection[str], form: Form = UNSTATED) -> Sequence[str]:

@@ -1,20 +1,20 @@
-"""Warnings about categorical columns that were probably meant to be read in another way."""
+"""Warnings about columns that hold lists in another notation, or that give the label away."""
 
 import re
 import shlex
+from collections.abc import Iterator
 
-import pyarrow as pa
+import numpy as np
 import pyarrow.compute as pc
 
-from pmt.ctr.reader.dense import vector_length
+from pmt.ctr.reader.sample import RowSample
 from pmt.ctr.reader.source import LogColumn, all_bytes, is_list
-from pmt.ctr.schema import quoted
+from pmt.ctr.schema import Schema, quoted
 
 _SAMPLE = 1000  # cells of a column
 _SAMPLE_CHARACTERS = 1000  # of a cell
-_MANY_NUMBERS = 100  # fewer may well be categories, such as ratings or versions
-_FRACTION = re.compile(r"\d\.\d*[1-9]")
-_DECIMAL = re.compile(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?")
+_MIN_ROWS = 20  # of each label; fewer may agree with a column by chance
+_MAX_UNEXPLAINED = 0.05  # of the label's variance, by a column that gives it away
 
 _LIST_MARKS = "^;|\x01\x02\x03"  # between two words, these rarely mean anything but a list
 _PROSE_MARKS = ",; ~#"
@@ -22,20 +22,13 @@ _PROSE_MARKS = ",; ~#"
 
 def advise(column: LogColumn, separator: str) -> str | None:
     """What to tell the user about a categorical column, judging by one block of it."""
+    if is_list(column.cells.type):
+        return None
     text = column.text(separator)
-    option = f"--dense {shlex.quote(column.name)}"
-    as_dense = f"which are read as categories; to read them as numbers, add {option}"
-    if is_list(kind := column.cells.type):
-        return f"holds vectors, {as_dense}" if pa.types.is_floating(kind.value_type) else None
     sample = text.filter(pc.not_equal(text, ""))[:_SAMPLE]
     if not len(sample) or all_bytes(text).isalnum():
         return None
     cells = pc.utf8_slice_codeunits(sample, 0, _SAMPLE_CHARACTERS).to_pylist()
-    if _most(_FRACTION, cells) and vector_length(column, separator) > 1:
-        return f"holds vectors, {as_dense}"
-    if all(map(_DECIMAL.fullmatch, cells)):
-        fractions = {cell for cell in cells if _FRACTION.search(cell.replace(",", "."))}
-        return f"holds decimal numbers, {as_dense}" if len(fractions) > _MANY_NUMBERS else None
     for mark in dict.fromkeys(_LIST_MARKS + _PROSE_MARKS):
         if mark != separator and (example := _list_among(cells, mark, separator)):
             typed = shlex.quote(mark) if mark.isprintable() else f"$'\\x{ord(mark):02x}'"
@@ -44,6 +37,34 @@ def advise(column: LogColumn, separator: str) -> str | None:
                 f"if they are lists, add --list-separator {typed}"
             )
     return None
+
+
+def giveaways(schema: Schema, sample: RowSample) -> Iterator[str]:
+    """The columns that alone tell nearly every row's label."""
+    rows, positives = sample.rows, sample.positives
+    if min(positives.sum(), (rows - positives).sum()) < _MIN_ROWS:
+        return
+    lengths = dict(schema.vectors)
+    names = [name for name in schema.dense for _ in range(lengths.get(name, 1))]
+    whole = _variance(rows.sum(keepdims=True), positives.sum(keepdims=True))
+    columns = [*sample.dense.T, *sample.cells.T]
+    for index, (name, values) in enumerate(
+        zip([*names, *schema.categorical], columns, strict=True)
+    ):
+        slots = np.unique(values, return_inverse=True)[1]
+        counts = np.stack([np.bincount(slots, rows), np.bincount(slots, positives)])
+        once = counts[0] == 1  # these say nothing one by one, but may together
+        left = _variance(*counts[:, ~once]).sum() + _variance(*counts[:, once].sum(1))
+        if index < len(names):  # or a threshold may split the labels
+            below = counts.cumsum(1)
+            left = min(left, (_variance(*below) + _variance(*below[:, -1:] - below)).min())
+        if left < _MAX_UNEXPLAINED * whole:
+            yield name
+
+
+def _variance(rows: np.ndarray, positives: np.ndarray) -> np.ndarray:
+    """An unbiased estimate of the labels' variance in each group, times its rows."""
+    return positives * (rows - positives) / np.maximum(rows - 1, 1)
 
 
 def _most(pattern: re.Pattern[str], cells: list[str]) -> bool:

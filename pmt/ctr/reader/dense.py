@@ -65,13 +65,13 @@ def vector_length(column: LogColumn, separator: str) -> int:
     first = text.filter(~is_missing(text) & (pc.not_equal(text, "[]").to_numpy(False)))[:1]
     if not len(first) or is_number(first)[0]:
         return 0
-    elements = pc.utf8_trim_whitespace(_split(first, separator).flatten())
+    elements = pc.utf8_trim_whitespace(split_vectors(first, separator).flatten())
     return len(elements) if (is_number(elements) | is_missing(elements)).all() else 0
 
 
 def _elements(column: LogColumn, length: int, separator: str) -> tuple[LogColumn, np.ndarray]:
     """The numbers of all vectors as one column, and which cells have a vector."""
-    lists = column.cells if is_list(column.cells.type) else _split(column.text(), separator)
+    lists = column.cells if is_list(column.cells.type) else split_vectors(column.text(), separator)
     lengths = _lengths(lists)
     if (bad := (lengths != 0) & (lengths != length)).any():
         problem = f"has {lengths[bad][0]:,} value(s), but the column's vectors have {length:,}"
@@ -80,7 +80,7 @@ def _elements(column: LogColumn, length: int, separator: str) -> tuple[LogColumn
     return elements, lengths > 0
 
 
-def _split(text: pa.Array, separator: str) -> pa.Array:
+def split_vectors(text: pa.Array, separator: str) -> pa.Array:
     inside = pc.replace_substring_regex(text, _BRACKETED, r"\1")
     lists = pc.if_else(
         pc.equal(inside, text),

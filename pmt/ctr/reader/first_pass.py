@@ -1,4 +1,4 @@
-"""The first pass over a log, which counts its rows and takes their checksum."""
+"""The first pass over a log, which counts and samples its rows and takes their checksum."""
 
 import itertools
 from collections.abc import Callable, Iterable
@@ -8,6 +8,7 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from pmt.ctr.batch import MAX_IDS, LogBatch, rebatch
+from pmt.ctr.reader.sample import RowSample
 
 _GROUP_ROWS = 4096  # checkpoints hold the checksum, so this cannot change
 
@@ -16,9 +17,10 @@ class Survey(NamedTuple):
     rows: int
     positives: int
     checksum: int  # of the values read, so it does not depend on how they were saved
+    sample: RowSample
 
 
-def survey(blocks: Iterable[LogBatch], advance: Callable[[int], None]) -> Survey:
+def survey(blocks: Iterable[LogBatch], advance: Callable[[int], None], sample: RowSample) -> Survey:
     """The checksum is the CRC-32 of the four arrays of each batch of `_GROUP_ROWS` rows.
 
     Such a batch may have too many ids to hold, so the CRC is combined from those of its parts.
@@ -31,10 +33,13 @@ def survey(blocks: Iterable[LogBatch], advance: Callable[[int], None]) -> Survey
         parts.append([(crc32(values.data), values.nbytes) for values in arrays])
         lengths.append(batch.lengths())
         rows, positives = rows + len(batch), positives + int(batch.labels.sum())
+        sample.add_batch(batch)
         advance(len(batch))
         if rows % _GROUP_ROWS == 0:
             checksum, parts, lengths = _extended(checksum, parts, lengths), [], []
-    return Survey(rows, positives, _extended(checksum, parts, lengths) if parts else checksum)
+    return Survey(
+        rows, positives, _extended(checksum, parts, lengths) if parts else checksum, sample
+    )
 
 
 def _extended(checksum: int, parts: list[list[tuple[int, int]]], lengths: list[np.ndarray]) -> int:

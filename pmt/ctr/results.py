@@ -11,7 +11,7 @@ from pmt.ctr.job import Epoch, best_of
 from pmt.ctr.metrics import Metrics
 from pmt.ctr.model import Probabilities
 from pmt.ctr.predict import describe_inputs
-from pmt.ctr.schema import listed
+from pmt.ctr.schema import describe_roles
 from pmt.ctr.trainer import Trainer
 
 _CHECKED_BATCHES = 4
@@ -48,8 +48,7 @@ def conclude(trainer: Trainer) -> Outcome:
     summary = {
         **({"started from": str(origin)} if origin else {}),
         "label": f"{schema.label!r}{threshold}",
-        "dense": listed(schema.dense, 6) or "none",
-        "categorical": listed(schema.categorical, 6),
+        **describe_roles(schema),
         "trained on": f"{job.rows_train:,} rows{speed}",
         "held out": f"{job.rows_holdout:,} rows{chosen}",
         **_epochs(history),

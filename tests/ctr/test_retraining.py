@@ -101,7 +101,7 @@ def test_rows_are_counted(retrain, tmp_path, capsys):
 
 
 def test_stopping_and_sharding_change_nothing(reference, retrain, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("pmt.ctr.trainer.MIN_EVICTION_INTERVAL", 3)
+    monkeypatch.setattr("pmt.ctr.job.MIN_EVICTION_INTERVAL", 3)
     options = *LIMITS, "--checkpoint-every", "5"
     assert retrain("whole", *options) == 0
     expected = metrics_of(tmp_path / "whole"), table_rows(capsys)

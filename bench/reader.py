@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import gzip
+import itertools
 import shutil
 import tempfile
 import time
@@ -65,29 +66,49 @@ def measure_training(tsv: Path) -> None:
     write_synthetic_log(warm_up := tsv.with_name("warm-up.tsv"), 1000)
     train(Options([str(warm_up)], tsv.with_name("warm-up")))  # compiles the kernels
     lines = []
-    for size in Options.batch_size, 2048:
-        started = time.perf_counter()
-        outcome = train(Options([str(tsv)], tsv.with_name(f"run-{size}"), batch_size=size))
+    for size, shuffle in itertools.product([Options.batch_size, 2048], [True, False]):
+        started, out = time.perf_counter(), tsv.with_name(f"run-{size}-{shuffle}")
+        outcome = train(Options([str(tsv)], out, batch_size=size, epochs=1, shuffle=shuffle))
         seconds = time.perf_counter() - started
         lines.append(
             [
-                size,
+                f"{size}{'' if shuffle else ', --no-shuffle'}",
                 f"{outcome.rows / outcome.seconds:,.0f}",
                 f"{outcome.waiting / outcome.seconds:.1%}",
                 f"{(outcome.waiting + outcome.checking) / seconds:.1%}",
+                f"{seconds:.1f}",
                 f"{outcome.scores['auc']:.4f}",
             ]
         )
-    headings = ["training, batch", "rows/s", "waiting", "with the first pass, of the run", "AUC"]
-    terminal.show_table(headings, lines)
+    headings = ["training, batch", "rows/s", "waiting", "with the first pass, of the run"]
+    terminal.show_table([*headings, "seconds", "AUC"], lines)
+
+
+def train_alone(file: Path) -> int:
+    """Peak bytes, for one epoch in a process that did nothing else."""
+    train(Options([str(file)], file.with_suffix(".run"), batch_size=2048, epochs=1))
+    return memory("VmHWM")
+
+
+def measure_training_memory(folder: Path, rows: int) -> None:
+    """The longer log repeats the shorter, so that the tables take the same room."""
+    write_synthetic_log(short := folder / "short.tsv", rows)
+    (long := folder / "long.tsv").write_bytes(short.read_bytes() * 10)
+    lines = [
+        [f"{count:,}", terminal.size(in_fresh_process(train_alone, file))]
+        for count, file in [(rows, short), (10 * rows, long)]
+    ]
+    terminal.show_table(["training, rows", "peak memory"], lines)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=500_000)
     with tempfile.TemporaryDirectory() as folder:
-        write_synthetic_log(tsv := Path(folder, "log.tsv"), parser.parse_args().rows)
+        write_synthetic_log(tsv := Path(folder, "log.tsv"), rows := parser.parse_args().rows)
         measure_training(tsv)
+        print()
+        measure_training_memory(Path(folder), rows * 2 // 5)
         print()
         measure_reading(tsv)
 

@@ -10,7 +10,7 @@ from pmt.files import Location
 MIN_EVICTION_INTERVAL = 100  # steps
 
 # Without --epochs, a small log is repeated:
-ENOUGH_STEPS = 2000  # until it has had this many steps,
+ENOUGH_STEPS = 1500  # until it has had this many steps,
 MAX_EPOCHS = 50  # or this many epochs,
 PATIENCE = 50  # or this many steps have not improved on the best epoch.
 UNCHECKED_STEPS = 30  # Without a holdout nothing would show overfitting, so it gets only these.
@@ -53,8 +53,8 @@ class Job(NamedTuple):
         steps = ENOUGH_STEPS if self.rows_holdout else UNCHECKED_STEPS
         return min(MAX_EPOCHS, -(-steps // self.steps_per_epoch))
 
-    def ends_after(self, history: Sequence[Epoch]) -> bool:
-        if not history:
+    def ends_at(self, step: int, history: Sequence[Epoch]) -> bool:
+        if not history or history[-1].step != step:
             return False
         stale = history[-1].step - best_of(history).step >= PATIENCE
         return history[-1].epoch >= self.epochs or (stale and not self.options.epochs)

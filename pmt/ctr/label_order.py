@@ -1,9 +1,10 @@
-"""Finds a log whose last rows cannot stand for the others, because of how its labels lie."""
+"""Finds a log whose order follows its label so closely that shuffling cannot make up for it."""
 
 import math
 
 import numpy as np
 
+from pmt.ctr.options import Options
 from pmt.ctr.schema import LogError
 
 _BINS = 1 << 16
@@ -28,15 +29,28 @@ class LabelOrder:
         self._changes += int(np.count_nonzero(np.diff(labels, prepend=self._last)))
         self._rows, self._last = self._rows + len(labels), labels[-1:]
 
-    def check_split(self, rows_train: int, files: str) -> None:
+    def check(self, options: Options, rows_train: int) -> None:
+        files = ", ".join(options.files)
+        if options.max_rows and options.shuffle and len(options.files) > 1 and self._is_sorted():
+            raise LogError(
+                f"{files}: the rows are sorted by label, and with --max-rows the files are trained "
+                "in that order; join them into one file, and add --split random"
+            )
+        if options.split == "last":
+            self._check_split(rows_train, files)
+
+    def _is_sorted(self) -> bool:
+        orders = _log_choices(self._rows, int(self._positives.sum()))  # two of which are sorted
+        return self._changes == 1 and math.log(2) - orders < math.log(_CHANCE)
+
+    def _check_split(self, rows_train: int, files: str) -> None:
         """Refuse to hold out the rows from `rows_train` on, if their scores would mean nothing."""
         before, after = rows_train // self._width, -(-rows_train // self._width)
         rows = np.array([before * self._width, self._rows - after * self._width])
         if rows.min() <= 0:
             return
         ones = np.array([self._positives[:before].sum(), self._positives[after:].sum()])
-        zeros, total = rows - ones, int(self._positives.sum())
-        is_sorted = self._changes == 1 and _log_choices(self._rows, total) > -math.log(_CHANCE / 2)
+        zeros, is_sorted = rows - ones, self._is_sorted()
         low, high = sorted([float(ones[0]) * zeros[1], float(ones[1]) * zeros[0]])
         # The chance of these very counts if the rows were shuffled, which is hypergeometric.
         chance = sum(map(_log_choices, rows, ones)) - _log_choices(rows.sum(), ones.sum())

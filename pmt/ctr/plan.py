@@ -39,8 +39,8 @@ def plan(options: Options, resumed: SavedRun | None) -> Job:
     rows_train = int(rows * (1 - Fraction(str(options.holdout))))
     if not rows_train:
         raise LogError(f"{', '.join(options.files)}: {rows} row(s) leave none to train on")
-    if not resumed and options.split == "last":
-        order.check_split(rows_train, ", ".join(options.files))
+    if not resumed:
+        order.check(options, rows_train)
     if not resumed and not origin:  # or else the checkpoint has them
         log.schema = log.schema._replace(scales=fit_scales(log.schema, sample))
     if not resumed:
@@ -74,6 +74,8 @@ def plan(options: Options, resumed: SavedRun | None) -> Job:
     }
     if options.max_rows:  # rows are evicted before each save
         settings["--checkpoint-every"] = options.checkpoint_every
+        if options.shuffle:  # within each file
+            settings["the number of files"] = len(options.files)
     return Job(options, log, rows_train, rows - rows_train, settings, sys.stderr.isatty(), origin)
 
 

@@ -1,10 +1,7 @@
 """One trainer's work: the steps of each epoch, and its score on the holdout."""
 
-import contextlib
 import itertools
 import math
-import signal
-import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +17,7 @@ from pmt.ctr import terminal
 from pmt.ctr.batch import LogBatch, join
 from pmt.ctr.feed import Feed
 from pmt.ctr.folder import RunFolder
+from pmt.ctr.interrupt import Interrupt
 from pmt.ctr.job import Epoch, Job, best_of
 from pmt.ctr.metrics import Metrics
 from pmt.ctr.model import DLRM, Storage
@@ -50,7 +48,7 @@ class Trainer:
         elif job.origin:
             self._load(job.origin)
             self.inherited = self.held()
-        self._first_step = self.step + 1
+        self._first_step, self._interrupt = self.step + 1, Interrupt()
 
     def _load(self, checkpoint: Path | Location) -> Any:
         """Take the weights and the optimizer's state, but keep this run's settings."""
@@ -67,54 +65,51 @@ class Trainer:
         """Train until the job ends, and leave the model as it was after its best epoch."""
         job, several = self.job, self.options.trainers > 1
         module = pmt.DistributedDataParallel(self.model) if several else self.model
-        if self.step and not self.step % job.steps_per_epoch and not self.history:
-            self._score()  # a checkpoint of an earlier release has no scores
-        with self.saver.finishing():
-            while self.step % job.steps_per_epoch or not job.ends_after(self.history):
+        with self._interrupt.deferred(enabled=not several), self.saver.finishing():
+            scored = self.history[-1].step if self.history else 0
+            if self.step % job.steps_per_epoch == 0 and self.step != scored:
+                self._score()  # Ctrl-C cut that short, or an earlier release saved no scores
+                if scored:  # or --init-from would take an earlier epoch without knowing of this one
+                    self._save()
+            while not self._interrupt.asked and not job.ends_at(self.step, self.history):
                 with self.stopwatch.running():
                     self._train_epoch(module)
+                    if self.step % job.steps_per_epoch == 0:
+                        with self.stopwatch.paused():
+                            self._score()
+                    self._save()
         if (best := best_of(self.history)).step != self.step:
             self.evicted = self._load(self.folder.checkpoint(best.step)).get("evicted", 0)
 
     def _train_epoch(self, module: nn.Module) -> None:
-        job, stopwatch, several = self.job, self.stopwatch, self.options.trainers > 1
+        """Take the steps until the epoch ends or Ctrl-C comes. The caller saves the last one."""
+        job = self.job
         epoch, done = divmod(self.step, job.steps_per_epoch)
-        # Shuffling may take long. The last step is saved by now, so Ctrl-C need not wait for it.
-        with terminal.progress("Reading", job.rows_train + job.rows_holdout) as advance:
+        reading = terminal.progress("Reading", job.rows_train + job.rows_holdout)
+        with self._interrupt.at_once(), reading as advance:
             batches = self._timed(self.feed.training(self.step, advance))
             first = next(batches)
-        stopwatch.lap(None)
-        through_ray = several and job.on_terminal and not self.rank
+        self.stopwatch.lap(None)
+        through_ray = self.options.trainers > 1 and job.on_terminal and not self.rank
         bar = terminal.progress_lines if through_ray else terminal.progress
         title = f"Training, epoch {epoch + 1}"
-        with _deferred_interrupt(enabled=not several) as interrupt:
-            with bar(title, job.rows_train, done * self.options.batch_size) as advance:
-                for batch, following in itertools.pairwise(
-                    itertools.chain([first], batches, [None])
-                ):
-                    assert batch is not None
-                    if following is not None and self.options.disk:
-                        pmt.prefetch(self.model.tables, *self._share(following).inputs()[1:])
-                    self._learn(module, batch)
-                    advance(len(batch))
-                    # Nothing waits for a shard's first update, until the second step does.
-                    kind = "first step" if self.step == self._first_step else "step"
-                    stopwatch.lap(kind, len(batch))
-                    self._evict_if_due()
-                    if following is None or interrupt.is_set():
-                        break
-                    if job.saves_after(self.step):
-                        self._save()
-                    else:
-                        self.saver.finish_if_written()
-            if following is None:
-                with stopwatch.paused():
-                    self._score()
-            self._save()
-            if interrupt.is_set():
-                self.saver.finish()
-        if interrupt.is_set():
-            raise KeyboardInterrupt
+        with bar(title, job.rows_train, done * self.options.batch_size) as advance:
+            for batch, following in itertools.pairwise(itertools.chain([first], batches, [None])):
+                assert batch is not None
+                if following is not None and self.options.disk:
+                    pmt.prefetch(self.model.tables, *self._share(following).inputs()[1:])
+                self._learn(module, batch)
+                advance(len(batch))
+                # Nothing waits for a shard's first update, until the second step does.
+                kind = "first step" if self.step == self._first_step else "step"
+                self.stopwatch.lap(kind, len(batch))
+                self._evict_if_due()
+                if following is None or self._interrupt.asked:
+                    break
+                if job.saves_after(self.step):
+                    self._save()
+                else:
+                    self.saver.finish_if_written()
 
     def _timed(self, batches: Iterator[LogBatch]) -> Iterator[LogBatch]:
         asked = time.perf_counter()
@@ -164,6 +159,8 @@ class Trainer:
         metrics, trainers = Metrics(), self.options.trainers
         with terminal.progress("Scoring the holdout", self.job.rows_holdout) as advance:
             for batch in itertools.islice(self.feed.holdout(), self.rank, None, trainers):
+                if self._interrupt.asked:
+                    return
                 logits = self.model(*batch.inputs())
                 self._require_finite(logits.sum().item())
                 metrics.add(logits.numpy(), batch.labels)
@@ -176,20 +173,3 @@ class Trainer:
     def _require_finite(self, value: float) -> None:
         if not math.isfinite(value):
             raise pmt.Error(f"training diverged by step {self.step}; start again with a lower --lr")
-
-
-@contextlib.contextmanager
-def _deferred_interrupt(enabled: bool) -> Iterator[threading.Event]:
-    """Turn the first Ctrl-C or SIGTERM into a flag, so that no step is left half applied."""
-    interrupt = threading.Event()
-
-    def note(number: int, frame: object) -> None:
-        if interrupt.is_set():
-            raise KeyboardInterrupt
-        interrupt.set()
-
-    enabled = enabled and threading.current_thread() is threading.main_thread()
-    with contextlib.ExitStack() as stack:
-        for number in (signal.SIGINT, signal.SIGTERM) if enabled else ():
-            stack.callback(signal.signal, number, signal.signal(number, note))
-        yield interrupt

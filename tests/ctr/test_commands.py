@@ -12,6 +12,7 @@ import pytest
 import pmt
 from pmt.cli import main
 from pmt.ctr.folder import RunFolder
+from pmt.ctr.job import UNCHECKED_STEPS
 from pmt.ctr.metrics import Metrics
 from pmt.ctr.model import DLRM, Probabilities
 from pmt.ctr.reader import ClickLog
@@ -49,7 +50,7 @@ def holdout_metrics(probabilities):
 def test_training_learns_and_predict_reproduces_its_metrics(reference, log, capsys):
     assert metrics_of(reference)["auc"] > 0.85
     served = holdout_metrics(predict(capsys, reference / "export", log))
-    assert served == pytest.approx(metrics_of(reference), abs=1e-4)
+    assert served == pytest.approx({name: metrics_of(reference)[name] for name in served}, abs=1e-4)
 
 
 def test_predict_serves_a_delta(run, log, capsys):
@@ -64,9 +65,9 @@ def test_predict_serves_a_delta(run, log, capsys):
     assert served == pytest.approx(expected, abs=1e-6)
 
 
-def test_only_the_last_checkpoints_are_kept(reference):
+def test_only_the_last_checkpoints_are_kept_and_the_best_epoch_before_them(reference):
     names = sorted(path.name for path in (reference / "checkpoints").iterdir())
-    assert names == ["step-000000016", "step-000000024", "step-000000026"]
+    assert names == ["step-000000013", "step-000000016", "step-000000024", "step-000000026"]
 
 
 @pytest.mark.parametrize("count", [0, 1, 50])
@@ -82,18 +83,16 @@ def test_one_column_no_dense_and_no_holdout(tmp_path, capsys):
     out, err = capsys.readouterr()
     assert "'items.[/b]'" in out
     assert err == ""
-    assert metrics_of(tmp_path) == {
-        "auc": None,
-        "logloss": None,
-        "rows_train": 3,
-        "rows_holdout": 0,
-    }
+    known = {name: value for name, value in metrics_of(tmp_path).items() if value is not None}
+    assert known == {"best_epoch": UNCHECKED_STEPS, "rows_train": 3, "rows_holdout": 0}
     unseen = write(tmp_path / "new", "items.[/b]\na\nnever seen\nb|c\n")
     a, unknown, b = predict(capsys, tmp_path / "export", unseen)
     assert a > unknown > b
 
 
-@pytest.mark.parametrize("number, step", [(signal.SIGINT, 4), (signal.SIGTERM, 17)])
+@pytest.mark.parametrize(
+    "number, step", [(signal.SIGINT, 4), (signal.SIGINT, 12), (signal.SIGTERM, 17)]
+)
 @pytest.mark.usefixtures("without_export")
 def test_an_interrupted_run_resumes_to_the_same_result(
     reference, log, tmp_path, monkeypatch, capsys, number, step
@@ -107,7 +106,7 @@ def test_an_interrupted_run_resumes_to_the_same_result(
     (tmp_path / "checkpoints" / "step-000000020").mkdir()  # as a killed save leaves it
     assert train(log, tmp_path, "--resume", "--disk", str(tmp_path / "rows")) == 0
     assert metrics_of(tmp_path) == metrics_of(reference)
-    assert len(list((tmp_path / "checkpoints").iterdir())) == 3
+    assert len(list((tmp_path / "checkpoints").iterdir())) == 4
 
 
 @pytest.mark.usefixtures("without_export")
@@ -145,7 +144,9 @@ def test_the_summary_says_how_far_the_export_is_off(log, tmp_path, capsys, holdo
         ([], "already holds a run"),
         (["--resume", "--dim", "4"], "--dim was 16, and is now 4"),
         (["--resume", "--batch-size", "32"], "--batch-size was 64"),
-        (["--resume", "--ignore", "tags"], "categorical columns"),
+        (["--resume", "--ignore", "tags"], "needs 'tags' as categorical"),
+        (["--resume", "--split", "random"], "--split was 'last'"),
+        (["--resume", "--no-shuffle"], "--no-shuffle was False"),
         (["--resume", "--epochs", "1"], "--epochs 2 or more"),
     ],
 )
@@ -184,7 +185,7 @@ def test_a_broken_last_row_stops_the_run_before_it_trains(tmp_path, capsys):
 def test_a_log_that_shrinks_during_training(tmp_path, monkeypatch, capsys):
     file = write(tmp_path / "log", as_text([HEADER, *ROWS]))
     shorter = as_text([HEADER, *ROWS[:99]])
-    before_step(monkeypatch, [12], lambda trainer: write(tmp_path / "log", shorter))
+    before_step(monkeypatch, [11], lambda trainer: write(tmp_path / "log", shorter))
     assert "lost rows" in failure(capsys, train(file, tmp_path / "run"))
 
 

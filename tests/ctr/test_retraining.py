@@ -69,10 +69,12 @@ def test_the_manuals_recipe(log, today, tmp_path, monkeypatch, capsys):
     assert state == ["sum", "last_step", "waiting"]
 
 
-def test_two_days_equal_two_epochs(reference, log, retrain, tmp_path):
-    assert train(log, tmp_path / "first", "--epochs", "1") == 0
-    assert retrain("second", "--epochs", "1", file=log, origin=tmp_path / "first") == 0
-    assert metrics_of(tmp_path / "second") == metrics_of(reference)
+def test_two_days_equal_two_epochs(log, retrain, tmp_path):
+    once = "--no-shuffle", "--epochs", "1"
+    assert train(log, tmp_path / "both", "--no-shuffle") == 0
+    assert train(log, tmp_path / "first", *once) == 0
+    assert retrain("second", *once, file=log, origin=tmp_path / "first") == 0
+    assert metrics_of(tmp_path / "second")["logloss"] == metrics_of(tmp_path / "both")["logloss 2"]
 
 
 def test_todays_settings_hold(retrain, tmp_path, monkeypatch):
@@ -92,10 +94,10 @@ def test_rows_are_counted(retrain, tmp_path, capsys):
     steps = Counter(user for batch in batches for user in batch if "rare" in user)
     new = sum(count >= 2 for count in steps.values())
     assert 0 < new < len(steps)
-    assert retrain("a", "--epochs", "1", "--admit-after", "2") == 0
+    assert retrain("a", "--no-shuffle", "--epochs", "1", "--admit-after", "2") == 0
     assert table_rows(capsys) == {"inherited": 48, "admitted": new, "evicted": 0, "held": 48 + new}
 
-    assert retrain("b", "--epochs", "1", *LIMITS) == 0
+    assert retrain("b", "--no-shuffle", "--epochs", "1", *LIMITS) == 0
     assert table_rows(capsys) == {"inherited": 48, "admitted": new, "evicted": 10 + new, "held": 38}
     assert stored_rows(tmp_path / "b")["tables.embedding_bags.2_user.weight"] == 30
 
@@ -155,7 +157,7 @@ def test_the_width_and_the_columns_come_from_the_run(log, today, tmp_path):
     assert train(log, tmp_path / "first", *options[:4]) == 0
     assert train(today, tmp_path / "told", *options) == 0
     bare = ["train", untidy, "--out", str(tmp_path / "bare"), "--batch-size", "64", *options[4:]]
-    assert main(bare) == main([*bare, "--epochs", "2", "--resume"]) == 0
+    assert main([*bare, "--epochs", "1"]) == main([*bare, "--epochs", "2", "--resume"]) == 0
     assert metrics_of(tmp_path / "bare") == metrics_of(tmp_path / "told")
 
 
@@ -200,19 +202,24 @@ def test_resume_refuses_other_limits(retrain, capsys, option):
     assert f"{option} was" in capsys.readouterr().err
 
 
-def test_a_run_that_knows_none_of_the_new_options(reference, log, retrain, tmp_path, monkeypatch):
+def test_a_run_that_knows_none_of_the_new_options(log, retrain, tmp_path, monkeypatch):
     def save_as_released(trainer):
         settings = dict(trainer.job.settings)
         del settings["--init-from"], settings["--admit-after"], settings["--max-rows"]
+        del settings["--no-shuffle"], settings["--split"]
         path, extra = trainer.folder.checkpoint(trainer.step), {"step": trainer.step}
         pmt.save(path, trainer.model, trainer.optimizer, extra=extra | {"settings": settings})
 
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "_save", save_as_released)
-        assert train(log, tmp_path / "old", "--epochs", "1") == 0
+        assert train(log, tmp_path / "old", "--no-shuffle", "--epochs", "1") == 0
     assert retrain("new", *LIMITS, origin=tmp_path / "old") == 0
+    bare = ["train", log, "--out", str(tmp_path / "old"), "--batch-size", "64", "--resume"]
+    assert main(bare) == 0
+    assert RunFolder(tmp_path / "old").latest().name == "step-000000013"  # one epoch, as it was
     assert train(log, tmp_path / "old", "--resume") == 0
-    assert metrics_of(tmp_path / "old") == metrics_of(reference)
+    assert train(log, tmp_path / "whole", "--no-shuffle") == 0
+    assert metrics_of(tmp_path / "old") == metrics_of(tmp_path / "whole")
 
 
 def test_the_limit_on_admission_is_that_of_the_optimizers():

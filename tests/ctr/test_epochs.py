@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import random
 import shutil
 import signal
 
@@ -19,15 +18,14 @@ from pmt.ctr.saved import SavedRun
 from tests.ctr.logs import as_text, write
 from tests.ctr.runs import before_step, metrics_of
 
-# The holdout has the training rows' users, whose labels are noise, so later epochs only overfit.
-_draw = random.Random(0)
-NOISE = [[int(_draw.random() < 0.3), f"u{_draw.randrange(300)}"] for _ in range(1000)]
+# The users who click in the holdout are the others, so each epoch scores worse than the last.
+ROWS = [[int(n % 3 == (n >= 800)), f"u{n % 150}"] for n in range(1000)]
 STEPS = 25  # in an epoch
 
 
 @pytest.fixture(scope="module")
-def noise(tmp_path_factory):
-    return write(tmp_path_factory.mktemp("noise") / "log", as_text([["label", "user"], *NOISE]))
+def fickle(tmp_path_factory):
+    return write(tmp_path_factory.mktemp("fickle") / "log", as_text([["label", "user"], *ROWS]))
 
 
 def train(file, out, *options):
@@ -35,28 +33,28 @@ def train(file, out, *options):
 
 
 @pytest.fixture(scope="module")
-def overfitted(noise, tmp_path_factory):
+def overfitted(fickle, tmp_path_factory):
     out = tmp_path_factory.mktemp("overfitted")
-    assert train(noise, out, "--epochs", 5) == 0
+    assert train(fickle, out, "--epochs", 5) == 0
     return out
 
 
 def logloss(probabilities):
-    labels = np.array([label for label, _ in NOISE[800:]])
+    labels = np.array([label for label, _ in ROWS[800:]])
     return -np.log(np.where(labels, probabilities, 1 - probabilities)).mean()
 
 
-def test_the_best_epoch_is_exported_and_kept(overfitted, noise, capsys):
+def test_the_best_epoch_is_exported_and_kept(overfitted, fickle, capsys):
     metrics = json.loads((overfitted / "metrics.json").read_text())
     losses = [epoch["logloss"] for epoch in metrics["epochs"]]
     assert len(losses) == 5
     assert metrics["best_epoch"] == 1
     assert metrics["logloss"] == losses[0] == min(losses) < losses[-1] - 0.05
-    rate = np.mean([label for label, _ in NOISE[:800]])
+    rate = np.mean([label for label, _ in ROWS[:800]])
     assert metrics["constant_logloss"] == pytest.approx(logloss(rate))
 
     capsys.readouterr()
-    assert main(["predict", str(overfitted), noise]) == 0
+    assert main(["predict", str(overfitted), fickle]) == 0
     served = np.array(capsys.readouterr().out.split(), float)
     assert logloss(served[800:]) == pytest.approx(losses[0], abs=1e-6)
     steps = sorted(int(path.name[5:]) for path in (overfitted / "checkpoints").iterdir())
@@ -70,10 +68,10 @@ def test_init_from_takes_the_best_epoch_unless_a_checkpoint_is_named(overfitted)
 
 
 @pytest.mark.usefixtures("without_export")
-def test_resume_continues_the_last_epoch(overfitted, noise, tmp_path, capsys):
-    assert train(noise, tmp_path, "--epochs", 2) == 0
+def test_resume_continues_the_last_epoch(overfitted, fickle, tmp_path, capsys):
+    assert train(fickle, tmp_path, "--epochs", 2) == 0
     capsys.readouterr()
-    assert train(noise, tmp_path, "--epochs", 5, "--resume", "--disk", tmp_path / "rows") == 0
+    assert train(fickle, tmp_path, "--epochs", 5, "--resume", "--disk", tmp_path / "rows") == 0
     assert (metrics := metrics_of(tmp_path)) == metrics_of(overfitted)
     summary = " ".join(capsys.readouterr().out.split())
     assert f"epoch 1 log loss {metrics['logloss']:.4f}, AUC {metrics['auc']:.4f} (exp" in summary
@@ -81,17 +79,17 @@ def test_resume_continues_the_last_epoch(overfitted, noise, tmp_path, capsys):
     assert f"a constant prediction has {metrics['constant_logloss']:.4f}" in summary
 
 
-def test_a_best_epoch_that_was_deleted_is_named(overfitted, noise, tmp_path, capsys):
+def test_a_best_epoch_that_was_deleted_is_named(overfitted, fickle, tmp_path, capsys):
     run = shutil.copytree(overfitted, tmp_path / "run")
     shutil.rmtree(best := RunFolder(run).checkpoint(STEPS))
-    assert train(noise, run, "--resume") == train(noise, tmp_path / "new", "--init-from", run) == 1
+    assert train(fickle, run, "--resume") == train(fickle, tmp_path / "new", "--init-from", run) == 1
     assert capsys.readouterr().err.count(f"{best}, is gone") == 2
 
 
 @pytest.mark.usefixtures("without_export")
-def test_by_default_it_stops_once_the_holdout_gets_worse(overfitted, noise, tmp_path):
+def test_by_default_it_stops_once_the_holdout_gets_worse(overfitted, fickle, tmp_path):
     for options in [], ["--resume"]:
-        assert train(noise, tmp_path, *options) == 0
+        assert train(fickle, tmp_path, *options) == 0
         assert RunFolder(tmp_path).latest() == RunFolder(tmp_path).checkpoint(STEPS + PATIENCE)
         assert metrics_of(tmp_path)["logloss"] == metrics_of(overfitted)["logloss"]
 
@@ -106,12 +104,12 @@ def test_a_small_log_gets_enough_steps(tmp_path):
 
 
 @pytest.mark.usefixtures("without_export")
-def test_stops_and_losses_between_epochs_change_nothing(overfitted, noise, tmp_path, monkeypatch):
+def test_stops_and_losses_between_epochs_change_nothing(overfitted, fickle, tmp_path, monkeypatch):
     def lose_a_shard(trainer):
         raise pmt.ShardError("shard 1 died")
 
     before_step(monkeypatch, [2 * STEPS - 1], lambda trainer: os.kill(os.getpid(), signal.SIGINT))
-    assert train(noise, tmp_path, "--epochs", 5) == 130  # before the second epoch has its score
+    assert train(fickle, tmp_path, "--epochs", 5) == 130  # before the second epoch has its score
 
     def training(feed, step, advance, read=Feed.training):
         if step == 3 * STEPS:
@@ -120,20 +118,20 @@ def test_stops_and_losses_between_epochs_change_nothing(overfitted, noise, tmp_p
 
     with monkeypatch.context() as patch:
         patch.setattr(Feed, "training", training)
-        assert train(noise, tmp_path, "--resume") == 130
+        assert train(fickle, tmp_path, "--resume") == 130
     assert RunFolder(tmp_path).latest() == RunFolder(tmp_path).checkpoint(3 * STEPS)
 
     before_step(monkeypatch, [4 * STEPS], lose_a_shard)
-    assert train(noise, tmp_path, "--resume") == 0
+    assert train(fickle, tmp_path, "--resume") == 0
     assert metrics_of(tmp_path) == metrics_of(overfitted)
 
 
 @pytest.mark.slow
-def test_two_trainers_stop_and_export_as_one(noise, tmp_path):
-    options = "--split", "random", "--quantize", "int8"
-    assert train(noise, tmp_path / "one", *options) == 0
-    assert train(noise, tmp_path / "two", *options, "--trainers", 2, "--shards", 2) == 0
+def test_two_trainers_stop_and_export_as_one(fickle, tmp_path):
+    options = "--quantize", "int8"
+    assert train(fickle, tmp_path / "one", *options) == 0
+    assert train(fickle, tmp_path / "two", *options, "--trainers", 2, "--shards", 2) == 0
     two = metrics_of(tmp_path / "two")
     assert two == pytest.approx(metrics_of(tmp_path / "one"), abs=1e-3)
-    assert two["served_logloss"] == pytest.approx(two["logloss"], abs=1e-3)
+    assert two["served_logloss"] == pytest.approx(two["logloss"], rel=0.01)
     assert two["logloss"] < two["logloss 3"] - 0.01

@@ -121,4 +121,4 @@ def test_what_is_no_log_at_all(tmp_path):
     assert "a folder" in refusal(str(tmp_path))
     with zipfile.ZipFile(tmp_path / "book.xlsx", "w") as book:
         book.writestr("sheet", GOOD)
-    assert "not a CSV, TSV or Parquet file" in refusal(str(tmp_path / "book.xlsx"))
+    assert "not a CSV, TSV, JSON Lines or Parquet file" in refusal(str(tmp_path / "book.xlsx"))

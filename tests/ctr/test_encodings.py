@@ -9,7 +9,8 @@ import pyarrow as pa
 import pytest
 from xopen import xopen
 
-from pmt.ctr.reader import ClickLog, stream
+from pmt.ctr.reader import ClickLog, Form, stream
+from pmt.ctr.schema import LogError
 from tests.ctr.logs import as_text, fnv, read, refusal, shop_rows, write, write_parquet
 
 WESTERN = ["Besançon", "Genève", "São", "é", "€5", "£", "½", "ÄÖÜ", "naïve “x”", "Œuvre™"]
@@ -53,7 +54,48 @@ def test_a_value_has_one_id_in_every_encoding(tmp_path, value):
         for header, rows in ("x", 1), ("xy", 1), ("x", 40), (value, 2):
             text = f"label,{header}" + f"\r\n1,{value}" * rows
             file = write(tmp_path / "log", text.encode(encoding))
-            assert read(file)["bags"] == [[fnv(value)]] * rows, (encoding, text)
+            for western in [True] if encoding == "cp1252" else [True, False]:
+                bags = read(file, form=Form(western=western))["bags"]
+                assert bags == [[fnv(value)]] * rows, (encoding, text)
+
+
+@pytest.mark.parametrize(
+    "encoding, cities",
+    [
+        ("cp1250", "Łódź Poznań"),
+        ("cp1250", "Plzeň Příbram Děčín"),
+        ("cp1251", "Москва Казань"),
+        ("cp1252", "Genève Besançon Orléans Nîmes"),
+        ("cp1252", "München Köln"),
+        ("cp1253", "Αθήνα Πάτρα"),
+        ("cp1254", "İstanbul Eskişehir"),
+        ("cp932", "東京 おおさか"),
+        ("gbk", "北京 上海"),
+        ("cp949", "서울 부산"),
+    ],
+)
+def test_a_code_page_is_found_from_a_few_words_among_many_ids(tmp_path, encoding, cities):
+    values = ["Paris"] * 300 + cities.split() * 100
+    text = as_text([["label", "user", "city"], *([1, f"u{n}", v] for n, v in enumerate(values))])
+    bags = read(write(tmp_path / "log", text.encode(encoding)), ignore=["user"])["bags"]
+    assert bags == [[fnv(value)] for value in values]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "mac_roman", "cp500", "utf-16-be", "utf-8-sig"])
+def test_a_given_encoding_is_used(tmp_path, capsys, encoding):
+    file = write(tmp_path / "log", "label,x\n1,è\n".encode(encoding))
+    assert read(file, form=Form(encoding=encoding))["bags"] == [[fnv("è")]]
+    assert capsys.readouterr().err == ""
+
+
+def test_a_wrong_encoding(tmp_path):
+    file = write(tmp_path / "log", "label,x\n1,è\n".encode("cp1252"))
+    for name in "utf-8", "ascii":
+        assert refusal(file, form=Form(encoding=name)).startswith(", row 2, column 'x'")
+    assert "--encoding" in refusal(file, form=Form(encoding="utf-16"))
+    for name in "klingon", "base64", "":
+        with pytest.raises(LogError, match="is not a known text encoding"):
+            read(file, form=Form(encoding=name))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
@@ -67,9 +109,10 @@ def test_the_first_accent_may_come_late(tmp_path, monkeypatch, encoding, chunk):
 
 @pytest.mark.parametrize("encoding, name", [("cp1252", "Windows-1252"), ("utf-16", "UTF-16")])
 def test_the_encoding_is_named_once(tmp_path, capsys, encoding, name):
-    log = ClickLog.discover([write(tmp_path / "log", "label,x\n1,Genève\n".encode(encoding))])
+    log = ClickLog.discover([write(tmp_path / "log", "label,x\n1,São\n".encode(encoding))])
     assert log.survey() == log.survey()
-    assert capsys.readouterr().err == f"pmt: {Path(tmp_path, 'log')}: read as {name}\n"
+    note = f"read as {name} (--encoding overrules this)"
+    assert capsys.readouterr().err == f"pmt: {Path(tmp_path, 'log')}: {note}\n"
 
 
 @pytest.mark.parametrize(
@@ -84,9 +127,15 @@ def test_the_encoding_is_named_once(tmp_path, capsys, encoding, name):
     ids=["two encodings", "not in Windows-1252", "in no encoding", "half a pair", "half a unit"],
 )
 def test_text_that_cannot_be_decoded(tmp_path, content):
-    message = refusal(write(tmp_path / "log", content))
+    message = refusal(write(tmp_path / "log", content), form=Form(western=True))
     assert message.startswith(", row 3, column 'x': ")
     assert "is not UTF-8" in message
+
+
+def test_a_damaged_cell_does_not_change_how_the_others_are_read(tmp_path):
+    file = write(tmp_path / "log", "label,x,note\n1,Łódź,a\n0,Köln,".encode() + b"caf\xe9\n")
+    assert read(file, ignore=["note"])["bags"] == [[fnv("Łódź")], [fnv("Köln")]]
+    assert refusal(file).startswith(", row 3, column 'note'")
 
 
 BAD = pa.array([b"1", b"1", b"a\xffb"])

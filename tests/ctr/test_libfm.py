@@ -4,7 +4,7 @@ import gzip
 
 import pytest
 
-from pmt.ctr.reader import ClickLog
+from pmt.ctr.reader import ClickLog, Form
 from pmt.ctr.reader import text as text_file
 from pmt.ctr.schema import Schema
 from tests.ctr.logs import contents, read, refusal, write
@@ -52,15 +52,31 @@ def test_ratings_as_labels(tmp_path):
         ("1\n" + LINES, 2),
         ("1 1:0.25 2:-3e2\n", 1),
         ("3 qid:1 1:1 2:1\n", 1),
-        ("1 0:14:1 1:907:1\n", 1),
     ],
-    ids=["fewer", "more", "weight", "bytes", "no entry", "values", "ranking", "libFFM"],
+    ids=["fewer", "more", "weight", "bytes", "no entry", "values", "ranking"],
 )
 def test_other_libsvm_files(tmp_path, monkeypatch, content, row):
     monkeypatch.setattr(text_file, "MAX_ROW_BYTES", 100)
     message = refusal(write(tmp_path / "log", content))
     assert message.startswith(f", row {row}: ")
     assert "libSVM" in message
+
+
+@pytest.mark.parametrize("options", [{}, {"label": "y"}, {"form": Form(("y", "u", "i"))}], ids=str)
+@pytest.mark.parametrize(
+    "line, name",
+    [
+        ("1 0:0:0.37 2:1163:0.37", "libffm"),
+        ("0:14:1 1:907:1", "libffm"),
+        ("2 |u 1 |i 7", "Vowpal Wabbit"),
+        ("-1 | price:.23 sqft:.25 2006", "Vowpal Wabbit"),
+        ("1 2.0 'first|user a b:2 |item c", "Vowpal Wabbit"),
+        ("|u 1 |i 7", "Vowpal Wabbit"),
+        ("1 |tags label click", "Vowpal Wabbit"),
+    ],
+)
+def test_other_notations_are_refused_by_name(tmp_path, line, name, options):
+    assert f"is {name}'s notation" in refusal(write(tmp_path / "log", f"{line}\n" * 3), **options)
 
 
 def test_times_of_day_are_not_entries(tmp_path):

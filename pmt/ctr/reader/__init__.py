@@ -14,14 +14,14 @@ from typing import TypeVar
 import numpy as np
 
 from pmt.ctr.batch import LogBatch, rebatch
-from pmt.ctr.reader import parquet, stream
+from pmt.ctr.reader import jsonl, parquet, stream
 from pmt.ctr.reader.advice import advise
 from pmt.ctr.reader.delimited import Delimited
 from pmt.ctr.reader.dense import find_vectors, read_dense
 from pmt.ctr.reader.first_pass import Survey, survey
 from pmt.ctr.reader.ids import read_bags
 from pmt.ctr.reader.libfm import LibFM, first_libsvm_line
-from pmt.ctr.reader.numbers import LabelReader, NumberReader
+from pmt.ctr.reader.numbers import LabelReader, NamedLabels, NumberReader
 from pmt.ctr.reader.source import MAX_COLUMNS, UNSTATED, Form, LogColumn, Source
 from pmt.ctr.reader.text import TextFile
 from pmt.ctr.schema import (
@@ -30,6 +30,7 @@ from pmt.ctr.schema import (
     LogError,
     Schema,
     choose_schema,
+    plain_name,
     require_columns,
 )
 
@@ -43,6 +44,8 @@ class ClickLog:
         self.schema = schema
         self._sources = [_open(file, schema.columns, form) for file in files]
         for source in self._sources:
+            if isinstance(source, jsonl.JsonLines):
+                source.allow_missing(schema.dense + schema.categorical)
             require_columns(source.file, source.names, schema.columns)
 
     @classmethod
@@ -88,9 +91,12 @@ class ClickLog:
 
     def _blocks(self) -> Iterator[LogBatch]:
         schema = self.schema
+        if schema.positive is not None and schema.threshold is not None:
+            raise LogError("--positive and --threshold each say which labels count as 1; give one")
+        named = None if schema.positive is None else NamedLabels(schema.positive)
         for source in self._sources:
             numbers = NumberReader()
-            label_reader = LabelReader(schema.threshold, numbers)
+            label_reader = named or LabelReader(schema.threshold, numbers)
             for block in ahead(source.blocks(schema.columns), depth=1):
                 columns, rows = {column.name: column for column in block}, len(block[0].rows)
                 dense = read_dense([columns[name] for name in schema.dense], rows, schema, numbers)
@@ -101,6 +107,8 @@ class ClickLog:
                 bags = [read_bags(columns[n], schema.list_separator) for n in schema.categorical]
                 ids, lengths = zip(*bags, strict=True)
                 yield LogBatch.from_lengths(labels, dense, ids, np.stack(lengths))
+        if named:
+            named.require_positive(", ".join(source.file for source in self._sources))
 
 
 def column_names(file: str, expected: Collection[str], form: Form = UNSTATED) -> Sequence[str]:
@@ -121,9 +129,13 @@ def _open(file: str, expected: Collection[str], form: Form) -> Source:
     if start.startswith(parquet.MAGIC):
         source: Source = parquet.Parquet(file)
     else:
-        text = TextFile(file)
-        words = first_libsvm_line(head := text.head())
-        source = LibFM(text, words) if words else Delimited(text, head, expected)
+        text = TextFile(file, form)
+        if jsonl.is_json(head := text.head()):
+            source = jsonl.JsonLines(text, head)
+        elif words := first_libsvm_line(head):
+            source = LibFM(text, words)
+        else:
+            source = Delimited(text, head, expected, [*map(plain_name, form.columns)])
     if len(source.names) > MAX_COLUMNS:
         raise LogError(f"{file}: it has more than the limit of {MAX_COLUMNS:,} columns")
     return source

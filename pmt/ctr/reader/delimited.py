@@ -1,4 +1,4 @@
-"""CSV and TSV files."""
+"""CSV files, and tables with other separators."""
 
 from collections.abc import Collection, Iterator, Sequence
 
@@ -14,11 +14,13 @@ from pmt.ctr.schema import LogError
 
 
 class Delimited:
-    def __init__(self, text: TextFile, head: bytes, expected: Collection[str]) -> None:
+    def __init__(
+        self, text: TextFile, head: bytes, expected: Collection[str], columns: Sequence[str]
+    ) -> None:
         self.file, self._text = text.file, text
         if not head.strip():
             raise LogError(f"{self.file}: it is empty")
-        if not (layout := find_layout(head, expected)):
+        if not (layout := find_layout(self.file, head, expected, columns)):
             raise text.too_long(1) if is_endless(head) else self._open_quote(1)
         self._layout, self.names = layout, layout.names
 
@@ -34,7 +36,7 @@ class Delimited:
             return size
 
         for block in self._text.blocks(self._layout.start, next_row, cut):
-            table, rows, count = self._parse(grammar.unpad(block), row)
+            table, rows, count = self._parse(grammar.standard(block), row)
             row, empty = row + count, empty + count - len(rows)
             if len(rows):
                 cells = (table.column(self.names.index(name)).chunk(0) for name in names)
@@ -61,6 +63,7 @@ class Delimited:
                 csv.ReadOptions(column_names=keys, use_threads=False, block_size=len(text) + 1),
                 csv.ParseOptions(
                     delimiter=separator,
+                    quote_char=self._layout.grammar.quote,
                     newlines_in_values=True,
                     ignore_empty_lines=False,
                     invalid_row_handler=skip_if_empty,

@@ -10,32 +10,34 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pmt.ctr.reader.source import MAX_COLUMNS, LogColumn
+from pmt.ctr.reader.source import MAX_COLUMNS, LogColumn, all_bytes
 from pmt.ctr.reader.text import HEAD_ROWS, TextFile, whole_lines
 from pmt.ctr.schema import LogError, quoted
 
 _COMMENT = re.compile(rb"#[^\r\n]*")
-_LINE = re.compile(rb"\s*+([-+\d.,eE]++\s++)?((\d++|qid):[-+\d.:eE]++\s*+)++")
+_LINE = re.compile(rb"\s*+([-+\d.,eE]++\s++)?((\d++|qid):[-+\d.eE]++(:[-+\d.eE]++)?\s*+)++")
 _BARE_LABEL = re.compile(rb"\s*+[-+]?[\d.]++\s*+")
 _ONE_HOT = r"^\d+:\+?1(\.0*)?([eE][-+]?0+)?$"
 
 
 def first_libsvm_line(head: bytes) -> list[bytes] | None:
     """The words of a file's first line of data, if the file is in libSVM's notation."""
-    lines = [line for line in _lines(head[: whole_lines(head)]) if line.strip()][:HEAD_ROWS]
+    text = _COMMENT.sub(b" ", head[: whole_lines(head)])
+    lines = [line for line in text.splitlines() if line.strip()][:HEAD_ROWS]
     entries = [bool(_LINE.fullmatch(line)) for line in lines]
     if lines and 2 * sum(entries) >= len(lines) and (entries[0] or _BARE_LABEL.fullmatch(lines[0])):
         return lines[0].split()
     return None
 
 
-def _lines(text: bytes) -> list[bytes]:
-    return (_COMMENT.sub(b" ", text) if b"#" in text else text).splitlines()
-
-
 class LibFM:
     def __init__(self, text: TextFile, first_line: Sequence[bytes]) -> None:
         self.file, self._text = text.file, text
+        if first_line[-1].count(b":") == 2:
+            raise LogError(
+                f"{self.file}: this is libffm's notation, FIELD:INDEX:VALUE, which is not "
+                "read; convert it to CSV or Parquet, with a column for each field"
+            )
         self._label = ["label"] if b":" not in first_line[0] else []
         self._entries = len(first_line) - len(self._label)
         self.names = [*self._label, *(f"c{n + 1}" for n in range(self._entries))]
@@ -43,16 +45,14 @@ class LibFM:
             next(self.blocks([]))  # refuses other libSVM files before their columns are blamed
 
     def blocks(self, names: Sequence[str]) -> Iterator[list[LogColumn]]:
-        row, empty = 1, 0
-
-        def next_row() -> int:
-            return row
-
-        for block in self._text.blocks(0, next_row, whole_lines):
-            lines = pc.ascii_trim_whitespace(pa.array(_lines(block), pa.binary()).view(pa.string()))
+        empty = 0
+        for block, row in self._text.lines():
+            lines = pa.array(block, pa.binary())
+            if b"#" in all_bytes(lines):
+                lines = pc.replace_substring_regex(lines, "#.*", "")
+            lines = pc.ascii_trim_whitespace(lines.view(pa.string()))
             filled = np.flatnonzero(pc.binary_length(lines).to_numpy())
-            rows = row + filled
-            row, empty = row + len(lines), empty + len(lines) - len(rows)
+            rows, empty = row + filled, empty + len(lines) - len(filled)
             if len(rows):
                 cells = self._cells(pc.ascii_split_whitespace(lines.take(filled)), rows)
                 yield [LogColumn(self.file, name, cells[name], rows) for name in names]

@@ -8,9 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pmt.ctr.reader.source import LogColumn, all_bytes
+from pmt.ctr.schema import LogError, listed, plain_name, quoted
 
 _TRUTHS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
-_MISSING = pa.array(["", "na", "n/a", "nan", "null", "none", r"\n"])
+_MISSING = pa.array(["", "na", "n/a", "nan", "null", "none", r"\n", "?", "#n/a", "<na>"])
 
 _GROUPING = {".": r"[,'\pZ]", ",": r"[.'\pZ]"}  # between thousands, by decimal mark
 _NUMBER = {
@@ -77,8 +78,11 @@ class LabelReader:
         values = np.array([_label_value(word) for word in encoded.dictionary.to_pylist()])
         labels = values[encoded.indices.to_numpy()]
         if (bad := (labels != 0) & (np.abs(labels) != 1)).any():
-            is_number = np.isfinite(labels[bad.argmax()])
+            first = bad.argmax()
+            is_number = np.isfinite(labels[first])
             hint = "; with --threshold X, numbers from X up count as 1" if is_number else ""
+            if encoded[int(first)].as_py():
+                hint += "; if the column has two values, say with --positive which counts as 1"
             problem = f"is not a label: 0 or 1, -1 or 1, true or false, yes or no{hint}"
             raise column.error(bad.argmax(), problem)
         if (negative := labels != 1).any():
@@ -100,6 +104,43 @@ class LabelReader:
         if is_numeric(column):  # through its text, a float32 3.7 reaches a threshold of 3.7
             column = column._replace(cells=text.cast(pa.float64()))
         return self._numbers.read([column])[0]
+
+
+class NamedLabels:
+    """Reads labels of two values, of which the user has named the one that counts as 1."""
+
+    def __init__(self, positive: str) -> None:
+        self._positive = positive
+        self._seen: dict[object, str] = {}  # each value so far, and how it was first written
+
+    def read(self, column: LogColumn) -> np.ndarray:
+        encoded = column.text().dictionary_encode()
+        words, indices = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+        positive = _meaning(self._positive)
+        for index, word in enumerate(words):  # in the order of their first rows
+            problem = "is not a label" if not word else None
+            if word and _meaning(word) not in self._seen and len(self._seen) == 2:
+                seen = " and ".join(map(quoted, self._seen.values()))
+                problem = f"is a third label, after {seen}; --positive needs a column of two values"
+            if problem:
+                raise column.error((indices == index).argmax(), problem)
+            self._seen.setdefault(_meaning(word), word)
+        if len(self._seen) == 2:
+            self.require_positive(column.file)
+        return np.array([_meaning(word) == positive for word in words], np.float32)[indices]
+
+    def require_positive(self, files: str) -> None:
+        if self._seen and _meaning(self._positive) not in self._seen:
+            raise LogError(
+                f"{files}: --positive {quoted(self._positive)} never occurs; "
+                f"the labels are {listed([*self._seen.values()])}"
+            )
+
+
+def _meaning(word: str) -> object:
+    """The same for all spellings of a label, such as Yes and yes, or 2 and 2.0."""
+    value = _label_value(word.strip())
+    return value if np.isfinite(value) else plain_name(word)
 
 
 def _label_value(word: str) -> float:

@@ -17,6 +17,7 @@ class Form(NamedTuple):
 
     columns: tuple[str, ...] = ()  # for files without a header
     encoding: str | None = None
+    western: bool = False  # if no encoding is given, any that is not Unicode is Windows-1252
 
 
 UNSTATED = Form()
@@ -27,7 +28,7 @@ class LogColumn(NamedTuple):
 
     file: str
     name: str
-    cells: pa.Array  # bytes from a text file, any type from Parquet
+    cells: pa.Array  # bytes from a text file, any type from Parquet or JSON
     rows: np.ndarray  # each cell's row in the file, counted from 1
 
     def error(self, index: int | np.integer, problem: str) -> LogError:
@@ -56,7 +57,7 @@ class LogColumn(NamedTuple):
             return pc.utf8_trim_whitespace(strings.cast(pa.string()))  # the cast validates
         except pa.ArrowInvalid:
             valid = [cell.decode(errors="ignore").encode() == cell for cell in strings.to_pylist()]
-            problem = "is not UTF-8, or is damaged; save the whole file as UTF-8"
+            problem = "is not UTF-8, or is damaged; save the file as UTF-8, or give its --encoding"
             raise self._replace(cells=strings).error(valid.index(False), problem) from None
 
 

@@ -4,30 +4,19 @@ import codecs
 import contextlib
 import io
 import itertools
-import math
 import os
 import re
 from collections.abc import Callable, Iterator
 from typing import cast
 
-from charset_normalizer import from_bytes
+import chardet
 from xopen import xopen
 
 CHUNK = 1 << 18
+SAMPLE = 1 << 20  # the bytes that tell the encoding, from the first chunk that is not ASCII
 
-# In order of preference. With more code pages to choose from, Genève would be read as Genčve.
-_ENCODINGS = {
-    "utf_32": "UTF-32",
-    "utf_16": "UTF-16",
-    "utf_8": "UTF-8",
-    "cp1252": "Windows-1252",
-    "utf_16_le": "UTF-16",
-    "utf_16_be": "UTF-16",
-}
-# Up to the end of the first line that is not ASCII, but not into the middle of a UTF-16 emoji.
-_SAMPLE = re.compile(rb"[\x01-\x7f]*+.*?[\r\n](?![\xdc-\xdf])", re.S)
-_TABLE = re.compile(r"[^\0]*[,\t;|\r\n]")
-_MAX_SAMPLE = 8 << 20
+_WESTERN = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+_CELL_END = re.compile(rb'[,;\t"\r\n]')  # no encoding has these inside a character, but UTF-16/32
 
 # What cannot be decoded becomes invalid UTF-8, which is reported later with its row and column.
 codecs.register_error("pmt.mark", lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
@@ -62,39 +51,54 @@ def decompressed(file: str) -> Iterator[bytes]:
         raise Damaged(error) from None
 
 
-def utf8(file: str, converting: Callable[[str], None]) -> Iterator[bytes]:
-    """A text file in chunks of UTF-8. `converting` gets the name of any other encoding."""
-    chunks, text = decompressed(file), b""
-    for chunk in chunks:
-        text += chunk
-        if text.isascii() and b"\0" not in text[:4]:  # a log's first accent may come gigabytes in
-            yield text
-            text = b""
-        elif _SAMPLE.match(text) or len(text) > _MAX_SAMPLE:
-            break
-    if not text:
-        return
-    encoding = _encoding(text)
-    chunks = itertools.chain([text.removeprefix(codecs.BOM_UTF8)], chunks)
-    if encoding != "utf_8":
-        converting(_ENCODINGS[encoding])
+def utf8(file: str, encoding: str | None, find: Callable[[bytes], str]) -> Iterator[bytes]:
+    """A text file in chunks of UTF-8. Without an `encoding`, `find` gives it for a sample."""
+    chunks = decompressed(file)
+    if encoding is None:
+        for chunk in chunks:
+            if not chunk.isascii() or b"\0" in chunk[:4]:
+                break
+            yield chunk  # a log's first accent may come gigabytes in
+        else:
+            return
+        sample = bytearray(chunk)
+        try:
+            while len(sample) < SAMPLE and (more := next(chunks, None)) is not None:
+                sample += more
+        except Damaged:
+            yield bytes(sample)  # its lines tell the row of the fault
+            raise
+        encoding, chunks = find(bytes(sample)), itertools.chain([bytes(sample)], chunks)
+    if not is_utf8(encoding):
         decoded = codecs.iterdecode(chunks, encoding, "pmt.mark")
         chunks = codecs.iterencode(decoded, "utf-8", "surrogateescape")
+    yield next(chunks, b"").removeprefix(codecs.BOM_UTF8)
     yield from chunks
 
 
-def _encoding(text: bytes) -> str:
-    sample = next(_SAMPLE.finditer(text + b"\n"))[0]
-    sample += (b"\0" if b"\0" in text[:4] else b" ") * (-len(sample) % 4)  # whole code units
-    # The library ranks readings by how much they resemble prose, which ids do not: its best for a
-    # UTF-8 "€5" is Windows-1252. So all are asked for, and the first that gives a table is taken.
-    readings = from_bytes(
-        sample, threshold=math.inf, cp_isolation=[*_ENCODINGS], preemptive_behaviour=False
+def is_utf8(encoding: str) -> bool:
+    return codecs.lookup(encoding).name in ("utf-8", "utf-8-sig")
+
+
+def detect(sample: bytes, western: bool) -> str:
+    """The likeliest encoding of `sample`; if `western`, among Unicode's and Windows-1252 only."""
+    found = chardet.detect(
+        _telling(sample),
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        include_encodings=_WESTERN if western else None,
+        prefer_superset=True,
     )
-    fitting = [
-        encoding
-        for reading in readings
-        for encoding in reading.could_be_from_charset
-        if reading.bom or _TABLE.match(sample.decode(encoding))
-    ]
-    return min(fitting, key=[*_ENCODINGS].index, default="utf_8")
+    return found["encoding"] or "utf-8"
+
+
+def _telling(sample: bytes) -> bytes:
+    """The part of a sample to show chardet, which expects prose that is free of faults."""
+    if sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return sample[:4]
+    if b"\0" in sample[:64]:
+        return sample
+    # Ids and repeats would outweigh the few words, so only cells that are not ASCII count, once.
+    cells = [cell for cell in dict.fromkeys(_CELL_END.split(sample)) if not cell.isascii()]
+    # One damaged cell would change the ids of all the others. It gets an error of its own instead.
+    whole = [cell for cell in cells if cell.decode(errors="ignore").encode() == cell]
+    return b"\n".join([b"", *(whole if 2 * len(whole) >= len(cells) else cells), b""])

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from pmt.ctr import terminal
 from pmt.ctr.reader import stream
+from pmt.ctr.reader.source import Form
 from pmt.ctr.schema import LogError
 
 MAX_ROW_BYTES = 4 << 20  # also the size of a block
@@ -13,9 +14,13 @@ HEAD_ROWS = 100  # the header must be among these
 class TextFile:
     """Rows are numbered as a spreadsheet would number them, so titles and empty rows count."""
 
-    def __init__(self, file: str) -> None:
-        self.file = file
-        self._encoding: str | None = None
+    def __init__(self, file: str, form: Form) -> None:
+        self.file, self.form = file, form
+        self._found: str | None = None  # the encoding, once a pass has met more than ASCII
+        try:
+            "".encode("utf-8" if form.encoding is None else form.encoding)
+        except (LookupError, ValueError):
+            raise LogError(f"--encoding {form.encoding!r} is not a known text encoding") from None
         self._reported = False
 
     def head(self) -> bytes:
@@ -27,10 +32,22 @@ class TextFile:
                 ended = len(head) < size
         if b"\0" in head[:16] or head.startswith(b"PK\3\4"):
             raise LogError(
-                f"{self.file}: this is not a CSV, TSV or Parquet file, "
-                "plain or compressed with gzip, bzip2, xz or zstd"
+                f"{self.file}: this is not a CSV, TSV, JSON Lines or Parquet file, plain or "
+                f"compressed with gzip, bzip2, xz or zstd{self._what_else(head)}"
             )
         return head + b"\n" if ended else head
+
+    def _what_else(self, head: bytes) -> str:
+        if head.startswith(b"PK\3\4"):
+            return "; unpack a zip archive first, and save a workbook as CSV"
+        return f", in the --encoding {self.form.encoding}" if self.form.encoding else ""
+
+    def lines(self) -> Iterator[tuple[list[bytes], int]]:
+        """All the lines in blocks, each block with the number of its first row."""
+        row = 1
+        for block in self.blocks(0, lambda: row, whole_lines):  # noqa: B023
+            yield (lines := block.splitlines()), row
+            row += len(lines)
 
     def blocks(
         self, start: int, next_row: Callable[[], int], cut: Callable[[bytes], int]
@@ -56,17 +73,19 @@ class TextFile:
 
     def report(self, skipped: dict[str, int]) -> None:
         """Say, after the first pass only, how the file was decoded and what was skipped."""
-        notes = [f"read as {self._encoding}"] if self._encoding else []
+        converted = self._found and not stream.is_utf8(self._found)
+        notes = [f"read as {self._found} (--encoding overrules this)"] if converted else []
         notes += [f"skipped {count:,} {what}" for what, count in skipped.items() if count]
         for note in () if self._reported else notes:
             terminal.say(f"{self.file}: {note}")
         self._reported = True
 
     def _chunks(self) -> Iterator[bytes]:
-        return stream.utf8(self.file, self._note_encoding)
+        return stream.utf8(self.file, self.form.encoding, self._find_encoding)
 
-    def _note_encoding(self, name: str) -> None:
-        self._encoding = name
+    def _find_encoding(self, sample: bytes) -> str:
+        self._found = self._found or stream.detect(sample, self.form.western)
+        return self._found
 
     def _fill(self, text: bytes, chunks: Iterator[bytes], size: int, row: int) -> bytes:
         """Extend `text`, which starts at `row`, to at least `size` bytes or the end of the file."""
@@ -80,6 +99,8 @@ class TextFile:
             raise LogError(
                 f"{self.file}, row {row}: the file is cut off or damaged here ({error})"
             ) from None
+        except UnicodeError as error:  # as for UTF-16 without a byte-order mark
+            raise LogError(f"{self.file}: it does not fit its --encoding ({error})") from None
         return b"".join(parts)
 
 

@@ -6,6 +6,7 @@ import math
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -48,14 +49,16 @@ class Trainer:
             self.history = [Epoch(**epoch) for epoch in extra.get("history", [])]
             self.inherited, self.evicted = extra.get("inherited", 0), extra.get("evicted", 0)
         elif job.origin:
-            self._load(job.origin)
+            self._load(job.origin, strict=not job.log.schema.added)
             self.inherited = self.held()
         self._first_step = self.step + 1
 
-    def _load(self, checkpoint: Path | Location) -> Any:
+    def _load(self, checkpoint: Path | Location, strict: bool = True) -> Any:
         """Take the weights and the optimizer's state, but keep this run's settings."""
         own = [dict(group) for group in self.optimizer.param_groups]
-        extra = pmt.load(checkpoint, self.model, self.optimizer)
+        with warnings.catch_warnings():  # about the weights of added columns, which start afresh
+            warnings.filterwarnings("ignore", "the checkpoint .* differs from the model")
+            extra = pmt.load(checkpoint, self.model, self.optimizer, strict=strict)
         for group, settings in zip(self.optimizer.param_groups, own, strict=True):
             group.update(settings)
         return extra
@@ -93,7 +96,7 @@ class Trainer:
                     itertools.chain([first], batches, [None])
                 ):
                     assert batch is not None
-                    if following is not None and self.options.disk:
+                    if following is not None and self.options.disk and len(following.ids):
                         pmt.prefetch(self.model.tables, *self._share(following).inputs()[1:])
                     self._learn(module, batch)
                     advance(len(batch))

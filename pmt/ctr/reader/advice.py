@@ -13,7 +13,7 @@ from pmt.ctr.schema import Schema, quoted
 
 _SAMPLE = 1000  # cells of a column
 _SAMPLE_CHARACTERS = 1000  # of a cell
-_MIN_ROWS = 20  # of each label; fewer may agree with a column by chance
+_MIN_ROWS = 10  # of each label; fewer may agree with a column by chance
 _MAX_UNEXPLAINED = 0.05  # of the label's variance, by a column that gives it away
 
 _LIST_MARKS = "^;|\x01\x02\x03"  # between two words, these rarely mean anything but a list

@@ -1,5 +1,7 @@
 """Samples of bounded size that do not depend on the order of the rows."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from pmt.ctr.batch import LogBatch
@@ -8,56 +10,70 @@ _ROWS = 1 << 14
 _CELLS = 1 << 22
 
 
-class DistinctSample:
-    """Keeps the `size` distinct keys with the lowest hashes, and all that is known of each."""
+class Sampled(NamedTuple):
+    """Some distinct keys: the values that come with each, its rows, and how many are positive."""
+
+    values: np.ndarray
+    rows: np.ndarray
+    positives: np.ndarray
+    distinct: float  # keys in all; an estimate if some were dropped
+
+
+class DistinctSampler:
+    """Keeps the `size` distinct keys with the lowest hashes. A key's values never differ."""
 
     def __init__(self, size: int) -> None:
-        self._size = size
-        self._hashes = np.zeros(0, np.uint64)
-        self.values = np.zeros(0)  # the same whenever a key comes
-        self.rows = self.positives = np.zeros(0)
+        self._size, self._limit = size, np.uint64(2**64 - 1)
+        self._parts: list[tuple[np.ndarray, ...]] = []
+        self._held = 0
 
     def add(self, keys: np.ndarray, values: np.ndarray, labels: np.ndarray) -> None:
         hashes = _mixed(keys)
-        if len(self._hashes) == self._size:
-            low = hashes <= self._hashes[-1]
-            hashes, values, labels = hashes[low], values[low], labels[low]
-        if len(self._hashes):
-            values = np.concatenate([self.values, values])
-        hashes, first, slots = np.unique(np.append(self._hashes, hashes), True, True)
-        self._hashes, self.values = hashes[: self._size], values[first[: self._size]]
-        self.rows = np.bincount(slots, np.append(self.rows, np.ones(len(labels))))[: self._size]
-        self.positives = np.bincount(slots, np.append(self.positives, labels))[: self._size]
+        low = np.flatnonzero(hashes <= self._limit)
+        if len(low) or not self._parts:
+            self._parts.append((hashes[low], values[low], np.ones(len(low)), labels[low]))
+            self._held += len(low)
+        if self._held > 2 * self._size:
+            self.result()
 
-    @property
-    def distinct(self) -> float:
-        """How many different keys there were; an estimate once the sample is full."""
-        if len(self._hashes) < self._size:
-            return len(self._hashes)
-        return self._size * 2.0**64 / float(self._hashes[-1])
+    def result(self) -> Sampled:
+        parts = self._parts or [(np.zeros(0),) * 4]
+        hashes, values, *counts = map(np.concatenate, zip(*parts, strict=True))
+        hashes, first, slots = np.unique(hashes, return_index=True, return_inverse=True)
+        hashes, values = hashes[: self._size], values[first[: self._size]]
+        rows, positives = (np.bincount(slots, each)[: self._size] for each in counts)
+        self._parts, self._held = [(hashes, values, rows, positives)], len(hashes)
+        if len(hashes) == self._size:
+            self._limit = hashes[-1]
+        return Sampled(values, rows, positives, len(hashes) * 2.0**64 / float(self._limit))
 
 
-class RowSample(DistinctSample):
-    """A sample of a log's rows. Each categorical cell is reduced to one number."""
+class RowSample(NamedTuple):
+    """Some of a log's distinct rows, how often each occurs, and how often as a positive."""
 
+    dense: np.ndarray
+    cells: np.ndarray  # one number for each categorical cell
+    rows: np.ndarray
+    positives: np.ndarray
+
+
+class RowSampler:
     def __init__(self, dense: int, categorical: int) -> None:
-        super().__init__(min(_ROWS, _CELLS // (dense + categorical)))
-        self._width = dense
-        self._weights = _mixed(np.arange(1, dense + categorical + 1)) | np.uint64(1)
+        self._sampler = DistinctSampler(min(_ROWS, _CELLS // (dense + categorical)))
+        self._dense = dense
+        self._weights = _mixed(np.arange(dense + categorical)) | np.uint64(1)
 
-    def add_batch(self, batch: LogBatch) -> None:
+    def add(self, batch: LogBatch) -> None:
         sums = np.concatenate([[0], batch.ids.cumsum()])[batch.offsets]
-        cells = (np.diff(sums) % 2**32).astype(np.uint32).reshape(-1, len(batch)).T
+        cells = np.diff(sums).astype(np.uint32).reshape(-1, len(batch)).T
         values = np.concatenate([batch.dense.view(np.uint32), cells], axis=1)
-        self.add(values @ self._weights, values, batch.labels)
+        self._sampler.add(values @ self._weights, values, batch.labels)
 
-    @property
-    def dense(self) -> np.ndarray:
-        return self.values[:, : self._width].view(np.float32)
-
-    @property
-    def cells(self) -> np.ndarray:
-        return self.values[:, self._width :]
+    def result(self) -> RowSample:
+        values, rows, positives, _ = self._sampler.result()
+        values = values.astype(np.uint32).reshape(len(rows), len(self._weights))
+        dense, cells = np.split(values, [self._dense], axis=1)
+        return RowSample(dense.view(np.float32), cells, rows, positives)
 
 
 def quantiles(values: np.ndarray, rows: np.ndarray, shares: np.ndarray) -> np.ndarray:

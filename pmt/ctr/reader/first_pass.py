@@ -43,9 +43,9 @@ def survey(
         advance(len(batch))
         if rows % _GROUP_ROWS == 0:
             checksum, parts, lengths = _extended(checksum, parts, lengths), [], []
-    return Survey(
-        rows, positives, _extended(checksum, parts, lengths) if parts else checksum, sample
-    )
+    if parts:
+        checksum = _extended(checksum, parts, lengths)
+    return Survey(rows, positives, checksum, sampler.result())
 
 
 def _extended(checksum: int, parts: list[list[tuple[int, int]]], lengths: list[np.ndarray]) -> int:

@@ -35,6 +35,7 @@ def conclude(trainer: Trainer) -> Outcome:
     inherited = f"{trainer.inherited:,} inherited, " if origin else ""
     admitted = held + trainer.evicted - trainer.inherited
     threshold = "" if schema.threshold is None else f" >= {schema.threshold:g}"
+    positive = "" if schema.positive is None else f" is {schema.positive!r}"
     best, constant = best_of(history), _constant_logloss(trainer)
     scores: dict[str, Any] = {
         "auc": best.auc,
@@ -47,7 +48,7 @@ def conclude(trainer: Trainer) -> Outcome:
     chosen = ", at random" if job.options.split == "random" else ""
     summary = {
         **({"started from": str(origin)} if origin else {}),
-        "label": f"{schema.label!r}{threshold}",
+        "label": f"{schema.label!r}{threshold}{positive}",
         **describe_roles(schema),
         "trained on": f"{job.rows_train:,} rows{speed}",
         "held out": f"{job.rows_holdout:,} rows{chosen}",

@@ -67,7 +67,7 @@ class Job(NamedTuple):
 
         So the save on Ctrl-C does not evict.
         """
-        if self.options.max_rows is None:
+        if self.options.max_rows is None or not self.log.schema.categorical:
             return False
         # An eviction visits every row, so a larger table has them less often.
         interval = max(MIN_EVICTION_INTERVAL, self.options.max_rows // self.options.batch_size)

@@ -15,16 +15,16 @@ from typing import TypeVar
 import numpy as np
 
 from pmt.ctr.batch import LogBatch, rebatch
-from pmt.ctr.reader import parquet, stream
+from pmt.ctr.reader import jsonl, parquet, stream
 from pmt.ctr.reader.advice import advise, giveaways
 from pmt.ctr.reader.delimited import Delimited
 from pmt.ctr.reader.dense import find_vectors, read_dense
 from pmt.ctr.reader.first_pass import Survey, survey
 from pmt.ctr.reader.ids import read_bags
 from pmt.ctr.reader.libfm import LibFM, first_libsvm_line
-from pmt.ctr.reader.numbers import LabelReader, NumberReader
+from pmt.ctr.reader.numbers import LabelReader, NamedLabels, NumberReader
 from pmt.ctr.reader.roles import choose_roles
-from pmt.ctr.reader.sample import RowSample
+from pmt.ctr.reader.sample import RowSample, RowSampler
 from pmt.ctr.reader.source import MAX_COLUMNS, UNSTATED, Form, LogColumn, Source
 from pmt.ctr.reader.text import TextFile
 from pmt.ctr.schema import (
@@ -35,6 +35,7 @@ from pmt.ctr.schema import (
     Schema,
     choose_schema,
     matching,
+    plain_name,
     require_columns,
 )
 
@@ -48,6 +49,8 @@ class ClickLog:
         self.schema = schema
         self._sources = [_open(file, schema.columns, form) for file in files]
         for source in self._sources:
+            if isinstance(source, jsonl.JsonLines):
+                source.allow_missing(schema.dense + schema.categorical)
             require_columns(source.file, source.names, schema.columns)
 
     @classmethod
@@ -86,8 +89,9 @@ class ClickLog:
         self, names: Sequence[str], advance: Callable[[int], None]
     ) -> Iterator[tuple[np.ndarray, list[LogColumn]]]:
         assert self.schema.label is not None
+        named = self._named_labels()
         for source in self._sources:
-            reader = LabelReader(self.schema.threshold, NumberReader())
+            reader = named or LabelReader(self.schema.threshold, NumberReader())
             for label, *columns in ahead(source.blocks([self.schema.label, *names]), depth=1):
                 yield reader.read(label), columns
                 advance(len(label.rows))
@@ -108,8 +112,8 @@ class ClickLog:
         see_labels: Callable[[np.ndarray], None] = lambda labels: None,
     ) -> Survey:
         """Read every row, so that a broken one is found before any work is spent on the others."""
-        sample = RowSample(self.schema.dense_width, len(self.schema.categorical))
-        return survey(ahead(self._blocks()), advance, sample, see_labels)
+        sampler = RowSampler(self.schema.dense_width, len(self.schema.categorical))
+        return survey(ahead(self._blocks()), advance, sampler, see_labels)
 
     def cells(self, names: Sequence[str]) -> Iterator[list[LogColumn]]:
         """Some columns of all the files, in blocks, before they are read as numbers or ids."""
@@ -127,11 +131,17 @@ class ClickLog:
             if advice := advise(column, self.schema.list_separator):
                 yield f"{column.file}: column {column.name!r} {advice}"
 
-    def _blocks(self) -> Iterator[LogBatch]:
+    def _named_labels(self) -> NamedLabels | None:
         schema = self.schema
+        if schema.positive is not None and schema.threshold is not None:
+            raise LogError("--positive and --threshold each say which labels count as 1; give one")
+        return None if schema.positive is None else NamedLabels(schema.positive)
+
+    def _blocks(self) -> Iterator[LogBatch]:
+        schema, named = self.schema, self._named_labels()
         for source in self._sources:
             numbers = NumberReader()
-            label_reader = LabelReader(schema.threshold, numbers)
+            label_reader = named or LabelReader(schema.threshold, numbers)
             for block in ahead(source.blocks(schema.columns), depth=1):
                 columns, rows = {column.name: column for column in block}, len(block[0].rows)
                 dense = read_dense([columns[name] for name in schema.dense], rows, schema, numbers)
@@ -141,6 +151,8 @@ class ClickLog:
                     labels = label_reader.read(columns[schema.label])
                 bags = [read_bags(columns[n], schema.list_separator) for n in schema.categorical]
                 yield LogBatch.from_bags(labels, dense, bags)
+        if named:
+            named.require_positive(", ".join(source.file for source in self._sources))
 
 
 def column_names(file: str, expected: Collection[str], form: Form = UNSTATED) -> Sequence[str]:
@@ -161,9 +173,13 @@ def _open(file: str, expected: Collection[str], form: Form) -> Source:
     if start.startswith(parquet.MAGIC):
         source: Source = parquet.Parquet(file)
     else:
-        text = TextFile(file)
-        words = first_libsvm_line(head := text.head())
-        source = LibFM(text, words) if words else Delimited(text, head, expected)
+        text = TextFile(file, form)
+        if jsonl.is_json(head := text.head()):
+            source = jsonl.JsonLines(text, head)
+        elif words := first_libsvm_line(head):
+            source = LibFM(text, words)
+        else:
+            source = Delimited(text, head, expected, [*map(plain_name, form.columns)])
     if len(source.names) > MAX_COLUMNS:
         raise LogError(f"{file}: it has more than the limit of {MAX_COLUMNS:,} columns")
     return source

@@ -8,7 +8,7 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from pmt.ctr.batch import MAX_IDS, LogBatch, rebatch
-from pmt.ctr.reader.sample import RowSample
+from pmt.ctr.reader.sample import RowSample, RowSampler
 
 _GROUP_ROWS = 4096  # checkpoints hold the checksum, so this cannot change
 
@@ -23,7 +23,7 @@ class Survey(NamedTuple):
 def survey(
     blocks: Iterable[LogBatch],
     advance: Callable[[int], None],
-    sample: RowSample,
+    sampler: RowSampler,
     see_labels: Callable[[np.ndarray], None] = lambda labels: None,
 ) -> Survey:
     """The checksum is the CRC-32 of the four arrays of each batch of `_GROUP_ROWS` rows.
@@ -38,14 +38,14 @@ def survey(
         parts.append([(crc32(values.data), values.nbytes) for values in arrays])
         lengths.append(batch.lengths())
         rows, positives = rows + len(batch), positives + int(batch.labels.sum())
-        sample.add_batch(batch)
+        sampler.add(batch)
         see_labels(batch.labels)
         advance(len(batch))
         if rows % _GROUP_ROWS == 0:
             checksum, parts, lengths = _extended(checksum, parts, lengths), [], []
-    return Survey(
-        rows, positives, _extended(checksum, parts, lengths) if parts else checksum, sample
-    )
+    if parts:
+        checksum = _extended(checksum, parts, lengths)
+    return Survey(rows, positives, checksum, sampler.result())
 
 
 def _extended(checksum: int, parts: list[list[tuple[int, int]]], lengths: list[np.ndarray]) -> int:

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from pmt.ctr.reader.dense import split_vectors
 from pmt.ctr.reader.ids import read_bags
 from pmt.ctr.reader.numbers import is_missing, is_number
-from pmt.ctr.reader.sample import DistinctSample, quantiles
+from pmt.ctr.reader.sample import DistinctSampler, Sampled, quantiles
 from pmt.ctr.reader.source import LogColumn, all_bytes, is_list
 from pmt.ctr.schema import ROW_ID, TIMESTAMP, LogError, Schema, ordered
 
@@ -33,7 +33,8 @@ _ID_NAME = re.compile(
     rf"(.*[\W_])?(ids?|uid|uuid|key|code|zip|zipcode|postcode|sku|isbn|version|({_THINGS})id)"
     rf"|id[\W_].*|({_THINGS})[\W_](no|nr|number|idx|index)"
 )
-_CATEGORY_NAME = re.compile(rf"(?!campaign$)({_THINGS})|c\d+|(cat|sparse)[a-z]*_?\d+")
+_CATEGORY_NAME = re.compile(rf"({_THINGS})|c\d+|(cat|sparse)[a-z]*_?\d+")
+_STAMP_NAME = re.compile(r"time[\W_]?stamp$")
 _TIME_NAME = re.compile(r"time|date|(^|[\W_])(ts|at)$")
 
 _WHOLE = r"^[-+]?\d+(\.0+|,00?)?$"
@@ -79,26 +80,22 @@ class _Profile:
         self._fractions = self._padded = False  # whether any number is so
         self._clock = self._epoch = self._vectors = True  # whether all cells are so
         self._lengths: set[int] = set()  # of the vectors
-        self._floats = False  # whether any vector has a fraction, or floats as its type
-        self._sample = DistinctSample(_SAMPLE)  # of ids, each with its whole number
+        self._floats = self._float_lists = False  # whether any has a fraction, as text or typed
+        self._sampler = DistinctSampler(_SAMPLE)  # of ids, each with its whole number
 
     def add(self, column: LogColumn, labels: np.ndarray) -> None:
         if is_list(kind := column.cells.type) and pa.types.is_floating(kind.value_type):
-            lengths = pc.list_value_length(column.cells).fill_null(0).to_numpy()
+            # Whole numbers may be ids, which pandas makes floats of once one is missing.
             values = column.cells.flatten().to_numpy(zero_copy_only=False)
-            self._floats |= bool((np.modf(np.nan_to_num(values))[0] != 0).any())
-            if self._floats:  # or else they may be ids, which pandas made floats of
-                self._lengths |= set(np.unique(lengths[lengths > 0]).tolist())
-                self._filled += np.count_nonzero(lengths)
-                self._clock = self._epoch = False
-                self._strays += _MAX_STRAYS + 1
-                return
+            self._float_lists |= bool(np.modf(np.nan_to_num(values))[0].any())
+        if self._float_lists:
+            return
         numbers = np.zeros(len(labels))
         if self._strays <= _MAX_STRAYS or self._clock or self._vectors:
             numbers = self._add_text(column)
         ids, lengths = read_bags(column, self._separator)
         self._ids += len(ids)
-        self._sample.add(ids, np.repeat(numbers, lengths), np.repeat(labels, lengths))
+        self._sampler.add(ids, np.repeat(numbers, lengths), np.repeat(labels, lengths))
 
     def _add_text(self, column: LogColumn) -> np.ndarray:
         """Give each cell's whole number, or NaN."""
@@ -136,10 +133,12 @@ class _Profile:
             self._vectors &= self._strays > 0  # plain numbers
 
     def role(self) -> Role:
+        if self._float_lists:
+            return Role.NUMBER
         if not self._filled:
             return Role.CATEGORY
-        named_id = _ID_NAME.fullmatch(self.name)
-        if self._clock or (self._epoch and not named_id and self._is_time()):
+        named_id, sample = _ID_NAME.fullmatch(self.name), self._sampler.result()
+        if self._clock or (not named_id and self._is_time(sample)):
             return Role.TIMESTAMP
         if not named_id:
             if self._vectors and self._floats:
@@ -149,22 +148,22 @@ class _Profile:
                     raise self._stray
                 return Role.NUMBER
             if not (self._strays or self._padded or _CATEGORY_NAME.fullmatch(self.name)):
-                return self._role_of_integers()
-        return Role.ROW_ID if self._never_recurs() else Role.CATEGORY
+                return self._role_of_integers(sample)
+        return Role.ROW_ID if self._never_recurs(sample) else Role.CATEGORY
 
-    def _is_time(self) -> bool:
-        if _CATEGORY_NAME.fullmatch(self.name):
+    def _is_time(self, sample: Sampled) -> bool:
+        if _STAMP_NAME.search(self.name):
+            return True
+        if not self._epoch or _CATEGORY_NAME.fullmatch(self.name):
             return False
-        return bool(_TIME_NAME.search(self.name)) or self._sample.distinct > self._filled / 2
+        return bool(_TIME_NAME.search(self.name)) or sample.distinct > self._filled / 2
 
-    def _never_recurs(self) -> bool:
-        sample = self._sample
+    def _never_recurs(self, sample: Sampled) -> bool:
         once = (sample.rows == 1).sum() >= 0.98 * sample.rows.sum()
         return self._ids >= _MIN_ROWS and once and sample.distinct >= 0.9 * self._ids
 
-    def _role_of_integers(self) -> Role:
+    def _role_of_integers(self, sample: Sampled) -> Role:
         """A quantity's neighbouring values have about the same share of positives; ids do not."""
-        sample = self._sample
         order = np.argsort(sample.values)[: np.isfinite(sample.values).sum()]
         values, rows, positives = sample.values[order], sample.rows[order], sample.positives[order]
         if not len(values):
@@ -173,12 +172,16 @@ class _Profile:
         own, trend = _effects(rows, positives)
         quartiles = quantiles(values, rows, shares := np.array([0.25, 0.5, 0.75]))
         even = np.abs((quartiles - values[0]) / span - shares).max() < 0.1
-        if self._never_recurs():
+        largest = np.abs(values).max()
+        hashed = largest > 1e15 or (even and span > 1e9 and not trend)
+        if self._never_recurs(sample):
             # Among so many quantities in this range, some would be equal by chance.
             serial = self._ids**2 / (2 * span) > 10 and sample.rows.max() == 1
-            return Role.ROW_ID if serial or (even and span > 1e9 and not trend) else Role.NUMBER
-        if len(values) <= _BUCKETS or values[0] < -1:  # each of a few values gets its own bucket
-            return Role.NUMBER
+            return Role.ROW_ID if serial or hashed else Role.NUMBER
+        if hashed:
+            return Role.CATEGORY
+        if len(values) <= _BUCKETS:  # as a number, each value gets a bucket of its own anyway
+            return Role.NUMBER if largest < 1e5 else Role.CATEGORY
         if own:
             return Role.NUMBER | Role.CATEGORY if trend else Role.CATEGORY
         return Role.CATEGORY if even and not trend and rows.mean() >= 2 else Role.NUMBER

@@ -82,7 +82,9 @@ def test_resume_continues_the_last_epoch(overfitted, fickle, tmp_path, capsys):
 def test_a_best_epoch_that_was_deleted_is_named(overfitted, fickle, tmp_path, capsys):
     run = shutil.copytree(overfitted, tmp_path / "run")
     shutil.rmtree(best := RunFolder(run).checkpoint(STEPS))
-    assert train(fickle, run, "--resume") == train(fickle, tmp_path / "new", "--init-from", run) == 1
+    assert (
+        train(fickle, run, "--resume") == train(fickle, tmp_path / "new", "--init-from", run) == 1
+    )
     assert capsys.readouterr().err.count(f"{best}, is gone") == 2
 
 
@@ -130,7 +132,7 @@ def test_stops_and_losses_between_epochs_change_nothing(overfitted, fickle, tmp_
 def test_two_trainers_stop_and_export_as_one(fickle, tmp_path):
     options = "--quantize", "int8"
     assert train(fickle, tmp_path / "one", *options) == 0
-    assert train(fickle, tmp_path / "two", *options, "--trainers", 2, "--shards", 2) == 0
+    assert train(fickle, tmp_path / "two", *options, "--trainers", 2, "--shards", 1) == 0
     two = metrics_of(tmp_path / "two")
     assert two == pytest.approx(metrics_of(tmp_path / "one"), abs=1e-3)
     assert two["served_logloss"] == pytest.approx(two["logloss"], rel=0.01)

@@ -112,7 +112,9 @@ def test_columns_overrule_criteos(tmp_path):
 def labels(tmp_path, positive, *files):
     texts = ("y,x\n" + "".join(f"{word},a\n" for word in words) for words in files)
     paths = [write(tmp_path / str(n), text) for n, text in enumerate(texts)]
-    return contents(ClickLog(paths, Schema("y", (), ("x",), positive=positive)))["labels"]
+    log = ClickLog(paths, Schema("y", (), ("x",), positive=positive))
+    log.survey()
+    return contents(log)["labels"]
 
 
 @pytest.mark.parametrize(
@@ -135,8 +137,8 @@ def test_the_positive_label_counts_as_one(tmp_path, positive, words):
         ([["good", "bad", "bad", "so-so"]], "row 5, column 'y': 'so-so' is a third label"),
         ([["good", "bad"], ["good", "poor"]], "1, row 3, column 'y': 'poor' is a third label"),
         ([["good", ""]], "row 3, column 'y': an empty cell is not a label"),
-        ([["fine", "bad"]], "--positive 'good' never occurs; the labels are 'fine', 'bad'"),
-        ([["bad"], ["bad"]], "--positive 'good' never occurs; the labels are 'bad'"),
+        ([["fine", "bad"]], "--positive 'good' is not one of the labels 'fine', 'bad'"),
+        ([["bad"], ["bad"]], "--positive 'good' never occurs"),
     ],
 )
 def test_labels_that_do_not_fit(tmp_path, files, message):
@@ -153,3 +155,8 @@ def test_a_threshold_excludes_a_positive_label(tmp_path):
     file = write(tmp_path / "log", "y,x\n1,a\n")
     with pytest.raises(LogError, match="--positive and --threshold"):
         contents(ClickLog([file], Schema("y", (), ("x",), threshold=1, positive="1")))
+
+
+def test_spaces_in_a_header_do_not_separate_it(tmp_path):
+    found = refusal(write(tmp_path / "log", "user id,did click\na,1\nb,0\n"))
+    assert found == ": say with --label which column is the label: 'user id', 'did click'"

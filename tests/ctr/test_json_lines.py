@@ -128,3 +128,8 @@ def test_a_bad_line_is_named(tmp_path, line, message):
 @pytest.mark.parametrize("value", [[{"label": 1}], {"label": 1}])
 def test_other_json_is_refused_by_name(tmp_path, value):
     assert "not JSON Lines" in refusal(write(tmp_path / "log", json.dumps(value, indent=1)))
+
+
+def test_text_above_the_objects_is_named(tmp_path):
+    found = refusal(write(tmp_path / "log", "// exported\n" + TEXT))
+    assert found.startswith(", row 1: the line is not a JSON object")

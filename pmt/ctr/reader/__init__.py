@@ -77,7 +77,11 @@ class ClickLog:
 
     def survey(self, advance: Callable[[int], None] = lambda rows: None) -> Survey:
         """Read every row, so that a broken one is found before any work is spent on the others."""
-        return survey(ahead(self._blocks()), advance)
+        found = survey(ahead(self._blocks()), advance)
+        if self.schema.positive is not None and found.rows and not found.positives:
+            files = ", ".join(source.file for source in self._sources)
+            raise LogError(f"{files}: --positive {self.schema.positive!r} never occurs")
+        return found
 
     def cells(self, names: Sequence[str]) -> Iterator[list[LogColumn]]:
         """Some columns of all the files, in blocks, before they are read as numbers or ids."""
@@ -107,8 +111,6 @@ class ClickLog:
                 bags = [read_bags(columns[n], schema.list_separator) for n in schema.categorical]
                 ids, lengths = zip(*bags, strict=True)
                 yield LogBatch.from_lengths(labels, dense, ids, np.stack(lengths))
-        if named:
-            named.require_positive(", ".join(source.file for source in self._sources))
 
 
 def column_names(file: str, expected: Collection[str], form: Form = UNSTATED) -> Sequence[str]:

@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from pmt.ctr import terminal
 from pmt.ctr.reader.source import MAX_COLUMNS, Form, LogColumn
-from pmt.ctr.reader.text import TextFile
+from pmt.ctr.reader.text import HEAD_ROWS, TextFile
 from pmt.ctr.schema import LogError, listed, plain_name
 
 MAX_KEYS = 100  # a nested object with more in the whole file is a map, and is one column
@@ -29,7 +29,9 @@ _decode = json.JSONDecoder(strict=False).decode
 
 
 def is_json(head: bytes) -> bool:
-    return bool(_START.match(head))
+    """Whether a file starts with an object, or most of its first lines do."""
+    lines = [line for line in head.splitlines()[:HEAD_ROWS] if line.strip()]
+    return bool(_START.match(head)) or 2 * sum(bool(_START.match(x)) for x in lines) > len(lines)
 
 
 class JsonLines:

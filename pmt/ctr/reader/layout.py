@@ -13,7 +13,7 @@ import pyarrow as pa
 from pmt.ctr.reader.grammar import Colons, Grammar, Spaces, TextRow
 from pmt.ctr.reader.numbers import is_missing, is_number
 from pmt.ctr.reader.text import HEAD_ROWS
-from pmt.ctr.schema import CRITEO_FEATURES, LogError, listed
+from pmt.ctr.schema import CRITEO_FEATURES, USUAL_LABELS, LogError, listed
 
 SEPARATORS = ",\t;|"
 # A label and a tag, then one set of features without a name, or several with: `1 |user 7 |item 42`.
@@ -78,9 +78,9 @@ def find_layout(
         # One expected name, such as "click", may be a value in a list. Several are no accident.
         headers = [h for h in headers if matches(h) > 1 or not h.is_data_under(likeliest)]
         found = max(headers, key=lambda header: (matches(header), header.likelihood))
-        if 2 * matches(found) > len(columns) and (
-            matches(found) > 1 or not _is_value(found, tables, wanted)
-        ):
+        named = 2 * matches(found) > len(columns)
+        is_table = best is None or len(found.table) > len(best.table)
+        if named and is_table and (matches(found) > 1 or not _is_value(found, tables, wanted)):
             return found.layout
         if not columns and (criteo := [c for e in rows.items() for c in _headerless_criteo(*e)]):
             return criteo[0]
@@ -92,9 +92,10 @@ def find_layout(
         return _headerless(file, tables, columns)
     data = _data(tables[best.layout.grammar], best.start)
     if expected and _is_like_those_below(data):
+        label = "; say with --label which is the label" if {*USUAL_LABELS} <= wanted else ""
         raise LogError(
             f"{file}: it seems to have no header; name its {len(data[0])} columns with --columns "
-            f"(if it has one, that lacks {listed([*expected], 3)}: see --label)"
+            f"(if it has one, that lacks {listed([*expected], 3)}{label})"
         )
     return best.layout
 

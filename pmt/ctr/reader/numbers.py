@@ -125,16 +125,12 @@ class NamedLabels:
             if problem:
                 raise column.error((indices == index).argmax(), problem)
             self._seen.setdefault(_meaning(word), word)
-        if len(self._seen) == 2:
-            self.require_positive(column.file)
-        return np.array([_meaning(word) == positive for word in words], np.float32)[indices]
-
-    def require_positive(self, files: str) -> None:
-        if self._seen and _meaning(self._positive) not in self._seen:
+        if len(self._seen) == 2 and positive not in self._seen:
             raise LogError(
-                f"{files}: --positive {quoted(self._positive)} never occurs; "
-                f"the labels are {listed([*self._seen.values()])}"
+                f"{column.file}: --positive {quoted(self._positive)} is not one of the labels "
+                f"{listed([*self._seen.values()])}"
             )
+        return np.array([_meaning(word) == positive for word in words], np.float32)[indices]
 
 
 def _meaning(word: str) -> object:

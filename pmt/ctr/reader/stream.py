@@ -95,7 +95,7 @@ def _telling(sample: bytes) -> bytes:
     """The part of a sample to show chardet, which expects prose that is free of faults."""
     if sample.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return sample[:4]
-    if b"\0" in sample[:64]:
+    if sample.count(0, 0, 64) > 1:  # UTF-16 or UTF-32
         return sample
     # Ids and repeats would outweigh the few words, so only cells that are not ASCII count, once.
     cells = [cell for cell in dict.fromkeys(_CELL_END.split(sample)) if not cell.isascii()]

@@ -30,7 +30,7 @@ class TextFile:
             if head.count(b"\n") < HEAD_ROWS:
                 head = self._fill(head, chunks, size, 1)
                 ended = len(head) < size
-        if b"\0" in head[:16] or head.startswith(b"PK\3\4"):
+        if head.count(0, 0, 32) > 1 or head.startswith(b"PK\3\4"):
             raise LogError(
                 f"{self.file}: this is not a CSV, TSV, JSON Lines or Parquet file, plain or "
                 f"compressed with gzip, bzip2, xz or zstd{self._what_else(head)}"

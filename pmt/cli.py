@@ -108,7 +108,7 @@ def _parser() -> argparse.ArgumentParser:
 
     more = (
         "It reads CSV, TSV and Parquet with a header, Criteo's layout and libFM's one-hot rows, "
-        "compressed or not. Columns are categorical unless --dense names them. "
+        "compressed or not. It tells numbers from categories, and leaves out row ids. "
         "It writes DIR/checkpoints/, DIR/export/ and DIR/metrics.json."
     )
     _add_train_arguments(add("train", _train, "train a DLRM on click logs", more))

@@ -113,7 +113,11 @@ class ClickLog:
     ) -> Survey:
         """Read every row, so that a broken one is found before any work is spent on the others."""
         sampler = RowSampler(self.schema.dense_width, len(self.schema.categorical))
-        return survey(ahead(self._blocks()), advance, sampler, see_labels)
+        found = survey(ahead(self._blocks()), advance, sampler, see_labels)
+        if self.schema.positive is not None and found.rows and not found.positives:
+            files = ", ".join(source.file for source in self._sources)
+            raise LogError(f"{files}: --positive {self.schema.positive!r} never occurs")
+        return found
 
     def cells(self, names: Sequence[str]) -> Iterator[list[LogColumn]]:
         """Some columns of all the files, in blocks, before they are read as numbers or ids."""
@@ -151,8 +155,6 @@ class ClickLog:
                     labels = label_reader.read(columns[schema.label])
                 bags = [read_bags(columns[n], schema.list_separator) for n in schema.categorical]
                 yield LogBatch.from_bags(labels, dense, bags)
-        if named:
-            named.require_positive(", ".join(source.file for source in self._sources))
 
 
 def column_names(file: str, expected: Collection[str], form: Form = UNSTATED) -> Sequence[str]:

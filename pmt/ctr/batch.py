@@ -26,7 +26,15 @@ class LogBatch:
         """`ids` are concatenated. The bags' `lengths` have shape [categorical features, rows]."""
         offsets = np.zeros(lengths.size + 1, np.int64)
         np.cumsum(lengths, out=offsets[1:])
-        return cls(labels, dense, np.concatenate(ids), offsets)
+        return cls(labels, dense, np.concatenate([offsets[:0], *ids]), offsets)
+
+    @classmethod
+    def from_bags(
+        cls, labels: np.ndarray, dense: np.ndarray, bags: Sequence[tuple[np.ndarray, np.ndarray]]
+    ) -> LogBatch:
+        """`bags` has the ids and the lengths of each categorical feature, if there is any."""
+        lengths = np.array([lengths for _, lengths in bags], np.int64)
+        return cls.from_lengths(labels, dense, [ids for ids, _ in bags], lengths)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -35,8 +43,22 @@ class LogBatch:
         """The bags' lengths, [categorical features, rows]."""
         return np.diff(self.offsets).reshape(-1, len(self))
 
+    @property
+    def nbytes(self) -> int:
+        return self.labels.nbytes + self.dense.nbytes + self.ids.nbytes + self.offsets.nbytes
+
+    def take(self, rows: np.ndarray) -> LogBatch:
+        """The rows with these numbers, in this order."""
+        bags = (np.arange(0, len(self.offsets) - 1, len(self))[:, None] + rows).ravel()
+        starts = self.offsets.take(bags)
+        lengths = self.offsets[1:].take(bags) - starts
+        offsets = np.zeros(len(bags) + 1, np.int64)
+        np.cumsum(lengths, out=offsets[1:])
+        places = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+        return LogBatch(self.labels[rows], self.dense.take(rows, 0), self.ids.take(places), offsets)
+
     def ids_by_feature(self) -> list[np.ndarray]:
-        return np.split(self.ids, self.offsets[len(self) : -1 : len(self)])
+        return np.split(self.ids, self.offsets[len(self) :: len(self)])[:-1]
 
     def inputs(self) -> tuple[Tensor, Tensor, Tensor]:
         """The model's arguments."""

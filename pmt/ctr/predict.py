@@ -17,7 +17,7 @@ from pmt.ctr.reader import ClickLog
 from pmt.ctr.reader.dense import read_dense
 from pmt.ctr.reader.ids import HASH, read_bags
 from pmt.ctr.reader.numbers import NumberReader
-from pmt.ctr.reader.source import LogColumn
+from pmt.ctr.reader.source import UNSTATED, Form, LogColumn
 from pmt.ctr.schema import LIST_SEPARATOR, LogError, Schema, plain_name, require_columns
 from pmt.files import location_of
 from pmt.serving import Exported, Version, is_export
@@ -54,14 +54,14 @@ def _schema_of(inputs: object, export: object) -> Schema:
 
 
 @torch.no_grad()
-def predict(path: str | Path, files: Sequence[str]) -> Iterator[np.ndarray]:
+def predict(path: str | Path, files: Sequence[str], form: Form = UNSTATED) -> Iterator[np.ndarray]:
     """The probabilities that an export gives for the rows of `files`, in order and in batches."""
     export = location_of(path)
     if is_export(export / "export"):  # a run's folder
         export /= "export"
     model = pmt.load_exported(export)
     schema = _schema_of(model.extra, export)
-    logs = [ClickLog([file], schema) for file in files]  # checks every header before any output
+    logs = [ClickLog([file], schema, form) for file in files]  # checks every header first
     unseen = _UnseenValues(model, schema)
     for file, log in zip(files, logs, strict=True):
         for batch in batches_to_score(log):
@@ -106,14 +106,15 @@ def _read_rows(rows: Sequence[Mapping[str, object]], schema: Schema) -> LogBatch
     columns = {}
     for name, values in zip(schema.columns, zip(*table, strict=True), strict=True):
         cells = [_as_cell(value, name in dense, schema.list_separator) for value in values]
+        if name in dense and name in schema.categorical:
+            cells = ["" if cell == "null" else cell for cell in cells]
         if None in cells:
             where = f"{source}, row {cells.index(None) + 1}, column {name!r}"
             raise LogError(f"{where}: a cell is text, a number, null, or a flat list of those")
         columns[name] = LogColumn(source, name, pa.array(cells, pa.binary()), numbers)
     numeric = read_dense([columns[n] for n in schema.dense], len(rows), schema, NumberReader())
     bags = [read_bags(columns[name], schema.list_separator) for name in schema.categorical]
-    ids, lengths = zip(*bags, strict=True)
-    return LogBatch.from_lengths(np.zeros(len(rows), np.float32), numeric, ids, np.stack(lengths))
+    return LogBatch.from_bags(np.zeros(len(rows), np.float32), numeric, bags)
 
 
 def _as_cell(value: object, dense: bool, separator: str) -> str | None:
@@ -122,10 +123,10 @@ def _as_cell(value: object, dense: bool, separator: str) -> str | None:
             return value
         case None:
             return "null" if dense else ""
-        case float() if dense:
-            return f"{value:.17e}"  # exact, and its point cannot be taken to separate thousands
         case float() if value.is_integer():
             return str(int(value))
+        case float() if dense:
+            return f"{value:.17e}"  # exact, and its point cannot be taken to separate thousands
         case int() | float():
             return str(value)
         case list() if not any(isinstance(each, list | dict) for each in value):
@@ -139,7 +140,7 @@ def batches_to_score(log: ClickLog) -> Iterator[LogBatch]:
 
 
 def _batch_rows(schema: Schema) -> int:
-    return min(4096, _BATCH_PRODUCTS // len(schema.categorical) ** 2)
+    return min(4096, _BATCH_PRODUCTS // max(len(schema.categorical) ** 2, schema.dense_width))
 
 
 class _UnseenValues:

@@ -15,7 +15,12 @@ def train(file, out, *options):
 
 
 def metrics_of(out):
-    return json.loads((out / "metrics.json").read_text())
+    """metrics.json, with the epochs' scores at the top level, where `approx` can compare them."""
+    metrics = json.loads((out / "metrics.json").read_text())
+    epochs = metrics.pop("epochs")
+    return metrics | {
+        f"{name} {e['epoch']}": e[name] for e in epochs for name in ("auc", "logloss")
+    }
 
 
 def before_step(monkeypatch, steps, action):

@@ -3,33 +3,39 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 import os
 import stat
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
 
 from pmt.ctr.batch import LogBatch, rebatch
-from pmt.ctr.reader import parquet, stream
-from pmt.ctr.reader.advice import advise
+from pmt.ctr.reader import jsonl, parquet, stream
+from pmt.ctr.reader.advice import advise, giveaways
 from pmt.ctr.reader.delimited import Delimited
 from pmt.ctr.reader.dense import find_vectors, read_dense
 from pmt.ctr.reader.first_pass import Survey, survey
 from pmt.ctr.reader.ids import read_bags
 from pmt.ctr.reader.libfm import LibFM, first_libsvm_line
-from pmt.ctr.reader.numbers import LabelReader, NumberReader
-from pmt.ctr.reader.source import MAX_COLUMNS, Source
+from pmt.ctr.reader.numbers import LabelReader, NamedLabels, NumberReader
+from pmt.ctr.reader.roles import choose_roles
+from pmt.ctr.reader.sample import RowSample, RowSampler
+from pmt.ctr.reader.source import MAX_COLUMNS, UNSTATED, Form, LogColumn, Source
 from pmt.ctr.reader.text import TextFile
 from pmt.ctr.schema import (
+    CRITEO_FEATURES,
     LIST_SEPARATOR,
     USUAL_LABELS,
     LogError,
     Schema,
     choose_schema,
+    matching,
+    plain_name,
     require_columns,
 )
 
@@ -39,10 +45,12 @@ T = TypeVar("T")
 class ClickLog:
     """The rows of some files, in order, parsed in threads. The headers are checked at once."""
 
-    def __init__(self, files: Sequence[str], schema: Schema) -> None:
+    def __init__(self, files: Sequence[str], schema: Schema, form: Form = UNSTATED) -> None:
         self.schema = schema
-        self._sources = [_open(file, schema.columns) for file in files]
+        self._sources = [_open(file, schema.columns, form) for file in files]
         for source in self._sources:
+            if isinstance(source, jsonl.JsonLines):
+                source.allow_missing(schema.dense + schema.categorical)
             require_columns(source.file, source.names, schema.columns)
 
     @classmethod
@@ -54,39 +62,90 @@ class ClickLog:
         ignore: Sequence[str] = (),
         threshold: float | None = None,
         list_separator: str = LIST_SEPARATOR,
+        form: Form = UNSTATED,
+        categorical: Sequence[str] = (),
     ) -> ClickLog:
         """Open files with the schema that these options give for the first of them."""
-        expected = [*(USUAL_LABELS if label is None else [label]), *dense, *ignore]
-        names = column_names(files[0], expected)
-        schema = choose_schema(files[0], names, label, dense, ignore)
-        log = cls(files, schema._replace(threshold=threshold, list_separator=list_separator))
+        expected = [*(USUAL_LABELS if label is None else [label]), *dense, *ignore, *categorical]
+        names = column_names(files[0], expected, form)
+        schema = choose_schema(files[0], names, label, dense, ignore, categorical)
+        log = cls(files, schema._replace(threshold=threshold, list_separator=list_separator), form)
         log.schema = log.schema._replace(vectors=find_vectors(log._sources, log.schema))
         return log
+
+    def choose_roles(
+        self, keep: Sequence[str] = (), advance: Callable[[int], None] = lambda rows: None
+    ) -> None:
+        """Read the categorical columns that `keep` does not match, and give each its true role."""
+        schema = self.schema
+        kept = {name for pattern in keep for name in matching(schema.categorical, pattern)}
+        if set(CRITEO_FEATURES) <= set(self._sources[0].names):
+            kept.update(CRITEO_FEATURES)
+        if names := [name for name in schema.categorical if name not in kept]:
+            self.schema = choose_roles(schema, names, self._labelled_cells(names, advance))
+            self.schema = self.schema._replace(vectors=find_vectors(self._sources, self.schema))
+
+    def _labelled_cells(
+        self, names: Sequence[str], advance: Callable[[int], None]
+    ) -> Iterator[tuple[np.ndarray, list[LogColumn]]]:
+        assert self.schema.label is not None
+        named = self._named_labels()
+        for source in self._sources:
+            reader = named or LabelReader(self.schema.threshold, NumberReader())
+            for label, *columns in ahead(source.blocks([self.schema.label, *names]), depth=1):
+                yield reader.read(label), columns
+                advance(len(label.rows))
 
     def batches(self, size: int, max_ids: int | None = None) -> Iterator[LogBatch]:
         """Batches of `size` rows, or of fewer where those have more than `max_ids` ids."""
         return rebatch(ahead(self._blocks()), itertools.count(0, size), max_ids)
 
-    def between(self, cuts: Iterable[int]) -> Iterator[LogBatch]:
-        """A batch from each row in `cuts` to the next, counted from 0 over all files."""
-        return rebatch(ahead(self._blocks()), cuts)
+    def by_file(self) -> Iterator[ClickLog]:
+        for source in self._sources:
+            log = copy.copy(self)
+            log._sources = [source]
+            yield log
 
-    def survey(self, advance: Callable[[int], None] = lambda rows: None) -> Survey:
+    def survey(
+        self,
+        advance: Callable[[int], None] = lambda rows: None,
+        see_labels: Callable[[np.ndarray], None] = lambda labels: None,
+    ) -> Survey:
         """Read every row, so that a broken one is found before any work is spent on the others."""
-        return survey(ahead(self._blocks()), advance)
+        sampler = RowSampler(self.schema.dense_width, len(self.schema.categorical))
+        found = survey(ahead(self._blocks()), advance, sampler, see_labels)
+        if self.schema.positive is not None and found.rows and not found.positives:
+            files = ", ".join(source.file for source in self._sources)
+            raise LogError(f"{files}: --positive {self.schema.positive!r} never occurs")
+        return found
 
-    def warnings(self) -> Iterator[str]:
-        """A line for each categorical column whose first cells look like numbers or lists."""
-        blocks = (b for source in self._sources for b in source.blocks(self.schema.categorical))
-        for column in next(blocks, []):
+    def cells(self, names: Sequence[str]) -> Iterator[list[LogColumn]]:
+        """Some columns of all the files, in blocks, before they are read as numbers or ids."""
+        return (block for source in self._sources for block in source.blocks(names))
+
+    def warnings(self, sample: RowSample | None = None) -> Iterator[str]:
+        """A line for each column that gives the label away in `sample`, or seems to hold lists."""
+        for name in dict.fromkeys(giveaways(self.schema, sample) if sample else ()):
+            yield (
+                f"column {name!r} gives the label away; if it is not known when a prediction "
+                "is needed, leave it out with --ignore"
+            )
+        names = self.schema.categorical
+        for column in next(self.cells(names), []) if names else []:
             if advice := advise(column, self.schema.list_separator):
                 yield f"{column.file}: column {column.name!r} {advice}"
 
-    def _blocks(self) -> Iterator[LogBatch]:
+    def _named_labels(self) -> NamedLabels | None:
         schema = self.schema
+        if schema.positive is not None and schema.threshold is not None:
+            raise LogError("--positive and --threshold each say which labels count as 1; give one")
+        return None if schema.positive is None else NamedLabels(schema.positive)
+
+    def _blocks(self) -> Iterator[LogBatch]:
+        schema, named = self.schema, self._named_labels()
         for source in self._sources:
             numbers = NumberReader()
-            label_reader = LabelReader(schema.threshold, numbers)
+            label_reader = named or LabelReader(schema.threshold, numbers)
             for block in ahead(source.blocks(schema.columns), depth=1):
                 columns, rows = {column.name: column for column in block}, len(block[0].rows)
                 dense = read_dense([columns[name] for name in schema.dense], rows, schema, numbers)
@@ -95,16 +154,15 @@ class ClickLog:
                 else:
                     labels = label_reader.read(columns[schema.label])
                 bags = [read_bags(columns[n], schema.list_separator) for n in schema.categorical]
-                ids, lengths = zip(*bags, strict=True)
-                yield LogBatch.from_lengths(labels, dense, ids, np.stack(lengths))
+                yield LogBatch.from_bags(labels, dense, bags)
 
 
-def column_names(file: str, expected: Collection[str]) -> Sequence[str]:
+def column_names(file: str, expected: Collection[str], form: Form = UNSTATED) -> Sequence[str]:
     """A file's header, which the `expected` names help to tell from any titles above it."""
-    return _open(file, expected).names
+    return _open(file, expected, form).names
 
 
-def _open(file: str, expected: Collection[str]) -> Source:
+def _open(file: str, expected: Collection[str], form: Form) -> Source:
     try:
         if not stat.S_ISREG(os.stat(file).st_mode):
             raise LogError(f"{file}: this is a folder or a pipe; name the files themselves")
@@ -117,9 +175,13 @@ def _open(file: str, expected: Collection[str]) -> Source:
     if start.startswith(parquet.MAGIC):
         source: Source = parquet.Parquet(file)
     else:
-        text = TextFile(file)
-        words = first_libsvm_line(head := text.head())
-        source = LibFM(text, words) if words else Delimited(text, head, expected)
+        text = TextFile(file, form)
+        if jsonl.is_json(head := text.head()):
+            source = jsonl.JsonLines(text, head)
+        elif words := first_libsvm_line(head):
+            source = LibFM(text, words)
+        else:
+            source = Delimited(text, head, expected, [*map(plain_name, form.columns)])
     if len(source.names) > MAX_COLUMNS:
         raise LogError(f"{file}: it has more than the limit of {MAX_COLUMNS:,} columns")
     return source

@@ -11,11 +11,11 @@ from pmt_kernels.compiler import helper, inline
 from pmt_kernels.random import round_randomly, row_key
 from pmt_kernels.records import TABLE, packer, record, record_at
 from pmt_kernels.rows import lanes, prefetch, prefetch_tile, row_at, single, sum_columns, widened
-from pmt_kernels.tiles import sqrt
+from pmt_kernels.tiles import sqrt, where
 
-SGD, ADAGRAD, ROWWISE_ADAGRAD, ADAM = range(4)
+SGD, ADAGRAD, ROWWISE_ADAGRAD, ADAM, FTRL = range(5)
 
-SETTINGS = record("", "lr eps weight_decay beta1 beta2")
+SETTINGS = record("", "lr eps weight_decay beta1 beta2 l1 l2")
 pack_settings = packer(SETTINGS)
 
 AHEAD = 6
@@ -93,6 +93,41 @@ def adam(
             means[column] += (change - means[column]) * rest1
             powers[column] += (change * change - powers[column]) * rest2
             gradient[column] = means[column] / (sqrt(powers[column]) + eps)
+
+
+@helper
+def ftrl(
+    format: Any,
+    width: int,
+    count: int,
+    sums: Any,
+    rows: Any,
+    slots: Any,
+    first: Any,
+    second: Any,
+    places: Any,
+    settings: Any,
+) -> None:
+    """Update z and n, and turn each gradient into its row's new value."""
+    wide, lr, beta, l1, l2 = widened(format), settings.lr, settings.eps, settings.l1, settings.l2
+    for k in range(count):
+        gradient, row = row_at(wide, at(sums, k), width), row_at(format, at(rows, slots[k]), width)
+        zs, ns = (
+            row_at(wide, at(first, places[k]), width),
+            row_at(wide, at(second, places[k]), width),
+        )
+        for column in range(0, width, lanes(wide)):
+            prefetch_tile(row_at(wide, at(first, places[k + AHEAD]), width), column)
+            prefetch_tile(row_at(wide, at(second, places[k + AHEAD]), width), column)
+            change, weight, z, n = gradient[column], row[column], zs[column], ns[column]
+            pull = where(weight > 0.0, l1, where(weight * -1.0 > 0.0, -l1, weight))
+            z = where(n == 0.0, where(z == 0.0, weight * -(beta / lr + l2) - pull, z), z)
+            total = n + change * change
+            z = z + (change - (sqrt(total) - sqrt(n)) / lr * weight)
+            zs[column], ns[column] = z, total
+            clamped = where(z > l1, l1, where(z * -1.0 > l1, -l1, z))
+            divisor = (sqrt(total) + beta) / lr + l2
+            gradient[column] = where(divisor == 0.0, weight, (clamped - z) / divisor)
 
 
 @helper

@@ -19,7 +19,7 @@ from pmt_kernels.journal import note
 from pmt_kernels.random import initialise
 from pmt_kernels.records import TABLE, advance, keep_alive, packer, pointer, record, record_at
 from pmt_kernels.rows import item_bytes, prefetch, widened
-from pmt_kernels.rules import ADAGRAD, ADAM, ROWWISE_ADAGRAD, SETTINGS, at
+from pmt_kernels.rules import ADAGRAD, ADAM, FTRL, ROWWISE_ADAGRAD, SETTINGS, at
 from pmt_kernels.terms import PART, count_ids, gather, sum_packed, sum_terms
 from pmt_kernels.threads import begin, draw, finish
 
@@ -153,6 +153,8 @@ def _update_rows(
     if rule == ADAM:
         rate = settings.lr * math.sqrt(1 - settings.beta2**steps) / (1 - settings.beta1**steps)
         kept = 1 - settings.lr * decay
+    elif rule == FTRL:  # whose direction is the new row
+        rate, kept = -1.0, 0.0
     if task.listing:
         claimed = for_state = _append(task.table, task.listing, ids)
     else:
@@ -191,7 +193,7 @@ def _update_rows(
             )
         else:
             sum_packed(format, width, count, sums, own, tag, packed, rows, slots)
-        if decay and rule != ADAM:
+        if decay and rule != ADAM and rule != FTRL:
             rules.add_decay(format, width, count, sums, rows, slots, decay)
         for k in range(count):
             rates[k] = rate
@@ -201,6 +203,9 @@ def _update_rows(
             rules.adagrad(wide, width, count, sums, state, places, eps)
         elif rule == ADAM:
             rules.adam(wide, width, count, sums, state, _column(task.state2), places, settings)
+        elif rule == FTRL:
+            second = _column(task.state2)
+            rules.ftrl(format, width, count, sums, rows, slots, state, second, places, settings)
         own_ids = _from(ids, first, np.int64)
         rules.move(format, task.table, count, sums, slots, own_ids, rates, kept, task.seed)
     keep_alive((scratch, tags, terms, claimed, for_state, starts, ids))

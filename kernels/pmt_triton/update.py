@@ -1,4 +1,4 @@
-"""The four updates: fused with the sum of the gradient, or from rows that are summed already."""
+"""The updates: fused with the sum of the gradient, or from rows that are summed already."""
 
 from typing import Any
 
@@ -27,7 +27,9 @@ from pmt_triton.terms import sum_runs
 # `shard` and `shards` of its spec. `kept` is the share of a row that Adam's decay leaves, and each
 # `blend` is 1 - beta for one of its moments.
 pack_table = packer(
-    record("first_key rows state state2 seed shard shards", "rate eps decay kept blend blend2")
+    record(
+        "first_key rows state state2 seed shard shards", "rate eps decay kept blend blend2 l1 l2"
+    )
 )
 
 
@@ -62,6 +64,19 @@ def _step(
         store_rows(second, live, power, WIDE, DIM, ALIGN)
         change = divide(mean, root(power) + eps)
         row *= _setting(table, 3, WIDE)
+    elif RULE == "ftrl":
+        lr, l1, l2 = _setting(table, 0, WIDE), _setting(table, 6, WIDE), _setting(table, 7, WIDE)
+        z = load_rows(state, live, WIDE, DIM, ALIGN)
+        n = load_rows(second, live, WIDE, DIM, ALIGN)
+        pull = tl.where(row > 0, l1, tl.where(row < 0, -l1, row))
+        z = tl.where((n == 0) & (z == 0), -row * (divide(eps, lr) + l2) - pull, z)
+        grown, rate = n + change * change, tl.broadcast_to(lr, n.shape)
+        z += change - divide(root(grown) - root(n), rate) * row
+        store_rows(state, live, z, WIDE, DIM, ALIGN)
+        store_rows(second, live, grown, WIDE, DIM, ALIGN)
+        divisor = divide(root(grown) + eps, rate) + l2
+        clamped = tl.where(z > l1, l1, tl.where(z < -l1, -l1, z))
+        row = tl.where(divisor == 0, row, divide(clamped - z, divisor))
     else:
         change += tl.where(decay != 0, row * decay, 0)
     if RULE == "adagrad":
@@ -76,7 +91,8 @@ def _step(
         tl.store(array(state, WIDE), total, live)
         change = divide(change, root(total)[:, None] + eps)
 
-    row -= change * _setting(table, 0, WIDE)
+    if RULE != "ftrl":
+        row -= change * _setting(table, 0, WIDE)
     if size_of(STORED) == 2:
         outer = global_ids(id, tl.load(table + 5), tl.load(table + 6))
         row = round_randomly(row, outer, tl.load(table + 4), STORED)
@@ -120,7 +136,7 @@ def update(
         return
 
     table = array(tables, tl.int64)
-    table += 13 * last_at_most(table, 13, table_count, key)
+    table += 15 * last_at_most(table, 15, table_count, key)
     id = key - tl.load(table)
     rows = tl.load(table + 1) + id * (DIM * size_of(STORED))
     state = id * _state_size(RULE, DTYPE, DIM)

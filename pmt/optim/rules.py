@@ -1,5 +1,6 @@
 """pmt's optimizers. On a table each touches only the rows in the gradient, weight decay too."""
 
+import math
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.optim.optimizer import ParamsT
 from pmt.errors import Error
 from pmt.optim.base import FusedOptimizer
 from pmt.store.base import Rule
+from pmt.store.local.reference import ftrl
 
 
 def _steps_before(state: dict[str, Any]) -> list[Tensor]:
@@ -200,3 +202,62 @@ class LazyAdam(FusedOptimizer):
         settings: Any = {name: getattr(rule, name) for name in names}
         settings |= {"decoupled_weight_decay": True, "amsgrad": False, "maximize": False}
         adam([parameter], [gradient.to_dense()], *moments, [], _steps_before(state), **settings)
+
+
+class FTRL(FusedOptimizer):
+    """FTRL-Proximal, whose L1 penalty makes the weights of a wide model exactly zero.
+
+    It is Algorithm 1 of McMahan et al., "Ad Click Prediction: a View from the Trenches" (2013). Its
+    `z` starts at the value that gives the weight as it is at its first update, also after an
+    eviction, so a pretrained row is kept. From then on, each update computes the weight from `z`
+    and `n`. On a table, only the rows in the gradient move.
+
+    Args:
+        params, admit_after: As for `pmt.optim.SGD`.
+        lr: The paper's alpha.
+        beta: Added to the square root of `n`, the sum of squared gradients.
+        l1, l2: The strengths of the two penalties.
+
+    Raises:
+        ValueError: If `lr` is not positive, or another setting is negative.
+        pmt.Error: If a group has `weight_decay`, `maximize` or `differentiable`.
+
+    Example:
+        >>> wide = pmt.EmbeddingBag(2**40, 1, mode="sum", storage=pmt.Host(lazy=True))
+        >>> _ = torch.nn.init.zeros_(wide.weight)
+        >>> optimizer = pmt.optim.FTRL(wide.parameters(), lr=0.5, l1=1.0)
+        >>> wide(torch.tensor([[7, 7, 7, 8]])).sum().backward()
+        >>> optimizer.step()
+        >>> wide.weight[[7, 8]].tolist()
+        [[-0.25], [0.0]]
+    """
+
+    _STATE = ("z", "n")
+    _UNSUPPORTED = FusedOptimizer._UNSUPPORTED | {"weight_decay"}
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float,
+        beta: float = 1.0,
+        l1: float = 0.0,
+        l2: float = 0.0,
+        *,
+        admit_after: int = 1,
+    ) -> None:
+        super().__init__(params, lr=lr, beta=beta, l1=l1, l2=l2, admit_after=admit_after)
+
+    def _rule(self, group: dict[str, Any]) -> Rule:
+        lr, beta, l1, l2 = (float(group[name]) for name in ("lr", "beta", "l1", "l2"))
+        if not 0 < lr < math.inf:
+            raise ValueError(f"FTRL divides by lr, which must be positive, but is {lr}")
+        for name in "beta", "l1", "l2":
+            if not 0 <= group[name] < math.inf:
+                raise ValueError(f"{name} must be finite and not negative, but is {group[name]}")
+        return Rule("ftrl", lr, beta, l1=l1, l2=l2)
+
+    def _step_plain(self, rule: Rule, parameter: Tensor, gradient: Tensor, state: Any) -> None:
+        parameter.copy_(ftrl(rule, parameter, gradient.to_dense(), state["z"], state["n"]))
+
+    def _widens(self, parameter: Tensor) -> bool:
+        return parameter.itemsize == 2  # in 16 bits, the difference of two roots would be lost

@@ -82,15 +82,17 @@ def _rotation(blocks: Tensor, shards: int) -> Tensor:
 class Rule(NamedTuple):
     """An optimizer's arithmetic. Its state has the rows' `wide_dtype`."""
 
-    # State: none; a sum [rows, dim]; a sum [rows, 1]; two moments [rows, dim].
-    name: Literal["sgd", "adagrad", "rowwise_adagrad", "adam"]
+    # State: none; a sum [rows, dim]; a sum [rows, 1]; two moments, or z and n, [rows, dim].
+    name: Literal["sgd", "adagrad", "rowwise_adagrad", "adam", "ftrl"]
     lr: float
-    eps: float = 0.0
+    eps: float = 0.0  # added to the root of the squared gradients, which FTRL calls beta
     weight_decay: float = 0.0
     beta1: float = 0.0
     beta2: float = 0.0
     moves_held: bool = False  # rows that lazy state holds take a step too, with a gradient of zeros
     admit_after: int = 1  # the steps in whose gradient an id must be before it gets a lazy row
+    l1: float = 0.0  # FTRL's penalties
+    l2: float = 0.0
 
     def rate(self, step: int) -> float:
         """The learning rate, with Adam's bias correction."""

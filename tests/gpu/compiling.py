@@ -49,7 +49,9 @@ def main():
     JITFunction.run = only_compile
     store, modes = GpuOnCpu("cpu"), itertools.cycle(["sum", "weighted", "mean", "max", "sum"])
     dtypes = torch.float32, torch.float16, torch.bfloat16, torch.float64
-    for dtype, (name, dim) in itertools.product(dtypes, zip(STATE, [1, 64, 48, 1001], strict=True)):
+    for dtype, (name, dim) in itertools.product(
+        dtypes, zip(STATE, [1, 64, 48, 1001, 5], strict=True)
+    ):
         table, mode, ids = store.create(Spec(3, dim, dtype)), next(modes), torch.zeros(40).long()
         weights = torch.ones(40, dtype=dtype) if mode == "weighted" else None
         bags = Bags(ids, torch.arange(41), weights, mode.replace("weighted", "sum"))

@@ -59,7 +59,7 @@ def assert_matches(store, dtype, **case):
 
 
 @pytest.mark.parametrize(
-    ("mode", "name"), list(zip(["sum", "mean", "max", "weighted"], STATE, strict=True))
+    ("mode", "name"), list(zip(["sum", "mean", "max", "weighted", "sum"], STATE, strict=True))
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_every_mode_and_rule_with_runs_of_many_chunks(make_store, dtype, mode, name):

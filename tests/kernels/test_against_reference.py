@@ -13,7 +13,7 @@ from pmt.store.local import reference
 from tests.helpers import pool
 from tests.kernels.oracle import Oracle, initial_values
 
-STATE = {"sgd": [], "adagrad": [0], "rowwise_adagrad": [1], "adam": [0, 0]}
+STATE = {"sgd": [], "adagrad": [0], "rowwise_adagrad": [1], "adam": [0, 0], "ftrl": [0, 0]}
 
 # Each tile size with each dtype's loads and stores would take minutes to compile, so the rarer
 # dtypes get the narrowest and the widest.
@@ -52,7 +52,7 @@ def run(store, seed, dtype, dims, rows, batch, longest, skew, mode, name, lazy_s
     for step in (1, 2):
         pairs = zip(tables, gradients, strict=True)
         updates = [Update(table, own, state[table], step, seed + step) for table, own in pairs]
-        store.update(Rule(name, 0.1, 1e-3, 0.01, 0.9, 0.99), updates)
+        store.update(Rule(name, 0.1, 1e-3, 0.01, 0.9, 0.99, l1=0.05, l2=0.02), updates)
     for table in (*tables, *gradients, *(each for own in state.values() for each in own)):
         results.append(table.read(torch.cat([ids, torch.tensor([rows - 1])]).unique()))
     return [out, *results]

@@ -61,6 +61,8 @@ def table_record(
         kept=1 - rule.lr * rule.weight_decay,
         blend=1 - rule.beta1,
         blend2=1 - rule.beta2,
+        l1=rule.l1,
+        l2=rule.l2,
     )
 
 

@@ -27,6 +27,7 @@ _RULES = {
     "adagrad": rules.ADAGRAD,
     "rowwise_adagrad": rules.ROWWISE_ADAGRAD,
     "adam": rules.ADAM,
+    "ftrl": rules.FTRL,
 }
 _IDS_PER_THREAD = 1024  # with fewer, waking a thread costs more than it saves
 _MAX_UNCOUNTED = 4 << 20  # bytes; for sums that may take more, estimate the number of distinct ids
@@ -132,8 +133,15 @@ def _memory_for_sums(gradient: Any) -> tuple[Tensor, np.ndarray]:
 
 def _launch(rule: Rule, by_format: dict[Any, list[bytes]], all_parts: list[Part]) -> None:
     each = [pack_part(backward=b.address, feature=feature) for b, feature in all_parts]
-    lr, eps, decay, beta1, beta2 = rule.lr, rule.eps, rule.weight_decay, rule.beta1, rule.beta2
-    numbers = rules.pack_settings(lr=lr, eps=eps, weight_decay=decay, beta1=beta1, beta2=beta2)
+    numbers = rules.pack_settings(
+        lr=rule.lr,
+        eps=rule.eps,
+        weight_decay=rule.weight_decay,
+        beta1=rule.beta1,
+        beta2=rule.beta2,
+        l1=rule.l1,
+        l2=rule.l2,
+    )
     part_records, settings = Packed(b"".join(each)), Packed(numbers)
     thread_count = threads_for(sum([backward.size for backward in dict(all_parts)]))
     for format, records in by_format.items():

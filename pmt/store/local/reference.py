@@ -121,6 +121,8 @@ def apply(rule: Rule, job: Update, ids: Tensor, change: Tensor) -> None:
         state[1] += (change * change - state[1]) * (1 - rule.beta2)
         change = state[0] / (state[1].sqrt() + rule.eps)
         rows *= 1 - rule.lr * rule.weight_decay
+    elif rule.name == "ftrl":
+        rows, change = ftrl(rule, rows, change, *state), change.new_zeros(())
     else:
         if rule.weight_decay:
             change += rows * rule.weight_decay
@@ -137,6 +139,16 @@ def apply(rule: Rule, job: Update, ids: Tensor, change: Tensor) -> None:
         table.write(ids, values.to(table.spec.dtype))
     if job.usage:
         job.usage[0].write(ids, torch.full((len(ids), 1), job.step))
+
+
+def ftrl(rule: Rule, weights: Tensor, gradient: Tensor, z: Tensor, n: Tensor) -> Tensor:
+    """Update `z` and `n` in place, and give the new weights."""
+    start = -weights * (rule.eps / rule.lr + rule.l2) - rule.l1 * weights.sign()
+    z.copy_(torch.where((n == 0) & (z == 0), start, z))
+    before, after = n.sqrt(), n.add_(gradient * gradient).sqrt()
+    z += gradient - (after - before) / rule.lr * weights
+    divisor = (after + rule.eps) / rule.lr + rule.l2
+    return torch.where(divisor == 0, weights, (z.clamp(-rule.l1, rule.l1) - z) / divisor)
 
 
 def admit(rule: Rule, job: Update, ids: Tensor) -> tuple[Tensor, Callable[[], None]]:

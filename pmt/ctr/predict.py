@@ -36,6 +36,7 @@ def describe_inputs(schema: Schema) -> dict[str, object]:
         "list_separator": schema.list_separator,
         "threshold": schema.threshold,
         "hash": HASH,
+        "version": schema.version,
     }
 
 
@@ -50,6 +51,7 @@ def _schema_of(inputs: object, export: object) -> Schema:
         tuple(inputs["categorical"]),
         vectors=tuple(inputs.get("vectors", {}).items()),
         list_separator=inputs.get("list_separator", LIST_SEPARATOR),
+        version=inputs.get("version", 1),
     )
 
 

@@ -132,7 +132,7 @@ class SavedRun(NamedTuple):
     def _added_columns(self, options: Options, schema: Schema) -> tuple[str, ...]:
         """The columns that --categorical adds to the run's. Any other difference is refused."""
         file, features = options.files[0], schema._replace(label=None).columns
-        names = column_names(file, schema.columns, options.form)
+        names = column_names(file, schema.columns, options.form.for_model(schema))
         unused = {
             name for text in [*self.ignored, *options.ignore] for name in matching(names, text)
         }

@@ -270,3 +270,16 @@ def test_a_released_run_predicts_resumes_and_continues_as_it_did(tmp_path):
     assert scores(tmp_path / "new", file) == pytest.approx(twice, abs=1e-5)
     assert run(file, old, "--resume", "--dense", "price", "--dim", 2, *options, 2) == 0
     assert scores(old, file) == pytest.approx(twice, abs=1e-5)
+
+
+def test_a_released_run_and_its_successors_keep_reading_windows_1252(tmp_path):
+    """Detection takes these bytes for Windows-1250, which would give them other ids."""
+    rows = "label,row,user,score,price\n" + "1,0,Łódź,1.25,3\n0,1,Poznań,1.25,3\n" * 20
+    file = write(tmp_path / "polish", rows.encode("cp1250"))
+    as_released = write(tmp_path / "western", rows.encode("cp1250").decode("cp1252").encode())
+    for name, log in ("one", file), ("other", as_released):
+        assert run(log, tmp_path / name, "--init-from", RELEASED / "run", "--holdout", 0) == 0
+    expected = scores(tmp_path / "other", as_released)
+    assert expected[0] != expected[1]
+    assert scores(tmp_path / "one", as_released) == pytest.approx(expected, abs=1e-7)
+    assert scores(tmp_path / "one", file) == pytest.approx(expected, abs=1e-7)

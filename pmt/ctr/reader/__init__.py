@@ -47,7 +47,7 @@ class ClickLog:
 
     def __init__(self, files: Sequence[str], schema: Schema, form: Form = UNSTATED) -> None:
         self.schema = schema
-        self._sources = [_open(file, schema.columns, form) for file in files]
+        self._sources = [_open(file, schema.columns, form.for_model(schema)) for file in files]
         for source in self._sources:
             if isinstance(source, jsonl.JsonLines):
                 source.allow_missing(schema.dense + schema.categorical)

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pmt.ctr.schema import LIST_SEPARATOR, LogError, quoted
+from pmt.ctr.schema import LIST_SEPARATOR, LogError, Schema, quoted
 
 MAX_COLUMNS = 10_000
 
@@ -18,6 +18,10 @@ class Form(NamedTuple):
     columns: tuple[str, ...] = ()  # for files without a header
     encoding: str | None = None
     western: bool = False  # if no encoding is given, any that is not Unicode is Windows-1252
+
+    def for_model(self, schema: Schema) -> "Form":
+        """Models of version 1 learnt their ids with no other code page, and must keep them."""
+        return self._replace(western=True) if schema.version == 1 else self
 
 
 UNSTATED = Form()

@@ -1,9 +1,11 @@
 """What the manual promises of a table and its optimizer, in plain torch."""
 
 import torch
+import torch.nn.functional as F
 
 NO_AGE = -1
 LR, EPS, DECAY, BETAS = 0.3, 1e-2, 0.1, (0.9, 0.999)
+L1 = 0.05
 
 
 class Promised:
@@ -55,6 +57,12 @@ class Promised:
             self.second[at] = self.second[at].lerp(gradient**2, 1 - BETAS[1])
             rate = LR * (1 - BETAS[1] ** self.step) ** 0.5 / (1 - BETAS[0] ** self.step)
             return rows * (1 - LR * DECAY) - rate * self.first[at] / (self.second[at].sqrt() + EPS)
+        if self.rule == "FTRL":  # with beta = 1 and l2 = DECAY
+            z, n = self.first[at], self.second[at]
+            z = torch.where((n == 0) & (z == 0), -rows * (1 / LR + DECAY) - L1 * rows.sign(), z)
+            z += gradient - ((n + gradient**2).sqrt() - n.sqrt()) / LR * rows
+            self.first[at], self.second[at] = z, n + gradient**2
+            return -F.softshrink(z, L1) / ((1 + self.second[at].sqrt()) / LR + DECAY)
         gradient = gradient + DECAY * rows
         if self.rule == "SGD":
             return rows - LR * gradient

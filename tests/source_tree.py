@@ -207,7 +207,8 @@ def private_api_in_commands(tree):
         names = {name for name in module.uses - modules if within(name, "pmt", *KERNELS)}
         names = {name for name in names if not within(name, *allowed)}
         pairs = [name.rpartition(".")[::2] for name in module.attributes]
-        own = {"_replace", "__init__", "__version__", *(n for o, n in pairs if o == "?self")}
+        own = {"_asdict", "_replace", "__init__", "__version__"}  # Python's own public names
+        own |= {name for owner, name in pairs if owner == "?self"}
         names |= {name for _, name in pairs if name.startswith("_")} - own
         found |= {(module.name, name) for name in names}
     return found

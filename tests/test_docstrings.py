@@ -16,7 +16,7 @@ PUBLIC = {
 }
 # Users get these from a function, whose example shows them, or have nothing to pass to them.
 WITHOUT_EXAMPLE = {
-    *("pmt.Error", "pmt.CheckpointError", "pmt.ShardError"),
+    *("pmt.Error", "pmt.CheckpointError", "pmt.ShardError", "pmt.files.Missing"),
     *("pmt.checkpoint.Description", "pmt.files.Location", "pmt.files.locked"),
 }
 

@@ -19,7 +19,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 import pmt
 from tests.helpers import TINY_CACHE, assert_same
 from tests.machines import run_machine
-from tests.promised import DECAY, EPS, LR, NO_AGE, Promised
+from tests.promised import DECAY, EPS, L1, LR, NO_AGE, Promised
 from tests.ray_fixtures import in_process
 
 ROWS, DIM = 14, 3
@@ -94,13 +94,16 @@ class Twin:
         self.forget_optimizer()
 
     def forget_optimizer(self):
-        kind = {"SGD": torch.optim.SGD, "LazyAdam": torch.optim.AdamW}.get(self.rule)
-        self.optimizer = (kind or torch.optim.Adagrad)(self.model.top.parameters(), **self.settings)
+        kinds = {"SGD": torch.optim.SGD, "LazyAdam": torch.optim.AdamW, "FTRL": pmt.optim.FTRL}
+        kind = kinds.get(self.rule, torch.optim.Adagrad)
+        self.optimizer = kind(self.model.top.parameters(), **self.settings)
         for promised in self.tables:
             promised.forget_optimizer()
 
     @property
     def settings(self):
+        if self.rule == "FTRL":
+            return {"lr": LR, "l1": L1, "l2": DECAY}
         return {"lr": LR, "weight_decay": DECAY} | ({} if self.rule == "SGD" else {"eps": EPS})
 
     def __call__(self, *ids):

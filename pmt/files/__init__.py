@@ -7,4 +7,4 @@ from pmt.files.location import Digest, Location, Missing, Unreachable
 from pmt.files.lock import locked
 from pmt.files.urls import PathLike, location_of
 
-__all__ = ["Location", "location_of", "locked"]
+__all__ = ["Location", "Missing", "location_of", "locked"]

@@ -36,7 +36,9 @@ def fields(node, path=()):
 
 
 def is_wrong(other, value, path):
-    """A null may stand in place of a record, and in a tree one kind of number for another."""
+    """A null may stand for a record or an output's size, and in a tree any number for another."""
+    if other is None and path[:2] == ("signature", "outputs") and path[-2] == "shape":
+        return False
     if other is None or value is None:
         return not isinstance(value, dict | None) or other == [[]]
     if "dict" in path and isinstance(other, int | float) and isinstance(value, int | float):

@@ -9,6 +9,7 @@ import pytest
 
 from pmt.ctr.batch import LogBatch, join, rebatch
 from pmt.ctr.reader import ahead, first_pass, parquet
+from pmt.ctr.reader.sample import RowSampler
 from tests.ctr.logs import write_parquet
 
 
@@ -17,7 +18,7 @@ def numbered(start, stop):
     rows, features = np.arange(start, stop), np.arange(2)[:, None]
     lengths = (rows + features) % 3
     ids = np.repeat((10 * rows + features).ravel(), lengths.ravel())
-    return LogBatch.from_lengths(rows, -rows[:, None], [ids], lengths)
+    return LogBatch.from_lengths(rows, -rows[:, None].astype(np.float32), [ids], lengths)
 
 
 def as_lists(batch):
@@ -77,7 +78,8 @@ def test_the_checksum_is_that_of_whole_batches(monkeypatch, max_ids):
         for values in vars(batch).values():
             checksum = zlib.crc32(values.tobytes(), checksum)
     monkeypatch.setattr(first_pass, "MAX_IDS", max_ids)
-    found = first_pass.survey([numbered(0, 3000), numbered(3000, 5000)], lambda rows: None)
+    blocks = numbered(0, 3000), numbered(3000, 5000)
+    found = first_pass.survey(blocks, lambda rows: None, RowSampler(1, 2))
     assert (found.rows, found.checksum) == (5000, checksum)
 
 

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from pmt.cli import main
 from pmt.ctr.reader import text as text_file
 from pmt.ctr.schema import LogError
 from tests.ctr.logs import as_text, criteo_rows, read, refusal, write
@@ -100,7 +101,6 @@ def test_broken_parquet(tmp_path):
         (GOOD, {"ignore": ["cost"]}, "column 'cost' is missing"),
         (GOOD, {"ignore": ["user", "price"]}, "no column is left"),
         ("label,user,User \n1,a,b\n", {}, "column 'user' more than once"),
-        ("label," + ",".join(f"x{n}" for n in range(1001)), {}, "over the limit of 1,000"),
         ("label" + ",x" * 500_000, {}, "limit of 10,000 columns"),
         ("x" * 5_000_000, {}, "row 1: the row is over the limit of 4 MiB"),
         (GOOD + "x" * 5_000_000, {}, "row 6: the row is over the limit of 4 MiB"),
@@ -122,3 +122,12 @@ def test_what_is_no_log_at_all(tmp_path):
     with zipfile.ZipFile(tmp_path / "book.xlsx", "w") as book:
         book.writestr("sheet", GOOD)
     assert "not a CSV, TSV, JSON Lines or Parquet file" in refusal(str(tmp_path / "book.xlsx"))
+
+
+def test_too_many_categorical_columns_are_refused_at_once(tmp_path, monkeypatch, capsys):
+    """The refusal comes before the broken row at the end is read."""
+    monkeypatch.setattr(text_file, "BLOCK_BYTES", 1 << 18)
+    rows = [["label", *(f"x{n}" for n in range(1001))], *[[1, *"a" * 1001]] * 2000, ["broken"]]
+    file = write(tmp_path / "log", as_text(rows))
+    assert main(["train", file, "--out", str(tmp_path / "run")]) == 1
+    assert "1,001 categorical columns are over the limit of 1,000" in capsys.readouterr().err

@@ -147,10 +147,6 @@ def combinations(mark):
 @pytest.mark.parametrize(
     "cells, option",
     [
-        (VECTORS, "--dense x"),
-        (["0.5|0.25", "1.5|2"], "--dense x"),
-        (["[0.5, 0.25]"], "--dense x"),
-        ([n / 7 for n in range(200)], "--dense x"),
         (["a^b^c"], "--list-separator '^'"),
         (["1;2", "3", ""], "--list-separator ';'"),
         (["a\x02b"], r"--list-separator $'\x02'"),
@@ -163,6 +159,16 @@ def test_a_warning_names_the_option(tmp_path, cells, option):
     (warning,) = warnings_for(tmp_path, cells)
     assert "column 'x'" in warning
     assert warning.endswith(option)
+
+
+@pytest.mark.parametrize(
+    "cells", [VECTORS, ["0.5|0.25", "1.5|2"], ["[0.5, 0.25]"], [n / 7 for n in range(200)]]
+)
+def test_vectors_and_decimals_need_no_option(tmp_path, cells):
+    file = write_parquet(tmp_path / "log", {"label": [1] * len(cells), "x": cells})
+    log = ClickLog.discover([file])
+    log.choose_roles()
+    assert (log.schema.dense, list(log.warnings())) == (("x",), [])
 
 
 def test_bars_are_noticed_under_another_separator(tmp_path):

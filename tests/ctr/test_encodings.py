@@ -110,7 +110,7 @@ def test_the_first_accent_may_come_late(tmp_path, monkeypatch, encoding, chunk):
 @pytest.mark.parametrize("encoding, name", [("cp1252", "Windows-1252"), ("utf-16", "UTF-16")])
 def test_the_encoding_is_named_once(tmp_path, capsys, encoding, name):
     log = ClickLog.discover([write(tmp_path / "log", "label,x\n1,São\n".encode(encoding))])
-    assert log.survey() == log.survey()
+    assert log.survey().checksum == log.survey().checksum
     note = f"read as {name} (--encoding overrules this)"
     assert capsys.readouterr().err == f"pmt: {Path(tmp_path, 'log')}: {note}\n"
 

@@ -16,11 +16,11 @@ from tests.ctr.runs import ROWS, metrics_of, train
 READING = "--threshold", "4", "--list-separator", "^", "--dense", "e*", "--ignore", "note_*"
 
 
-def rated(path, separator="^"):
+def rated(path, separator="^", lowest=3):
     """The reference's rows with ratings for labels, and price and age in one vector."""
     rows = [
-        [3 + int(label), user, item, tags.replace("|", separator), f"[{age}, {price or 0}]", "x"]
-        for label, user, item, tags, price, age in ROWS
+        [lowest + int(y), user, item, tags.replace("|", separator), f"[{age}, {price or 0}]", "x"]
+        for y, user, item, tags, price, age in ROWS
     ]
     return write(path, as_text([[*HEADER[:4], "emb", "note_1"], *rows]))
 
@@ -45,7 +45,9 @@ def first(ratings, tmp_path_factory):
     return out
 
 
-def test_predict_reads_as_train_did(first, ratings, reference, log):
+def test_predict_reads_as_train_did(first, ratings, tmp_path):
+    log, reference = rated(tmp_path / "log", "|", lowest=0), tmp_path / "run"
+    assert run(log, reference, "--ignore", "note_1") == 0
     assert metrics_of(first) == metrics_of(reference)
     assert probabilities(first, ratings).tolist() == probabilities(reference, log).tolist()
     assert pmt.load_exported(first / "export").extra["threshold"] == 4
@@ -78,8 +80,8 @@ def test_init_from_inherits_the_reading_unless_told(first, ratings, tmp_path):
 @pytest.mark.usefixtures("without_export")
 def test_train_warns_of_options_that_seem_wrong(ratings, tmp_path, capsys):
     assert run(ratings, tmp_path, "--threshold", "5", "--epochs", "1") == 0
-    vectors, lists, labels = capsys.readouterr().err.splitlines()
-    assert vectors.startswith(f"pmt: warning: {ratings}: column 'emb' holds vectors")
+    lists, labels = capsys.readouterr().err.splitlines()
+    assert lists.startswith(f"pmt: warning: {ratings}: column 'tags'")
     assert lists.endswith("--list-separator '^'")
     assert labels.endswith("with --threshold 5, every label is 0")
 
@@ -105,9 +107,12 @@ def test_a_run_that_records_none_of_these_options(reference, log, tmp_path, monk
     with monkeypatch.context() as patch:
         patch.setattr(pmt, "save", save_as_released)
         assert train(log, tmp_path / "old", "--epochs", "1") == 0
-    assert train(log, tmp_path / "next", "--epochs", "1", "--init-from", str(tmp_path / "old")) == 0
+    assert train(log, tmp_path / "new", "--epochs", "1") == 0
+    for name in "old", "new":
+        assert train(log, tmp_path / f"after {name}", "--init-from", str(tmp_path / name)) == 0
+    assert metrics_of(tmp_path / "after old") == metrics_of(tmp_path / "after new")
     assert train(log, tmp_path / "old", "--resume") == 0
-    assert metrics_of(tmp_path / "old") == metrics_of(tmp_path / "next") == metrics_of(reference)
+    assert metrics_of(tmp_path / "old") == metrics_of(reference)
 
 
 def test_an_export_that_records_none_of_these_options(reference, log, monkeypatch):

@@ -65,7 +65,7 @@ def test_the_manuals_recipe(log, today, tmp_path, monkeypatch, capsys):
     assert len(capsys.readouterr().out.split()) == len(TODAY)
 
     assert main(["inspect", "runs/tuesday"]) == 0
-    state = re.findall(r"2_user\.weight\.(\w+)", capsys.readouterr().out)
+    state = re.findall(r"\d_user\.weight\.(\w+)", capsys.readouterr().out)
     assert state == ["sum", "last_step", "waiting"]
 
 

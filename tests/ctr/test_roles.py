@@ -15,7 +15,7 @@ from pmt.cli import main
 from pmt.ctr.options import Options
 from pmt.ctr.plan import plan
 from pmt.ctr.predict import predict, predict_rows
-from pmt.ctr.reader import sample
+from pmt.ctr.reader import ClickLog, sample
 from pmt.ctr.reader import text as text_file
 from pmt.ctr.scaling import Scaling
 from pmt.ctr.schema import LogError, Schema
@@ -96,6 +96,14 @@ def test_each_column_gets_its_role(tmp_path, capsys, save):
         (["1,5", "2,25", "NA", "3"] * 50, "dense"),
         (["1,200.50", "?", "17"] * 50, "dense"),
         ([0, 1, 2] * 50, "dense"),
+        ([f"${n * 9.25:,.2f}" for n in range(200)], "dense"),
+        ([f"{n}%" for n in range(200)], "dense"),
+        ([f"{n / 7}" if n % 5 else "-" for n in range(200)], "dense"),
+        (["$", "$$", "$$$"] * 50, "categorical"),
+        (["1.2345e+17", "9.87e+17", ""] * 50, "categorical"),
+        (["100001", "1e+05"] * 50, "categorical"),
+        (["1.25e+01", "1e+05"] * 50, "dense"),
+        ([str(n % 150) if n % 7 else "guest" for n in range(600)], "categorical"),
         ([[1, 2], [3]] * 100, "categorical"),
         ([[1.0, 2.0], [3.0]] * 100, "categorical"),
         (["1|2|3", "4|5|6"] * 100, "categorical"),
@@ -136,6 +144,50 @@ def test_a_stray_word_among_decimals_is_refused(tmp_path):
     with pytest.raises(LogError, match=r"row 202, column 'x': 'about 12' .* --categorical"):
         schema_of(file)
     assert schema_of(file, categorical=["x"]).categorical == ("x",)
+
+
+@pytest.mark.parametrize("name, word", [("average", "inf"), ("income", "refused")])
+def test_a_word_that_recurs_does_not_make_categories_of_a_quantity(tmp_path, name, word):
+    columns = make_columns()
+    columns[name] = [str(x) if n % 10 else word for n, x in enumerate(columns[name])]
+    with pytest.raises(LogError, match=f"row 2, column '{name}': '{word}' is not a number"):
+        schema_of(write_csv(tmp_path / "log", columns))
+
+
+@pytest.mark.parametrize(
+    "name, cells",
+    [
+        ("ctr_by_item_id", [0.25, 0.5] * 100),
+        ("id_02", [n / 7 for n in range(200)]),
+        ("id_embedding", ["[0.5, 1.5]", "[2.5, 1.0]"] * 100),
+    ],
+    ids=["statistic", "measure", "vector"],
+)
+def test_decimals_under_a_name_like_an_id(tmp_path, name, cells):
+    assert roles_of(tmp_path, cells, name) == "dense"
+
+
+@pytest.mark.parametrize(
+    "cells, values",
+    [
+        (["$1,200.50", "-$3", "$-4", "($5.25)", "£ 7", "$-"], [1200.5, -3, -4, -5.25, 7, 0]),
+        (["1.200,50 €", "12,5 %", "unknown"], [1200.5, 0.125, 0]),
+        (["$1,200", "$987"], [1200, 987]),
+        (["12%", "0.12", "-0.5%", "#DIV/0!"], [0.12, 0.12, -0.005, 0]),
+    ],
+)
+def test_money_and_percentages_are_numbers(tmp_path, cells, values):
+    file = write_csv(tmp_path / "log", {"label": [1] * len(cells), "x": cells})
+    log = ClickLog([file], Schema("label", ("x",), ()))
+    assert next(log.batches(10)).dense[:, 0].tolist() == pytest.approx(values)
+
+
+def test_a_column_of_vectors_may_be_empty_in_the_first_file(tmp_path):
+    files = [
+        write_csv(tmp_path / name, {"label": [0, 1] * 5, "x": [cell] * 10})
+        for name, cell in [("monday", ""), ("tuesday", "[0.5, 1.5]")]
+    ]
+    assert plan(Options(files, Path()), None).log.schema.vectors == (("x", 2),)
 
 
 def test_options_overrule_the_choice(tmp_path):

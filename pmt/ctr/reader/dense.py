@@ -49,9 +49,17 @@ def find_vectors(sources: Iterable[Source], schema: Schema) -> tuple[tuple[str, 
                         f"{column.file}: with the {length:,} in column {column.name!r}, a row "
                         f"has more than the limit of {MAX_DENSE:,} dense values"
                     )
-            if length or not is_list(column.cells.type):
+            if length or _has_a_number(column):
                 pending.remove(column.name)
     return tuple(sorted(lengths.items()))
+
+
+def _has_a_number(column: LogColumn) -> bool:
+    """Empty cells leave open whether their column holds vectors."""
+    if is_list(column.cells.type):
+        return False
+    text = column.text()
+    return bool((~is_missing(text) & pc.not_equal(text, "[]").to_numpy(False)).any())
 
 
 def vector_length(column: LogColumn, separator: str) -> int:

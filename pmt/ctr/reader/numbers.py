@@ -11,7 +11,12 @@ from pmt.ctr.reader.source import LogColumn, all_bytes
 from pmt.ctr.schema import LogError, listed, plain_name, quoted
 
 _TRUTHS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
-_MISSING = pa.array(["", "na", "n/a", "nan", "null", "none", r"\n", "?", "#n/a", "<na>"])
+_MISSING = pa.array(
+    [
+        *["", "na", "n/a", "nan", "null", "none", r"\n", "?", "#n/a", "<na>", "#div/0!"],
+        *["unknown", "missing", ".", "-", "--", "\N{EN DASH}", "\N{EM DASH}"],
+    ]
+)
 
 _GROUPING = {".": r"[,'\pZ]", ",": r"[.'\pZ]"}  # between thousands, by decimal mark
 _NUMBER = {
@@ -156,7 +161,13 @@ def is_number(text: pa.Array) -> np.ndarray:
 
 
 def _plain(text: pa.Array) -> pa.Array:
-    return pc.replace_substring(pc.utf8_lower(text), "\N{MINUS SIGN}", "-")
+    """In lower case and without a currency sign, and with an exponent for a percent sign."""
+    content, text = all_bytes(text), pc.utf8_lower(text)
+    if b"$" in content or not content.isascii():
+        text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
+        text = pc.replace_substring_regex(text, r"^\((.*\p{Sc}.*)\)$", r"-\1")  # as accountants do
+        text = pc.replace_substring_regex(text, r"^([-+]?)\p{Sc}\pZ*|\pZ*\p{Sc}$", r"\1")
+    return pc.replace_substring_regex(text, r"\pZ*%$", "e-2") if b"%" in content else text
 
 
 def is_numeric(column: LogColumn) -> bool:
@@ -172,14 +183,17 @@ def _has_marks(text: pa.Array | None) -> bool:
 def _decimal_mark(columns: Sequence[tuple[LogColumn, pa.Array]]) -> str:
     """The decimal mark of the first cell that can be read with only one of the two marks."""
     for _, text in columns:
-        point, comma = (_matches(pc.utf8_lower(text), _NUMBER[mark]) for mark in ".,")
+        point, comma = (_matches(_plain(text), _NUMBER[mark]) for mark in ".,")
         if (evident := point != comma).any():
             return "." if point[evident.argmax()] else ","
     # No cell settles it, so 1,234 is ambiguous. 1.234 counts as ambiguous only if there are
     # numbers like 987, which suggest that the column holds whole numbers.
+    if any(_matches(text, r"[$£¥₹]\d+,\d\d\d").any() for _, text in columns):
+        return "."  # no price in these has three decimals after a comma
     for column, text in columns:
-        marks = ".," if _matches(text, r"^[-+]?\d\d\d$").any() else ","
-        if (bad := _matches(text, rf"^[-+]?[1-9]\d?\d?[{marks}]\d\d\d$")).any():
+        plain = _plain(text)
+        marks = ".," if _matches(plain, r"^[-+]?\d\d\d$").any() else ","
+        if (bad := _matches(plain, rf"^[-+]?[1-9]\d?\d?[{marks}]\d\d\d(e-2)?$")).any():
             raise column.error(
                 bad.argmax(),
                 "may have decimals or a thousands separator; "

@@ -21,6 +21,8 @@ from pmt.ctr.schema import ROW_ID, TIMESTAMP, LogError, Schema, ordered
 _SAMPLE = 2048  # distinct values of a column
 _MIN_ROWS = 50  # fewer do not show that values never recur
 _MAX_STRAYS = 100  # cells of text among decimals, beyond which the column is one of codes
+_FEW_WORDS = 5  # different ones, which do not make codes of a column of `_MANY_NUMBERS`
+_MANY_NUMBERS = 100
 _BUCKETS = 16
 _SURE = 4.0  # standard deviations
 
@@ -33,11 +35,13 @@ _ID_NAME = re.compile(
     rf"(.*[\W_])?(ids?|uid|uuid|key|code|zip|zipcode|postcode|sku|isbn|version|({_THINGS})id)"
     rf"|id[\W_].*|({_THINGS})[\W_](no|nr|number|idx|index)"
 )
+_STATISTIC_NAME = re.compile(r"[\W_](by|per)[\W_]")  # as in ctr_by_item_id
 _CATEGORY_NAME = re.compile(rf"({_THINGS})|c\d+|(cat|sparse)[a-z]*_?\d+")
 _STAMP_NAME = re.compile(r"time[\W_]?stamp$")
 _TIME_NAME = re.compile(r"time|date|(^|[\W_])(ts|at)$")
 
 _WHOLE = r"^[-+]?\d+(\.0+|,00?)?$"
+_EXPONENT = r"^-?\d(\.\d+)?[eE]\+\d\d$"  # R writes 100000 so, and pandas any float from 1e16 up
 _PADDED = r"^0\d+$"
 _CLOCK = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{2,4}),?[T ]\d\d?:\d\d"
 _EPOCH = r"^([6-9]\d{8}|[12]\d{9})(\d{3}){0,3}([.,]\d+)?$"  # from 1989, in s, ms, us or ns
@@ -76,6 +80,7 @@ class _Profile:
     def __init__(self, name: str, separator: str) -> None:
         self.name, self._separator = name, separator
         self._filled = self._strays = self._ids = 0
+        self._words: set[str] = set()  # of the strays, until there are more than a few
         self._stray: LogError | None = None  # about the first cell that is not a number
         self._fractions = self._padded = False  # whether any number is so
         self._clock = self._epoch = self._vectors = True  # whether all cells are so
@@ -91,7 +96,8 @@ class _Profile:
         if self._float_lists:
             return
         numbers = np.zeros(len(labels))
-        if self._strays <= _MAX_STRAYS or self._clock or self._vectors:
+        is_text = self._strays > _MAX_STRAYS and len(self._words) > _FEW_WORDS
+        if not is_text or self._clock or self._vectors:
             numbers = self._add_text(column)
         ids, lengths = read_bags(column, self._separator)
         self._ids += len(ids)
@@ -101,7 +107,8 @@ class _Profile:
         """Give each cell's whole number, or NaN."""
         encoded = column.text(self._separator).dictionary_encode()
         words, slots = encoded.dictionary, encoded.indices.to_numpy()
-        filled, whole = ~is_missing(words), _matches(words, _WHOLE)
+        filled, integers = ~is_missing(words), _integers(words)
+        whole = ~np.isnan(integers)
         number = whole if (whole == filled).all() else is_number(words)
         if self._separator.encode() in all_bytes(words) or is_list(column.cells.type):
             split = pc.match_substring(words, self._separator).to_numpy(zero_copy_only=False)
@@ -110,6 +117,8 @@ class _Profile:
         if strays.any() and not self._stray:
             advice = f"correct it, or name {self.name!r} with --categorical"
             self._stray = column.error(strays.argmax(), f"is not a number as the others; {advice}")
+        if len(self._words) <= _FEW_WORDS:
+            self._words.update(words.filter(filled & ~number)[: _FEW_WORDS + 1].to_pylist())
         self._filled += int(filled[slots].sum())
         self._strays += int(strays.sum())
         self._fractions |= bool((number & ~whole).any())
@@ -119,8 +128,7 @@ class _Profile:
         self._epoch = self._epoch and bool(_matches(present, _EPOCH).all())
         if self._vectors:
             self._add_vectors(present)
-        digits = pc.replace_substring_regex(pc.if_else(whole, words, "nan"), r"[.,].*", "")
-        return digits.cast(pa.float64()).to_numpy()[slots]
+        return integers[slots]
 
     def _add_vectors(self, words: pa.Array) -> None:
         vectors = split_vectors(words, self._separator)
@@ -128,7 +136,7 @@ class _Profile:
         elements = pc.utf8_trim_whitespace(vectors.flatten())
         number = is_number(elements)
         self._vectors = len(self._lengths) < 2 and bool((number | is_missing(elements)).all())
-        self._floats |= bool((number & ~_matches(elements, _WHOLE)).any())
+        self._floats |= bool((number & np.isnan(_integers(elements))).any())
         if self._lengths == {1} and not pc.any(pc.starts_with(words, "[")).as_py():
             self._vectors &= self._strays > 0  # plain numbers
 
@@ -137,19 +145,29 @@ class _Profile:
             return Role.NUMBER
         if not self._filled:
             return Role.CATEGORY
-        named_id, sample = _ID_NAME.fullmatch(self.name), self._sampler.result()
+        named_id = _ID_NAME.fullmatch(self.name) and not _STATISTIC_NAME.search(self.name)
+        sample = self._sampler.result()
         if self._clock or (not named_id and self._is_time(sample)):
             return Role.TIMESTAMP
-        if not named_id:
-            if self._vectors and self._floats:
-                return Role.NUMBER
-            if self._fractions and self._strays <= min(_MAX_STRAYS, self._filled / 100):
-                if self._stray:
-                    raise self._stray
-                return Role.NUMBER
-            if not (self._strays or self._padded or _CATEGORY_NAME.fullmatch(self.name)):
-                return self._role_of_integers(sample)
-        return Role.ROW_ID if self._never_recurs(sample) else Role.CATEGORY
+        if self._vectors and self._floats:
+            return Role.NUMBER
+        as_text = Role.ROW_ID if self._never_recurs(sample) else Role.CATEGORY
+        if named_id:  # a version may have decimals, but a row id has none
+            is_measured = as_text is Role.ROW_ID and self._fractions and not self._strays
+            return Role.NUMBER if is_measured else as_text
+        few_words = len(self._words) <= _FEW_WORDS and sample.distinct > _MANY_NUMBERS
+        if self._fractions:
+            if not (few_words or self._strays <= min(_MAX_STRAYS, self._filled / 100)):
+                return as_text
+        elif self._padded or _CATEGORY_NAME.fullmatch(self.name):
+            return as_text
+        elif not self._strays:
+            return self._role_of_integers(sample)
+        elif not (few_words and _is_quantity(sample)):  # "guest" may stand among ids
+            return as_text
+        if self._stray:
+            raise self._stray
+        return Role.NUMBER
 
     def _is_time(self, sample: Sampled) -> bool:
         if _STAMP_NAME.search(self.name):
@@ -164,8 +182,7 @@ class _Profile:
 
     def _role_of_integers(self, sample: Sampled) -> Role:
         """A quantity's neighbouring values have about the same share of positives; ids do not."""
-        order = np.argsort(sample.values)[: np.isfinite(sample.values).sum()]
-        values, rows, positives = sample.values[order], sample.rows[order], sample.positives[order]
+        values, rows, positives = _in_order(sample)
         if not len(values):
             return Role.CATEGORY
         span = values[-1] - values[0] + 1
@@ -185,6 +202,28 @@ class _Profile:
         if own:
             return Role.NUMBER | Role.CATEGORY if trend else Role.CATEGORY
         return Role.CATEGORY if even and not trend and rows.mean() >= 2 else Role.NUMBER
+
+
+def _integers(words: pa.Array) -> np.ndarray:
+    """Each word's whole number, or NaN."""
+    digits = pc.if_else(_matches(words, _WHOLE), words, "nan")
+    digits = pc.replace_substring_regex(digits, r"[.,].*", "")
+    if b"+" in all_bytes(words):
+        digits = pc.if_else(_matches(words, _EXPONENT), words, digits)
+    values = digits.cast(pa.float64()).to_numpy(zero_copy_only=False)
+    return np.where(np.floor(values) == values, values, np.nan)
+
+
+def _in_order(sample: Sampled) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The whole numbers, sorted, with their rows and positives."""
+    order = np.argsort(sample.values)[: np.isfinite(sample.values).sum()]
+    return sample.values[order], sample.rows[order], sample.positives[order]
+
+
+def _is_quantity(sample: Sampled) -> bool:
+    """Whether the label follows the whole numbers' size, and nothing else about them."""
+    values, rows, positives = _in_order(sample)
+    return bool(len(values)) and _effects(rows, positives) == (False, True)
 
 
 def _effects(rows: np.ndarray, positives: np.ndarray) -> tuple[bool, bool]:

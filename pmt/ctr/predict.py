@@ -15,7 +15,7 @@ from pmt.ctr.batch import MAX_IDS, LogBatch, rebatch
 from pmt.ctr.model import table_names
 from pmt.ctr.reader import ClickLog
 from pmt.ctr.reader.dense import read_dense
-from pmt.ctr.reader.ids import HASH, read_bags
+from pmt.ctr.reader.ids import HASH, read_feature
 from pmt.ctr.reader.numbers import NumberReader
 from pmt.ctr.reader.source import UNSTATED, Form, LogColumn
 from pmt.ctr.schema import LIST_SEPARATOR, LogError, Schema, plain_name, require_columns
@@ -108,14 +108,12 @@ def _read_rows(rows: Sequence[Mapping[str, object]], schema: Schema) -> LogBatch
     columns = {}
     for name, values in zip(schema.columns, zip(*table, strict=True), strict=True):
         cells = [_as_cell(value, name in dense, schema.list_separator) for value in values]
-        if name in dense and name in schema.categorical:
-            cells = ["" if cell == "null" else cell for cell in cells]
         if None in cells:
             where = f"{source}, row {cells.index(None) + 1}, column {name!r}"
             raise LogError(f"{where}: a cell is text, a number, null, or a flat list of those")
         columns[name] = LogColumn(source, name, pa.array(cells, pa.binary()), numbers)
     numeric = read_dense([columns[n] for n in schema.dense], len(rows), schema, NumberReader())
-    bags = [read_bags(columns[name], schema.list_separator) for name in schema.categorical]
+    bags = [read_feature(columns[name], schema) for name in schema.categorical]
     return LogBatch.from_bags(np.zeros(len(rows), np.float32), numeric, bags)
 
 

@@ -139,6 +139,13 @@ def test_a_quantity_whose_values_have_effects_of_their_own_is_both(tmp_path):
     assert schema.dense == schema.categorical == ("x",)
 
 
+def test_a_missing_number_is_not_zero_however_it_is_written(tmp_path):
+    cells = ["0", "1", "", "NA", "unknown"]
+    file = write_csv(tmp_path / "log", {"label": [0, 0, 1, 1, 1] * 20, "x": cells * 20})
+    batch = next(ClickLog([file], schema_of(file)).batches(5))
+    assert batch.lengths().tolist() == [[1, 1, 0, 0, 0]]
+
+
 def test_a_stray_word_among_decimals_is_refused(tmp_path):
     file = write(tmp_path / "log", "label,x\n" + "1,0.5\n0,1.5\n" * 100 + "1,about 12\n")
     with pytest.raises(LogError, match=r"row 202, column 'x': 'about 12' .* --categorical"):

@@ -20,7 +20,7 @@ from pmt.ctr.reader.advice import advise, giveaways
 from pmt.ctr.reader.delimited import Delimited
 from pmt.ctr.reader.dense import find_vectors, read_dense
 from pmt.ctr.reader.first_pass import Survey, survey
-from pmt.ctr.reader.ids import read_bags
+from pmt.ctr.reader.ids import read_feature
 from pmt.ctr.reader.libfm import LibFM, first_libsvm_line
 from pmt.ctr.reader.numbers import LabelReader, NamedLabels, NumberReader
 from pmt.ctr.reader.roles import choose_roles
@@ -153,7 +153,7 @@ class ClickLog:
                     labels = np.zeros(rows, np.float32)
                 else:
                     labels = label_reader.read(columns[schema.label])
-                bags = [read_bags(columns[n], schema.list_separator) for n in schema.categorical]
+                bags = [read_feature(columns[name], schema) for name in schema.categorical]
                 yield LogBatch.from_bags(labels, dense, bags)
 
 

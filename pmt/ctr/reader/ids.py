@@ -9,11 +9,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import pmt
+from pmt.ctr.reader.numbers import is_missing
 from pmt.ctr.reader.source import LogColumn, all_bytes
+from pmt.ctr.schema import Schema
 
 HASH = "fnv1a-64-folded-to-40"
 ID_BITS = 40
 MAX_VALUES = 100_000  # in one cell
+
+
+def read_feature(column: LogColumn, schema: Schema) -> tuple[np.ndarray, np.ndarray]:
+    """As `read_bags`, but a missing number has no id, however it is written."""
+    if column.name in schema.dense:
+        text = column.text(schema.list_separator)
+        column = column._replace(cells=pc.if_else(is_missing(text), "", text))
+    return read_bags(column, schema.list_separator)
 
 
 def read_bags(column: LogColumn, separator: str) -> tuple[np.ndarray, np.ndarray]:

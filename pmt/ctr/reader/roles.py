@@ -75,13 +75,14 @@ def choose_roles(
 
 
 class _Profile:
-    """What is known of one column. Missing cells do not count."""
+    """What is known of one column. Missing cells are not among its values."""
 
     def __init__(self, name: str, separator: str) -> None:
         self.name, self._separator = name, separator
         self._filled = self._strays = self._ids = 0
         self._words: set[str] = set()  # of the strays, until there are more than a few
         self._stray: LogError | None = None  # about the first cell that is not a number
+        self._gaps = False  # whether any cell is missing
         self._fractions = self._padded = False  # whether any number is so
         self._clock = self._epoch = self._vectors = True  # whether all cells are so
         self._lengths: set[int] = set()  # of the vectors
@@ -120,6 +121,7 @@ class _Profile:
         if len(self._words) <= _FEW_WORDS:
             self._words.update(words.filter(filled & ~number)[: _FEW_WORDS + 1].to_pylist())
         self._filled += int(filled[slots].sum())
+        self._gaps |= not filled.all()
         self._strays += int(strays.sum())
         self._fractions |= bool((number & ~whole).any())
         self._padded = self._padded or bool(_matches(words, _PADDED).any())
@@ -198,7 +200,10 @@ class _Profile:
         if hashed:
             return Role.CATEGORY
         if len(values) <= _BUCKETS:  # as a number, each value gets a bucket of its own anyway
-            return Role.NUMBER if largest < 1e5 else Role.CATEGORY
+            if largest >= 1e5:
+                return Role.CATEGORY
+            # A missing number counts as 0, so only a category tells the two apart.
+            return Role.NUMBER | Role.CATEGORY if self._gaps and 0 in values else Role.NUMBER
         if own:
             return Role.NUMBER | Role.CATEGORY if trend else Role.CATEGORY
         return Role.CATEGORY if even and not trend and rows.mean() >= 2 else Role.NUMBER

@@ -85,7 +85,7 @@ def _open_afresh(options: Options) -> ClickLog:
     log = ClickLog.discover(
         options.files, *roles, options.threshold, separator, options.form, options.categorical
     )
-    log.schema = log.schema._replace(positive=options.positive)
+    log.schema = log.schema._replace(positive=options.positive, encoding=options.encoding)
     with terminal.progress("Reading the columns") as advance:
         log.choose_roles(options.categorical, advance)
     return log

@@ -37,6 +37,7 @@ def describe_inputs(schema: Schema) -> dict[str, object]:
         "threshold": schema.threshold,
         "hash": HASH,
         "version": schema.version,
+        "encoding": schema.encoding,
     }
 
 
@@ -52,6 +53,7 @@ def _schema_of(inputs: object, export: object) -> Schema:
         vectors=tuple(inputs.get("vectors", {}).items()),
         list_separator=inputs.get("list_separator", LIST_SEPARATOR),
         version=inputs.get("version", 1),
+        encoding=inputs.get("encoding"),
     )
 
 

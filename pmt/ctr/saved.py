@@ -48,6 +48,7 @@ class SavedRun(NamedTuple):
     ignored: list[str]  # the names and patterns that --ignore gave
     epochs: int | None  # as --epochs gave it
     history: list[Epoch]
+    encoding: str | None
 
     @classmethod
     def read(cls, checkpoint: Location) -> SavedRun:
@@ -56,7 +57,8 @@ class SavedRun(NamedTuple):
             raise pmt.Error(f"cannot go on from {checkpoint}: it was not written by pmt train")
         settings = _DEFAULTS | extra["settings"]
         epochs = extra.get("epochs", 1), [Epoch(**epoch) for epoch in extra.get("history", [])]
-        return cls(checkpoint, extra["step"], settings, extra.get("ignored", []), *epochs)
+        ignored, encoding = extra.get("ignored", []), extra.get("encoding")
+        return cls(checkpoint, extra["step"], settings, ignored, *epochs, encoding)
 
     def best(self) -> Location:
         """The checkpoint of the best epoch so far, or this one if no epoch has a score."""
@@ -99,6 +101,7 @@ class SavedRun(NamedTuple):
             tuple(self.settings["the columns left out"].items()),
             tuple(self.settings["the columns added"]),
             version=self.settings["the model's version"],
+            encoding=self.encoding,
         )
 
     def require_width(self, options: Options) -> None:
@@ -114,7 +117,9 @@ class SavedRun(NamedTuple):
         label = options.label or theirs.label
         assert label is not None
         schema = theirs._replace(
-            label=label, list_separator=options.list_separator or theirs.list_separator
+            label=label,
+            list_separator=options.list_separator or theirs.list_separator,
+            encoding=options.encoding or theirs.encoding,
         )
         if label != theirs.label or (options.threshold, options.positive) != (None, None):
             schema = schema._replace(threshold=options.threshold, positive=options.positive)

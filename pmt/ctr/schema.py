@@ -52,6 +52,7 @@ class Schema(NamedTuple):
     added: tuple[str, ...] = ()  # the last categorical columns, which the first run did not have
     scales: tuple[Scale, ...] = ()  # none if a checkpoint will give them
     version: int = MODEL_VERSION
+    encoding: str | None = None  # the last that --encoding gave, in this run or one before it
 
     @property
     def dense_width(self) -> int:

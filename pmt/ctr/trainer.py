@@ -151,6 +151,7 @@ class Trainer:
         extra: dict[str, object] = {
             "settings": self.job.settings,
             "ignored": list(self.options.ignore),
+            "encoding": self.job.log.schema.encoding,
             "epochs": self.options.epochs,
             "inherited": self.inherited,
             "evicted": self.evicted,

@@ -342,3 +342,13 @@ def test_a_released_run_and_its_successors_keep_reading_windows_1252(tmp_path):
     assert expected[0] != expected[1]
     assert scores(tmp_path / "one", as_released) == pytest.approx(expected, abs=1e-7)
     assert scores(tmp_path / "one", file) == pytest.approx(expected, abs=1e-7)
+
+
+def test_a_model_keeps_the_code_page_that_it_was_given(tmp_path):
+    """Detection takes these bytes for Windows-1250."""
+    rows = "label,town\n" + "1,Genève\n0,Bern\n" * 20
+    file, utf8 = write(tmp_path / "log", rows.encode("cp1252")), write(tmp_path / "utf8", rows)
+    assert run(file, tmp_path / "one", "--encoding", "cp1252", "--epochs", 1) == 0
+    assert run(file, tmp_path / "two", "--init-from", tmp_path / "one", "--epochs", 1) == 0
+    assert run(file, tmp_path / "two", "--resume") == 0
+    assert scores(tmp_path / "two", file).tolist() == scores(tmp_path / "two", utf8).tolist()

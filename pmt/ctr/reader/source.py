@@ -18,10 +18,11 @@ class Form(NamedTuple):
     columns: tuple[str, ...] = ()  # for files without a header
     encoding: str | None = None
     western: bool = False  # if no encoding is given, any that is not Unicode is Windows-1252
+    code_page: str | None = None  # or is this, which was given for the model's training files
 
     def for_model(self, schema: Schema) -> "Form":
         """Models of version 1 learnt their ids with no other code page, and must keep them."""
-        return self._replace(western=True) if schema.version == 1 else self
+        return self._replace(western=self.western or schema.version == 1, code_page=schema.encoding)
 
 
 UNSTATED = Form()

@@ -80,6 +80,10 @@ def is_utf8(encoding: str) -> bool:
     return codecs.lookup(encoding).name in ("utf-8", "utf-8-sig")
 
 
+def is_unicode(encoding: str) -> bool:
+    return codecs.lookup(encoding).name.startswith("utf-")
+
+
 def detect(sample: bytes, western: bool) -> str:
     """The likeliest encoding of `sample`; if `western`, among Unicode's and Windows-1252 only."""
     found = chardet.detect(

@@ -84,7 +84,10 @@ class TextFile:
         return stream.utf8(self.file, self.form.encoding, self._find_encoding)
 
     def _find_encoding(self, sample: bytes) -> str:
-        self._found = self._found or stream.detect(sample, self.form.western)
+        if not self._found:
+            self._found, known = stream.detect(sample, self.form.western), self.form.code_page
+            if known and not stream.is_unicode(known) and not stream.is_unicode(self._found):
+                self._found = known
         return self._found
 
     def _fill(self, text: bytes, chunks: Iterator[bytes], size: int, row: int) -> bytes:

@@ -114,8 +114,9 @@ def _read_rows(rows: Sequence[Mapping[str, object]], schema: Schema) -> LogBatch
             where = f"{source}, row {cells.index(None) + 1}, column {name!r}"
             raise LogError(f"{where}: a cell is text, a number, null, or a flat list of those")
         columns[name] = LogColumn(source, name, pa.array(cells, pa.binary()), numbers)
-    numeric = read_dense([columns[n] for n in schema.dense], len(rows), schema, NumberReader())
-    bags = [read_feature(columns[name], schema) for name in schema.categorical]
+    reader = NumberReader()
+    numeric = read_dense([columns[n] for n in schema.dense], len(rows), schema, reader)
+    bags = [read_feature(columns[name], schema, reader) for name in schema.categorical]
     return LogBatch.from_bags(np.zeros(len(rows), np.float32), numeric, bags)
 
 

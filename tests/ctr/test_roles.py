@@ -146,6 +146,12 @@ def test_a_missing_number_is_not_zero_however_it_is_written(tmp_path):
     assert batch.lengths().tolist() == [[1, 1, 0, 0, 0]]
 
 
+def test_a_number_that_is_a_category_too_has_one_id_however_it_is_written(tmp_path):
+    file = write_csv(tmp_path / "log", {"x": ["2174", "2,174.00", "$2,174", "2.174e3"]})
+    batch = next(ClickLog([file], Schema(None, ("x",), ("x",))).batches(4))
+    assert batch.ids.tolist() == pmt.hash_ids([2174] * 4, 2**40).tolist()
+
+
 def test_a_stray_word_among_decimals_is_refused(tmp_path):
     file = write(tmp_path / "log", "label,x\n" + "1,0.5\n0,1.5\n" * 100 + "1,about 12\n")
     with pytest.raises(LogError, match=r"row 202, column 'x': 'about 12' .* --categorical"):

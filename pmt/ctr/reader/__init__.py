@@ -153,7 +153,7 @@ class ClickLog:
                     labels = np.zeros(rows, np.float32)
                 else:
                     labels = label_reader.read(columns[schema.label])
-                bags = [read_feature(columns[name], schema) for name in schema.categorical]
+                bags = [read_feature(columns[name], schema, numbers) for name in schema.categorical]
                 yield LogBatch.from_bags(labels, dense, bags)
 
 

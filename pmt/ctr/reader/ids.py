@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import pmt
-from pmt.ctr.reader.numbers import is_missing
+from pmt.ctr.reader.numbers import NumberReader, is_missing
 from pmt.ctr.reader.source import LogColumn, all_bytes
 from pmt.ctr.schema import Schema
 
@@ -18,11 +18,13 @@ ID_BITS = 40
 MAX_VALUES = 100_000  # in one cell
 
 
-def read_feature(column: LogColumn, schema: Schema) -> tuple[np.ndarray, np.ndarray]:
-    """As `read_bags`, but a missing number has no id, however it is written."""
+def read_feature(
+    column: LogColumn, schema: Schema, numbers: NumberReader
+) -> tuple[np.ndarray, np.ndarray]:
+    """As `read_bags`, but a column that is dense too has the ids of its numbers, as read."""
     if column.name in schema.dense:
-        text = column.text(schema.list_separator)
-        column = column._replace(cells=pc.if_else(is_missing(text), "", text))
+        cells = pa.array(numbers.read([column])[0], mask=is_missing(column.text()))
+        column = column._replace(cells=cells)
     return read_bags(column, schema.list_separator)
 
 

@@ -13,7 +13,7 @@ from pmt.ctr.schema import LogError, listed, plain_name, quoted
 _TRUTHS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 _MISSING = pa.array(
     [
-        *["", "na", "n/a", "nan", "null", "none", r"\n", "?", "#n/a", "<na>", "#div/0!"],
+        *["", "na", "n/a", "nan", "null", "none", r"\n", "?", "#n/a", "<na>"],
         *["unknown", "missing", ".", "-", "--", "\N{EN DASH}", "\N{EM DASH}"],
     ]
 )

@@ -1,6 +1,7 @@
 """`pmt train`: checks the log and the folder, runs the trainers, and restarts them after a loss."""
 
 import functools
+import logging
 import os
 import time
 from collections.abc import Callable
@@ -89,6 +90,8 @@ def _attempt_until_done(job: Job, folder: RunFolder, finish: Finish | None) -> O
 
 
 def _attempt(job: Job, checkpoint: Path | None, finish: Finish | None) -> Outcome | None:
+    if job.options.trainers > 1:  # Ray Train would show every INFO record of its workers
+        logging.getLogger("pmt").setLevel(logging.WARNING)
     with _storage(job.options) as storage, closing(Feed(job)) as feed:
         trainer = Trainer(job, feed, storage, checkpoint)
         trainer.fit()

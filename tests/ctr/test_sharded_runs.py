@@ -44,11 +44,12 @@ def test_recovery_gives_up_and_leaves_a_run_to_resume(log, tmp_path, monkeypatch
 
 
 @pytest.mark.usefixtures("without_export")
-def test_two_trainers_match_one(log, tmp_path):
+def test_two_trainers_match_one(log, tmp_path, capfd):
     options = "--batch-size", "47"  # uneven shares, and a last batch of one row
     assert train(log, tmp_path / "one", *options) == 0
     assert train(log, tmp_path / "two", *options, "--trainers", "2", "--shards", "1") == 0
     assert metrics_of(tmp_path / "two") == pytest.approx(metrics_of(tmp_path / "one"), abs=1e-4)
+    assert "wrote the checkpoint" not in capfd.readouterr().err
 
 
 def test_the_demo_serves_what_it_trained(tmp_path, monkeypatch, capsys):

@@ -15,7 +15,7 @@ from pmt.ctr.batch import MAX_IDS, LogBatch, rebatch
 from pmt.ctr.model import table_names
 from pmt.ctr.reader import ClickLog
 from pmt.ctr.reader.dense import read_dense
-from pmt.ctr.reader.ids import HASH, read_bags
+from pmt.ctr.reader.ids import HASH, read_feature
 from pmt.ctr.reader.numbers import NumberReader
 from pmt.ctr.reader.source import UNSTATED, Form, LogColumn
 from pmt.ctr.schema import LIST_SEPARATOR, LogError, Schema, plain_name, require_columns
@@ -37,6 +37,7 @@ def describe_inputs(schema: Schema) -> dict[str, object]:
         "threshold": schema.threshold,
         "hash": HASH,
         "version": schema.version,
+        "encoding": schema.encoding,
     }
 
 
@@ -52,6 +53,7 @@ def _schema_of(inputs: object, export: object) -> Schema:
         vectors=tuple(inputs.get("vectors", {}).items()),
         list_separator=inputs.get("list_separator", LIST_SEPARATOR),
         version=inputs.get("version", 1),
+        encoding=inputs.get("encoding"),
     )
 
 
@@ -108,14 +110,13 @@ def _read_rows(rows: Sequence[Mapping[str, object]], schema: Schema) -> LogBatch
     columns = {}
     for name, values in zip(schema.columns, zip(*table, strict=True), strict=True):
         cells = [_as_cell(value, name in dense, schema.list_separator) for value in values]
-        if name in dense and name in schema.categorical:
-            cells = ["" if cell == "null" else cell for cell in cells]
         if None in cells:
             where = f"{source}, row {cells.index(None) + 1}, column {name!r}"
             raise LogError(f"{where}: a cell is text, a number, null, or a flat list of those")
         columns[name] = LogColumn(source, name, pa.array(cells, pa.binary()), numbers)
-    numeric = read_dense([columns[n] for n in schema.dense], len(rows), schema, NumberReader())
-    bags = [read_bags(columns[name], schema.list_separator) for name in schema.categorical]
+    reader = NumberReader()
+    numeric = read_dense([columns[n] for n in schema.dense], len(rows), schema, reader)
+    bags = [read_feature(columns[name], schema, reader) for name in schema.categorical]
     return LogBatch.from_bags(np.zeros(len(rows), np.float32), numeric, bags)
 
 

@@ -15,7 +15,7 @@ from pmt.cli import main
 from pmt.ctr.options import Options
 from pmt.ctr.plan import plan
 from pmt.ctr.predict import predict, predict_rows
-from pmt.ctr.reader import sample
+from pmt.ctr.reader import ClickLog, sample
 from pmt.ctr.reader import text as text_file
 from pmt.ctr.scaling import Scaling
 from pmt.ctr.schema import LogError, Schema
@@ -96,6 +96,14 @@ def test_each_column_gets_its_role(tmp_path, capsys, save):
         (["1,5", "2,25", "NA", "3"] * 50, "dense"),
         (["1,200.50", "?", "17"] * 50, "dense"),
         ([0, 1, 2] * 50, "dense"),
+        ([f"${n * 9.25:,.2f}" for n in range(200)], "dense"),
+        ([f"{n}%" for n in range(200)], "dense"),
+        ([f"{n / 7}" if n % 5 else "-" for n in range(200)], "dense"),
+        (["$", "$$", "$$$"] * 50, "categorical"),
+        (["1.2345e+17", "9.87e+17", ""] * 50, "categorical"),
+        (["100001", "1e+05"] * 50, "categorical"),
+        (["1.25e+01", "1e+05"] * 50, "dense"),
+        ([str(n % 150) if n % 7 else "guest" for n in range(600)], "categorical"),
         ([[1, 2], [3]] * 100, "categorical"),
         ([[1.0, 2.0], [3.0]] * 100, "categorical"),
         (["1|2|3", "4|5|6"] * 100, "categorical"),
@@ -131,11 +139,68 @@ def test_a_quantity_whose_values_have_effects_of_their_own_is_both(tmp_path):
     assert schema.dense == schema.categorical == ("x",)
 
 
+def test_a_missing_number_is_not_zero_however_it_is_written(tmp_path):
+    cells = ["0", "1", "", "NA", "unknown"]
+    file = write_csv(tmp_path / "log", {"label": [0, 0, 1, 1, 1] * 20, "x": cells * 20})
+    batch = next(ClickLog([file], schema_of(file)).batches(5))
+    assert batch.lengths().tolist() == [[1, 1, 0, 0, 0]]
+
+
+def test_a_number_that_is_a_category_too_has_one_id_however_it_is_written(tmp_path):
+    file = write_csv(tmp_path / "log", {"x": ["2174", "2,174.00", "$2,174", "2.174e3"]})
+    batch = next(ClickLog([file], Schema(None, ("x",), ("x",))).batches(4))
+    assert batch.ids.tolist() == pmt.hash_ids([2174] * 4, 2**40).tolist()
+
+
 def test_a_stray_word_among_decimals_is_refused(tmp_path):
     file = write(tmp_path / "log", "label,x\n" + "1,0.5\n0,1.5\n" * 100 + "1,about 12\n")
     with pytest.raises(LogError, match=r"row 202, column 'x': 'about 12' .* --categorical"):
         schema_of(file)
     assert schema_of(file, categorical=["x"]).categorical == ("x",)
+
+
+@pytest.mark.parametrize("name, word", [("average", "inf"), ("income", "refused")])
+def test_a_word_that_recurs_does_not_make_categories_of_a_quantity(tmp_path, name, word):
+    columns = make_columns()
+    columns[name] = [str(x) if n % 10 else word for n, x in enumerate(columns[name])]
+    with pytest.raises(LogError, match=f"row 2, column '{name}': '{word}' is not a number"):
+        schema_of(write_csv(tmp_path / "log", columns))
+
+
+@pytest.mark.parametrize(
+    "name, cells",
+    [
+        ("ctr_by_item_id", [0.25, 0.5] * 100),
+        ("id_02", [n / 7 for n in range(200)]),
+        ("id_embedding", ["[0.5, 1.5]", "[2.5, 1.0]"] * 100),
+    ],
+    ids=["statistic", "measure", "vector"],
+)
+def test_decimals_under_a_name_like_an_id(tmp_path, name, cells):
+    assert roles_of(tmp_path, cells, name) == "dense"
+
+
+@pytest.mark.parametrize(
+    "cells, values",
+    [
+        (["$1,200.50", "-$3", "$-4", "($5.25)", "£ 7", "$-"], [1200.5, -3, -4, -5.25, 7, 0]),
+        (["1.200,50 €", "12,5 %", "unknown"], [1200.5, 0.125, 0]),
+        (["$1,200", "$987"], [1200, 987]),
+        (["12%", "0.12", "-0.5%", "."], [0.12, 0.12, -0.005, 0]),
+    ],
+)
+def test_money_and_percentages_are_numbers(tmp_path, cells, values):
+    file = write_csv(tmp_path / "log", {"label": [1] * len(cells), "x": cells})
+    log = ClickLog([file], Schema("label", ("x",), ()))
+    assert next(log.batches(10)).dense[:, 0].tolist() == pytest.approx(values)
+
+
+def test_a_column_of_vectors_may_be_empty_in_the_first_file(tmp_path):
+    files = [
+        write_csv(tmp_path / name, {"label": [0, 1] * 5, "x": [cell] * 10})
+        for name, cell in [("monday", ""), ("tuesday", "[0.5, 1.5]")]
+    ]
+    assert plan(Options(files, Path()), None).log.schema.vectors == (("x", 2),)
 
 
 def test_options_overrule_the_choice(tmp_path):
@@ -283,3 +348,13 @@ def test_a_released_run_and_its_successors_keep_reading_windows_1252(tmp_path):
     assert expected[0] != expected[1]
     assert scores(tmp_path / "one", as_released) == pytest.approx(expected, abs=1e-7)
     assert scores(tmp_path / "one", file) == pytest.approx(expected, abs=1e-7)
+
+
+def test_a_model_keeps_the_code_page_that_it_was_given(tmp_path):
+    """Detection takes these bytes for Windows-1250."""
+    rows = "label,town\n" + "1,Genève\n0,Bern\n" * 20
+    file, utf8 = write(tmp_path / "log", rows.encode("cp1252")), write(tmp_path / "utf8", rows)
+    assert run(file, tmp_path / "one", "--encoding", "cp1252", "--epochs", 1) == 0
+    assert run(file, tmp_path / "two", "--init-from", tmp_path / "one", "--epochs", 1) == 0
+    assert run(file, tmp_path / "two", "--resume") == 0
+    assert scores(tmp_path / "two", file).tolist() == scores(tmp_path / "two", utf8).tolist()

@@ -124,10 +124,9 @@ def test_what_is_no_log_at_all(tmp_path):
     assert "not a CSV, TSV, JSON Lines or Parquet file" in refusal(str(tmp_path / "book.xlsx"))
 
 
-def test_too_many_categorical_columns_are_refused_at_once(tmp_path, monkeypatch, capsys):
+def test_too_many_categorical_columns_are_refused_at_once(tmp_path, capsys):
     """The refusal comes before the broken row at the end is read."""
-    monkeypatch.setattr(text_file, "BLOCK_BYTES", 1 << 18)
-    rows = [["label", *(f"x{n}" for n in range(1001))], *[[1, *"a" * 1001]] * 2000, ["broken"]]
+    rows = [["label", *(f"x{n}" for n in range(1001))], *[[1, *"a" * 1001]] * 10_000, ["broken"]]
     file = write(tmp_path / "log", as_text(rows))
     assert main(["train", file, "--out", str(tmp_path / "run")]) == 1
     assert "1,001 categorical columns are over the limit of 1,000" in capsys.readouterr().err

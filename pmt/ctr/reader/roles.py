@@ -16,7 +16,7 @@ from pmt.ctr.reader.ids import read_bags
 from pmt.ctr.reader.numbers import is_missing, is_number
 from pmt.ctr.reader.sample import DistinctSampler, Sampled, quantiles
 from pmt.ctr.reader.source import LogColumn, all_bytes, is_list
-from pmt.ctr.schema import ROW_ID, TIMESTAMP, LogError, Schema, ordered
+from pmt.ctr.schema import ROW_ID, TIMESTAMP, LogError, Schema, check_size, ordered
 
 _SAMPLE = 2048  # distinct values of a column
 _MIN_ROWS = 50  # fewer do not show that values never recur
@@ -62,6 +62,8 @@ def choose_roles(
     for labels, columns in blocks:
         for profile, column in zip(profiles, columns, strict=True):
             profile.add(column, labels)
+        if texts := tuple(profile.name for profile in profiles if profile.has_text):
+            check_size(columns[0].file, schema._replace(categorical=texts))  # without reading on
     roles = {profile.name: profile.role() for profile in profiles}
     reasons = {Role.ROW_ID: ROW_ID, Role.TIMESTAMP: TIMESTAMP}
     left_out = {name: reasons[role] for name, role in roles.items() if role in reasons}
@@ -89,6 +91,11 @@ class _Profile:
         self._floats = self._float_lists = False  # whether any has a fraction, as text or typed
         self._sampler = DistinctSampler(_SAMPLE)  # of ids, each with its whole number
 
+    @property
+    def has_text(self) -> bool:
+        """Whether no later cell can make it dense."""
+        return self._strays > _MAX_STRAYS and not (self._clock or self._vectors)
+
     def add(self, column: LogColumn, labels: np.ndarray) -> None:
         if is_list(kind := column.cells.type) and pa.types.is_floating(kind.value_type):
             # Whole numbers may be ids, which pandas makes floats of once one is missing.
@@ -97,8 +104,7 @@ class _Profile:
         if self._float_lists:
             return
         numbers = np.zeros(len(labels))
-        is_text = self._strays > _MAX_STRAYS and len(self._words) > _FEW_WORDS
-        if not is_text or self._clock or self._vectors:
+        if not self.has_text or len(self._words) <= _FEW_WORDS:
             numbers = self._add_text(column)
         ids, lengths = read_bags(column, self._separator)
         self._ids += len(ids)

@@ -58,8 +58,9 @@ def save(
 ) -> Future[None] | None:
     """Save a model and its optimizers, atomically and durably, also over an older checkpoint.
 
-    The checkpoint holds the state of one instant, whatever other threads do meanwhile. With several
-    trainers, every rank calls this in its training thread, and the first one's state is saved.
+    The checkpoint holds the state of one instant, whatever other threads do meanwhile. If several
+    trainers share its tables, each calls this in its training thread, and the first one's state is
+    saved.
 
     Args:
         path: A folder or a URL.

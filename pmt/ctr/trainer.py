@@ -40,6 +40,8 @@ class Trainer:
             self.options.lr, self.options.admit_after, self.options.batch_size
         )
         self.saver = Saver(self.folder, self.model, self.optimizer, prunes=not self.rank)
+        # Without tables on shards, saving is not collective, and the ranks would race.
+        self._saves = not self.rank or bool(job.log.schema.categorical)
         self.stopwatch, self.waiting = Stopwatch(), 0.0
         self.step, self.history = 0, list[Epoch]()
         self.inherited = self.evicted = 0  # rows of all tables, over the whole run and its resumes
@@ -83,7 +85,7 @@ class Trainer:
                         with self.stopwatch.paused():
                             self._score()
                     self._save()
-        if (best := best_of(self.history)).step != self.step:
+        if (best := best_of(self.history)).step != self.step and self._saves:
             self.evicted = self._load(self.folder.checkpoint(best.step)).get("evicted", 0)
 
     def _train_epoch(self, module: nn.Module) -> None:
@@ -156,7 +158,8 @@ class Trainer:
             "inherited": self.inherited,
             "evicted": self.evicted,
         }
-        self.saver.start(self.step, self.history, extra)
+        if self._saves:
+            self.saver.start(self.step, self.history, extra)
         self.stopwatch.lap("save")
 
     @torch.no_grad()

@@ -36,9 +36,7 @@ def precompile(
                         model, Path(folder), [q for q in quantize if q != "int4" or dim % 2 == 0]
                     )
         print(f"{name}, dim {dim}: ready after {time.perf_counter() - started:.1f} s", flush=True)
-    with tempfile.TemporaryDirectory() as folder:  # a cache's code is the same for all rows
-        dtype, disk = getattr(torch, dtypes[0]), pmt.Disk(folder, lazy=True, cache=1 << 16)
-        _train(_Model(dims[0], dtype, disk), Path(folder), lazy=True)
+    _outgrow_a_cache(dims[0], getattr(torch, dtypes[0]))
     if sharded:
         _route(dims[0], getattr(torch, dtypes[0]))
         print("shards: ready")
@@ -67,6 +65,18 @@ def _train(model: _Model, folder: Path, lazy: bool) -> None:
     if lazy:
         pmt.evict(model, optimizer, keep=1)
     pmt.load(folder / "checkpoint", model, optimizer)
+
+
+def _outgrow_a_cache(dim: int, dtype: torch.dtype) -> None:
+    """Rows leave for the disk and come back. That code is the same for all widths and dtypes."""
+    with tempfile.TemporaryDirectory() as folder:
+        model = _Model(dim, dtype, pmt.Disk(folder, lazy=True, cache=1 << 16))
+        optimizer = pmt.optim.SGD(model.parameters(), lr=0.1)
+        for ids in 2 * torch.arange(_ROWS).view(-1, 8).chunk(4):
+            optimizer.zero_grad()
+            model(ids).square().mean().backward()
+            optimizer.step()
+        _train(model, Path(folder), lazy=True)
 
 
 def _serve(model: _Model, folder: Path, quantize: Sequence[str]) -> None:

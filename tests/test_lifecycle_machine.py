@@ -159,6 +159,9 @@ class Lifecycle(RuleBasedStateMachine):
             assert found == pytest.approx([own.get(id, 0) for id in IDS], rel=1e-9)
 
 
-@pytest.mark.parametrize("kind", STORAGES)
+SLOW = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("1 shards", "3 shards")]
+
+
+@pytest.mark.parametrize("kind", ["host", "disk", "2 shards", *SLOW])
 def test_random_lifecycles_agree(kind, tmp_path_factory):
     run_machine(lambda: Lifecycle(kind, tmp_path_factory.mktemp("life")), examples=15, steps=25)

@@ -5,12 +5,15 @@ import re
 import shlex
 from pathlib import Path
 
+import pytest
+
 from pmt.cli import main
 from tests.ctr.logs import HEADER, as_text, criteo_rows, shop_rows, write
 
 MANUAL = (Path(__file__).parents[2] / "docs/commands.md").read_text()
 
 
+@pytest.mark.slow
 def test_the_first_commands(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for day in range(3):

@@ -53,6 +53,7 @@ def stored_rows(run):
     return {table.name: table.stored_rows for table in describe(RunFolder(run).latest()).tables}
 
 
+@pytest.mark.slow
 def test_the_manuals_recipe(log, today, tmp_path, monkeypatch, capsys):
     manual = (Path(__file__).parents[2] / "docs/commands.md").read_text()
     recipe = re.search(r"### Retraining every day.*?```sh\n(.*?)```", manual, re.S)[1]

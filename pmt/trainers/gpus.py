@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import time
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +14,7 @@ from pmt.store.sharded import nodes, ray_internals
 
 _UNITS = 10_000  # Ray counts a resource in these parts of one
 _RESERVE_SECONDS = 10
+_SETTLE_SECONDS = 3  # Ray may take so long to count the GPUs of ended actors as free
 
 
 def check(trainers: int, share: float) -> None:
@@ -56,13 +58,15 @@ def release(groups: list[Any]) -> None:
 
 def _idle_gpus(trainers: int, needed: dict[str, float]) -> list[str]:
     """The node of each GPU, on the nodes that have all GPUs free and enough CPUs for trainers."""
-    free = ray_internals.free_resources()
-    idle = {
-        node["NodeID"]: int(count)
-        for node in ray.nodes()
-        if (count := node["Resources"].get("GPU"))
-        and free.get(node["NodeID"], {}).get("GPU") == count
-    }
+    counts = {node["NodeID"]: int(node["Resources"].get("GPU", 0)) for node in ray.nodes()}
+    deadline = time.monotonic() + _SETTLE_SECONDS
+    while True:
+        free = ray_internals.free_resources()
+        present = {node: count for node, count in counts.items() if count and node in free}
+        idle = {node: count for node, count in present.items() if free[node].get("GPU") == count}
+        if idle == present or time.monotonic() > deadline:
+            break
+        time.sleep(0.1)
     while idle:
         each = math.ceil(trainers / sum(idle.values()))
         fit = {

@@ -9,12 +9,25 @@ import torch
 from torch import nn
 from torch.nn.parallel.distributed import _find_tensors
 
+from pmt.internals.tracing import inlined_or_eager
+
 # The DistributedDataParallel whose forward pass is running, if any.
 active_ddp = nn.parallel.DistributedDataParallel._get_active_ddp_module
 
 
 # The tensors in a model's output, also inside dataclasses, as DistributedDataParallel finds them.
 find_tensors = _find_tensors
+
+
+class TwoPartDDP(nn.parallel.DistributedDataParallel):
+    """Its `forward` only runs the model. `prepare_backward` does the rest of torch's."""
+
+    @inlined_or_eager
+    def _post_forward(self, output: Any) -> Any:
+        return output
+
+    def prepare_backward(self, output: Any) -> Any:
+        return super()._post_forward(output)
 
 
 def hide_from_ddp(module: nn.Module, names: Iterable[str]) -> list[str]:

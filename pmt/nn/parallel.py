@@ -36,7 +36,7 @@ _AVERAGING = {
 _WRAPPERS = {"fp16_compress_wrapper_hook", "bf16_compress_wrapper_hook"}
 
 
-class DistributedDataParallel(nn.parallel.DistributedDataParallel):
+class DistributedDataParallel(internals.TwoPartDDP):
     """Torch's `DistributedDataParallel`, for a model that has sharded tables.
 
     All ranks use one copy of each table. After `backward`, its `.grad` is the mean over the ranks.
@@ -93,7 +93,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         if self._other_hook is not None:  # a table may have been unfrozen since
             self._check_hook(self._other_hook)
         if not self._tables:
-            return super().forward(*inputs, **kwargs)
+            return self.prepare_backward(super().forward(*inputs, **kwargs))
         self._check_group()
         syncs = torch.is_grad_enabled() and self.require_backward_grad_sync
         if torch.is_grad_enabled():
@@ -102,16 +102,21 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         # which cannot tell them of it. So a barrier comes before each, where all fail together.
         trains = torch.is_grad_enabled() and self.module.training  # one rank may evaluate alone
         waits = trains and syncs
-        if self.will_sync_module_buffers() or (waits and internals.will_rebuild_buckets(self)):
-            self._barrier("begin a forward pass")
         try:
-            output = super().forward(*inputs, **kwargs)
-        except Exception as error:
-            if trains:  # under no_sync(), the others come when they next synchronise
-                self._barrier("end a forward pass", error)
+            if self.will_sync_module_buffers() or (waits and internals.will_rebuild_buckets(self)):
+                self._barrier("begin a forward pass")
+            try:
+                output = super().forward(*inputs, **kwargs)
+            except Exception as error:
+                if trains:  # under no_sync(), the others come when they next synchronise
+                    self._barrier("end a forward pass", error)
+                raise
+            if waits:
+                self._barrier("end a forward pass")
+        except Exception:
+            self.require_forward_param_sync |= trains  # on all ranks, however far each has come
             raise
-        if waits:
-            self._barrier("end a forward pass")
+        output = self.prepare_backward(output)  # only now, or one rank alone might expect it
         if syncs:  # this rank takes part even if its batch has used no table
             for leaf in pytree.tree_leaves(output):
                 for tensor in internals.find_tensors(leaf):

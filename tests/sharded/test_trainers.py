@@ -41,8 +41,10 @@ class Model(nn.Module):
         return loss + (hidden @ self.common.weight.T).square().mean() / 10 if score else loss
 
 
-def twins(storage, sparse=False, **options):
+def twins(storage, sparse=False, buffers=False, **options):
     plain = Model(sparse)
+    if buffers:
+        plain.register_buffer("seen", torch.zeros(1))
     managed = pmt.manage(copy.deepcopy(plain), storage)
     wrappers = nn.parallel.DistributedDataParallel, pmt.DistributedDataParallel
     return [wrap(model, **options) for wrap, model in zip(wrappers, (plain, managed), strict=True)]
@@ -449,6 +451,27 @@ def test_a_bad_id_on_one_rank_is_raised_by_all_and_changes_nothing(both):
         for model in models:
             model(ids_for(rank)).backward()
         assert_same(*models)
+
+    both(check)
+
+
+@pytest.mark.parametrize("buffers", [False, True])
+@pytest.mark.parametrize("failing", [0, 1])
+def test_accumulation_goes_on_after_one_rank_has_failed(both, failing, buffers):
+    def check(rank, storage):
+        def accumulate(model, failing=None):
+            model.zero_grad()
+            for micro in range(2):
+                with contextlib.nullcontext() if micro else model.no_sync():
+                    model(ids_for(rank, micro) + 100 * rank * (micro == failing)).backward()
+
+        models = twins(storage, buffers=buffers)
+        for _ in range(2):
+            with pytest.raises(IndexError, match="out of range"):
+                accumulate(models[1], failing)
+            for model in models:
+                accumulate(model)
+            assert_same(*models)
 
     both(check)
 

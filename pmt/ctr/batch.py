@@ -49,10 +49,9 @@ class LogBatch:
 
     def take(self, rows: np.ndarray) -> LogBatch:
         """The rows with these numbers, in this order."""
-        bags = (np.arange(0, len(self.offsets) - 1, len(self))[:, None] + rows).ravel()
-        starts = self.offsets.take(bags)
-        lengths = self.offsets[1:].take(bags) - starts
-        offsets = np.zeros(len(bags) + 1, np.int64)
+        starts = self.offsets[:-1].reshape(-1, len(self)).take(rows, 1).ravel()
+        lengths = self.offsets[1:].reshape(-1, len(self)).take(rows, 1).ravel() - starts
+        offsets = np.zeros(len(starts) + 1, np.int64)
         np.cumsum(lengths, out=offsets[1:])
         places = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
         return LogBatch(self.labels[rows], self.dense.take(rows, 0), self.ids.take(places), offsets)

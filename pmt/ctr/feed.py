@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pmt.ctr.batch import MAX_IDS, LogBatch, rebatch
+from pmt.ctr.batch import LogBatch, rebatch
 from pmt.ctr.job import Job
 from pmt.ctr.reader import ahead
 from pmt.ctr.schema import LogError
@@ -15,8 +15,6 @@ from pmt.ctr.terminal import Advance
 # A resumed run must find the same rows in the same order, so none of these can change.
 _SPLIT_WINDOW = 4096  # rows, of which a random split holds out an exact share
 _ORDER, _SPLIT = 0, 1  # streams of random numbers
-
-_BLOCK_ROWS = 1 << 14
 
 
 class Feed:
@@ -74,7 +72,7 @@ class Feed:
         end = total if first_pass or self.options.split == "random" else job.rows_train
         random = self._random(_ORDER, epoch)
         logs = job.log.by_file() if self.options.max_rows else [job.log]
-        blocks = ((n, b) for n, log in enumerate(logs) for b in log.batches(_BLOCK_ROWS, MAX_IDS))
+        blocks = ((n, b) for n, log in enumerate(logs) for b in log.blocks())
         while row < end:
             part, block = next(blocks, (0, None))
             if self._closed:  # this runs in a thread, for which the process would wait

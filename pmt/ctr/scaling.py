@@ -35,7 +35,7 @@ class Scaling(nn.Module):
 
     def forward(self, dense: Tensor) -> Tensor:
         centre, factor, low, high = self.scales.unbind()
-        return ((dense.index_select(1, self.sources) - centre) * factor).clamp(low, high)
+        return dense.index_select(1, self.sources).sub_(centre).mul_(factor).clamp_(low, high)
 
 
 def fit_scales(schema: Schema, sample: RowSample) -> tuple[Scale, ...]:

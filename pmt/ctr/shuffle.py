@@ -12,7 +12,7 @@ import numpy as np
 import pmt
 from pmt.ctr.batch import LogBatch, join
 
-CHUNK_BYTES = 8 << 20  # of rows that are sorted or scattered at once, which changes no order
+CHUNK_BYTES = 6 << 20  # of rows that are sorted or scattered at once, which changes no order
 _PILE_BITS = 6  # each level of scattering has a file open for each value of this many bits
 
 Keyed = tuple[LogBatch, np.ndarray]
@@ -92,6 +92,8 @@ def _chunks(blocks: Iterable[Keyed]) -> Iterator[Keyed]:
     held: list[Keyed] = []
 
     def joined() -> Keyed:
+        if len(held) == 1:
+            return held.pop()
         batches, keys = zip(*held, strict=True)
         held.clear()
         return join([(rows, 0, len(rows)) for rows in batches]), np.concatenate(keys)

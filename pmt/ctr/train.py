@@ -1,5 +1,6 @@
 """`pmt train`: checks the log and the folder, runs the trainers, and restarts them after a loss."""
 
+import ctypes
 import functools
 import logging
 import os
@@ -22,6 +23,8 @@ from pmt.ctr.trainer import Trainer
 from pmt.files import location_of, locked
 
 MAX_RECOVERIES = 3
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 Finish = Callable[[DLRM], None]
 """A callback that gets the trained model before its storage is closed."""
@@ -92,6 +95,7 @@ def _attempt_until_done(job: Job, folder: RunFolder, finish: Finish | None) -> O
 def _attempt(job: Job, checkpoint: Path | None, finish: Finish | None) -> Outcome | None:
     if job.options.trainers > 1:  # Ray Train would show every INFO record of its workers
         logging.getLogger("pmt").setLevel(logging.WARNING)
+    _keep_freed_memory()
     with _storage(job.options) as storage, closing(Feed(job)) as feed:
         trainer = Trainer(job, feed, storage, checkpoint)
         trainer.fit()
@@ -101,6 +105,13 @@ def _attempt(job: Job, checkpoint: Path | None, finish: Finish | None) -> Outcom
         if finish:
             finish(trainer.model)
         return outcome
+
+
+def _keep_freed_memory() -> None:
+    """glibc would give a step's activations back to the system, and fault them in for the next."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
 
 
 def _storage(options: Options) -> AbstractContextManager[Storage]:

@@ -5,13 +5,14 @@ import errno
 import os
 import random
 import tracemalloc
+from itertools import count
 
 import numpy as np
 import pytest
 
 from pmt.cli import main
 from pmt.ctr import shuffle
-from pmt.ctr.batch import LogBatch
+from pmt.ctr.batch import LogBatch, rebatch
 from pmt.ctr.feed import Feed
 from pmt.ctr.job import Job
 from pmt.ctr.label_order import LabelOrder
@@ -87,6 +88,11 @@ def feed(tmp_path):
         yield make
 
 
+def use_small_blocks(monkeypatch):
+    blocks = ClickLog.blocks
+    monkeypatch.setattr(ClickLog, "blocks", lambda log: rebatch(blocks(log), count(0, 777)))
+
+
 def test_the_order_follows_from_the_seed_and_the_epoch_alone(feed, monkeypatch):
     first, second, other = (
         numbers(feed(seed=seed).training(step)) for seed, step in [(0, 0), (0, 80), (1, 0)]
@@ -94,7 +100,7 @@ def test_the_order_follows_from_the_seed_and_the_epoch_alone(feed, monkeypatch):
     assert sorted(first) == sorted(second) == sorted(other) == list(range(8000))
     assert abs(np.corrcoef([range(8000), first, second, other]) - np.eye(4)).max() < 0.05
     monkeypatch.setattr(shuffle, "CHUNK_BYTES", 20_000)
-    monkeypatch.setattr("pmt.ctr.feed._BLOCK_ROWS", 777)
+    use_small_blocks(monkeypatch)
     assert numbers(feed().training(80 + 7)) == second[700:]
 
 
@@ -114,7 +120,7 @@ def test_a_random_split_holds_out_the_same_rows_in_every_epoch(feed, monkeypatch
     assert len(held) == 2000
     assert np.histogram(held, 10, (0, 10_000))[0] == pytest.approx(200, abs=50)
     assert held != numbers(feed(split="random", seed=1).holdout())
-    monkeypatch.setattr("pmt.ctr.feed._BLOCK_ROWS", 777)
+    use_small_blocks(monkeypatch)
     rows = feed(split="random")
     for step in 0, 80:
         assert sorted(numbers(rows.training(step)) + held) == list(range(10_000))

@@ -98,7 +98,11 @@ class ClickLog:
 
     def batches(self, size: int, max_ids: int | None = None) -> Iterator[LogBatch]:
         """Batches of `size` rows, or of fewer where those have more than `max_ids` ids."""
-        return rebatch(ahead(self._blocks()), itertools.count(0, size), max_ids)
+        return rebatch(self.blocks(), itertools.count(0, size), max_ids)
+
+    def blocks(self) -> Iterator[LogBatch]:
+        """The rows in the pieces in which they are parsed."""
+        return ahead(self._parsed())
 
     def by_file(self) -> Iterator[ClickLog]:
         for source in self._sources:
@@ -113,7 +117,7 @@ class ClickLog:
     ) -> Survey:
         """Read every row, so that a broken one is found before any work is spent on the others."""
         sampler = RowSampler(self.schema.dense_width, len(self.schema.categorical))
-        found = survey(ahead(self._blocks()), advance, sampler, see_labels)
+        found = survey(self.blocks(), advance, sampler, see_labels)
         if self.schema.positive is not None and found.rows and not found.positives:
             files = ", ".join(source.file for source in self._sources)
             raise LogError(f"{files}: --positive {self.schema.positive!r} never occurs")
@@ -141,7 +145,7 @@ class ClickLog:
             raise LogError("--positive and --threshold each say which labels count as 1; give one")
         return None if schema.positive is None else NamedLabels(schema.positive)
 
-    def _blocks(self) -> Iterator[LogBatch]:
+    def _parsed(self) -> Iterator[LogBatch]:
         schema, named = self.schema, self._named_labels()
         for source in self._sources:
             numbers = NumberReader()

@@ -65,7 +65,7 @@ def _lay_out(update: Any) -> list[LazyTable]:
         elif each.column.index is not weight.column.index:
             each.join(weight)
     if update.usage:
-        update.usage[0].date(weight, update.step - 1)
+        update.usage[0].date_while_locked(weight, update.step - 1)
     apart = [each for each in state if not each.column.joined()][:1]
     for each in state if apart else ():
         each.share_index(apart[0])

@@ -275,9 +275,9 @@ class LazyTable(LocalTable):
 
     def date(self, weight: Table, step: int) -> None:
         assert isinstance(weight, LazyTable)
-        locked((self, weight), self._date, weight, step)
+        locked((self, weight), self.date_while_locked, weight, step)
 
-    def _date(self, weight: LazyTable, step: int) -> None:
+    def date_while_locked(self, weight: LazyTable, step: int) -> None:
         if self.column.index is not weight.column.index:
             self._move_beside(weight.column, Init("constant", step), joins=True)
         self.column.clock = step

@@ -25,6 +25,7 @@ from pmt.store.init import Init
 TABLES_AT_ONCE = 8  # so that shards with different tables are all busy
 CHUNK_BYTES = 1 << 28
 CHUNK_ROWS = 1 << 20  # bounds the memory that a chunk's ids take
+_MIN_WIDTH = 32  # narrower rows get no larger blocks, since the work on their ids would dominate
 
 
 def continued(base: BaseCheckpoint | None, name: str, table: Table) -> SavedTable | None:
@@ -179,7 +180,7 @@ def _write_shard(
     chunks = {}
 
     def rows(ids: Ids) -> Iterator[Tensor]:
-        for block in split(ids, dim):
+        for block in split(ids, max(dim, _MIN_WIDTH)):
             values = shard.read(block)
             shard.release(int(block[-1]) + 1)
             yield values

@@ -15,6 +15,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,6 +93,11 @@ class Watched:
     """A dense table or an index, which tells its snapshots of each change before it happens."""
 
     snapshots: tuple[Any, ...] = ()
+
+    @property
+    def reading(self) -> AbstractContextManager[Any]:
+        """What a thread holds while it uses a `reader`, unless it has the table's lock."""
+        return nullcontext()
 
     def before_change(self, ids: Ids | None) -> None:
         """Some rows are about to be written, added or removed. None stands for all that it has."""
@@ -194,7 +200,7 @@ class LazyColumn(Column):
 
     def reader(self) -> Callable[[Ids], Tensor]:
         own = copy.copy(self)  # which does not keep it in its index once its table has dropped it
-        return lambda ids: holding(own.index.steady, lambda: own._stored(as_tensor(ids)))
+        return lambda ids: own._stored(as_tensor(ids))
 
     def _stored(self, ids: Tensor) -> Tensor:
         return self.at(self.index.find(ids))
@@ -275,6 +281,10 @@ class Index(Watched):
         self._record = np.zeros(1, hashed.INDEX)
         self._count, self.address = self._record["count"], self._record.ctypes.data
         self.publish()
+
+    @property
+    def reading(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self.is_partial else self.steady  # a cache locks between its reads
 
     def publish(self) -> None:
         record = self._record
@@ -425,12 +435,16 @@ class Index(Watched):
             self._vacate(ids, slots)
         return len(ids)
 
-    def _vacate(self, ids: Tensor, slots: Tensor) -> None:
-        size = self.extent - self.used + len(slots)
+    def free(self, ids: Tensor) -> None:
+        """Take back the slots of some distinct ids that have one, without clearing them."""
+        size = self.extent - self.used + len(ids)
         if self.has_slots and size > len(self._vacant):
             _published(self, lambda: setattr(self, "_vacant", np.resize(self._vacant, 2 * size)))
         with self.steady:
             hashed.remove(self.address, ids.numpy())
+
+    def _vacate(self, ids: Tensor, slots: Tensor) -> None:
+        self.free(ids)
         if self.has_slots and len(slots):
             if self.journal is not None:
                 self.journal.vacate(slots)

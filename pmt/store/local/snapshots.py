@@ -9,7 +9,6 @@ set aside have reached their cap.
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import threading
 import time
@@ -31,6 +30,7 @@ from pmt.store.local.backward import ids_of
 from pmt.store.local.capacity import moving_rows
 from pmt.store.local.columns import OUT_OF_SPACE, Index, LazyColumn, Watched
 from pmt.store.local.memory import Ram, free_memory
+from pmt_kernels import aside as kept
 
 T = TypeVar("T")
 
@@ -38,7 +38,6 @@ T = TypeVar("T")
 # `MIN_CAP`, but never more than a quarter of the memory that was free when they were taken.
 CAP_SHARE, MIN_CAP = 0.08, 64 << 20
 _ENTRY_BYTES = 48  # the most that an id takes in an index
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 active: list[LocalSnapshot] = []
 _cap = 0
@@ -57,7 +56,7 @@ class LocalSnapshot(Snapshot):
         *,
         lazy: bool = False,
     ) -> None:
-        """`rows` reads the live table without its lock, and `source` reports its changes.
+        """`rows` copies live rows to a contiguous tensor, and `source` reports their changes.
 
         `logged` has the ids that a journal knows to have changed since the base, with repeats.
         """
@@ -70,7 +69,7 @@ class LocalSnapshot(Snapshot):
         self.nbytes = (self.held if logged is None else len(logged)) * self._stride
         self._reading = threading.RLock()
         self._lock = threading.Lock()  # for all that follows
-        self._aside: LazyColumn | None = None  # old rows, as integers
+        self._aside: LazyColumn | None = None  # old rows, as bytes
         self._added: LazyColumn | None = None  # its ids had no row at the instant
         self._granted = 0  # bytes of the cap
         self._next = 0  # the reader has passed all lower ids
@@ -116,29 +115,28 @@ class LocalSnapshot(Snapshot):
     def read(self, ids: Ids) -> Tensor:
         def current() -> Tensor:
             if (live := self._live) and len(ids):
-                return live(ids)
+                with self._source.reading:
+                    return live(ids)
             return torch.empty(len(ids), self.spec.dim, dtype=self.spec.dtype, device="cpu")
 
         if self.in_background:
             background.use_one_core()
-        rows = holding(self._reading, current)
+        rows, own = holding(self._reading, current), _array(ids)
         with self._lock:
             self._check_open()
-            if aside := self._aside:
-                slots = aside.index.find(as_tensor(ids))
-                if len(at := (slots >= 0).nonzero()[:, 0]):
-                    self._as_integers(rows).index_copy_(0, at, aside.at(slots[at]))
+            if self._aside:
+                kept.restore(self._aside.layout.record, own, rows.data_ptr())
         progress.advance("saved", rows.nbytes)
         return rows
 
     def release(self, below: int) -> None:
-        ids = self.written()
+        passed = as_tensor(between(self.written(), range(self._next, below)))
         with self._lock:
-            passed, self._next = between(ids, range(self._next, below)), max(below, self._next)
+            self._next = max(below, self._next)
             if self._next >= self.spec.rows:
                 self._aside, self._added, self._granted = None, None, 0
             elif self._aside and self._aside.index.count:
-                self._aside.index.remove(as_tensor(passed))
+                self._aside.index.free(passed[self._aside.index.has(passed)])
 
     def close(self) -> None:
         with self._lock:
@@ -183,16 +181,17 @@ class LocalSnapshot(Snapshot):
             return None
         if isinstance(ids, range):
             ids = between(ids, range(self._next, self.spec.rows))
-            kept = self._aside.index.count if self._aside else 0
-            if (len(ids) - kept) * (self._stride + _ENTRY_BYTES) > _cap:
+            count = self._aside.index.count if self._aside else 0
+            if (len(ids) - count) * (self._stride + _ENTRY_BYTES) > _cap:
                 return ids
-        new = as_tensor(ids).numpy()
-        new = new[new >= self._next] if self._next else new
+        if self._aside is None:
+            self._aside = LazyColumn(Spec(self.spec.rows, self._stride, torch.uint8), ZEROS, Ram)
+        new = _array(ids)
         for known in filter(None, (self._aside, self._added)):
-            new = new[known.index.find(torch.from_numpy(new)).numpy() < 0]
+            new = kept.unseen(known.index.address, new, self._next)
         if not len(new):
             return None
-        old = ids = torch.from_numpy(distinct(new))
+        old = ids = torch.from_numpy(new)
         added = ids[:0]
         if index and not (held := index.has(ids)).all():
             old, added = ids[held], ids[~held]
@@ -201,15 +200,12 @@ class LocalSnapshot(Snapshot):
         if self._added and len(added):
             self._added.index.add(added)
         for block in map(as_tensor, split(old, self.spec.dim)):
-            assert self._aside
-            self._aside.index.add(block, self._aside, self._as_integers(live(block)))
+            rows = live(block)
+            kept.keep(self._aside.layout.record, block.numpy(), rows.data_ptr())
         return None
 
     def _make_room(self, rows: int, added: int) -> bool:
-        size = math.gcd(8, self._stride)
-        if self._aside is None:
-            spec = Spec(self.spec.rows, self._stride // size, _INTEGERS[size])
-            self._aside = LazyColumn(spec, ZEROS, Ram)
+        assert self._aside
         if self._added is None and added:
             self._added = LazyColumn(Spec(self.spec.rows, 1, torch.int8), ZEROS, Ram)
         slots = max(self._aside.index.extent, self._aside.index.count + rows)
@@ -227,10 +223,6 @@ class LocalSnapshot(Snapshot):
         except OUT_OF_SPACE:
             return False
         return True
-
-    def _as_integers(self, rows: Tensor) -> Tensor:
-        assert self._aside
-        return rows.view(-1).view(self._aside.spec.dtype).view(len(rows), -1)
 
 
 def activate(snapshots: Sequence[LocalSnapshot], in_background: bool) -> None:
@@ -267,6 +259,10 @@ def between(ids: Ids, span: range) -> Ids:
     """Those of some ascending ids that lie in a span."""
     sequence: Any = ids if isinstance(ids, range) else ids.numpy()
     return ids[bisect_left(sequence, span.start) : bisect_left(sequence, span.stop)]
+
+
+def _array(ids: Ids) -> np.ndarray:
+    return as_tensor(ids).contiguous().numpy()
 
 
 def _find(ascending: np.ndarray, ids: np.ndarray) -> np.ndarray:

@@ -107,6 +107,10 @@ class Adagrad(FusedOptimizer):
 
     def _step_plain(self, rule: Rule, parameter: Tensor, gradient: Tensor, state: Any) -> None:
         gradient = _decayed(rule, parameter, gradient)
+        if not gradient.is_sparse and not gradient.is_complex():  # torch's ops, without its checks
+            root = state["sum"].addcmul_(gradient, gradient).sqrt().add_(rule.eps)
+            parameter.addcdiv_(gradient, root, value=-rule.lr)
+            return
         settings: Any = {"lr": rule.lr, "eps": rule.eps, "weight_decay": 0, "lr_decay": 0}
         tensors = [parameter], [gradient], [state["sum"]], _steps_before(state)
         adagrad(*tensors, **settings, has_sparse_grad=gradient.is_sparse, maximize=False)

@@ -5,6 +5,7 @@ for a call, however many tables it has, and Ctrl-C cannot leave that lock held.
 """
 
 import functools
+import itertools
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -31,6 +32,7 @@ class _Queued(NamedTuple):
 
 
 _queue: list[_Queued] = []
+_actions = itertools.count()
 
 
 def locked(tables: Sequence[Lockable], action: Callable[..., T], *args: Any, **kwargs: Any) -> T:
@@ -46,9 +48,19 @@ def locked(tables: Sequence[Lockable], action: Callable[..., T], *args: Any, **k
             if len(_queue) > 1:
                 _wait(call)
             check_consistent(tables)
+            next(_actions)
             return action(*args, **kwargs)
     finally:
         _leave(call)
+
+
+def watch() -> Callable[[], bool]:
+    """Call this last in a locked action, and its result first in a later one.
+
+    That tells whether another action began between them, and so may have changed a table.
+    """
+    expected = next(_actions) + 2
+    return lambda: next(_actions) != expected
 
 
 def locking(method: Method) -> Method:

@@ -28,7 +28,7 @@ from pmt.store.local.memory import SMALL, Heap, Memory, Ram
 from pmt.store.local.plan import Plan, gap, plan_for
 from pmt.store.local.snapshots import LocalSnapshot
 from pmt.store.local.table import DenseTable, LazyTable
-from pmt.store.locks import locked
+from pmt.store.locks import locked, watch
 from pmt.store.lookup import Forward, Lookup
 from pmt.store.transfer import buffer_for, moved, send
 from pmt_kernels import ahead
@@ -139,14 +139,19 @@ class LocalStore(Store):
         tables = [*weights, *gradients, *itertools.chain(*states, *usages)]
         # A dense table in memory has all that it needs.
         needy = updates if self.on_disk else [update for update in updates if update.grows]
-        if needy:
-            locked(tables, reserve, rule, needy)
+
+        def make_room() -> Callable[[], bool]:
+            reserve(rule, needy)
+            return watch()
+
+        is_disturbed = locked(tables, make_room) if needy else None
         formats = {weight.format for weight in weights}
         backends = {format: self.backend(format) for format in formats}
         compiled.prepare([format for format in formats if backends[format] is compiled])
 
         def update() -> None:
-            reserve(rule, needy)  # finds nothing to do, unless another thread has taken the room
+            if is_disturbed and is_disturbed():  # another thread may have taken the room
+                reserve(rule, needy)
             self._update(rule, updates, backends)
             advance_clocks(needy)
 

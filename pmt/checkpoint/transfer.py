@@ -1,9 +1,10 @@
 """Moving rows between tables and chunks, in the processes that hold them where possible."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from pmt.checkpoint.folder import BaseCheckpoint
 from pmt.checkpoint.staging import staged
 from pmt.files import Digest, Directory, Location, tensor_file, tree
 from pmt.files.commit import Draft
+from pmt.files.directory import syncing_later
 from pmt.files.parallel import in_parallel
 from pmt.files.tensor_file import Stream
 from pmt.snapshot import Blocks, compare, on_shards
@@ -26,6 +28,14 @@ TABLES_AT_ONCE = 8  # so that shards with different tables are all busy
 CHUNK_BYTES = 1 << 28
 CHUNK_ROWS = 1 << 20  # bounds the memory that a chunk's ids take
 _MIN_WIDTH = 32  # narrower rows get no larger blocks, since the work on their ids would dominate
+
+
+class _Job(NamedTuple):
+    """One local shard of a table that is to be written."""
+
+    stem: str  # of its files' names
+    base: SavedTable | None  # if given, only the rows that a comparison finds to differ are written
+    shard: Snapshot
 
 
 def continued(base: BaseCheckpoint | None, name: str, table: Table) -> SavedTable | None:
@@ -47,7 +57,7 @@ def write_tables(
 ) -> tuple[dict[str, Any], dict[str, Digest]]:
     """Write each table, or what has changed since its old one. Gives their entries and files."""
     stems = {name: f"table{number}" for number, name in enumerate(tables)}
-    by_process: dict[int, list[tuple[str, Snapshot]]] = {}
+    by_process: dict[int, list[_Job]] = {}
     # A finished table costs training nothing more, and the call may be waiting for the lent ones.
     for name in sorted(
         tables, key=lambda name: (not tables[name].is_lent, tables[name].spec.nbytes)
@@ -55,21 +65,25 @@ def write_tables(
         if base and (old := olds[name]) and not all(x.journaled for x in tables[name].shards):
             base.verify(old)
         for shard in tables[name].shards:
-            by_process.setdefault(shard.process, []).append((name, shard))
+            job = _Job(stems[name], None if shard.journaled else olds[name], shard)
+            by_process.setdefault(shard.process, []).append(job)
     chunks: dict[Snapshot, dict[Chunk, Digest]] = {}
 
     @capture.stopping_all
-    def write(name: str, shard: Snapshot) -> None:
-        arguments = draft.data, stems[name], None if shard.journaled else olds[name]
-        found = shard.run(partial(_write_if_seen, *arguments)) if shard.process else None
-        chunks[shard] = _write_shard(*arguments, shard) if found is None else found
-        shard.close()
+    def write(*jobs: _Job) -> None:
+        first = jobs[0].shard
+        found = first.run(partial(_write_if_seen, draft.data, jobs)) if first.process else None
+        for job, own in zip(jobs, found or _write_shards(draft.data, jobs), strict=True):
+            chunks[job.shard] = own
+            job.shard.close()
 
-    # In the background a second table fills the waits for the disk. A bucket has more of those.
-    at_once = 2 if capture.in_background and isinstance(draft.data, Directory) else TABLES_AT_ONCE
-    in_parallel(
-        in_parallel, [(write, own, at_once) for own in by_process.values()], len(by_process)
-    )
+    # In the background, one thread in each process is all that training has to share a core with.
+    # For a bucket, it would spend most of its time waiting.
+    if capture.in_background and isinstance(draft.data, Directory):
+        calls = [(write, [own], 1) for own in by_process.values()]
+    else:
+        calls = [(write, [[job] for job in own], TABLES_AT_ONCE) for own in by_process.values()]
+    in_parallel(in_parallel, calls, len(by_process))
 
     entries, files = {}, {}
     for name, table in tables.items():
@@ -166,16 +180,21 @@ def _read_shard(staging: str, saved: SavedTable, shard: Table) -> None:
 
 
 def _write_if_seen(
-    data: Location, stem: str, base: SavedTable | None, shard: Snapshot
-) -> dict[Chunk, Digest] | None:
-    sees = (base is None or base.is_readable()) and data.can_write()
-    return _write_shard(data, stem, base, shard) if sees else None
+    data: Location, jobs: Sequence[_Job], _: Snapshot
+) -> list[dict[Chunk, Digest]] | None:
+    sees = all(job.base.is_readable() for job in jobs if job.base) and data.can_write()
+    return _write_shards(data, jobs) if sees else None
+
+
+def _write_shards(data: Location, jobs: Sequence[_Job]) -> list[dict[Chunk, Digest]]:
+    """Training pays for a snapshot until it is closed, so the wait for the disk comes last."""
+    with syncing_later() if jobs[0].shard.in_background else nullcontext():
+        return [_write_shard(data, *job) for job in jobs]
 
 
 def _write_shard(
     data: Location, stem: str, base: SavedTable | None, shard: Snapshot
 ) -> dict[Chunk, Digest]:
-    """With a `base`, write only the rows that a comparison finds to differ."""
     _, dim, dtype, *split_as = shard.spec
     chunks = {}
 
@@ -201,4 +220,5 @@ def _write_shard(
     for ids, size, removes in lists:
         for start in range(0, len(ids), size):
             write(ids[start : start + size], removes)
+    shard.close()
     return chunks

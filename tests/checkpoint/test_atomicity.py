@@ -13,6 +13,7 @@ import pmt
 from pmt.checkpoint import folder, is_checkpoint
 from pmt.files import location_of
 from pmt.files.commit import drafting
+from pmt.store.local import snapshots
 from tests.checkpoint.models import Model, assert_same, row_wise, snapshot, train, trained
 
 
@@ -60,15 +61,34 @@ def test_a_save_killed_at_any_point_leaves_the_old_or_the_new_checkpoint(tmp_pat
     assert outcomes[-1] == "new 0"
 
 
-def test_everything_reaches_the_disk_before_the_commit(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("wait", "unsynced"), [(True, 32), (False, 32), (False, 1)])
+def test_everything_reaches_the_disk_before_the_commit(tmp_path, monkeypatch, wait, unsynced):
+    monkeypatch.setattr("pmt.files.directory._MAX_UNSYNCED", unsynced)
     events, fsync, replace = [], os.fsync, os.replace
     monkeypatch.setattr(os, "fsync", lambda fd: (fsync(fd), events.append(os.fstat(fd).st_ino)))
     monkeypatch.setattr(os, "replace", lambda *args: (replace(*args), events.append("commit")))
     path = tmp_path / "new"
-    pmt.save(path, *trained())
+    if saving := pmt.save(path, *trained(), wait=wait):
+        saving.result()
     commit = events.index("commit")
     assert set(events[:commit]) == {each.stat().st_ino for each in [tmp_path, *tmp_path.rglob("*")]}
     assert events[commit + 1 :] == [path.stat().st_ino]
+
+
+def test_a_background_save_frees_its_snapshots_before_it_waits_for_the_disk(tmp_path, monkeypatch):
+    def failing(descriptor, fsync=os.fsync):
+        if "/table" not in os.readlink(f"/proc/self/fd/{descriptor}"):
+            return fsync(descriptor)
+        left.append(len(snapshots.active))
+        raise OSError(errno.EIO, "Input/output error")
+
+    pmt.save(tmp_path / "old", *(run := trained()))
+    before, descriptors, left = listing(tmp_path), set(os.listdir("/proc/self/fd")), []
+    monkeypatch.setattr(os, "fsync", failing)
+    with pytest.raises(pmt.CheckpointError, match="Input/output error"):
+        pmt.save(tmp_path / "old", *run, wait=False).result()
+    assert left == [0] and listing(tmp_path) == before
+    assert set(os.listdir("/proc/self/fd")) <= descriptors
 
 
 def test_a_full_disk_leaves_things_as_they_were(tmp_path, monkeypatch):

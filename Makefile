@@ -15,6 +15,9 @@ install: .venv/installed
 demo: install
 	$(BIN)/pmt demo
 
+# The tests start hundreds of processes, each of which would compile all of pmt.
+unexport PYTHONDONTWRITEBYTECODE
+
 # Two processes share the cores, so idle threads must not spin.
 IN_TWO := -m pytest --numprocesses 2 --dist loadfile
 test test-slow test-torch: export OMP_WAIT_POLICY := passive

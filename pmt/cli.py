@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import gc
 import io
 import json
 import math
@@ -35,6 +36,8 @@ SERVE_DEFAULTS = {
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(_parser().parse_args(argv))
     command = arguments.pop("command")
+    if argv is None:  # the process is the command's, whose exit would walk all modules for 1 s
+        gc.freeze()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a column's name may not fit the locale
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

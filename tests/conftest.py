@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -60,3 +61,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+def pytest_collection_finish():
+    """The libraries and the collected tests last to the end, so the collector can skip them."""
+    gc.freeze()

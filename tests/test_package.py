@@ -25,8 +25,8 @@ def test_logging_is_left_to_the_program():
     assert logger.propagate and logger.level == logging.NOTSET
 
 
-def test_importing_loads_nothing_that_only_the_commands_need():
+def test_importing_loads_nothing_that_only_commands_or_exports_need():
     code = "import sys, pmt; print(*sys.modules); pmt.hash_ids(['a'], 10); print(*sys.modules)"
     imported, after_hashing = (set(line.split()) for line in run_python(code).splitlines())
-    assert not {"pmt.ctr", "pyarrow", "rich", "xopen", "chardet", "ray"} & imported
+    assert not {"pmt.ctr", "pyarrow", "rich", "xopen", "chardet", "ray", "sympy"} & imported
     assert "pyarrow" not in after_hashing

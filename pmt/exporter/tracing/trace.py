@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 from pmt.errors import Error
 from pmt.exporter.arguments import flatten_output, replace_leaves
@@ -148,6 +147,8 @@ def trace(
 
 
 def _describe_output(output: Tensor) -> dict[str, Any]:
+    from torch.fx.experimental.symbolic_shapes import is_concrete_int  # which loads sympy
+
     shape = [int(size) if is_concrete_int(size) else None for size in output.shape]
     return {"dtype": tree.dtype_name(output.dtype), "shape": shape}
 

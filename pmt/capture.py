@@ -24,7 +24,7 @@ from pmt.snapshot import PlainTable
 from pmt.store import host
 from pmt.store.base import Marks, Snapshot, Spec, Store, Table
 from pmt.store.init import Init
-from pmt.store.local.columns import Watched
+from pmt.store.local.index import Watched
 from pmt.store.local.snapshots import LocalSnapshot, activate
 
 T = TypeVar("T")

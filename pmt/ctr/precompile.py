@@ -61,7 +61,10 @@ def _train(model: _Model, folder: Path, lazy: bool) -> None:
         if clip:
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
+    # The rows of a shared buffer are set aside, as those of a step are during a background save.
+    shared = None if lazy else model.rows.weight.untyped_storage()
     pmt.save(folder / "checkpoint", model, optimizer)
+    del shared
     if lazy:
         pmt.evict(model, optimizer, keep=1)
     pmt.load(folder / "checkpoint", model, optimizer)

@@ -92,8 +92,6 @@ def _chunks(blocks: Iterable[Keyed]) -> Iterator[Keyed]:
     held: list[Keyed] = []
 
     def joined() -> Keyed:
-        if len(held) == 1:
-            return held.pop()
         batches, keys = zip(*held, strict=True)
         held.clear()
         return join([(rows, 0, len(rows)) for rows in batches]), np.concatenate(keys)

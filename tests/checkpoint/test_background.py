@@ -19,7 +19,8 @@ from pmt import capture, progress
 from pmt.checkpoint import describe, is_checkpoint
 from pmt.files import Directory
 from pmt.optim import steps
-from pmt.store.local import columns, snapshots
+from pmt.store.local import snapshots
+from pmt.store.local.index import Index
 from pmt.tensor import table_of
 from tests.atomic.test_processes import forked
 from tests.background import held_up, while_repeating
@@ -296,10 +297,10 @@ def test_a_signals_handler_can_save_while_a_lazy_table_is_read(tmp_path, monkeyp
         errors.append(pmt.save(tmp_path / "last", model, wait=False).exception(20))
 
     model, errors = pmt.Embedding(10**6, 4, storage=pmt.Host(lazy=True)), []
-    model.weight.data[3], call = 1, getattr(columns.Index, method)
+    model.weight.data[3], call = 1, getattr(Index, method)
     earlier = signal.signal(signal.SIGTERM, handler)
     try:
-        monkeypatch.setattr(columns.Index, method, signalled)
+        monkeypatch.setattr(Index, method, signalled)
         if method == "_grow":
             table_of(model.weight).hold(torch.arange(10_000))
         else:

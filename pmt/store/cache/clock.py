@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from pmt.store.cache.threads import Ahead
-from pmt.store.local.columns import Index
+from pmt.store.local.index import Index
 from pmt_kernels import clock as kernels
 from pmt_kernels.clock import COUNT_MASK, PROTECTED, TICKS
 

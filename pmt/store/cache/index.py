@@ -27,7 +27,7 @@ from pmt.store.cache.budget import Budget
 from pmt.store.cache.clock import Clock
 from pmt.store.cache.prefetched import Prefetched
 from pmt.store.cache.threads import Ahead
-from pmt.store.local.columns import OUT_OF_SPACE, Index, LazyColumn
+from pmt.store.local.index import OUT_OF_SPACE, Index
 from pmt.store.log import records
 from pmt.store.log.log import Log
 from pmt.store.log.records import Fields
@@ -112,13 +112,13 @@ class CachedIndex(Index):
             holding(self.steady, remove)
         return len(ids)
 
-    def add(self, ids: Tensor, given: LazyColumn | None = None, rows: Tensor | None = None) -> None:
+    def add(self, ids: Tensor, given: Any = None, rows: Tensor | None = None) -> None:
         self.log.before_write()
         self.before_change(ids)
         self.note(ids, torch.full_like(ids, -1))
         self.store(ids, given, rows)
 
-    def store(self, ids: Tensor, given: LazyColumn | None, rows: Tensor | None) -> None:
+    def store(self, ids: Tensor, given: Any, rows: Tensor | None) -> None:
         """Write the rows of distinct ids that have no slot, without evicting any other.
 
         In the other columns they keep their values, or get their `first_values` if they are new.

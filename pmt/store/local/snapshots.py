@@ -28,7 +28,8 @@ from pmt.store.blocks import as_tensor, distinct, split
 from pmt.store.init import ZEROS
 from pmt.store.local.backward import ids_of
 from pmt.store.local.capacity import moving_rows
-from pmt.store.local.columns import OUT_OF_SPACE, Index, LazyColumn, Watched
+from pmt.store.local.columns import LazyColumn
+from pmt.store.local.index import OUT_OF_SPACE, Index, Watched
 from pmt.store.local.memory import Ram, free_memory
 from pmt_kernels import aside as kept
 

@@ -18,16 +18,14 @@ from pmt.store.base import ADD, Ids, Spec, Store, Table, Update
 from pmt.store.blocks import as_tensor, split
 from pmt.store.init import ZEROS, Init
 from pmt.store.local.columns import (
-    OUT_OF_SPACE,
     Column,
     Counters,
-    Index,
     LazyColumn,
     NewColumn,
-    Watched,
     initial_rows,
     row_format,
 )
+from pmt.store.local.index import OUT_OF_SPACE, Index, Watched
 from pmt.store.local.journal import Journal
 from pmt.store.local.memory import Borrowed, Memory
 from pmt.store.locks import Lockable, locked, locking

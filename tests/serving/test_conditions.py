@@ -157,13 +157,16 @@ def test_no_value_depends_on_a_size_that_squeeze_would_drop(tmp_path, use):
 
 
 @pytest.mark.parametrize("target", ["torch", pytest.param("aoti", marks=SLOW)], indirect=True)
-def test_a_program_refuses_another_dtype_by_itself(tmp_path, target):
+def test_a_program_checks_dtypes_and_follows_strides_by_itself(tmp_path, target):
     model = Using(lambda table, a, b: table(a).sum(1) + table(b).sum(0), 2**40, pmt.Host(lazy=True))
     a, b = ids(3, 4, 2)
     pmt.export(model, (a, b.int()), tmp_path, target=target)
     assert_serves(pmt.load_exported(tmp_path), model, a.int(), b)
     serve = without_pmt(tmp_path)
     assert_serves(serve, model, a, b.int())
+    assert_serves(serve, model, a.T.contiguous().T, b.int().repeat_interleave(2)[::2])
+    with pytest.raises((RuntimeError, IndexError, AssertionError)):
+        serve(torch.stack([a, a], 2), b.int())
     for request in (a.int(), b.int()), (a, b):
         with pytest.raises((RuntimeError, IndexError), match=r"dtype|torch has printed"):
             serve(*request)

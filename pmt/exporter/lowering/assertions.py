@@ -34,13 +34,11 @@ class Assertions:
         the two are equal, it would read only one, and the assertion would compare that with itself.
         """
         inputs = list(self._inputs)
-        for tensor in inputs:
+        for number, tensor in enumerate(inputs):
             if self._target.eager:
                 assert_metadata(tensor, dtype=tensor.dtype)
-            elif not self._target.portable:  # those runtimes check a dtype by themselves
-                # Compiled code trusts a dtype, but leaves this op to torch, which compares the two.
-                one, nowhere = torch.ones(1, dtype=tensor.dtype), torch.zeros(1, dtype=torch.bool)
-                assert_value(one.masked_scatter(nowhere, tensor), "an input has another dtype")
+            elif not self._target.portable:  # those runtimes check their inputs by themselves
+                inputs[number] = _read_by_torch(tensor)
         ours = [each for each in conditions if not (self._target.eager and _torch_checks(each))]
         self.add(ours)
         if self._good:  # at once, since a kernel may abort the process for a size that it lacks
@@ -86,6 +84,19 @@ class Assertions:
             return list(outputs)
         zero = zero_if(torch.cat(self._good))
         return [_after(zero, each) for each in outputs]
+
+
+def _read_by_torch(tensor: Tensor) -> Tensor:
+    """A copy of an input, for compiled code, which would trust its dtype, strides and shape.
+
+    That code leaves `masked_scatter` to torch, which sees the real tensor. The first call has no
+    elements, and fails for a shape that does not broadcast. The second fails for too few values.
+    """
+    no = torch.zeros((), dtype=torch.bool)
+    nothing = tensor.masked_scatter(no.new_zeros(0, *tensor.shape), tensor.new_zeros(0))
+    # This always holds, and keeps the compiler from dropping that call.
+    assert_value(nothing.new_ones(1).masked_scatter(no, nothing), "an input has another shape")
+    return tensor.new_zeros(tensor.shape).masked_scatter(~no, tensor)
 
 
 def _after(zero: Tensor, output: Tensor) -> Tensor:

@@ -15,8 +15,8 @@ from pmt.checkpoint.folder import BaseCheckpoint
 from pmt.checkpoint.staging import staged
 from pmt.files import Digest, Directory, Location, tensor_file, tree
 from pmt.files.commit import Draft
-from pmt.files.directory import syncing_later
 from pmt.files.parallel import in_parallel
+from pmt.files.syncing import syncing_later
 from pmt.files.tensor_file import Stream
 from pmt.snapshot import Blocks, compare, on_shards
 from pmt.store.base import Ids, Snapshot, Spec, Table

@@ -7,10 +7,8 @@ import glob
 import mmap
 import os
 import shutil
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -21,12 +19,9 @@ from pmt import progress
 from pmt.errors import CheckpointError
 from pmt.files.location import Block, Digest, Location, Missing, digested, fastest_crc32
 from pmt.files.parallel import in_parallel
+from pmt.files.syncing import make_durable
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
-_MAX_UNSYNCED = 32  # files that one thread keeps open
-
-# A file stays open until its fsync, since the system may not tell a later opener of a failed write.
-_unsynced = ContextVar[deque[int] | None]("unsynced", default=None)
 
 
 @dataclass(frozen=True)
@@ -201,27 +196,4 @@ def _fill(file: BinaryIO, parts: Iterable[memoryview]) -> None:
             # On Linux this starts the disk's work now, so it overlaps with the next part's.
             os.posix_fadvise(file.fileno(), start, len(data), os.POSIX_FADV_DONTNEED)
     file.flush()
-    if (unsynced := _unsynced.get()) is None:
-        return os.fsync(file.fileno())
-    unsynced.append(os.dup(file.fileno()))
-    _sync(unsynced, leave=_MAX_UNSYNCED)
-
-
-@contextmanager
-def syncing_later() -> Iterator[None]:
-    """The files that this thread writes in the block are durable only once that has ended."""
-    token = _unsynced.set(unsynced := deque[int]())
-    try:
-        yield
-        _sync(unsynced, leave=0)
-    finally:
-        _unsynced.reset(token)
-        for descriptor in unsynced:
-            with suppress(OSError):  # another error is on its way
-                os.close(descriptor)
-
-
-def _sync(descriptors: deque[int], leave: int) -> None:
-    while len(descriptors) > leave:
-        os.fsync(descriptors[0])
-        os.close(descriptors.popleft())
+    make_durable(file.fileno())

@@ -14,10 +14,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from pmt.atomic import uninterrupted
 from pmt.errors import CheckpointError
 from pmt.files import Digest, Location
 from pmt.files.manifest import reading
+from pmt_kernels.signals import uninterrupted
 
 DTYPES = {
     torch.bool: "BOOL",

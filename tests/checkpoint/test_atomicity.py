@@ -13,6 +13,7 @@ import pmt
 from pmt.checkpoint import folder, is_checkpoint
 from pmt.files import location_of
 from pmt.files.commit import drafting
+from pmt.files.syncing import syncing_later
 from pmt.store.local import snapshots
 from tests.checkpoint.models import Model, assert_same, row_wise, snapshot, train, trained
 
@@ -63,15 +64,16 @@ def test_a_save_killed_at_any_point_leaves_the_old_or_the_new_checkpoint(tmp_pat
 
 @pytest.mark.parametrize(("wait", "unsynced"), [(True, 32), (False, 32), (False, 1)])
 def test_everything_reaches_the_disk_before_the_commit(tmp_path, monkeypatch, wait, unsynced):
-    monkeypatch.setattr("pmt.files.directory._MAX_UNSYNCED", unsynced)
+    monkeypatch.setattr("pmt.files.syncing._MAX_UNSYNCED", unsynced)
     events, fsync, replace = [], os.fsync, os.replace
     monkeypatch.setattr(os, "fsync", lambda fd: (fsync(fd), events.append(os.fstat(fd).st_ino)))
-    monkeypatch.setattr(os, "replace", lambda *args: (replace(*args), events.append("commit")))
+    monkeypatch.setattr(os, "replace", lambda a, b: (replace(a, b), events.append(Path(b).name)))
     path = tmp_path / "new"
     if saving := pmt.save(path, *trained(), wait=wait):
         saving.result()
-    commit = events.index("commit")
-    assert set(events[:commit]) == {each.stat().st_ino for each in [tmp_path, *tmp_path.rglob("*")]}
+    commit = events.index("checkpoint.json")
+    synced = {each for each in events[:commit] if type(each) is int}  # kernels get cached too
+    assert synced == {each.stat().st_ino for each in [tmp_path, *tmp_path.rglob("*")]}
     assert events[commit + 1 :] == [path.stat().st_ino]
 
 
@@ -89,6 +91,16 @@ def test_a_background_save_frees_its_snapshots_before_it_waits_for_the_disk(tmp_
         pmt.save(tmp_path / "old", *run, wait=False).result()
     assert left == [0] and listing(tmp_path) == before
     assert set(os.listdir("/proc/self/fd")) <= descriptors
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_does_not_keep_unsynced_files_open(tmp_path):
+    with syncing_later():
+        location_of(tmp_path).write("chunk", [b"rows"])
+        if not (child := os.fork()):
+            links = Path("/proc/self/fd").iterdir()
+            os._exit(any(os.path.realpath(link).endswith("/chunk") for link in links))
+        assert os.waitpid(child, 0)[1] == 0
 
 
 def test_a_full_disk_leaves_things_as_they_were(tmp_path, monkeypatch):

@@ -5,7 +5,6 @@ A change first reserves all that it needs, which may fail but changes no value. 
 inconsistent: any use of them raises an error until `pmt.load` rewrites them.
 """
 
-import _signal  # type: ignore[import-not-found]  # the wrappers in `signal` take ten times as long
 import os
 import threading
 import weakref
@@ -14,10 +13,9 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from pmt.errors import Error
+from pmt_kernels.signals import uninterrupted
 
 T = TypeVar("T")
-
-_STOPS = _signal.SIGINT, _signal.SIGTERM, _signal.SIGUSR1
 
 _inconsistent = weakref.WeakKeyDictionary[object, str]()  # each with its cause
 _running: dict[int, tuple[str, Sequence[object]]] = {}  # by thread
@@ -74,34 +72,3 @@ def holding(lock: AbstractContextManager[Any], action: Callable[[], T]) -> T:
             return action()
 
     return uninterrupted(run)
-
-
-def uninterrupted(action: Callable[[], T]) -> T:
-    """Defer Ctrl-C until an action has ended, unless it is pressed a second time.
-
-    Handlers of SIGTERM and SIGUSR1 are deferred too, since they are likely to save the model.
-    """
-    if threading.get_ident() != threading.main_thread().ident:
-        return action()
-    handlers = {stop: own for stop in _STOPS if callable(own := _signal.getsignal(stop))}
-    held: dict[int, Any] = {}
-    holding = True
-
-    def hold(number: int, frame: Any) -> None:
-        if holding and (number not in held or number != _signal.SIGINT):
-            held[number] = frame
-        else:
-            held.pop(number, None)
-            handlers[number](number, frame)
-
-    try:
-        for number in handlers:
-            _signal.signal(number, hold)
-        return action()
-    finally:
-        holding = False
-        for number, handler in handlers.items():
-            _signal.signal(number, handler)
-        while held:
-            number, frame = held.popitem()
-            handlers[number](number, frame)

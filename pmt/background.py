@@ -17,8 +17,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from pmt.atomic import uninterrupted
 from pmt.errors import Error
+from pmt_kernels.signals import uninterrupted
 
 T = TypeVar("T")
 

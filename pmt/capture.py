@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pmt import background, progress
-from pmt.atomic import uninterrupted
 from pmt.errors import Error
 from pmt.optim.steps import paused
 from pmt.snapshot import PlainTable
@@ -26,6 +25,7 @@ from pmt.store.base import Marks, Snapshot, Spec, Store, Table
 from pmt.store.init import Init
 from pmt.store.local.index import Watched
 from pmt.store.local.snapshots import LocalSnapshot, activate
+from pmt_kernels.signals import uninterrupted
 
 T = TypeVar("T")
 

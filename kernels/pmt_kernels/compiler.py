@@ -21,6 +21,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.serialize import dumps
 
 from pmt_kernels import claims
+from pmt_kernels.signals import uninterrupted
 
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 _VERSION = hashlib.sha256(_SOURCES + f"{numba.__version__} {sys.version}".encode()).hexdigest()[:12]
@@ -99,9 +100,11 @@ def _load_or_compile(kernel: Any, compile: Callable[[Any], Any], types: Any) -> 
     with global_compiler_lock:
         if types in kernel.overloads:
             return compile(types)
+        # Ctrl-C while Numba reads its registries would break every later load in this process.
         file = cache_file(kernel, types)
         if file and os.path.exists(file):
-            return compile(types)
+            return uninterrupted(lambda: compile(types))
+        uninterrupted(kernel.targetctx.refresh)
         _tell_terminal()
         name, started = f"{kernel.__module__}.{kernel.__name__}", time.perf_counter()
         kept = f"it will be cached in {file.parent}" if file else "no cache folder is writable"

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import nn
 
-from pmt.atomic import uninterrupted
+from pmt_kernels.signals import uninterrupted
 
 Attributes = Iterable[tuple[type[nn.Module], str]]
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from pmt.atomic import check_consistent, uninterrupted
+from pmt.atomic import check_consistent
 from pmt.errors import Error
 from pmt.internals import parameters_of, without_overrides
 from pmt.optim import usage
@@ -23,6 +23,7 @@ from pmt.tensor import ManagedTensor, is_table, table_of, wrap
 from pmt.tensor.tables import MAX_ROWS, colocated_table
 from pmt.tensor.tensor import fetch, note_padding
 from pmt_kernels.constants import COUNT_BITS
+from pmt_kernels.signals import uninterrupted
 
 COUNTERS_PER_ROW = 4  # `keep=n` leaves at most so many times n ids waiting for admission
 

@@ -156,6 +156,27 @@ def test_a_child_ends_with_its_parent(tmp_path, number):
     assert not is_running(child) and not list(tmp_path.rglob("update-*.nbc"))
 
 
+@pytest.mark.slow
+def test_ctrl_c_while_a_kernel_loads_does_not_break_the_next_one():
+    program = """
+        import signal, sys, numpy as np, pytest
+        from pmt_kernels import index
+
+        def interrupt(frame, *_):
+            if frame.f_code.co_name == "sublist_iterator":  # a generator in Numba's registries
+                sys.settrace(None)
+                signal.raise_signal(signal.SIGINT)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.settrace(interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            index.distinct_at_most(np.arange(3))
+        index.rehash(np.zeros((2, 2), np.int64), np.zeros((4, 2), np.int64))
+        print(index.distinct_at_most(np.arange(1)))
+    """
+    assert run_python(program) == "1\n"
+
+
 def is_running(pid):
     try:
         return "(zombie)" not in Path(f"/proc/{pid}/status").read_text()

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from pmt.atomic import uninterrupted
 from pmt.background import use_one_core
+from pmt_kernels.signals import uninterrupted
 
 _pools: dict[bool, ThreadPoolExecutor] = {}
 os.register_at_fork(after_in_child=_pools.clear)

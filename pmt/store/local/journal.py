@@ -9,8 +9,8 @@ from collections.abc import Hashable
 import numpy as np
 from torch import Tensor
 
-from pmt.atomic import uninterrupted
 from pmt_kernels import journal
+from pmt_kernels.signals import uninterrupted
 
 _MIN_CAPACITY = 1 << 16
 _MAX_MARKS = 4096

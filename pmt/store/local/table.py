@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pmt.atomic import check_consistent, uninterrupted
+from pmt.atomic import check_consistent
 from pmt.errors import Error
 from pmt.store.base import ADD, Ids, Spec, Store, Table, Update
 from pmt.store.blocks import as_tensor, split
@@ -30,6 +30,7 @@ from pmt.store.local.journal import Journal
 from pmt.store.local.memory import Borrowed, Memory
 from pmt.store.locks import Lockable, locked, locking
 from pmt_kernels.rows import Format
+from pmt_kernels.signals import uninterrupted
 
 
 class LocalTable(Table, Lockable):

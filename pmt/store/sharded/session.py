@@ -15,13 +15,14 @@ from typing import Any, TypeVar
 
 import torch
 
-from pmt.atomic import check_consistent, uninterrupted
+from pmt.atomic import check_consistent
 from pmt.errors import Error, ShardError
 from pmt.progress import Peer
 from pmt.store.locks import Lockable, locked
 from pmt.store.sharded.traffic import Traffic
 from pmt.store.sharded.wire import Joined, Message, Shared, Unpacker
 from pmt.store.sharded.worker import Call, Failure
+from pmt_kernels.signals import uninterrupted
 
 T = TypeVar("T")
 

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from pmt import background
-from pmt.atomic import uninterrupted
 from pmt.errors import Error
 from pmt.progress import Peer
 from pmt.store.bags import Bags
@@ -37,6 +36,7 @@ from pmt.store.sharded.table import Change, ShardedTable, Unsettled, keys_by_sha
 from pmt.store.sharded.traffic import Traffic
 from pmt.store.sharded.wire import Task
 from pmt.store.sharded.worker import Call
+from pmt_kernels.signals import uninterrupted
 
 T = TypeVar("T")
 

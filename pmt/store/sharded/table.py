@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pmt.atomic import check_consistent, uninterrupted
+from pmt.atomic import check_consistent
 from pmt.errors import Error
 from pmt.store.base import Ids, Spec, Store, Table
 from pmt.store.init import ZEROS, Init
@@ -20,6 +20,7 @@ from pmt.store.sharded.means import RowChanges
 from pmt.store.sharded.reservations import NO_ROWS, Reservation
 from pmt.store.sharded.session import Calls, Handle
 from pmt.store.sharded.worker import Call
+from pmt_kernels.signals import uninterrupted
 
 
 class Change(NamedTuple):

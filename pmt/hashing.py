@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pmt.internals import eager
 from pmt_kernels.hashing import hash_integers, hash_texts
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 _NULLS = "hash_ids cannot hash a null; drop the missing values, or replace them with a string"
 
 
+@eager
 def hash_ids(values: object, rows: int) -> Tensor:
     """Hash strings or 64-bit integers to ids for a table of `rows` rows.
 

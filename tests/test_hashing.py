@@ -106,3 +106,9 @@ def test_nulls_are_refused(values):
 def test_numbers_out_of_range_are_refused(value, rows):
     with pytest.raises(ValueError, match=r"64 bits|rows must"):
         pmt.hash_ids([value], rows)
+
+
+def test_a_compiled_function_hashes_outside_its_graph():
+    compiled = torch.compile(lambda values: pmt.hash_ids(values, 2**40) + 0, backend="eager")
+    assert compiled(torch.tensor(SIGNED)).tolist() == expected(SIGNED)
+    assert compiled(TEXTS).tolist() == expected(TEXTS)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from pmt import internals
-from pmt.errors import Error
+from pmt.errors import Error, ShardError
 from pmt.internals import pytree
 from pmt.store.base import Store, Table
 from pmt.tensor import ManagedTensor, is_table, rebind, table_of, wrap
@@ -34,6 +34,8 @@ _AVERAGING = {
     "apply_optim_in_backward_hook",
 }
 _WRAPPERS = {"fp16_compress_wrapper_hook", "bf16_compress_wrapper_hook"}
+
+_models = weakref.WeakSet[Any]()  # all wrapped ones
 
 
 class DistributedDataParallel(internals.TwoPartDDP):
@@ -81,6 +83,11 @@ class DistributedDataParallel(internals.TwoPartDDP):
         self._check_group()
         self._must_average = False  # whether the next backward pass is to end with averaging
         self._averaging = -1  # the backward pass for whose end averaging is already queued
+        # The passes since an error, until the ranks have compared them. See `_end_together`.
+        self._recovery: int | None = None
+        self._failed_unsynced = False
+        self._failed_in_eval = 0  # passes with gradients, of which the other ranks have not heard
+        _models.add(self)
         self._coo = {id(m.weight) for m in _lookups(module) if m.sparse}
         for tensors in by_store.values():
             for tensor in tensors:
@@ -101,20 +108,14 @@ class DistributedDataParallel(internals.TwoPartDDP):
         # A rank that has failed must not leave the others waiting in one of torch's collectives,
         # which cannot tell them of it. So a barrier comes before each, where all fail together.
         trains = torch.is_grad_enabled() and self.module.training  # one rank may evaluate alone
-        waits = trains and syncs
         try:
-            if self.will_sync_module_buffers() or (waits and internals.will_rebuild_buckets(self)):
-                self._barrier("begin a forward pass")
-            try:
-                output = super().forward(*inputs, **kwargs)
-            except Exception as error:
-                if trains:  # under no_sync(), the others come when they next synchronise
-                    self._barrier("end a forward pass", error)
-                raise
-            if waits:
-                self._barrier("end a forward pass")
+            output = self._run(inputs, kwargs, trains, waits=trains and syncs)
         except Exception:
-            self.require_forward_param_sync |= trains  # on all ranks, however far each has come
+            self._failed_in_eval += torch.is_grad_enabled() and not trains
+            # Another rank may have heard of it in another model, and further on in its pass.
+            for each in _models if trains else ():
+                if each._tables.keys() & self._tables:
+                    each.require_forward_param_sync, each._recovery = True, 0
             raise
         output = self.prepare_backward(output)  # only now, or one rank alone might expect it
         if syncs:  # this rank takes part even if its batch has used no table
@@ -123,6 +124,39 @@ class DistributedDataParallel(internals.TwoPartDDP):
                     if tensor.grad_fn is not None:
                         tensor.register_hook(self._average_at_end)
         return output
+
+    @functools.partial(internals.eager, recursive=False)
+    def _run(self, inputs: Any, kwargs: Any, trains: bool, waits: bool) -> Any:
+        if trains:
+            self._failed_in_eval = 0
+            self._recovery = None if self._recovery is None else self._recovery + 1
+        if self.will_sync_module_buffers() or (waits and internals.will_rebuild_buckets(self)):
+            self._barrier("begin a forward pass")
+        try:
+            output = super().forward(*inputs, **kwargs)
+        except Exception as error:
+            if trains:  # under no_sync(), the others come when they next synchronise
+                self._failed_unsynced |= not waits and not isinstance(error, ShardError)
+                self._barrier("end a forward pass", error)
+            raise
+        if waits:
+            self._end_together()
+        return output
+
+    @internals.eager
+    def _end_together(self) -> None:
+        """An error under no_sync() reaches the ranks at different batches, so a loop that skips
+        just the one that raised would from then on average batches that do not belong together."""
+        own = None if self._recovery is None else (self._recovery, self._failed_unsynced)
+        records = list(filter(None, self._barrier("end a forward pass", own)))
+        self._recovery, self._failed_unsynced = None, False
+        counts = [passes for passes, _ in records]
+        if len(set(counts)) > 1 and any(unsynced for _, unsynced in records):
+            raise Error(
+                f"since the error under no_sync(), the trainers have run {counts} forward passes, "
+                "so they are at different batches; the others raise such an error only when they "
+                "next synchronise, so catch it around all the passes of a step"
+            )
 
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
         """As in torch, but if a table trains, only torch's hooks that average are allowed."""
@@ -152,9 +186,9 @@ class DistributedDataParallel(internals.TwoPartDDP):
             "give a rank that has run out of data empty batches"
         )
 
-    def _barrier(self, purpose: str, error: Exception | None = None) -> None:
-        for store in self._tables:
-            store.barrier(purpose, error)
+    @internals.eager
+    def _barrier(self, purpose: str, value: Any = None) -> list[Any]:
+        return [store.barrier(purpose, value) for store in self._tables][-1]
 
     def _average_at_end(self, _: Tensor) -> None:
         if self._averaging != (current := internals.backward_pass()):
@@ -164,7 +198,10 @@ class DistributedDataParallel(internals.TwoPartDDP):
     def _average(self) -> None:
         """Runs while the layers' gradients travel, before torch's own callback waits for them."""
         self._must_average = False
+        failed, self._failed_in_eval = self._failed_in_eval, 0
         try:
+            if failed:  # it trains in eval mode after all, so all must have skipped as many
+                self._barrier(f"skip {failed} batch(es) that failed in eval mode")
             with internals.without_overrides():
                 for store, tensors in self._tables.items():
                     if weights := [tensor for tensor in tensors if tensor.requires_grad]:

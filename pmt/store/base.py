@@ -406,10 +406,11 @@ class Store(ABC):
         """The number of trainers that share this store."""
         return 1
 
-    def barrier(self, purpose: str, error: Exception | None = None) -> None:
-        """Wait for all trainers. If any of them brings an error, all raise it."""
-        if error is not None:
-            raise error
+    def barrier(self, purpose: str, value: Any = None) -> list[Any]:
+        """Wait for all trainers, and give their values. If one is an exception, all raise it."""
+        if isinstance(value, Exception):
+            raise value
+        return [value]
 
     def run_once(self, action: Callable[[], T], purpose: str) -> T:
         """Run `action` in one trainer. All get its error, or its result of `messages`' types."""

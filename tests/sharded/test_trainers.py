@@ -476,6 +476,53 @@ def test_accumulation_goes_on_after_one_rank_has_failed(both, failing, buffers):
     both(check)
 
 
+@pytest.mark.parametrize(("training", "cause"), [(True, "no_sync"), (False, "in eval mode")])
+def test_ranks_that_have_skipped_different_batches_are_refused(both, training, cause):
+    def check(rank, storage):
+        model = twins(storage)[1].train(training)
+        with pytest.raises(pmt.Error, match=cause):
+            for batch in range(8):
+                local = model.no_sync() if training and batch % 2 == 0 else contextlib.nullcontext()
+                with contextlib.suppress(IndexError), local:
+                    model(ids_for(rank, batch) + 100 * rank * (batch == 2)).backward()
+        assert batch <= 5
+
+    both(check)
+
+
+def test_all_ranks_may_skip_a_batch_in_eval_mode(both):
+    def check(rank, storage):
+        models = [model.eval() for model in twins(storage)]
+        with pytest.raises(IndexError, match="out of range"):
+            models[1](ids_for(rank) + 100)
+        for model in models:
+            model(ids_for(rank)).backward()
+        assert_same(*models)
+
+    both(check)
+
+
+def test_two_models_go_on_after_the_ranks_have_raised_in_different_ones(both):
+    def check(rank, storage):
+        def accumulate(towers, shift=0):
+            for tower in towers:
+                tower.zero_grad()
+            with towers[0].no_sync(), towers[1].no_sync():
+                (towers[0](ids_for(rank)) + towers[1](ids_for(rank) + shift)).backward()
+            sum(tower(ids_for(rank, 1)) for tower in towers).backward()
+
+        pairs = twins(storage), twins(storage, buffers=True)
+        plain, managed = zip(*pairs, strict=True)
+        for _ in range(2):
+            accumulate(plain), accumulate(managed)
+            for pair in pairs:
+                assert_same(*pair)
+            with pytest.raises(IndexError, match="out of range"):
+                accumulate(managed, 100 * rank)
+
+    both(check)
+
+
 @pytest.mark.parametrize("optimizer", [pmt.optim.SGD, torch.optim.SGD])
 @pytest.mark.parametrize("sparse", [False, True])
 def test_a_step_with_one_ranks_gradient_is_refused(both, optimizer, sparse):

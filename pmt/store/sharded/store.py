@@ -345,8 +345,8 @@ class Sharded(Store):
     def trainers(self) -> int:
         return self.coordinator.size
 
-    def barrier(self, purpose: str, error: Exception | None = None) -> None:
-        self.coordinator.barrier(self.session, purpose, error)
+    def barrier(self, purpose: str, value: Any = None) -> list[Any]:
+        return self.coordinator.barrier(self.session, purpose, value)
 
     def run_once(self, action: Callable[[], T], purpose: str) -> T:
         if self.coordinator.alone:

@@ -16,6 +16,7 @@ from pmt.checkpoint.folder import Checkpoint, open_checkpoint
 from pmt.checkpoint.plan import LoadPlan
 from pmt.files import Location, PathLike, location_of
 from pmt.files.manifest import again_if_replaced
+from pmt.nn.holders import note_padding_rows
 from pmt.pauses import changing
 from pmt.snapshot import unwrap
 from pmt.trainers import messages
@@ -56,6 +57,7 @@ def load(
         {'step': 7}
     """
     model, optimizers = unwrap(model), live.as_list(optimizer)
+    note_padding_rows(model)
     background.wait()
     return again_if_replaced(partial(_load, location_of(path), model, optimizers, strict))
 

@@ -30,6 +30,7 @@ from pmt.exporter.targets import TARGETS, archived
 from pmt.exporter.tracing.trace import to_torch_ops, trace
 from pmt.files import Location, PathLike, location_of, tree
 from pmt.files.commit import drafting, replaceable
+from pmt.nn.holders import note_padding_rows
 from pmt.serving.compiled import obstacle
 from pmt.serving.files import PROGRAM, WEIGHTS
 from pmt.serving.folder import FORMAT
@@ -135,7 +136,7 @@ def export(
     if background.is_idle():  # or the folder may be changing; the write checks it too
         replaceable(folder, FORMAT)
 
-    model = unwrap(model)
+    note_padding_rows(model := unwrap(model))
     # The caller's modes reach neither a server nor the thread that finishes the check.
     with (
         Capture(model, [], wait) as capture,

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from pmt.internals import has_forward_hooks, parameters_of
+from pmt.nn.holders import note_padding_rows
 from pmt.nn.manage import keep_managed
 from pmt.store.base import Store
 from pmt.tensor import from_tensor, is_table, table
@@ -61,6 +62,11 @@ class Embedding(nn.Embedding):
         if _weight is None:
             self.reset_parameters()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "padding_idx":  # `topk` and eviction must know of it before any lookup
+            note_padding_rows(self)
+
     @classmethod
     def from_pretrained(
         cls, embeddings: Tensor, *args: Any, storage: Store | None = None, **kwargs: Any
@@ -111,6 +117,11 @@ class EmbeddingBag(nn.EmbeddingBag):
         keep_managed(self)
         if _weight is None:
             self.reset_parameters()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "padding_idx":  # `topk` and eviction must know of it before any lookup
+            note_padding_rows(self)
 
     @classmethod
     def from_pretrained(

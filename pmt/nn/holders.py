@@ -16,7 +16,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from pmt import internals
 from pmt.store.base import Table
 from pmt.tensor.devices import keeping_rows
-from pmt.tensor.tensor import ManagedTensor, respec
+from pmt.tensor.tensor import ManagedTensor, note_padding, respec
 
 # The `id` of each table's last registered parameter, and its module. A weak reference to the
 # parameter itself would stop `swap_tensors`.
@@ -32,6 +32,13 @@ def watch(model: nn.Module) -> None:
             _on_parameter(module, name, parameter)
 
 
+def note_padding_rows(model: nn.Module) -> None:
+    """Tell the tables of each `padding_idx`, which may have been set since its module was made."""
+    for module in model.modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            note_padding(internals.parameters_of(module).get("weight"), module.padding_idx)
+
+
 def _on_tensor(module: nn.Module, name: str, tensor: Tensor | None) -> None:
     if isinstance(tensor, ManagedTensor):
         internals.override_conversions(module, _convert)
@@ -44,6 +51,8 @@ def _on_tensor(module: nn.Module, name: str, tensor: Tensor | None) -> None:
 def _on_parameter(module: nn.Module, name: str, parameter: Tensor | None) -> None:
     """A parameter is tied if a second module gets it while the first one lives."""
     _on_tensor(module, name, parameter)
+    if name == "weight" and isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        note_padding(parameter, getattr(module, "padding_idx", None))  # a bag sets it later
     # A parametrization only keeps the parameter for its module, and may give it back.
     if isinstance(parameter, ManagedTensor) and not isinstance(module, ParametrizationList):
         spec, last = parameter._spec, _last_held.get(parameter._table)

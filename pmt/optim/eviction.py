@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 
 from pmt.atomic import check_consistent
 from pmt.errors import Error
-from pmt.internals import parameters_of, without_overrides
+from pmt.internals import without_overrides
+from pmt.nn.holders import note_padding_rows
 from pmt.optim import usage
 from pmt.optim.base import FusedOptimizer, known_optimizers
 from pmt.pauses import changing
@@ -21,7 +22,7 @@ from pmt.store.base import CPU, Table
 from pmt.store.blocks import as_tensor
 from pmt.tensor import ManagedTensor, is_table, table_of, wrap
 from pmt.tensor.tables import MAX_ROWS, colocated_table
-from pmt.tensor.tensor import fetch, note_padding
+from pmt.tensor.tensor import fetch
 from pmt_kernels.constants import COUNT_BITS
 from pmt_kernels.signals import uninterrupted
 
@@ -121,9 +122,7 @@ def _count(name: str, value: int | None) -> int | None:
 def _lazy_weights(target: Tensor | nn.Module) -> list[list[ManagedTensor]]:
     """For each lazy table, the tensors by which the target holds it."""
     if isinstance(target, nn.Module):
-        for module in target.modules():  # whose `padding_idx` may have been set since it was made
-            if isinstance(module, nn.Embedding | nn.EmbeddingBag):
-                note_padding(parameters_of(module).get("weight"), module.padding_idx)
+        note_padding_rows(target)
         lazy: dict[Table, list[ManagedTensor]] = {}
         for tensor in (*target.parameters(), *target.buffers()):
             if is_table(tensor) and tensor._table.lazy:

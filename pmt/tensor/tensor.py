@@ -234,7 +234,8 @@ def note_padding(weight: object, *rows: int | None) -> None:
     """Remember a table's padding rows, which eviction spares and `topk` leaves out."""
     if is_table(weight) and (count := weight._table.spec.rows):
         known = weight._spec.padding
-        if new := {row % count for row in rows if row is not None}.difference(known):
+        valid = {row % count for row in rows if row is not None and -count <= row < count}
+        if new := valid.difference(known):
             respec(weight, padding=(*known, *new))
 
 

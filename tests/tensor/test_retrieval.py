@@ -167,3 +167,30 @@ def test_it_works_under_another_default_device_and_in_compiled_code():
     with torch.device("meta"):
         assert torch.equal(find(queries), expected)
     assert torch.equal(torch.compile(find, backend="eager")(queries), expected)
+
+
+@pytest.mark.parametrize("how", ["attribute", "tie", "load", "export"])
+def test_a_padding_row_is_left_out_before_any_lookup_has_named_it(how, tmp_path):
+    class Search(torch.nn.Module):
+        def __init__(self, items):
+            super().__init__()
+            self.items = items
+
+        def forward(self, queries):
+            return pmt.topk(self.items.weight, queries, 1).ids
+
+    rows, queries = torch.tensor([[9.0], [1.0], [2.0]]), torch.ones(2, 1)
+    search = Search(pmt.Embedding.from_pretrained(rows))
+    if how == "tie":
+        pmt.Embedding(3, 1, padding_idx=0).weight = search.items.weight
+    else:
+        if how != "attribute":
+            search = pmt.manage(Search(torch.nn.Embedding.from_pretrained(rows)))
+        search.items.padding_idx = 0
+    if how == "load":
+        pmt.save(tmp_path, search)
+        pmt.load(tmp_path, search)
+    if how == "export":
+        pmt.export(search, (queries,), tmp_path)
+        search = pmt.load_exported(tmp_path)
+    assert search(queries).tolist() == [[2], [2]]

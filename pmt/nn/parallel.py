@@ -57,6 +57,9 @@ class DistributedDataParallel(internals.TwoPartDDP):
 
     shares_tables = True  # and so needs no gradient of a table in torch's own form
     _other_hook: str | None = None  # the name of a communication hook that may not average
+    _recovery: int | None = None  # the passes since an error, until `_end_together` compares them
+    _failed_unsynced = False  # whether this rank had that error under no_sync()
+    _failed_in_eval = 0  # passes with gradients, whose errors the other ranks have not heard of
 
     def __init__(self, module: nn.Module, *args: Any, **ddp_options: Any) -> None:
         state: list[tuple[str, Tensor]] = [*module.named_parameters(remove_duplicate=False)]
@@ -83,10 +86,6 @@ class DistributedDataParallel(internals.TwoPartDDP):
         self._check_group()
         self._must_average = False  # whether the next backward pass is to end with averaging
         self._averaging = -1  # the backward pass for whose end averaging is already queued
-        # The passes since an error, until the ranks have compared them. See `_end_together`.
-        self._recovery: int | None = None
-        self._failed_unsynced = False
-        self._failed_in_eval = 0  # passes with gradients, of which the other ranks have not heard
         _models.add(self)
         self._coo = {id(m.weight) for m in _lookups(module) if m.sparse}
         for tensors in by_store.values():
@@ -113,7 +112,7 @@ class DistributedDataParallel(internals.TwoPartDDP):
         except Exception:
             self._failed_in_eval += torch.is_grad_enabled() and not trains
             # Another rank may have heard of it in another model, and further on in its pass.
-            for each in _models if trains else ():
+            for each in {self, *_models} if trains else ():
                 if each._tables.keys() & self._tables:
                     each.require_forward_param_sync, each._recovery = True, 0
             raise
@@ -145,8 +144,10 @@ class DistributedDataParallel(internals.TwoPartDDP):
 
     @internals.eager
     def _end_together(self) -> None:
-        """An error under no_sync() reaches the ranks at different batches, so a loop that skips
-        just the one that raised would from then on average batches that do not belong together."""
+        """End a pass on all ranks, and check that an earlier error has left them at one batch.
+
+        Under no_sync() they raise at different ones, and a loop may skip just the one that raised.
+        """
         own = None if self._recovery is None else (self._recovery, self._failed_unsynced)
         records = list(filter(None, self._barrier("end a forward pass", own)))
         self._recovery, self._failed_unsynced = None, False

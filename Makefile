@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 
 .PHONY: install demo test test-slow test-torch lint bench
 
@@ -10,6 +10,7 @@ install: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(PIP) --editable '.[cpu,dev,onnx,executorch,serve,urls]'
 	$(PIP) --no-deps torchrec
+	$(BIN)/python -m compileall -qq -j 0 .venv/lib || true  # pip would use one core
 	touch $@
 
 demo: install
@@ -18,8 +19,9 @@ demo: install
 # The tests start hundreds of processes, each of which would compile all of pmt.
 unexport PYTHONDONTWRITEBYTECODE
 
-# Two processes share the cores, so idle threads must not spin.
-IN_TWO := -m pytest --numprocesses 2 --dist loadfile
+# Two processes share the cores, so idle threads must not spin. Ordered by their number of tests,
+# the longest files would come last.
+IN_TWO := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 test test-slow test-torch: export OMP_WAIT_POLICY := passive
 
 test: install

@@ -66,3 +66,4 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     """The libraries and the collected tests last to the end, so the collector can skip them."""
     gc.freeze()
+    gc.set_threshold(20_000)
